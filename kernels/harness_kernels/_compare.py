@@ -1,0 +1,117 @@
+"""How far a kernel is from its reference in float64, forward and backward."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._arguments import DEFAULT_NORM_EPS
+
+# Relative tolerances. The 16-bit ones are two ulps: add_rms_norm rounds twice, and the interpreter
+# truncates to bf16. fp32's leaves room for a GPU's approximate exp and rsqrt, and for long sums.
+TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2 * 2**-7, torch.float16: 2 * 2**-10}
+
+# The reference runs on slices of about this many elements: 16 MiB for each float64 temporary.
+SLICE_ELEMENTS = 2**21
+
+
+def errors(
+    kernel: Callable[..., Any], reference: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Iterator[tuple[str, float]]:
+    """Yield (what was compared, its error as a share of the tolerance), slice by slice."""
+    given = inspect.signature(reference).bind(*args, **kwargs).arguments
+    tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
+    trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
+    leaves = {name: x.detach().requires_grad_(name in trained) for name, x in tensors.items()}
+
+    outputs = _as_tuple(kernel(**given | leaves))
+    first = next(iter(tensors.values()))
+    generator = torch.Generator(first.device).manual_seed(0)
+    upstream = [x.new_empty(x.shape).normal_(generator=generator) for x in outputs if trained]
+    grads = _gradients(outputs, upstream, leaves, trained)
+
+    if given.get("eps", 0) is None:  # in float64, None would mean another number
+        given["eps"] = DEFAULT_NORM_EPS
+    dims, output_dim = _token_dims(reference.__name__, tensors)
+    totals = {
+        name: torch.zeros_like(grads[name]).double() for name in trained if dims[name] is None
+    }
+    for part in _slices(first, next(iter(dims.values()))):
+        exact = {
+            name: _take(x, dims[name], part).double().requires_grad_(name in trained)
+            for name, x in tensors.items()
+        }
+        wanted = _as_tuple(reference(**given | exact))
+        for output, want in zip(outputs, wanted, strict=True):
+            yield "forward", _error(_take(output, output_dim, part), want.detach(), first.dtype)
+        exact_upstream = [_take(grad, output_dim, part) for grad in upstream]
+        for name, want in _gradients(wanted, exact_upstream, exact, trained).items():
+            if name in totals:
+                totals[name] += want
+            else:
+                got = _take(grads[name], dims[name], part)
+                yield f"gradient of {name}", _error(got, want, first.dtype)
+    for name, want in totals.items():
+        yield f"gradient of {name}", _error(grads[name], want, first.dtype)
+
+
+def _token_dims(
+    kernel: str, tensors: dict[str, Tensor]
+) -> tuple[dict[str, int | None], int | None]:
+    """A dimension whose slices are independent: in each argument (None if shared) and output."""
+    if kernel == "rope":
+        return {"input": 1, "cos": 0, "sin": 0}, 2
+    shape = next(iter(tensors.values())).shape
+    dim = max(range(len(shape) - 1), key=lambda dim: shape[dim], default=None)
+    return {name: dim if x.shape == shape else None for name, x in tensors.items()}, dim
+
+
+def _slices(tensor: Tensor, dim: int | None) -> list[slice]:
+    if dim is None or not tensor.numel():
+        return [slice(None)]
+    size = tensor.shape[dim]
+    step = max(SLICE_ELEMENTS * size // tensor.numel(), 1)
+    # The last slice is open, so that an output that is too long shows as a wrong shape.
+    return [slice(at, at + step if at + step < size else None) for at in range(0, size, step)]
+
+
+def _take(tensor: Tensor, dim: int | None, part: slice) -> Tensor:
+    return tensor.detach() if dim is None else tensor.detach()[(slice(None),) * dim + (part,)]
+
+
+def _as_tuple(outputs: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def _gradients(
+    outputs: Sequence[Tensor],
+    upstream: Sequence[Tensor],
+    leaves: dict[str, Tensor],
+    names: list[str],
+) -> dict[str, Tensor]:
+    if not names:
+        return {}
+    # Through a scalar, because passing grad_outputs makes torch import SymPy, which takes a second.
+    losses = [(output * grad).sum() for output, grad in zip(outputs, upstream, strict=True)]
+    grads = torch.autograd.grad(torch.stack(losses).sum(), [leaves[name] for name in names])
+    return dict(zip(names, grads, strict=True))
+
+
+def _error(got: Tensor, want: Tensor, dtype: torch.dtype) -> float:
+    """The worst `|got - want|` as a share of `tolerance × (|want| + the RMS of want)`.
+
+    Where terms cancel, rounding error follows the size of the terms, not of the result. The RMS
+    stands for that size, and grows with a sum over rows just as its error does.
+    """
+    if got.shape != want.shape or got.dtype != dtype:
+        raise ValueError(f"got {got.dtype} {list(got.shape)}, not {dtype} {list(want.shape)}")
+    if not want.numel():
+        return 0.0
+    size = want.nan_to_num(0.0, 0.0, 0.0).abs()
+    typical = size.square().mean().sqrt() + torch.finfo(dtype).tiny
+    share = (got - want).abs() / (TOLERANCES[dtype] * (size + typical))
+    same = (got == want.to(dtype)) & got.isinf() | got.isnan() & want.isnan()
+    return share.masked_fill(same, 0.0).nan_to_num(math.inf, math.inf).max().item()
