@@ -1,0 +1,46 @@
+"""The errors that a user can cause. Each knows its exit status."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class HarnessError(Exception):
+    """A failure whose message is complete without a traceback."""
+
+    exit_status = 1
+
+
+class InputError(HarnessError):
+    """A spec, option or file is wrong."""
+
+    exit_status = 2
+
+
+class NoFitError(HarnessError):
+    """No layout fits in the devices' memory."""
+
+    exit_status = 3
+
+
+class OpError(Exception):
+    """An op refuses its arguments. Whoever knows where they were written adds the place."""
+
+    def __init__(self, cause: str, remedy: str = "Check the op's inputs and args.") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy = cause, remedy
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A remedy for an unknown name: the nearest known one, or the list when it is short."""
+    names = {name.lower(): name for name in known}
+    # Comparing is quadratic in the length, and a long word is no misspelling.
+    if near := difflib.get_close_matches(word[:100].lower(), names, n=1):
+        return f"Did you mean {names[near[0]]!r}?"
+    if 0 < len(names) <= 24:
+        return f"Use one of: {', '.join(names.values())}."
+    return "Check the spelling."
+
+
+def first_line(error: BaseException) -> str:
+    """What a library's exception says, without the stack that torch appends."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

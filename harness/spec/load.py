@@ -1,0 +1,143 @@
+"""From a file and its `--set` overrides to a validated spec."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli
+from pydantic import ValidationError
+
+from harness.errors import InputError, suggest
+from harness.spec.explain import explain
+from harness.spec.fields import MAX_DEVICES, MAX_OPS
+from harness.spec.schema import MeshSpec, ModelSpec, Spec
+from harness.spec.source import Key, Problem, Source, split_key
+from harness.spec.text import read_text
+
+
+def load_spec(
+    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust_code: bool = False
+) -> Spec:
+    """Read and validate a spec. Each override is `table.key=value`, as for `--set`.
+
+    Without `trust_code`, a spec that names code to run is refused.
+    """
+    path = Path(path)
+    text = read_text(path)
+    data = _parse(path, text)
+    source = Source(path, text, {_override(data, each): each for each in overrides}, trust_code)
+    spec = _validate(data, source)
+    if spec.model and spec.model.preset:
+        spec = _validate(_over_preset(spec, spec.model, data), source)
+    if problems := [*_model_problems(spec), *_code_problems(spec), *_mesh_problems(spec.mesh)]:
+        raise source.error(problems)
+    return spec
+
+
+def presets() -> dict[str, Path]:
+    """The shipped specs: inside the package in a wheel, beside it in a checkout."""
+    here = Path(__file__).parent
+    folders = here / "presets", here.parents[1] / "specs"
+    folder = next(folder for folder in folders if folder.is_dir())
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def _parse(path: Path, text: str) -> dict[str, Any]:
+    try:
+        return tomli.loads(text)
+    except tomli.TOMLDecodeError as error:
+        place, cause = f"{path}:{error.lineno}", f"{error.msg} (column {error.colno})"
+    except (RecursionError, ValueError):
+        place, cause = str(path), "a value is too long or nested too deeply"
+    raise InputError(
+        f"{place}: not valid TOML: {cause}.\n"
+        '  Write each key once, as key = value, with text in straight "quotes".'
+    )
+
+
+def _override(data: dict[str, Any], text: str) -> Key:
+    name, _, written = (part.strip() for part in text.partition("="))
+    try:
+        value = tomli.loads(f"value = {written}")["value"]
+    except (ValueError, RecursionError):
+        value = written  # shells strip the quotes from text
+    try:
+        if not written:
+            raise ValueError
+        *tables, last = key = split_key(name)
+        for table in tables:
+            data = data.setdefault(table, {})
+        data[last] = value
+    except (ValueError, TypeError, AttributeError):
+        raise InputError(
+            f"--set {text}: not a key and a value.\n  Write it like --set plan.tp=2."
+        ) from None
+    return key
+
+
+def _validate(data: dict[str, Any], source: Source) -> Spec:
+    try:
+        spec = Spec.model_validate(data)
+    except ValidationError as error:
+        raise source.error(explain(error, Spec)) from None
+    spec._source = source
+    return spec
+
+
+def _over_preset(spec: Spec, model: ModelSpec, data: dict[str, Any]) -> dict[str, Any]:
+    """The preset gives the model and how it is trained. The cluster is the user's own."""
+    shipped = {name: _parse(path, read_text(path)) for name, path in presets().items()}
+    shipped = {name: preset for name, preset in shipped.items() if "model" in preset}
+    if (name := model.preset or "") not in shipped:
+        raise spec.error(("model", "preset"), f"no preset {name!r}.", suggest(name, shipped))
+    if others := _definitions(model):
+        raise spec.error(("model", others[0]), "the preset defines the model.", "Remove one.")
+    merged = {key: shipped[name].get(key, {}) | data.get(key, {}) for key in ("model", "train")}
+    del merged["model"]["preset"]
+    return data | merged
+
+
+def _definitions(model: ModelSpec) -> list[str]:
+    """The keys that each define the whole model."""
+    written = "ops" if model.ops else "blocks"
+    return [
+        key for key in ("family", "hf_config", "exported", "module", written) if getattr(model, key)
+    ]
+
+
+def _code_problems(spec: Spec) -> Iterator[Problem]:
+    if spec.source.trust_code:
+        return
+    for key in ("module", "exported"):
+        if getattr(spec.model, key, None):
+            remedy = "If you trust where it came from, pass --trust-code."
+            yield Problem(("model", key), "loading this runs code.", remedy)
+
+
+def _model_problems(spec: Spec) -> Iterator[Problem]:
+    if (model := spec.model) is None:
+        if not spec.sweeps:
+            yield Problem((), "the spec has nothing to run.", "Add a [model] or [[sweeps]].")
+        return
+    given = _definitions(model)
+    if not given:
+        remedy = 'Give it a family (such as "llama"), a preset, an hf_config, or inputs and ops.'
+        yield Problem(("model",), "the model is not defined.", remedy)
+    elif len(given) > 1:
+        yield Problem(("model", given[1]), f"{given[0]} defines the model too.", "Remove one.")
+    elif given[0] not in ("family", "hf_config"):
+        for size in model.sizes:
+            yield Problem(("model", size), "only a family has sizes.", "Remove it.")
+    if model.inputs and given[:1] in (["family"], ["hf_config"], ["exported"]):
+        yield Problem(("model", "inputs"), f"{given[0]} gives the inputs.", "Remove them.")
+    if len(model.ops) + sum(len(block.ops) for block in model.blocks) > MAX_OPS:
+        yield Problem(("model",), f"over {MAX_OPS:,} ops.", "Write repeated ops once, as a block.")
+
+
+def _mesh_problems(mesh: MeshSpec) -> Iterator[Problem]:
+    if mesh.axes and mesh.nodes:
+        yield Problem(("mesh", "axes"), "nodes gives the mesh's size too.", "Remove one.")
+    if mesh.devices > MAX_DEVICES:
+        cause = f"{mesh.devices:,} devices are over the limit of {MAX_DEVICES:,}."
+        yield Problem(("mesh", "axes" if mesh.axes else "nodes"), cause, "Use a smaller mesh.")

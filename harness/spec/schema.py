@@ -1,0 +1,187 @@
+"""The tables of a spec. A key is listed here only once it has an effect."""
+
+from math import inf, prod
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, PrivateAttr
+
+from harness.errors import InputError
+from harness.spec.fields import (
+    MAX_OPS,
+    Devices,
+    Dtype,
+    Layers,
+    Name,
+    OneOrMore,
+    Rate,
+    Shape,
+    Shard,
+    Size,
+    Table,
+    TrainDtype,
+)
+from harness.spec.source import Key, Problem, Source
+
+Impl = Literal["eager", "triton"]
+Recompute = Literal["none", "selective", "full"]
+
+
+class InputSpec(Table):
+    shape: Shape
+    dtype: Dtype | None = None  # train.dtype
+    shard: Shard = {}
+    parameter: bool = False
+    requires_grad: bool | None = None  # true for floating-point tensors
+
+
+class OpSpec(Table):
+    name: Name
+    op: Name
+    inputs: list[Any] = []
+    args: dict[str, Any] = {}
+    shard: dict[str, Shard] = {}  # of a module's parameters, by their names
+
+
+class BlockSpec(Table):
+    name: Name
+    count: Layers
+    input: Name
+    output: Name
+    ops: Annotated[list[OpSpec], Field(min_length=1, max_length=MAX_OPS)]
+    parameters: dict[str, InputSpec] = {}  # each repeat has its own
+    shard: Shard | None = None  # of the tensor that passes from repeat to repeat
+
+
+class GraphSpec(Table):
+    """A graph as it is written. A model family expands to one of these."""
+
+    inputs: dict[str, InputSpec] = {}
+    ops: Annotated[list[OpSpec], Field(max_length=MAX_OPS)] = []
+    blocks: list[BlockSpec] = []
+
+
+class Sizes(Table):
+    layers: Layers | None = None
+    hidden: Size | None = None
+    heads: Size | None = None
+    kv_heads: Size | None = None
+    head_dim: Size | None = None
+    ffn: Size | None = None
+    vocab: Size | None = None
+    experts: Size | None = None
+    top_k: Size | None = None
+    tied_embeddings: bool | None = None
+
+
+class ModelSpec(GraphSpec, Sizes):
+    name: Name | None = None  # the spec's file name
+    family: Name | None = None
+    preset: Name | None = None
+    hf_config: Name | None = None
+    exported: Name | None = None
+    module: Name | None = None
+
+    @property
+    def sizes(self) -> dict[str, Any]:
+        return self.model_dump(include=set(Sizes.model_fields), exclude_none=True)
+
+
+class CategorySpec(Table):
+    like: Name
+    ops: OneOrMore[Name]
+
+
+class SweepSpec(Table):
+    op: Name
+    inputs: list[Any] = []
+    grid: dict[str, OneOrMore[Any]] = {}
+    args: dict[str, Any] = {}
+    dtype: OneOrMore[Dtype] | None = None  # train.dtype
+
+
+class TrainSpec(Table):
+    seq: Size | None = None  # the family's
+    global_batch: Size | None = None  # one sequence a device
+    dtype: TrainDtype = "bf16"
+    optimizer: Literal["adamw"] = "adamw"
+    kernels: Impl | None = None  # the faster, region by region
+    overlap: Literal["none", "dp"] = "dp"
+    framework: Literal["other"] = "other"
+
+
+class MeshSpec(Table):
+    device: Name = "local"
+    nodes: Devices | None = None
+    devices_per_node: Devices | None = None
+    axes: dict[str, Devices] | None = None
+    inter_node_gbps: Rate | None = None
+
+    @property
+    def devices(self) -> int:
+        if self.axes:
+            return prod(self.axes.values())
+        return self.nodes * self.node_size if self.nodes else self.devices_per_node or 1
+
+    @property
+    def node_size(self) -> int:
+        return self.devices_per_node or 8
+
+    def network_gbps(self, nic_gbps: float) -> float:
+        return self.inter_node_gbps or nic_gbps * self.node_size
+
+
+class DeviceSpec(Table):
+    tflops: Rate
+    memory_gib: Rate
+    memory_gb_per_s: Rate
+    link_gb_per_s: Rate = 32.0  # PCIe 4.0 x16, one way
+    link_latency_us: Rate = 2.0
+
+
+class CalibrateSpec(Table):
+    budget_s: Rate = 60.0
+    categories: OneOrMore[str] | None = None
+    impls: OneOrMore[Impl] = ["eager", "triton"]
+
+
+class PlanSpec(Table):
+    dp: OneOrMore[Devices] | None = None
+    tp: OneOrMore[Devices] | None = None
+    pp: OneOrMore[Devices] | None = None
+    zero: OneOrMore[Annotated[int, Field(ge=0, le=3)]] | None = None
+    sp: OneOrMore[bool] | None = None
+    recompute: OneOrMore[Recompute] | None = None
+    micro_batch: OneOrMore[Size] | None = None
+    schedule: OneOrMore[Literal["1f1b"]] = ["1f1b"]
+    headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08
+
+
+class Spec(Table):
+    """A validated spec. Make one with `load_spec`."""
+
+    model: ModelSpec | None = None
+    categories: dict[str, CategorySpec] = {}
+    sweeps: list[SweepSpec] = []
+    train: TrainSpec = TrainSpec()
+    mesh: MeshSpec = MeshSpec()
+    devices: dict[str, DeviceSpec] = {}
+    calibrate: CalibrateSpec = CalibrateSpec()
+    plan: PlanSpec = PlanSpec()
+    _source: Source = PrivateAttr(default_factory=Source)
+
+    @property
+    def source(self) -> Source:
+        return self._source
+
+    @property
+    def name(self) -> str:
+        return (self.model and self.model.name) or self.source.path.stem
+
+    def with_budget(self, seconds: float) -> "Spec":
+        if not 0 < seconds < inf:
+            raise InputError(f"the budget is {seconds} s.\n  Give a positive number of seconds.")
+        calibrate = self.calibrate.model_copy(update={"budget_s": seconds})
+        return self.model_copy(update={"calibrate": calibrate})
+
+    def error(self, key: Key, cause: str, remedy: str) -> InputError:
+        return self.source.error([Problem(key, cause, remedy)])

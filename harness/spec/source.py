@@ -1,0 +1,128 @@
+"""Where each key of a spec was written, so that any stage can point at a line."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import tomli
+
+from harness.errors import InputError
+
+Key = tuple[str | int, ...]
+
+MOST_PROBLEMS = 30
+_TOKEN = re.compile(
+    r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|\#[^\n]*'''
+    r"""|[\[\]{},=\n]|[^\s\[\]{},=#"']+""",
+    re.DOTALL,
+)
+
+
+class Problem(NamedTuple):
+    key: Key
+    cause: str
+    remedy: str
+
+
+@dataclass(frozen=True)
+class Source:
+    path: Path = Path("spec.toml")
+    text: str = ""
+    overrides: Mapping[Key, str] = field(default_factory=dict)  # each --set, as it was typed
+    trust_code: bool = False
+
+    def error(self, problems: Iterable[Problem]) -> InputError:
+        found = sorted(problems, key=lambda problem: self._line(problem.key))
+        lines = [
+            f"{self._place(key)}: {dotted(key) + ': ' if key else ''}{cause}\n  {remedy}"
+            for key, cause, remedy in found[:MOST_PROBLEMS]
+        ]
+        if len(found) > MOST_PROBLEMS:
+            lines.append(f"... and {len(found) - MOST_PROBLEMS} more.")
+        return InputError("\n".join(lines))
+
+    def _place(self, key: Key) -> str:
+        for overridden, text in self.overrides.items():
+            if key and key[: len(overridden)] == overridden[: len(key)] and key not in self._tables:
+                return f"--set {text}"
+        line = self._line(key)
+        return f"{self.path}:{line}" if line else str(self.path)
+
+    def _line(self, key: Key) -> int:
+        """The key's own line or, for a key that is missing, its table's."""
+        prefixes = (key[:length] for length in range(len(key), 0, -1))
+        return next((self._lines[prefix] for prefix in prefixes if prefix in self._lines), 0)
+
+    @cached_property
+    def _lines(self) -> dict[Key, int]:
+        lines: dict[Key, int] = {}
+        for key, line in _keys(self.text):
+            for length in range(1, len(key) + 1):
+                lines.setdefault(key[:length], line)
+        return lines
+
+    @cached_property
+    def _tables(self) -> set[Key]:
+        return {key[:-1] for key in self._lines} - set(self.overrides)
+
+
+def dotted(key: Key) -> str:
+    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
+
+
+def split_key(text: str) -> tuple[str, ...]:
+    """The parts of a TOML key, which may be dotted and quoted."""
+    if re.fullmatch(r"[\w.-]+", text, re.ASCII):
+        return tuple(text.split("."))
+    parts, table = [], tomli.loads(f"{text} = 0")
+    while isinstance(table, dict):
+        [(part, table)] = table.items()
+        parts.append(part)
+    return tuple(parts)
+
+
+def _keys(text: str) -> Iterator[tuple[Key, int]]:
+    """Each key and array item of a valid TOML text, with its line. Parsers keep no positions."""
+    line, words = 1, ""
+    table: Key = ()
+    value: Key | None = None  # the key whose value is being read
+    nested: list[tuple[Key, int | None]] = []  # open inline tables, and arrays with their index
+    lengths: dict[Key, int] = {}  # of the arrays of tables so far
+    for token in _TOKEN.findall(text + "\n"):
+        if token[0] == "#":
+            continue
+        if token == "\n":
+            if words.startswith("["):
+                table = _header(words, lengths)
+                yield table, line
+            words, value = "", value if nested else None
+        elif nested and token in "]}":
+            value = nested.pop()[0]
+        elif nested and token == ",":
+            key, index = nested[-1]
+            nested[-1] = key, None if index is None else index + 1
+            value = None if index is None else (*key, index + 1)
+        elif value is None and token == "=":
+            value, words = (*(nested[-1][0] if nested else table), *split_key(words)), ""
+            yield value, line
+        elif value is None:
+            words += token
+        else:
+            yield value, line
+            if token in "[{":
+                nested.append((value, 0 if token == "[" else None))
+                value = (*value, 0) if token == "[" else None
+        line += token.count("\n")
+
+
+def _header(text: str, lengths: dict[Key, int]) -> Key:
+    key: Key = ()
+    for part in split_key(text.strip("[]")):
+        key = (*key, lengths[key] - 1, part) if key in lengths else (*key, part)
+    if not text.startswith("[["):
+        return key
+    lengths[key] = lengths.get(key, 0) + 1
+    return (*key, lengths[key] - 1)
