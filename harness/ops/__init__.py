@@ -1,0 +1,1 @@
+"""What an op is: its category, its dimension labels, its work and what it saves for backward."""

@@ -1,0 +1,188 @@
+"""One call of one op, with types in place of tensors. Its signature keys the cost table."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any
+
+import torch
+
+from harness.ops.registry import Op
+from harness.spec.fields import dtype_name
+
+
+@dataclass(frozen=True)
+class TensorType:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    strides: tuple[int, ...] | None = None  # None when contiguous
+    requires_grad: bool = False
+
+    def __post_init__(self) -> None:
+        if self.strides is not None:
+            steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+            if all(size == 1 or stride == dense for size, stride, dense in steps):
+                object.__setattr__(self, "strides", None)
+
+    @classmethod
+    def of(cls, tensor: torch.Tensor) -> "TensorType":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.requires_grad)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    @property
+    def layout(self) -> tuple[int, ...]:
+        return self.strides or dense_strides(self.shape)
+
+    @property
+    def extent(self) -> int:
+        """The elements of storage that it spans: more for a slice, fewer when expanded."""
+        steps = zip(self.shape, self.layout, strict=True)
+        return self.numel and 1 + sum((size - 1) * stride for size, stride in steps)
+
+    def resized(self, shape: tuple[int, ...]) -> "TensorType":
+        """The same order in memory at other sizes: a stride scales with the sizes inside it."""
+        if self.strides is None or shape == self.shape:
+            return TensorType(shape, self.dtype, self.strides, self.requires_grad)
+        dims = list(zip(self.strides, self.shape, shape, strict=True))
+        strides = []
+        for stride in self.strides:
+            inner = [(old, new) for step, old, new in dims if 0 < step < stride and old]
+            strides.append(-(-stride * prod(n for _, n in inner) // prod(o for o, _ in inner)))
+        return TensorType(shape, self.dtype, tuple(strides), self.requires_grad)
+
+    def __str__(self) -> str:
+        return f"{short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
+def short_dtype(dtype: torch.dtype) -> str:
+    return str(dtype_name(str(dtype))).removeprefix("torch.")
+
+
+def leaves(value: Any, kind: type) -> Iterator[Any]:
+    """The values of one kind inside nested arguments, in order."""
+    if isinstance(value, kind):
+        yield value
+    elif isinstance(value, tuple | list | dict):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from leaves(item, kind)
+
+
+def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, dict):
+        return {key: map_leaves(item, kind, change) for key, item in value.items()}
+    if isinstance(value, tuple | list):
+        return tuple(map_leaves(item, kind, change) for item in value)
+    return value
+
+
+def bind(
+    op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """One spelling for equal calls: by position as far as possible, then by sorted name."""
+    positional, named = list(args), dict(sorted(kwargs.items()))
+    if op.variadic:
+        last = len(op.params) - 1  # x.view(2, 3) is x.view((2, 3))
+        if positional[last:] and all(isinstance(each, int) for each in positional[last:]):
+            positional[last:] = [tuple(positional[last:])]
+    while len(positional) < len(op.params) and op.params[len(positional)] in named:
+        positional.append(named.pop(op.params[len(positional)]))
+    return tuple(positional), named
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    op: Op
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @cached_property
+    def operands(self) -> tuple[TensorType, ...]:
+        return tuple(leaves((self.args, self.kwargs), TensorType))
+
+    @cached_property
+    def named(self) -> dict[str, Any]:
+        """Every argument by name, in the order of `operands`."""
+        names = [*self.op.params, *map(str, range(len(self.op.params), len(self.args)))]
+        return dict(zip(names, self.args, strict=False)) | self.kwargs
+
+    @cached_property
+    def operand_names(self) -> tuple[str, ...]:
+        return tuple(name for name, value in self.named.items() for _ in leaves(value, TensorType))
+
+    @property
+    def in_place(self) -> bool:
+        return self.op.in_place or self.get("inplace") is True
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self.named.get(name, self.op.defaults.get(name, default))
+
+    def with_args(self, **values: Any) -> "Call":
+        named = self.named | values
+        args = tuple(named.pop(name) for name in list(named)[: len(self.args)])
+        return replace(self, args=args, kwargs=named)
+
+    def fill(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments, with these in place of the operands."""
+        supply = iter(tensors)
+        args, kwargs = map_leaves((self.args, self.kwargs), TensorType, lambda _: next(supply))
+        return args, kwargs
+
+    def run(self, tensors: Iterable[torch.Tensor], device: torch.device | str = "cpu") -> Any:
+        """Call torch. The device matters only to an op that takes no tensor."""
+        args, kwargs = self.fill(tensors)
+        return self.op.function(*args, **kwargs, **({"device": device} if self.op.factory else {}))
+
+    @cached_property
+    def signature(self) -> str:
+        """JSON that holds the whole call. Stored tables depend on every character of it."""
+        call = [self.op.name, self.args, self.kwargs]
+        return json.dumps(call, default=_encode, separators=(",", ":"))
+
+    # Python holds 1, 1.0 and True equal; torch gives each its own dtype.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Call) and (self.signature, self.op) == (other.signature, other.op)
+
+    def __hash__(self) -> int:
+        return hash(self.signature)
+
+    def __str__(self) -> str:
+        named = (f"{key}={_show(value)}" for key, value in self.kwargs.items())
+        return f"{self.op.name}({', '.join([*map(_show, self.args), *named])})"
+
+
+def _encode(value: Any) -> Any:
+    if isinstance(value, TensorType):
+        extras = {"strides": value.strides, "grad": value.requires_grad}
+        known = {key: extra for key, extra in extras.items() if extra}
+        return {"shape": value.shape, "dtype": short_dtype(value.dtype), **known}
+    if isinstance(value, slice):
+        return {"slice": [value.start, value.stop, value.step]}
+    return {"constant": str(value)}  # a dtype, a memory format, an ellipsis
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_show, value))}]"
+    if isinstance(value, slice):
+        parts = (value.start, value.stop, *([value.step] if value.step else []))
+        return ":".join("" if part is None else str(part) for part in parts)
+    return short_dtype(value) if isinstance(value, torch.dtype) else str(value)

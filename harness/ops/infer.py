@@ -1,0 +1,123 @@
+"""Ask torch what a call gives, shares and saves, by running it on meta tensors."""
+
+import warnings
+from dataclasses import replace
+from fractions import Fraction
+from functools import lru_cache
+
+import torch
+
+from harness.errors import OpError, first_line
+from harness.ops.call import Call, TensorType, dense_strides, leaves
+from harness.ops.checks import check_view, remedy_for, try_for_real
+from harness.ops.instance import Instance, Saved
+from harness.ops.rules import RULES
+
+MAX_OUTPUTS = 10_000
+
+
+@lru_cache(maxsize=2**16)
+def infer(call: Call) -> Instance:
+    """Raises `OpError` if torch would refuse the call."""
+    try:
+        if not (call.operands or call.op.factory):
+            raise OpError("it is given no tensor.", "Name a tensor in its inputs.")
+        check_view(call)
+        _check_pieces(call)
+        with warnings.catch_warnings(action="ignore"):
+            instance = _trace(call)
+            try_for_real(instance)
+    except OpError as error:
+        raise OpError(f"{call}: {error.cause}", error.remedy) from None
+    except Exception as error:  # torch refuses with half a dozen kinds of exception
+        raise OpError(f"{call}: {first_line(error).rstrip('.')}.", remedy_for(call)) from None
+    return instance
+
+
+def _check_pieces(call: Call) -> None:
+    """Even on meta, each piece of a split takes memory."""
+    if not call.op.name.endswith(("split", "chunk", "unbind")):
+        return
+    size = call.operands[0].shape[call.get("dim")]
+    step = call.get("split_size", call.get("split_size_or_sections", 1))
+    pieces = min(size, call.get("chunks", size)) // max(step, 1) if isinstance(step, int) else 0
+    if pieces > MAX_OUTPUTS:
+        raise OpError(f"it has over {MAX_OUTPUTS:,} outputs.", "Split into fewer pieces.")
+
+
+def _trace(call: Call) -> Instance:
+    operands = [
+        torch.empty_strided(
+            each.shape, each.layout, dtype=each.dtype, device="meta"
+        ).requires_grad_(each.requires_grad)
+        for each in call.operands
+    ]
+    if call.in_place:  # autograd lets nothing overwrite a leaf
+        operands[0] = operands[0].clone()
+    kept: list[torch.Tensor] = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda x: x):
+        # Meta tensors cannot change device, and a transfer is a copy.
+        transfer = call.op.category == "transfer"
+        result = operands[0].clone() if transfer else call.run(operands, "meta")
+    results = list(leaves(result, torch.Tensor))
+    storages = [_storage(each) for each in operands + results]
+    inputs = storages[: len(operands)]
+    aliases = tuple(inputs.index(s) if s in inputs else None for s in storages[len(operands) :])
+    outputs = tuple(_output_type(call, each) for each in results)
+
+    tensors = call.operands + outputs
+    traced = declared = _traced_saves(kept, storages, tensors, len(operands))
+    if call.op.saves is not None and kept:
+        declared = _declared_saves(call, tensors)
+    return Instance(
+        call,
+        outputs,
+        aliases,
+        RULES[call.op.rule](call, outputs),
+        # On meta, attention takes the seq² path. The CPU has a flash kernel, as GPUs do.
+        saved_on_cpu=declared if call.op.category == "attention" else traced,
+        saved_on_gpu=declared,
+        constant=None if results else result,
+    )
+
+
+def _storage(tensor: torch.Tensor) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def _output_type(call: Call, tensor: torch.Tensor) -> TensorType:
+    kind = TensorType.of(tensor)
+    if call.in_place and call.op.category != "reshape":
+        if kind.shape != call.operands[0].shape:
+            raise OpError(f"the result {kind} does not fit in its first input.")
+        return replace(kind, strides=call.operands[0].strides)
+    if call.op.category == "attention" and kind.ndim == call.operands[0].ndim:
+        # Flash kernels write the output in the query's order of dimensions.
+        query = call.operands[0].layout
+        order = [*sorted(range(kind.ndim - 1), key=lambda dim: -query[dim]), kind.ndim - 1]
+        strides = dense_strides(tuple(kind.shape[dim] for dim in order))
+        return replace(kind, strides=tuple(strides[order.index(d)] for d in range(kind.ndim)))
+    return kind
+
+
+def _traced_saves(
+    kept: list[torch.Tensor], storages: list[int], tensors: tuple[TensorType, ...], first_out: int
+) -> Saved:
+    own = {_storage(each): each for each in kept if _storage(each) not in storages}
+    buffers = []
+    for buffer in own.values():
+        like = next((i for i, t in enumerate(tensors) if t.numel == buffer.numel()), first_out)
+        size = buffer.untyped_storage().nbytes()
+        buffers.append((like, Fraction(size, max(tensors[like].numel, 1))))
+    shared = {storages.index(_storage(each)) for each in kept if _storage(each) in storages}
+    return Saved(tuple(sorted(shared)), tuple(buffers))
+
+
+def _declared_saves(call: Call, tensors: tuple[TensorType, ...]) -> Saved:
+    saves, out = call.op.saves or (), len(call.operands)
+    names = [*call.operand_names, "out", "out1"]
+    rates = {"stat": Fraction(4, max((1, *tensors[out].shape[-1:]))), "mask": Fraction(1)}
+    return Saved(
+        tuple(index for index, name in enumerate(names) if name in saves),
+        tuple((out, rate) for name, rate in rates.items() if name in saves),
+    )

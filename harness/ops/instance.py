@@ -1,0 +1,99 @@
+"""A call with everything that is known about it, and the same call at other sizes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from functools import cached_property
+from math import gcd
+from typing import Any
+
+from harness.ops.call import Call, TensorType
+from harness.ops.labels import Dims, Labels
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What backward needs. Tensors are numbered through the operands, then the outputs."""
+
+    tensors: tuple[int, ...] = ()
+    # The op's own buffers: the tensor that each grows with, and its bytes for one element of that.
+    buffers: tuple[tuple[int, Fraction], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Instance:
+    call: Call
+    outputs: tuple[TensorType, ...]
+    aliases: tuple[int | None, ...]  # for each output, the operand whose memory it shares
+    labels: Labels
+    saved_on_cpu: Saved
+    saved_on_gpu: Saved
+    constant: Any = None  # the result, when it is not a tensor
+
+    @property
+    def tensors(self) -> tuple[TensorType, ...]:
+        return self.call.operands + self.outputs
+
+    @property
+    def has_backward(self) -> bool:
+        return any(output.requires_grad for output in self.outputs)
+
+    @property
+    def is_view(self) -> bool:
+        """It touches no data: a view, or a cast to the dtype that it has already."""
+        changes_data = self.call.in_place and self.call.op.category != "reshape"
+        return (
+            None not in self.aliases and not changes_data and self.call.op.category != "optimizer"
+        )
+
+    @property
+    def new_bytes(self) -> int:
+        pairs = zip(self.outputs, self.aliases, strict=True)
+        return sum(output.nbytes for output, alias in pairs if alias is None)
+
+    def saved(self, gpu: bool) -> Saved:
+        return self.saved_on_gpu if gpu else self.saved_on_cpu
+
+    def buffer_bytes(self, gpu: bool) -> int:
+        return sum(int(self.tensors[like].numel * rate) for like, rate in self.saved(gpu).buffers)
+
+    @cached_property
+    def units(self) -> dict[str, int]:
+        """For each label, the most equal parts that it can be split into."""
+        labelled = zip(self.tensors, self.labels.operands + self.labels.outputs, strict=True)
+        pairs = [pair for tensor, dims in labelled for pair in zip(dims, tensor.shape, strict=True)]
+        for name, dims in self.labels.sizes.items():
+            pairs += zip(dims, _as_tuple(self.call.get(name)), strict=True)
+        units: dict[str, int] = {}
+        for label, size in pairs:
+            if label and size > 0:
+                units[label] = gcd(units.get(label, 0), size)
+        return units
+
+    def resized(self, units: Mapping[str, int]) -> "Instance":
+        """The call with these labels cut down to so many units. No meta call is needed."""
+        if all(self.units[label] == count for label, count in units.items()):
+            return self
+
+        def scale(sizes: tuple[int, ...], dims: Dims) -> tuple[int, ...]:
+            return tuple(
+                size // self.units[label] * units[label]
+                if label and label in units and size > 0
+                else size
+                for size, label in zip(sizes, dims, strict=True)
+            )
+
+        def resize(tensors: tuple[TensorType, ...], labels: tuple[Dims, ...]) -> Any:
+            pairs = zip(tensors, labels, strict=True)
+            return tuple(tensor.resized(scale(tensor.shape, dims)) for tensor, dims in pairs)
+
+        call = Call(self.call.op, *self.call.fill(resize(self.call.operands, self.labels.operands)))
+        for name, dims in self.labels.sizes.items():
+            value = call.get(name)
+            sizes = scale(_as_tuple(value), dims)
+            call = call.with_args(**{name: sizes if isinstance(value, tuple) else sizes[0]})
+        return replace(self, call=call, outputs=resize(self.outputs, self.labels.outputs))
+
+
+def _as_tuple(value: int | tuple[int, ...]) -> tuple[int, ...]:
+    return value if isinstance(value, tuple) else (value,)

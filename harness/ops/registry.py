@@ -1,0 +1,125 @@
+"""The ops that a spec may name, read from `ops.toml`. Nothing else is ever resolved."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tomli
+import torch
+
+from harness.errors import OpError, suggest
+from harness.ops import optimizers
+from harness_kernels import reference
+
+NAMESPACES: dict[str, Any] = {
+    "torch": torch,
+    "Tensor": torch.Tensor,
+    "F": torch.nn.functional,
+    "operator": operator,
+    "torch.special": torch.special,
+    "torch.linalg": torch.linalg,
+    "nn": torch.nn,
+    "fused": reference,
+    "optim": optimizers,
+}
+_SEARCHED = ("torch", "Tensor", "F", "operator")
+_LONG_FORMS = {"torch.nn.functional.": "F.", "torch.nn.": "nn.", "torch.Tensor.": "Tensor."}
+
+
+@dataclass(frozen=True)
+class Op:
+    """One entry of `ops.toml`, whose header explains each field."""
+
+    name: str
+    function: Callable[..., Any] = field(compare=False)
+    category: str
+    rule: str
+    params: tuple[str, ...] = ("input",)
+    variadic: bool = False
+    defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    equation: str = ""
+    linear: str = ""
+    combine: str = ""
+    random: bool = False
+    factory: bool = False
+    in_place: bool = False
+    domain: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    saves: tuple[str, ...] | None = None
+    passes_gradient: bool = False
+    scratch: int = 0
+    traffic: float = 1.0
+    # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
+    kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
+    declared: str = ""  # the spec's own category, if that is where the op comes from
+
+
+@dataclass(frozen=True)
+class Module:
+    """An `nn.` class: its constructor makes the parameters, and a function does the work."""
+
+    name: str
+    constructor: Callable[..., torch.nn.Module]
+    op: Op
+    attributes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Registry:
+    entries: Mapping[str, Op | Module]
+    rules: Mapping[str, str]  # each category's default rule
+
+    def find(self, name: str) -> Op | Module:
+        if entry := self.entries.get(short_name(name)):
+            return entry
+        raise OpError(f"unknown op {name!r}.", suggest(short_name(name), self.entries))
+
+    def op(self, name: str) -> Op:
+        entry = self.find(name)
+        return entry.op if isinstance(entry, Module) else entry
+
+
+def short_name(name: str) -> str:
+    for long, short in _LONG_FORMS.items():
+        if name.startswith(long):
+            return short + name.removeprefix(long)
+    return name
+
+
+def look_up(name: str) -> Callable[..., Any] | None:
+    space, _, attribute = name.rpartition(".")
+    found = getattr(NAMESPACES[space], attribute, None) if space in NAMESPACES else None
+    return found if callable(found) else None
+
+
+@cache
+def builtin() -> Registry:
+    data = tomli.loads(Path(__file__).with_name("ops.toml").read_text(encoding="utf-8"))
+    rules = data["categories"]
+    ops = {
+        op.name: op
+        for category, rule in rules.items()
+        for group in data[category]
+        for op in _group({"category": category, "rule": rule} | group)
+    }
+    modules = {}
+    for name, written in data["modules"].items():
+        function, *attributes = written.split()
+        modules[f"nn.{name}"] = Module(
+            f"nn.{name}", getattr(torch.nn, name), ops[function], tuple(attributes)
+        )
+    return Registry(ops | modules, rules)
+
+
+def _group(fields: dict[str, Any]) -> Iterator[Op]:
+    names = fields.pop("names").split()
+    fields |= {key: tuple(fields[key].split()) for key in ("params", "saves") if key in fields}
+    for written in names:
+        for name in [written] if "." in written else [f"{s}.{written}" for s in _SEARCHED]:
+            if function := look_up(name):
+                yield (op := Op(name, function, **fields))
+                twin = name.replace(".", ".i") if name.startswith("operator.") else f"{name}_"
+                if function := look_up(twin):
+                    yield replace(op, name=twin, function=function, in_place=True)

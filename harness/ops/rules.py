@@ -1,0 +1,369 @@
+"""How each kind of op labels its dimensions. `ops.toml` names the rule of every op."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from harness.ops.call import Call, TensorType
+from harness.ops.labels import Dims, Labels, aligned, numbered
+
+Outputs = tuple[TensorType, ...]
+Rule = Callable[[Call, Outputs], Labels]
+RULES: dict[str, Rule] = {}
+
+
+def rule(function: Rule) -> Rule:
+    RULES[function.__name__] = function
+    return function
+
+
+def _labels(call: Call, outputs: Outputs, out: Dims, named: dict[str, Dims], **more: Any) -> Labels:
+    """Labels for operands by name; `first` is the first operand. Any other is needed whole."""
+    operands = [
+        named.get(name, (None,) * operand.ndim)
+        for name, operand in zip(call.operand_names, call.operands, strict=True)
+    ]
+    if "first" in named:
+        operands[0] = named["first"]
+    addends = frozenset(i for i, name in enumerate(call.operand_names) if name == "bias")
+    return Labels(tuple(operands), (out,) * len(outputs), addends=addends, **more)
+
+
+def _dims(call: Call) -> list[int]:
+    """The dimensions that the op works along: all of them when it names none."""
+    dims, ndim = call.get("dim", call.get("dims")), call.operands[0].ndim
+    if dims is None or dims == () or isinstance(dims, bool):  # x.var(False) is not a dimension
+        return list(range(ndim))
+    return [dim % max(ndim, 1) for dim in ([dims] if isinstance(dims, int) else dims)]
+
+
+@rule
+def whole(call: Call, outputs: Outputs) -> Labels:
+    operands = tuple((None,) * each.ndim for each in call.operands)
+    return Labels(operands, tuple((None,) * each.ndim for each in outputs))
+
+
+@rule
+def equation(call: Call, outputs: Outputs) -> Labels:
+    *operands, out = (tuple(each) for each in re.split(",|->", call.op.equation))
+    return Labels(tuple(operands), (out,), frozenset(filter(str.isupper, call.op.equation)))
+
+
+@rule
+def broadcast(call: Call, outputs: Outputs) -> Labels:
+    out = numbered(outputs[0].ndim)
+    operands = tuple(aligned(each.shape, outputs[0].shape, out) for each in call.operands)
+    return Labels(operands, (out,) * len(outputs))
+
+
+@rule
+def cast(call: Call, outputs: Outputs) -> Labels:
+    """Another tensor lends only its dtype, and `size` reads no values at all."""
+    unread = frozenset(range(len(outputs), len(call.operands)))
+    out = numbered(outputs[0].ndim) if outputs else ()
+    return _labels(call, outputs, out, {"first": out} if outputs else {}, unread=unread)
+
+
+@rule
+def prelu(call: Call, outputs: Outputs) -> Labels:
+    out = numbered(outputs[0].ndim)
+    per_channel = {"weight": out[1:2]} if call.get("weight").numel > 1 else {}
+    return _labels(call, outputs, out, {"first": out} | per_channel)
+
+
+@rule
+def channels(call: Call, outputs: Outputs) -> Labels:
+    """One random draw covers a channel. Without a batch, the channel is the first dimension."""
+    ndim, spatial = outputs[0].ndim, re.search(r"(\d)d", call.op.name)
+    leading = 1 if spatial and ndim <= int(spatial[1]) + 1 else 2
+    out = numbered(ndim, range(leading, ndim))
+    return _labels(call, outputs, out, {"first": out})
+
+
+@rule
+def along(call: Call, outputs: Outputs) -> Labels:
+    """Some dimensions are needed whole. So is one on whose size the tensors disagree."""
+    tensors, ndim = (*call.operands, *outputs), call.operands[0].ndim
+    shapes = [each.shape for each in tensors if each.ndim == ndim]
+    uneven = [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
+    dims = numbered(ndim, [*_dims(call), *uneven])
+    found = tuple(dims if each.ndim == ndim else (None,) * each.ndim for each in tensors)
+    return Labels(found[: len(call.operands)], found[len(call.operands) :])
+
+
+@rule
+def reduce(call: Call, outputs: Outputs) -> Labels:
+    if len(call.operands) > 1:  # max(a, b)
+        return broadcast(call, outputs)
+    reduced, dims = _dims(call), numbered(call.operands[0].ndim)
+    kept = numbered(len(dims), reduced)
+    out = kept if outputs[0].ndim == len(dims) else tuple(filter(None, kept))
+    gone = frozenset(label for label in dims if label and label not in out)
+    averaged = gone if call.op.combine == "mean" else frozenset()
+    summable = call.op.combine and outputs[0].dtype.is_floating_point
+    return _labels(call, outputs, out, {"first": dims if summable else kept}, averaged=averaged)
+
+
+@rule
+def regroup(call: Call, outputs: Outputs) -> Labels:
+    """Two dimensions share a label when the same number of elements lies outside each."""
+    if outputs[0].numel != call.operands[0].numel:  # a view as another dtype
+        return whole(call, outputs)
+
+    def starts(shape: tuple[int, ...]) -> Dims:
+        outside, found = 1, []
+        for size in shape:
+            found.append(f"after{outside}" if size > 1 else None)
+            outside *= size
+        return tuple(found)
+
+    before, after = starts(call.operands[0].shape), starts(outputs[0].shape)
+    shared = set(before) & set(after)
+    before, after = (tuple(x if x in shared else None for x in each) for each in (before, after))
+    sizes = {name: after for name in ("size", "shape") if isinstance(call.get(name), tuple)}
+    if split := call.get("sizes"):
+        sizes["sizes"] = after[call.get("dim") % len(before) :][: len(split)]
+    return Labels((before,), (after,), sizes=sizes)
+
+
+@rule
+def permute(call: Call, outputs: Outputs) -> Labels:
+    dims = numbered(outputs[0].ndim)
+    order = list(call.get("dims", range(len(dims))))
+    if dims and "dims" not in call.named:
+        first, second = call.get("dim0"), call.get("dim1")
+        order[first], order[second] = order[second], order[first]
+    return Labels((dims,), (tuple(dims[dim] for dim in order),))
+
+
+@rule
+def expand(call: Call, outputs: Outputs) -> Labels:
+    labels = broadcast(call, outputs)
+    return replace(labels, sizes={"size": labels.outputs[0]})
+
+
+@rule
+def unchanged(call: Call, outputs: Outputs) -> Labels:
+    """A dimension can be split if the op leaves its size alone."""
+    before = broadcast(call, outputs).operands[0]
+    return Labels((before,), ((None,) * (outputs[0].ndim - len(before)) + before,))
+
+
+@rule
+def pad(call: Call, outputs: Outputs) -> Labels:
+    widths = call.get("pad")
+    dims = numbered(outputs[0].ndim, (-1 - i // 2 for i, width in enumerate(widths) if width))
+    return Labels((dims,), (dims,))
+
+
+@rule
+def stack(call: Call, outputs: Outputs) -> Labels:
+    out = numbered(outputs[0].ndim, [call.get("dim")])
+    return _labels(call, outputs, out, {"tensors": tuple(filter(None, out))})
+
+
+@rule
+def getitem(call: Call, outputs: Outputs) -> Labels:
+    source, index = call.operands[0], call.get("index")
+    if isinstance(index, TensorType):
+        rows, rest = tuple(f"i{dim}" for dim in range(index.ndim)), numbered(source.ndim)[1:]
+        return Labels(((None, *rest), rows), (rows + rest,))
+    items = list(index) if isinstance(index, tuple) else [index]
+    if any(type(item) not in (int, slice) and item not in (None, ...) for item in items):
+        return whole(call, outputs)
+    at = items.index(...) if ... in items else len(items)
+    indexed = sum(item not in (None, ...) for item in items)
+    items[at : at + 1] = [slice(None)] * (source.ndim - indexed)
+    before: list[str | None] = []
+    after: list[str | None] = []
+    for item in items:
+        label = f"d{len(before)}" if item == slice(None) else None
+        before += [] if item is None else [label]
+        after += [] if isinstance(item, int) else [label]
+    return Labels((tuple(before),), (tuple(after),))
+
+
+@rule
+def linear(call: Call, outputs: Outputs) -> Labels:
+    rows = numbered(call.operands[0].ndim - 1)
+    columns: Dims = ("n",) * (call.get("weight").ndim - 1)
+    named = {"first": (*rows, "k"), "weight": (*columns, "k")}
+    if bias := call.get("bias"):
+        named["bias"] = aligned(bias.shape, outputs[0].shape, rows + columns)
+    return _labels(call, outputs, rows + columns, named)
+
+
+@rule
+def matmul(call: Call, outputs: Outputs) -> Labels:
+    *bias, left, right = call.operands
+    rows: Dims = ("m",) * (left.ndim > 1)
+    columns: Dims = ("n",) * (right.ndim > 1)
+    batch = numbered(outputs[0].ndim - len(rows + columns))
+    sizes, out = outputs[0].shape[: len(batch)], batch + rows + columns
+    operands = (
+        *(aligned(each.shape, outputs[0].shape, out) for each in bias),
+        (*aligned(left.shape[:-2], sizes, batch), *rows, "k"),
+        (*aligned(right.shape[:-2], sizes, batch), "k", *columns),
+    )
+    return Labels(operands, (out,), addends=frozenset(range(len(bias))))
+
+
+@rule
+def grouped_mm(call: Call, outputs: Outputs) -> Labels:
+    """Offsets count rows from the start, so rows that they divide stay whole."""
+    ranks = call.operands[0].ndim, call.operands[1].ndim
+    if ranks == (3, 3):
+        named: dict[str, Dims] = {"first": tuple("gmk"), "mat_b": tuple("gkn")}
+        return _labels(call, outputs, tuple("gmn"), named)
+    if ranks == (2, 3):
+        named = {"first": tuple("mk"), "mat_b": (None, "k", "n")}
+        return _labels(call, outputs, tuple("mn"), named, whole=frozenset("m"))
+    return whole(call, outputs)
+
+
+@rule
+def conv(call: Call, outputs: Outputs) -> Labels:
+    spatial: Dims = (None,) * (call.get("weight").ndim - 2)
+    batch: Dims = ("n",) * (outputs[0].ndim - len(spatial) - 1)
+    grouped = call.get("groups", 1) > 1  # then channels split only between groups
+    source, target = ("g", "g") if grouped else ("i", "o")
+    weight = (source, target) if call.op.rule == "conv_transpose" else (target, source)
+    named = {
+        "first": (*batch, source, *spatial),
+        "weight": (*(("g", None) if grouped else weight), *spatial),
+        "bias": (target,),
+    }
+    sizes = {"groups": ("g",)} if grouped else {}
+    return _labels(call, outputs, (*batch, target, *spatial), named, sizes=sizes)
+
+
+RULES["conv_transpose"] = conv
+
+
+@rule
+def pool(call: Call, outputs: Outputs) -> Labels:
+    spatial = int(re.findall(r"(\d)d", call.op.name)[-1])
+    dims = numbered(outputs[0].ndim, range(-spatial, 0))
+    return _labels(call, outputs, dims, {"first": dims})
+
+
+@rule
+def embedding(call: Call, outputs: Outputs) -> Labels:
+    if call.get("max_norm") is not None or call.get("scale_grad_by_freq"):
+        return whole(call, outputs)
+    rows = numbered(call.operands[0].ndim)
+    vocabulary = "v" if call.get("padding_idx") is None else None
+    return _labels(call, outputs, (*rows, "h"), {"first": rows, "weight": (vocabulary, "h")})
+
+
+@rule
+def gather(call: Call, outputs: Outputs) -> Labels:
+    source = along(call, outputs).operands[0]
+    index = tuple("j" if dim in _dims(call) else label for dim, label in enumerate(source))
+    return _labels(call, outputs, index, {"first": source, "index": index})
+
+
+@rule
+def index_select(call: Call, outputs: Outputs) -> Labels:
+    source, picked = numbered(outputs[0].ndim, _dims(call)), ("j",) * call.get("index").ndim
+    out = tuple(label or (picked[0] if picked else None) for label in source)
+    return _labels(call, outputs, out, {"first": source, "index": picked})
+
+
+@rule
+def one_hot(call: Call, outputs: Outputs) -> Labels:
+    rows = numbered(call.operands[0].ndim)
+    return Labels((rows,), ((*rows, None),))
+
+
+@rule
+def batch_norm(call: Call, outputs: Outputs) -> Labels:
+    """In training, shards of the batch swap each channel's sum and sum of squares."""
+    dims = numbered(outputs[0].ndim)
+    named = dict.fromkeys(call.operand_names, dims[1:2]) | {"first": dims}
+    pooled = [label for label in dims[:1] + dims[2:] if label and call.get("training")]
+    exchanges = dict.fromkeys(pooled, 2)
+    return _labels(call, outputs, dims, named, exchanges=exchanges, exchanged_over=dims[1:2])
+
+
+@rule
+def layer_norm(call: Call, outputs: Outputs) -> Labels:
+    dims = numbered(outputs[0].ndim, range(-len(call.get("normalized_shape", [0])), 0))
+    return _labels(call, outputs, dims, {"first": dims, "residual": dims})
+
+
+@rule
+def group_norm(call: Call, outputs: Outputs) -> Labels:
+    dims = numbered(outputs[0].ndim, range(2, outputs[0].ndim))
+    named = {"first": dims, "weight": dims[1:2], "bias": dims[1:2]}
+    return _labels(call, outputs, dims, named, sizes={"num_groups": dims[1:2]})
+
+
+@rule
+def attention(call: Call, outputs: Outputs) -> Labels:
+    sizes, batch = outputs[0].shape[:-2], numbered(outputs[0].ndim - 2)
+    query, key = call.operands[:2]
+    # The causal mask counts queries from the first, so a shard of them would get the wrong one.
+    queries = "keys" if call.get("is_causal") else "queries"
+
+    def leading(tensor: TensorType) -> Dims:
+        dims = aligned(tensor.shape[:-2], sizes, batch)
+        grouped = dims and call.get("enable_gqa") and tensor.shape[-3] > 1
+        return (*dims[:-1], batch[-1]) if grouped else dims
+
+    named = {
+        "first": (*leading(query), queries, None),
+        "key": (*leading(key), "keys", None),
+        "value": (*leading(call.operands[2]), "keys", None),
+    }
+    if mask := call.get("attn_mask"):
+        scores = (*sizes, query.shape[-2], key.shape[-2])
+        named["attn_mask"] = aligned(mask.shape, scores, (*batch, queries, "keys"))
+    return _labels(call, outputs, (*batch, queries, None), named, whole=frozenset({"keys"}))
+
+
+def _reduced(call: Call, outputs: Outputs, rows: Dims) -> tuple[Dims, frozenset[str]]:
+    """A loss's output labels, and those over which it takes a mean."""
+    if outputs[0].ndim:
+        return rows, frozenset()
+    averaged = {"mean": rows, "batchmean": rows[:1]}.get(call.get("reduction", "mean"), ())
+    return (), frozenset(filter(None, averaged))
+
+
+def _old_reduction(call: Call) -> bool:
+    """Whether the reduction may be given in one of torch's deprecated ways."""
+    return len(call.args) > len(call.op.params) or bool({"size_average", "reduce"} & {*call.named})
+
+
+@rule
+def loss(call: Call, outputs: Outputs) -> Labels:
+    if _old_reduction(call):
+        return whole(call, outputs)
+    ndim = max(each.ndim for each in call.operands)
+    padded = ((1,) * (ndim - each.ndim) + each.shape for each in call.operands)
+    full, dims = tuple(map(max, zip(*padded, strict=True))), numbered(ndim)
+    out, averaged = _reduced(call, outputs, dims)
+    operands = tuple(aligned(each.shape, full, dims) for each in call.operands)
+    return Labels(operands, (out,), averaged=averaged)
+
+
+@rule
+def class_loss(call: Call, outputs: Outputs) -> Labels:
+    """Shards of the classes swap each row's maximum, sum of exponentials and target logit."""
+    logits, target = call.operands[:2]
+    weighted = call.get("weight") is not None
+    if _old_reduction(call) or (weighted and call.get("reduction", "mean") == "mean"):
+        return whole(call, outputs)  # a weighted mean divides by the sum of all rows' weights
+    soft = target.shape == logits.shape
+    plain = call.op.name == "F.cross_entropy" and not (
+        soft or weighted or call.get("label_smoothing")
+    )
+    rows = numbered(logits.ndim - 1)
+    dims = (*rows[:1], "classes" if plain else None, *rows[1:])
+    out, averaged = _reduced(call, outputs, rows)
+    named = {"first": dims, "target": dims if soft else rows or (None,) * target.ndim}
+    exchanges = {"classes": 3} if plain else {}
+    return _labels(
+        call, outputs, out, named, averaged=averaged, exchanges=exchanges, exchanged_over=rows
+    )

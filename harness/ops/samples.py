@@ -1,0 +1,60 @@
+"""Random tensors that are valid inputs of a call."""
+
+from typing import Any
+
+import torch
+
+from harness.ops.call import Call, TensorType
+
+# Drawing is several times slower than copying, so a large tensor repeats one draw. The length is
+# prime so that no two rows are alike.
+_DRAW = 1_048_573
+_RANGES = {"positive": (0.5, 2.0), "unit": (0.05, 0.95), "above_one": (1.1, 3.0)}
+
+
+def sample_operands(call: Call, device: torch.device | str, seed: int = 0) -> list[torch.Tensor]:
+    generator = torch.Generator(device).manual_seed(seed)
+    domains = call.op.domain
+    return [
+        sample(operand, generator, _resolve(call, domains.get(name, domains.get("*"))))
+        for name, operand in zip(call.operand_names, call.operands, strict=True)
+    ]
+
+
+def sample(kind: TensorType, generator: torch.Generator, domain: Any = None) -> torch.Tensor:
+    """A leaf tensor of that type. `domain` names a range, or holds the integers to draw from."""
+    storage = torch.empty(kind.extent, dtype=kind.dtype, device=generator.device)
+    draw = storage[:_DRAW]
+    if isinstance(domain, torch.Tensor):
+        draw.copy_(domain)
+    elif kind.dtype == torch.bool:
+        draw.bernoulli_(0.75, generator=generator)
+    elif not (kind.dtype.is_floating_point or kind.dtype.is_complex):
+        # Small and not zero, unless they are indices: safe to divide by and to raise to.
+        bounds = domain if isinstance(domain, range) else range(1, 4)
+        stop = min(bounds.stop, torch.iinfo(kind.dtype).max)
+        draw.random_(bounds.start, stop, generator=generator)
+    elif domain is None:
+        draw.normal_(generator=generator)
+    else:  # where indices may also be probabilities, as a loss's targets
+        draw.uniform_(*_RANGES.get(domain, _RANGES["unit"]), generator=generator)
+    for piece in storage[_DRAW:].split(_DRAW):
+        piece.copy_(draw[: len(piece)])
+    return storage.as_strided(kind.shape, kind.layout).detach().requires_grad_(kind.requires_grad)
+
+
+def _resolve(call: Call, domain: Any) -> Any:
+    if domain == "offsets":  # the ends of equal groups
+        left, right = call.operands[:2]
+        divided = left.shape[0] if left.ndim < right.ndim else right.shape[left.ndim - 2]
+        groups = call.get("offs").numel
+        return torch.arange(1, groups + 1) * divided // groups
+    if not isinstance(domain, list):
+        return domain
+    indexed, dim = call.get(domain[0]), domain[1]
+    if not isinstance(indexed, TensorType):
+        return range(indexed)
+    if isinstance(call.get("index"), tuple):  # several indices: stay inside every dimension
+        return range(min(indexed.shape))
+    dim = min(1, indexed.ndim - 1) if dim == "classes" else call.get(dim, dim)
+    return range((indexed.shape or (1,))[dim])
