@@ -1,0 +1,1 @@
+"""The op graph: built from a model family or from written ops, with shapes from meta tensors."""

@@ -1,0 +1,65 @@
+"""From a spec to its graph, however the model is described."""
+
+from dataclasses import replace
+
+from harness.graph.arguments import torch_dtype
+from harness.graph.builder import assemble
+from harness.graph.categories import check_uses, registry_of
+from harness.graph.family import expand_family
+from harness.graph.graph import DATA, Graph
+from harness.graph.hf_config import read_config
+from harness.graph.importer import import_model
+from harness.spec.schema import Spec
+
+
+def build_graph(spec: Spec) -> Graph:
+    """The graph of the spec's model."""
+    return padded_graph(spec, tp=1)
+
+
+def padded_graph(spec: Spec, tp: int) -> Graph:
+    """The graph, with the vocabulary padded if `tp` does not divide it."""
+    if (model := spec.model) is None:
+        raise spec.error((), "the spec has only sweeps.", "Add a [model], or use `harness run`.")
+    registry, dtype = registry_of(spec), torch_dtype(spec.train.dtype)
+    if model.family or model.hf_config:
+        name, sizes = (model.family, {}) if model.family else read_config(spec, model)
+        family = expand_family(spec, name, sizes | model.sizes, tp)
+        graph, problems = assemble(family.graph, registry, dtype)
+        if problems:
+            raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
+        batch, seq = family.sizes["batch"], family.sizes.get("seq", 1)
+        graph = replace(
+            graph, batch=batch, seq=seq, tp_divides=family.tp_divides, assumed=family.assumed
+        )
+    elif model.module or model.exported:
+        graph = _with_batch(spec, import_model(spec, model, registry))
+    else:
+        graph, problems = assemble(model, registry, dtype)
+        if problems:
+            raise spec.source.error(each._replace(key=("model", *each.key)) for each in problems)
+        graph = _with_batch(spec, graph)
+    check_uses(spec, (node.instance for node in graph.nodes))
+    return graph
+
+
+def _with_batch(spec: Spec, graph: Graph) -> Graph:
+    """The first input leads with the batch. Unless the user placed tensors, it may be split."""
+    data = [each for each in graph.inputs if each.role == "data" and each.type.ndim]
+    batch = data[0].type.shape[0] if data else 1
+    if spec.train.global_batch not in (None, batch):
+        raise spec.error(
+            ("train", "global_batch"),
+            f"the graph's inputs hold a batch of {batch}.",
+            "Remove it, or give the inputs the global batch as their first dimension.",
+        )
+    graph = replace(graph, batch=batch, seq=spec.train.seq or 1)
+    if any(each.shard for each in graph.inputs) or any(each.shard for each in graph.blocks):
+        return replace(graph, placed=True)
+    inputs = tuple(
+        replace(each, shard={DATA: 0})
+        if each.role == "data" and each.type.shape[:1] == (batch,)
+        else each
+        for each in graph.inputs
+    )
+    return replace(graph, inputs=inputs)

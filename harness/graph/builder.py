@@ -1,0 +1,222 @@
+"""Assemble a graph from written ops, in whatever order they were written."""
+
+import heapq
+from collections import ChainMap
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, replace
+from functools import partial
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+import torch
+
+from harness.errors import OpError, suggest
+from harness.graph.arguments import (
+    Ref,
+    construct,
+    keywords,
+    make_call,
+    may_name_tensor,
+    positional,
+    torch_dtype,
+)
+from harness.graph.graph import Block, Graph, Input, Node
+from harness.ops.call import TensorType, leaves
+from harness.ops.infer import infer
+from harness.ops.registry import Module, Registry
+from harness.spec.schema import BlockSpec, GraphSpec, InputSpec, OpSpec
+from harness.spec.source import Key, Problem
+
+Scope = MutableMapping[str, Any]  # what each written name stands for: tensors or a constant
+Items = list[tuple[Key, OpSpec | BlockSpec]]
+
+
+def assemble(
+    written: GraphSpec, registry: Registry, dtype: torch.dtype
+) -> tuple[Graph, list[Problem]]:
+    """The graph, and all that is wrong with it. Keys start inside `[model]`."""
+    builder = _Builder(registry, dtype)
+    scope: Scope = {}
+    for name, tensor in written.inputs.items():
+        scope[name] = builder.declare(name, tensor, None, ("inputs", name))
+    items: Items = [(("blocks", index), block) for index, block in enumerate(written.blocks)]
+    items += [(("ops", index), op) for index, op in enumerate(written.ops)]
+    builder.add_all(items, scope, None)
+    return Graph(tuple(builder.inputs), tuple(builder.nodes), builder.types), builder.problems
+
+
+class _Upstream(Exception):
+    """An input comes from an op whose problem is already reported."""
+
+
+@dataclass(frozen=True)
+class _Failed:
+    """Stands in a scope for such an op."""
+
+
+class _Builder:
+    def __init__(self, registry: Registry, dtype: torch.dtype) -> None:
+        self.registry, self.dtype = registry, dtype
+        self.inputs: list[Input] = []
+        self.nodes: list[Node] = []
+        self.types: dict[str, TensorType] = {}
+        self.problems: list[Problem] = []
+        self.borrowed: set[str] = set()  # blocks' outputs, whose names another block may reuse
+
+    def declare(self, name: str, tensor: InputSpec, block: Block | None, key: Key) -> Ref:
+        dtype = torch_dtype(tensor.dtype) if tensor.dtype else self.dtype
+        trained = dtype.is_floating_point and tensor.requires_grad is not False
+        if tensor.requires_grad and not trained:
+            cause = "only floating-point tensors have gradients."
+            self.problems.append(Problem((*key, "requires_grad"), cause, "Remove it."))
+        kind = TensorType(tuple(tensor.shape), dtype, None, trained)
+        role: Any = "parameter" if tensor.parameter or block else "data"
+        self.inputs.append(Input(name, kind, role, tensor.shard, block, (*key, "shard")))
+        return self._define(name, kind)
+
+    def add_all(self, items: Items, scope: Scope, block: Block | None) -> None:
+        unique: dict[str, tuple[Key, OpSpec | BlockSpec]] = {}
+        for key, item in items:
+            if item.name in unique or (item.name in scope and item.name not in self.borrowed):
+                cause = f"duplicate name {item.name!r}."
+                self.problems.append(Problem((*key, "name"), cause, "Give each its own name."))
+            else:
+                unique[item.name] = key, item
+        get = partial(self._get, scope=scope, pending=unique)
+        for name in self._in_order(unique):
+            key, item = unique[name]
+            try:
+                if isinstance(item, BlockSpec):
+                    self._add_block(item, key, scope, get)
+                else:
+                    self._add_op(item, key, scope, block, get)
+            except (_Upstream, OpError) as error:
+                scope[name] = _Failed()
+                if isinstance(item, BlockSpec):
+                    scope.setdefault(item.output, _Failed())
+                if isinstance(error, OpError):
+                    self.problems.append(Problem(key, f"{name!r}: {error.cause}", error.remedy))
+        for name in unique:  # those in a cycle
+            scope.setdefault(name, _Failed())
+
+    def _in_order(self, items: Mapping[str, tuple[Key, OpSpec | BlockSpec]]) -> Iterator[str]:
+        """Each after what it reads, and otherwise as written."""
+        # Outside a block, its output goes by the block's name or by its own.
+        owners = {b.output: name for name, (_, b) in items.items() if isinstance(b, BlockSpec)}
+        owners |= {name: name for name in items}
+        sorter: TopologicalSorter[str] = TopologicalSorter()
+        for name, (_, item) in items.items():
+            read = (owners.get(text, owners.get(text.rpartition(".")[0])) for text in _reads(item))
+            sorter.add(name, *filter(None, read))
+        try:
+            sorter.prepare()
+        except CycleError as error:
+            cycle = error.args[1]
+            shown = " -> ".join(cycle if len(cycle) < 12 else [*cycle[:9], "...", cycle[-1]])
+            remedy = "An op cannot depend on its own result; to repeat ops, use a block."
+            self.problems.append(Problem(items[cycle[0]][0], f"a cycle: {shown}.", remedy))
+        position = {name: index for index, name in enumerate(items)}
+        ready: list[tuple[int, str]] = []
+        while sorter.is_active():
+            for name in sorter.get_ready():
+                heapq.heappush(ready, (position[name], name))
+            yield (name := heapq.heappop(ready)[1])
+            sorter.done(name)
+
+    def _get(self, name: str, scope: Scope, pending: Mapping[str, Any]) -> Any:
+        found = scope.get(name, scope.get(name.rpartition(".")[0]))
+        if isinstance(found, _Failed):
+            raise _Upstream
+        if name in scope:
+            return found
+        # Each suggestion reads every name, so only the first few problems get one.
+        remedy = suggest(name, [*scope, *pending] if len(self.problems) < 3 else [])
+        raise OpError(f"unknown tensor {name!r}.", remedy)
+
+    def _define(self, name: str, kind: TensorType) -> Ref:
+        if name in self.types:
+            raise OpError(f"duplicate name {name!r}.", "Give each its own name.")
+        self.types[name] = kind
+        return Ref(name, kind)
+
+    def _add_op(
+        self, op: OpSpec, key: Key, scope: Scope, block: Block | None, get: Callable[[str], Any]
+    ) -> None:
+        name = f"{block.name}.{op.name}" if block else op.name
+        entry, args = self.registry.find(op.op), positional(op.inputs, get)
+        weights = {}
+        if isinstance(entry, Module):
+            kwargs = construct(entry, op.args, args, self.dtype)
+            weights = {k: v for k, v in kwargs.items() if isinstance(v, torch.Tensor)}
+        else:
+            kwargs = keywords(entry, op.args, lambda text: get(text) if text in scope else None)
+        for unknown in op.shard.keys() - weights.keys():
+            remedy = suggest(unknown, weights) if weights else "Shard its inputs instead."
+            raise OpError(f"{entry.name} has no parameter {unknown!r} to shard.", remedy)
+        for part, weight in weights.items():
+            ref = self._define(f"{name}.{part}", TensorType.of(weight))
+            kwargs[part] = scope[f"{op.name}.{part}"] = ref
+            role: Any = "parameter" if weight.requires_grad else "buffer"
+            shard = op.shard.get(part, {})
+            self.inputs.append(Input(ref.name, ref.type, role, shard, block, (*key, "shard", part)))
+
+        function = entry.op if isinstance(entry, Module) else entry
+        if args and isinstance(args[0], tuple) and function.params[:1] not in ((), ("tensors",)):
+            remedy = "Name one tensor; one of an op's several outputs is NAME.0, NAME.1, ..."
+            raise OpError(f"{entry.name} is given several tensors as its first input.", remedy)
+        call, refs = make_call(function, args, kwargs)
+        instance = infer(call)
+        several = len(instance.outputs) > 1
+        outputs = tuple(
+            self._define(f"{name}.{index}" if several else name, kind)
+            for index, kind in enumerate(instance.outputs)
+        )
+        result = (outputs if several else outputs[0]) if outputs else instance.constant
+        scope[op.name] = tuple(result) if isinstance(result, tuple) else result
+        for index, each in enumerate(outputs or leaves(result, int)):
+            scope[f"{op.name}.{index}"] = each
+        inputs, made = (tuple(ref.name for ref in each) for each in (refs, outputs))
+        self.nodes.append(Node(name, entry.name, instance, inputs, made, block))
+
+    def _add_block(
+        self, written: BlockSpec, key: Key, outer: Scope, get: Callable[[str], Any]
+    ) -> None:
+        first = _one_tensor(get(written.input), written.input)
+        prefix = f"{written.name}."
+        block = Block(written.name, written.count, first.name, "", written.shard, (*key, "shard"))
+        # Later repeats pass a gradient back even if the first need not.
+        kind = replace(first.type, requires_grad=first.type.dtype.is_floating_point)
+        scope: Scope = ChainMap({written.input: self._define(block.carry, kind)}, outer)
+        for name, tensor in written.parameters.items():
+            scope[name] = self.declare(prefix + name, tensor, block, (*key, "parameters", name))
+        self.add_all([((*key, "ops", i), op) for i, op in enumerate(written.ops)], scope, block)
+        last = _one_tensor(self._get(written.output, scope, {}), written.output)
+        if not last.name.startswith(prefix):
+            raise OpError(f"its output {written.output!r} is outside it.", "Name one of its ops.")
+        if written.count > 1 and (last.type.shape, last.type.dtype) != (kind.shape, kind.dtype):
+            raise OpError(
+                f"it takes {kind} but gives {last.type}, so it cannot repeat.",
+                "Make its output the shape and dtype of its input.",
+            )
+        object.__setattr__(block, "output", last.name)  # its nodes hold it already
+        outer[written.name] = self._define(written.name, last.type)
+        if written.output not in outer or written.output in self.borrowed:
+            self.borrowed.add(written.output)
+            outer[written.output] = outer[written.name]
+
+
+def _one_tensor(value: Any, name: str) -> Ref:
+    if not isinstance(value, Ref):
+        raise OpError(f"{name!r} is not one tensor.", f"Name one output, as in '{name}.0'.")
+    return value
+
+
+def _reads(item: OpSpec | BlockSpec) -> Iterator[str]:
+    if isinstance(item, OpSpec):
+        named = [value for key, value in item.args.items() if may_name_tensor(key)]
+        yield from leaves((item.inputs, named), str)
+        return
+    own = {op.name for op in item.ops} | set(item.parameters)
+    yield item.input
+    for op in item.ops:
+        yield from (text for text in _reads(op) if not {text, text.rpartition(".")[0]} & own)

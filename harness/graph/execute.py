@@ -1,0 +1,28 @@
+"""Run a graph's forward pass on real tensors. Autograd gives its backward."""
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from harness.graph.graph import Graph
+from harness.ops.call import leaves
+
+
+def execute(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+    """Every tensor by name. An input that belongs to a block is a list, one for each repeat."""
+    values = dict(inputs)
+    for block, group in groupby(graph.nodes, lambda node: node.block):
+        nodes = list(group)
+        own = [each.name for each in graph.inputs if block and each.block is block]
+        for repeat in range(block.count if block else 1):
+            if block:
+                values[block.carry] = values[block.output if repeat else block.input]
+            values |= {name: inputs[name][repeat] for name in own}
+            for node in nodes:
+                result = node.instance.call.run(values[name] for name in node.inputs)
+                values.update(zip(node.outputs, leaves(result, torch.Tensor), strict=True))
+        if block:
+            values[block.name] = values[block.output]
+    return values

@@ -1,0 +1,108 @@
+"""The op graph. Nothing after this package knows how a model was described."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from harness.ops.call import TensorType
+from harness.ops.instance import Instance
+from harness.ops.work import flops
+from harness.spec.source import Key
+
+# A family places its tensors on these roles, and a layout gives each role a mesh axis or none.
+DATA, TENSOR, SEQUENCE = "data", "tensor", "sequence"
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Nodes that repeat. They read `carry`: `input` at first, then the last repeat's `output`.
+
+    After the block, its own name is the tensor that the final repeat gave.
+    """
+
+    name: str
+    count: int
+    input: str
+    output: str
+    shard: Mapping[str, int] | None = None  # of the carry; by default, as the input has it
+    key: Key = ()
+
+    @property
+    def carry(self) -> str:
+        return f"{self.name}.carry"
+
+
+@dataclass(frozen=True, eq=False)
+class Input:
+    name: str
+    type: TensorType
+    role: Literal["data", "parameter", "buffer"]
+    shard: Mapping[str, int] = field(default_factory=dict)
+    block: Block | None = None  # each of its repeats has one of its own
+    key: Key = ()  # where its `shard` was written
+
+    @property
+    def count(self) -> int:
+        return self.block.count if self.block else 1
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """One torch-level call, at its global shape."""
+
+    name: str  # unique: within a block, it begins with the block's name
+    op: str  # as written: `nn.Linear`, where the call is to `F.linear`
+    instance: Instance
+    inputs: tuple[str, ...]  # one tensor for each of the call's operands
+    outputs: tuple[str, ...]
+    block: Block | None = None
+    replaces: tuple[str, ...] = ()  # the nodes that were fused into this one
+
+    @property
+    def count(self) -> int:
+        return self.block.count if self.block else 1
+
+    @property
+    def short_name(self) -> str:
+        return self.name.removeprefix(f"{self.block.name}.") if self.block else self.name
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A model's forward pass over the global batch. Make one with `build_graph`."""
+
+    inputs: tuple[Input, ...]
+    nodes: tuple[Node, ...]  # in the order they run; a block's nodes are adjacent
+    types: Mapping[str, TensorType]
+    batch: int = 1
+    seq: int = 1  # tokens in one sample
+    placed: bool = False  # its shards name the mesh's own axes, not roles
+    tp_divides: Mapping[str, int] = field(default_factory=dict)  # empty: no tensor parallelism
+    assumed: Mapping[str, object] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def blocks(self) -> tuple[Block, ...]:
+        return tuple(dict.fromkeys(node.block for node in self.nodes if node.block))
+
+    @property
+    def parameters(self) -> tuple[Input, ...]:
+        return tuple(each for each in self.inputs if each.role == "parameter")
+
+    @property
+    def params(self) -> int:
+        return sum(each.type.numel * each.count for each in self.parameters)
+
+    @property
+    def trainable_params(self) -> int:
+        trained = (each for each in self.parameters if each.type.requires_grad)
+        return sum(each.type.numel * each.count for each in trained)
+
+    @property
+    def forward_flops(self) -> int:
+        return sum(flops(node.instance) * node.count for node in self.nodes)
+
+    @property
+    def step_flops(self) -> int:
+        """As MFU counts them: backward is twice forward, and recompute is not useful work."""
+        return 3 * self.forward_flops

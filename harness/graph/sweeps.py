@@ -1,0 +1,94 @@
+"""Ops on their own, over a grid of sizes. Each point is a graph of one node."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import Any
+
+from pydantic import ValidationError
+
+from harness.errors import OpError, suggest
+from harness.graph.arguments import torch_dtype
+from harness.graph.builder import assemble
+from harness.graph.categories import check_uses, registry_of
+from harness.graph.graph import Node
+from harness.ops.call import leaves
+from harness.ops.registry import Module, Registry
+from harness.spec.fields import MAX_SWEEP_POINTS
+from harness.spec.schema import GraphSpec, Spec, SweepSpec
+
+
+@dataclass(frozen=True)
+class Point:
+    sweep: int  # its index in the spec
+    values: Mapping[str, Any]  # of the grid's names, and the dtype
+    node: Node
+
+
+def sweep_points(spec: Spec) -> list[Point]:
+    grids = [sweep.grid | {"dtype": sweep.dtype or [spec.train.dtype]} for sweep in spec.sweeps]
+    if (count := sum(prod(map(len, grid.values())) for grid in grids)) > MAX_SWEEP_POINTS:
+        cause = f"{count:,} points are over the limit of {MAX_SWEEP_POINTS:,}."
+        raise spec.error(("sweeps",), cause, "Use fewer values in the grids.")
+    registry, points = registry_of(spec), []
+    for index, (sweep, grid) in enumerate(zip(spec.sweeps, grids, strict=True)):
+        used = set(leaves((sweep.inputs, sweep.args), str)) - {"dtype"}
+        for name in sorted(sweep.grid.keys() - used):
+            remedy = "Use it in inputs or args, or remove it; dtypes go under the sweep's dtype."
+            raise spec.error(("sweeps", index, "grid", name), "nothing uses this name.", remedy)
+        for chosen in product(*grid.values()):
+            values = dict(zip(grid, chosen, strict=True))
+            try:
+                points.append(Point(index, values, _node(sweep, values, registry)))
+            except OpError as error:
+                raise spec.error(("sweeps", index), error.cause, error.remedy) from None
+    check_uses(spec, (point.node.instance for point in points))
+    return points
+
+
+def _node(sweep: SweepSpec, values: Mapping[str, Any], registry: Registry) -> Node:
+    entry = registry.find(sweep.op)
+    op = entry.op if isinstance(entry, Module) else entry
+    tensors: dict[str, dict[str, Any]] = {}
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, list):
+            return [filled(item) for item in value]
+        return values.get(value, value) if isinstance(value, str) else value
+
+    def argument(value: Any, parameter: str) -> Any:
+        """A list is a shape, a list of those is several tensors, and a table may add a dtype."""
+        if isinstance(value, list) and value and isinstance(value[0], list | dict):
+            return [argument(item, parameter) for item in value]
+        if not isinstance(value, list | dict):
+            return value
+        written = value if isinstance(value, dict) else {"shape": value}
+        shape = filled(written.get("shape"))
+        for name in leaves(shape, str):
+            raise OpError(f"{name!r} is not in the grid.", suggest(name, sweep.grid))
+        indices = isinstance(op.domain.get(parameter), list)
+        dtype = "int64" if indices else values["dtype"]
+        tensors[name := f"input {len(tensors)}"] = {"dtype": dtype} | written | {"shape": shape}
+        return name
+
+    parameters = [*op.params, *[""] * len(sweep.inputs)]
+    inputs = [argument(filled(v), p) for v, p in zip(sweep.inputs, parameters, strict=False)]
+    args = {
+        key: argument(value, key) if isinstance(value, dict) else filled(value)
+        for key, value in sweep.args.items()
+    }
+    name = f"{entry.name}({', '.join(f'{key}={value}' for key, value in values.items())})"[:500]
+    ops = [{"name": name, "op": sweep.op, "inputs": inputs, "args": args}]
+    try:
+        written = GraphSpec.model_validate({"inputs": tensors, "ops": ops})
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise OpError(
+            f"{name}: {first['input']!r} in an input is not valid: {first['msg'].lower()}.",
+            "Write a shape as a list of positive sizes and names from the grid.",
+        ) from None
+    graph, problems = assemble(written, registry, torch_dtype(values["dtype"]))
+    for problem in problems:
+        raise OpError(problem.cause, problem.remedy)
+    return graph.nodes[0]

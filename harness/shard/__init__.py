@@ -1,0 +1,1 @@
+"""Placements on a mesh, their propagation, and the collectives that they need."""

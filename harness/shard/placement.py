@@ -1,0 +1,106 @@
+"""How a tensor lies on a mesh, and the collectives that change it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from typing import NamedTuple
+
+from harness.ops.call import TensorType
+
+WHOLE, PARTIAL = -1, -2
+# For each mesh axis: the dimension that it splits, WHOLE, or PARTIAL for a sum still to be taken.
+# Where several axes split one dimension, the earlier axis makes the coarser split.
+Placement = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Mesh:
+    axes: tuple[str, ...] = ()
+    sizes: tuple[int, ...] = ()
+
+    def local(self, kind: TensorType, placement: Placement) -> TensorType:
+        return kind.resized(
+            tuple(size // self.parts(placement, dim) for dim, size in enumerate(kind.shape))
+        )
+
+    def parts(self, placement: Placement, dim: int) -> int:
+        return prod(size for size, split in zip(self.sizes, placement, strict=True) if split == dim)
+
+
+class Collective(NamedTuple):
+    kind: str
+    axis: str
+    bytes: int  # the whole buffer, as nccl-tests counts it
+
+
+class Change(NamedTuple):
+    """One axis goes from one state to another."""
+
+    axis: int
+    before: int
+    after: int
+
+    @property
+    def kind(self) -> str | None:
+        """None if each device can do it alone, by keeping a slice or a share."""
+        if self.before == WHOLE:
+            return None
+        if self.before == PARTIAL:
+            return "all_reduce" if self.after == WHOLE else "reduce_scatter"
+        return "all_gather" if self.after == WHOLE else "all_to_all"
+
+
+def gradient_of(placement: Placement) -> Placement:
+    """Every term of a sum has the same gradient."""
+    return tuple(WHOLE if state == PARTIAL else state for state in placement)
+
+
+@cache
+def changes(source: Placement, target: Placement) -> tuple[Change, ...]:
+    """The way from one placement to another. What shrinks the tensor goes first."""
+    order = [None, "reduce_scatter", "all_to_all", "all_reduce", "all_gather"]
+    now, found = list(source), []
+    while tuple(now) != target:
+        direct = sorted(_direct(now, target), key=lambda change: order.index(change.kind))
+        if direct:
+            change = direct[0]
+        else:  # a finer split is in the way
+            blocked = (
+                axis
+                for axis, dim in enumerate(now)
+                if dim >= 0 and _axes(now, dim) != _axes(target, dim)[: len(_axes(now, dim))]
+            )
+            change = Change(axis := max(blocked), now[axis], WHOLE)
+        found.append(change)
+        now[change.axis] = change.after
+    return tuple(found)
+
+
+def collectives(
+    mesh: Mesh, kind: TensorType, source: Placement, target: Placement
+) -> tuple[Collective, ...]:
+    size = kind.nbytes // prod(n for n, dim in zip(mesh.sizes, source, strict=True) if dim >= 0)
+    found = []
+    for change in changes(source, target):
+        ranks, before = mesh.sizes[change.axis], size
+        size = size * (ranks if change.before >= 0 else 1) // (ranks if change.after >= 0 else 1)
+        if change.kind and ranks > 1:
+            found.append(Collective(change.kind, mesh.axes[change.axis], max(before, size)))
+    return tuple(found)
+
+
+def _axes(placement: Placement | list[int], dim: int) -> list[int]:
+    return [axis for axis, state in enumerate(placement) if state == dim]
+
+
+def _direct(now: list[int], target: Placement) -> Iterator[Change]:
+    """An axis can leave or join a dimension only as its finest split."""
+    for axis, (before, after) in enumerate(zip(now, target, strict=True)):
+        leaves = before < 0 or _axes(now, before)[-1] == axis
+        if after >= 0:
+            joins = _axes(now, after) == _axes(target[:axis], after)
+        else:
+            joins = after == WHOLE or before == WHOLE
+        if before != after and leaves and joins:
+            yield Change(axis, before, after)

@@ -1,0 +1,66 @@
+"""A graph as one device runs it: local ops, with the moves between them."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from harness.graph.graph import Block, Graph, Node
+from harness.ops.call import TensorType
+from harness.ops.instance import Instance
+from harness.shard.placement import Collective, Mesh, Placement
+from harness.shard.strategy import Strategy
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    node: Node  # the op that this step computes, or moves a tensor for
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    forward: tuple[Collective, ...]
+    backward: tuple[Collective, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Move(Step):
+    """The same value in another placement. It may communicate in backward only."""
+
+    gradient: Placement  # of its output's gradient, as its readers leave that
+
+
+@dataclass(frozen=True, eq=False)
+class Compute(Step):
+    """An op at its local shape. Its collectives, if any, swap statistics inside it."""
+
+    instance: Instance
+    strategies: tuple[Strategy, ...]  # one for each mesh axis
+    same_seed: tuple[str, ...]  # the axes whose replicas must draw the same random numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """One repeat of a block, or the steps between two blocks."""
+
+    steps: tuple[Step, ...]
+    block: Block | None = None
+    input: str = ""  # a block's first carry and each later one, in the carry's placement
+    output: str = ""
+
+    @property
+    def count(self) -> int:
+        return self.block.count if self.block else 1
+
+
+@dataclass(frozen=True, eq=False)
+class Sharded:
+    graph: Graph
+    mesh: Mesh
+    segments: tuple[Segment, ...]
+    placements: Mapping[str, Placement]
+    types: Mapping[str, TensorType]  # local
+
+    @property
+    def steps(self) -> list[Step]:
+        return [step for segment in self.segments for step in segment.steps]
+
+    @property
+    def computes(self) -> list[Compute]:
+        return [step for step in self.steps if isinstance(step, Compute)]

@@ -1,0 +1,76 @@
+"""The ways to run one op on one mesh axis. All of them follow from its labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from harness.ops.instance import Instance
+from harness.shard.placement import PARTIAL, WHOLE
+
+
+class Strategy(NamedTuple):
+    """The state that it needs of each operand, and that it leaves outputs and gradients in."""
+
+    label: str | None  # the label that is split
+    operands: tuple[int, ...]
+    outputs: tuple[int, ...]
+    gradients: tuple[int, ...]
+
+
+def replicated(instance: Instance) -> Strategy:
+    operands = (WHOLE,) * len(instance.call.operands)
+    return Strategy(None, operands, (WHOLE,) * len(instance.outputs), operands)
+
+
+def split(instance: Instance, label: str) -> Strategy:
+    labels = instance.labels
+    lacking = WHOLE if label in labels.exchanges else PARTIAL
+    outputs = tuple(dims.index(label) if label in dims else lacking for dims in labels.outputs)
+    operands, gradients = [], []
+    for index, dims in enumerate(labels.operands):
+        if label in dims:
+            states = dims.index(label), dims.index(label)
+        elif PARTIAL in outputs and index in labels.addends:
+            states = PARTIAL, WHOLE
+        else:  # every shard uses it, so each has a part of its gradient
+            states = WHOLE, PARTIAL
+        operands.append(states[0])
+        gradients.append(states[1])
+    return Strategy(label, tuple(operands), outputs, tuple(gradients))
+
+
+def passing(instance: Instance, partial: Sequence[bool]) -> Strategy | None:
+    """Apply the op to each term of a partial sum, if it is linear in these operands."""
+    call = instance.call
+    summed = [t for t, is_sum in zip(call.operands, partial, strict=True) if is_sum]
+    if not summed or not all(t.dtype.is_floating_point for t in (*summed, *instance.outputs)):
+        return None
+    if call.op.category == "reshape" and summed[0].dtype != instance.outputs[0].dtype:
+        return None  # a view of the bits as another dtype
+    linear = {
+        # Each term would add a scalar once more.
+        "all": all(partial) and ("other" not in call.op.params or len(partial) == 2),
+        "one": len(summed) == 1 and "bias" not in call.operand_names,
+        "first": partial[0]
+        and len(summed) == 1
+        and call.operand_names[0] == "input"
+        and not call.get("rounding_mode"),
+    }
+    if not linear.get(call.op.linear):
+        return None
+    operands = tuple(PARTIAL if is_sum else WHOLE for is_sum in partial)
+    gradients = tuple(WHOLE if is_sum else PARTIAL for is_sum in partial)
+    return Strategy(None, operands, (PARTIAL,) * len(instance.outputs), gradients)
+
+
+def continuing(
+    instance: Instance, states: Sequence[int], ranks: int, units: Mapping[str, int]
+) -> Iterator[Strategy]:
+    """The strategies that keep something of the operands' states, then the replicated one."""
+    labels = instance.labels
+    held = (dims[state] for dims, state in zip(labels.operands, states, strict=True) if state >= 0)
+    for label in filter(None, dict.fromkeys(held)):
+        if label in units and label not in labels.whole and units[label] % ranks == 0:
+            yield split(instance, label)
+    if PARTIAL in states and (through := passing(instance, [s == PARTIAL for s in states])):
+        yield through
+    yield replicated(instance)
