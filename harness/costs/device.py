@@ -1,0 +1,92 @@
+"""Datasheets. Each file in `devices/` is one device, with the fields of `Device`."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import tomli
+
+from harness.errors import InputError, suggest
+from harness.measure.record import Machine
+from harness.spec.schema import Spec
+
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    tflops: float  # dense, in 16 bits
+    fp32_tflops: float  # without TF32, as torch runs by default
+    memory_mib: float  # as torch reports it, which is less than the card is sold as
+    memory_gb_per_s: float
+    link_gb_per_s: float  # to the node's other devices, one way
+    nic_gbps: float = 100.0  # a usual cluster's network for each device, when the spec names none
+    link_latency_us: float = 1.0  # for each hop of a ring
+    aliases: tuple[str, ...] = ()
+    driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
+    gpu: bool = True
+    nominal: bool = False  # it has no datasheet; its rates only order work until it is measured
+
+    @property
+    def memory_bytes(self) -> float:
+        return self.memory_mib * 2**20
+
+
+@cache
+def shipped() -> dict[str, Device]:
+    devices = {}
+    for path in sorted(Path(__file__).with_name("devices").glob("*.toml")):
+        fields = tomli.loads(path.read_text(encoding="utf-8"))
+        lists = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
+        fields.update(lists)
+        devices[path.stem] = Device(path.stem, **fields)
+    return devices
+
+
+def is_local(name: str) -> bool:
+    return _plain(name) == LOCAL
+
+
+def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
+    """`typed` says that the name comes from --device, not from the spec."""
+    declared = {
+        own: Device(
+            own,
+            tflops=each.tflops,
+            fp32_tflops=each.tflops,
+            memory_mib=each.memory_gib * 1024,
+            memory_gb_per_s=each.memory_gb_per_s,
+            link_gb_per_s=each.link_gb_per_s,
+            link_latency_us=each.link_latency_us,
+        )
+        for own, each in spec.devices.items()
+    }
+    known = {
+        _plain(word): device
+        for device in (*shipped().values(), *declared.values())
+        for word in (device.name, *device.aliases, *device.driver_names)
+    }
+    if _plain(name) not in known:
+        remedy = suggest(name, [*shipped(), *declared, LOCAL])
+        remedy += " Or declare it under [devices.NAME]."
+        if typed:
+            raise InputError(f"--device: no device {name!r}.\n  {remedy}")
+        raise spec.error(("mesh", "device"), f"no device {name!r}.", remedy)
+    return known[_plain(name)]
+
+
+def device_of(machine: Machine) -> Device:
+    memory_mib = machine.memory_bytes / 2**20
+    for device in shipped().values():
+        if machine.name in device.driver_names:
+            return replace(device, memory_mib=memory_mib)
+    if machine.gpu:
+        return Device(_plain(machine.name), 100, 20, memory_mib, 800, 32, nominal=True)
+    name = _plain(f"cpu {machine.name}")
+    return Device(name, 0.1, 0.1, memory_mib, 20, 4, link_latency_us=50, gpu=False, nominal=True)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]+", "-", re.sub(r"\((r|tm)\)", "", name.lower())).strip("-")

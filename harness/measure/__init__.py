@@ -1,0 +1,1 @@
+"""Timing ops on this machine's device."""

@@ -1,0 +1,133 @@
+"""Time one call on the CPU or on a GPU, and repeat it until the median is stable."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+Clock = Callable[[], float]
+MOST_SAMPLES = 1000
+
+
+class Sample(NamedTuple):
+    device_us: float
+    launch_us: float | None = None
+
+
+class Trial(NamedTuple):
+    run: Callable[[], Any]
+    reset: Callable[[], Any] = lambda: None  # before each run, and not timed
+
+
+class Timer(Protocol):
+    clock: Clock
+    least_samples: int
+    tolerance: float  # for the standard error of the median, as a share of it
+
+    def sample(self, trial: Trial) -> Sample: ...
+
+
+class CpuTimer:
+    """The host's clock around the call, with caches as the previous call left them."""
+
+    least_samples, tolerance = 5, 0.01
+
+    def __init__(self, clock: Clock = time.perf_counter) -> None:
+        self.clock = clock
+
+    def sample(self, trial: Trial) -> Sample:
+        trial.reset()
+        start = self.clock()
+        trial.run()
+        return Sample((self.clock() - start) * 1e6)
+
+
+class CudaTimer:
+    """Device events around the call, from a cold cache, with the host's time kept out.
+
+    The stream gets: a spin, a flush of the cache, the start event, the call, the end event. The
+    spin holds the device until the host has queued all the rest, so the device never waits for a
+    launch between the two events. ROCm has the same interface.
+    """
+
+    least_samples, tolerance = 10, 0.005
+    FLUSH_BYTES = 2**29  # twice MI300X's cache, the largest; torch reports 4 MiB for it
+    FIRST_SPIN, LONGEST_SPIN = 200_000, 50_000_000  # cycles: about 0.1 and 25 ms
+
+    def __init__(
+        self, flush: Callable[[], Any], cuda: Any = torch.cuda, clock: Clock = time.perf_counter
+    ) -> None:
+        self.flush, self.cuda, self.clock = flush, cuda, clock
+        self.spin, self.waits = self.FIRST_SPIN, False
+
+    def sample(self, trial: Trial) -> Sample:
+        while True:
+            trial.reset()
+            start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
+            self.cuda.synchronize()
+            self.cuda._sleep(self.spin)
+            self.flush()
+            start.record()
+            began = self.clock()
+            trial.run()
+            launch_s = self.clock() - began
+            end.record()
+            overtaken = start.query()
+            end.synchronize()
+            if not overtaken or self.waits:
+                return Sample(start.elapsed_time(end) * 1e3, launch_s * 1e6)
+            # No spin is long enough for a call that itself waits for the device.
+            self.waits = self.spin * 4 > self.LONGEST_SPIN
+            self.spin = self.FIRST_SPIN if self.waits else self.spin * 4
+
+
+@dataclass(frozen=True)
+class Timing:
+    samples: tuple[Sample, ...]
+
+    @property
+    def median_us(self) -> float:
+        return statistics.median(each.device_us for each in self.samples)
+
+    @property
+    def launch_us(self) -> float | None:
+        launches = [each.launch_us for each in self.samples if each.launch_us is not None]
+        return statistics.median(launches) if launches else None
+
+    @property
+    def spread(self) -> float:
+        """The median absolute deviation, scaled to match a normal distribution's deviation."""
+        median = self.median_us
+        deviation = statistics.median(abs(each.device_us - median) for each in self.samples)
+        return 1.4826 * deviation / median if median else 0.0
+
+    @property
+    def error(self) -> float:
+        return median_error(self.spread, len(self.samples))
+
+
+def median_error(spread: float, samples: int) -> float:
+    """The standard error of a median is 1.2533 times that of a mean."""
+    return 1.2533 * spread / samples**0.5
+
+
+def repeat(timer: Timer, trial: Trial, first: Sample, patience_s: float, deadline: float) -> Timing:
+    """Add samples until the median is stable.
+
+    Past the timer's least number of samples, a noisy op gets `patience_s` more. No sample is
+    started that would end after the deadline.
+    """
+    samples, began = [first], timer.clock()
+    each_s, give_up = first.device_us / 1e6, deadline
+    while len(samples) < MOST_SAMPLES and timer.clock() + each_s <= give_up:
+        samples.append(timer.sample(trial))
+        each_s = (timer.clock() - began) / (len(samples) - 1)
+        if len(samples) == timer.least_samples:
+            give_up = min(deadline, timer.clock() + patience_s)
+        due = len(samples) % timer.least_samples == 0
+        if due and Timing(tuple(samples)).error <= timer.tolerance:
+            break
+    return Timing(tuple(samples))
