@@ -1,0 +1,159 @@
+"""Which activations are alive when, through one micro-batch's forward and backward."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from harness.ops.work import scratch_bytes
+from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
+
+_COSTLY = ("linear", "conv", "attention")
+
+
+@dataclass(frozen=True)
+class Activations:
+    """For one repeat of a segment."""
+
+    kept_bytes: int  # from its forward until its backward
+    peak_bytes: int  # while it runs, with what it keeps
+    rerun: tuple[Step, ...]  # in backward, to bring back what was not kept
+
+
+class Liveness:
+    """A tensor is charged to the segment that makes it, whichever segment saves it."""
+
+    def __init__(self, sharded: Sharded, gpu: bool) -> None:
+        self.sharded, self.gpu = sharded, gpu
+        self.weights = {each.name for each in sharded.graph.inputs if each.role != "data"}
+        self.roots: dict[str, str] = {}  # for a view, the tensor that owns its memory
+        for step in sharded.steps:
+            for name, source in self._views(step):
+                self.roots[name] = self.root(source)
+        self.readers = Counter(name for step in sharded.steps for name in step.inputs)
+
+    def root(self, name: str) -> str:
+        return self.roots.get(name, name)
+
+    def activations(self, recompute: str) -> list[Activations]:
+        saved: set[str] = set()
+        found = []
+        for segment in reversed(self.sharded.segments):  # so that later readers are known
+            block, mode = segment.block, recompute if segment.block else "none"
+            own = {root for step in segment.steps for root in self._saves(step)}
+            rerun = self._rerun(segment, own, mode)
+            remade = {name for step in rerun for name in step.outputs}
+            held = own | {self.root(name) for step in rerun for name in step.inputs}
+            held -= remade
+            if block and block.carry in held:
+                saved.add(self.root(segment.input))
+            if block and (block.name in saved or (block.carry in held and block.count > 1)):
+                held.add(self.root(segment.output))
+            saved |= held
+            made = {name for step in segment.steps for name in step.outputs} - self.roots.keys()
+            buffers = sum(self._buffer(step) for step in segment.steps if step not in rerun)
+            kept = buffers + sum(self._bytes(name) for name in made & saved)
+            found.append(Activations(kept, self._peak(segment, made & (saved | own)), rerun))
+        return found[::-1]
+
+    def summed_gradients(self, segment: Segment) -> Iterator[str]:
+        """A tensor once for each reader past the first: autograd adds their gradients."""
+        for name, count in Counter(n for step in segment.steps for n in step.inputs).items():
+            if self.sharded.types[name].requires_grad and self.root(name) not in self.weights:
+                yield from [name] * (count - 1)
+
+    def _views(self, step: Step) -> Iterator[tuple[str, str]]:
+        if isinstance(step, Compute):
+            for name, alias in zip(step.outputs, step.instance.aliases, strict=True):
+                if alias is not None:
+                    yield name, step.inputs[alias]
+        elif not step.forward and self._bytes(step.inputs[0]) == self._bytes(step.outputs[0]):
+            yield step.outputs[0], step.inputs[0]
+
+    def _saves(self, step: Step) -> set[str]:
+        if not isinstance(step, Compute):
+            return set()
+        names = step.inputs + step.outputs
+        return {self.root(names[index]) for index in step.instance.saved(self.gpu).tensors}
+
+    def _buffer(self, step: Step) -> int:
+        return step.instance.buffer_bytes(self.gpu) if isinstance(step, Compute) else 0
+
+    def _bytes(self, name: str) -> int:
+        return self.sharded.types[name].nbytes
+
+    def _rerun(self, segment: Segment, saved: set[str], mode: str) -> tuple[Step, ...]:
+        """Selective keeps what products and reductions across devices give, and redoes the rest."""
+        if mode != "selective":
+            return segment.steps if mode == "full" else ()
+        wanted, found = set(saved), []
+        for step in reversed(segment.steps):
+            if isinstance(step, Compute):
+                costly = step.instance.call.op.category in _COSTLY
+            else:
+                costly = any(each.kind != "all_gather" for each in step.forward)
+            needed = self._buffer(step) or wanted & set(map(self.root, step.outputs))
+            writes = _overwrites(step) or any(self.root(name) == name for name in step.outputs)
+            if needed and writes and not costly:
+                found.append(step)
+                wanted |= set(map(self.root, step.inputs))
+        return tuple(reversed(found))
+
+    def _peak(self, segment: Segment, kept: set[str]) -> int:
+        steps = segment.steps
+        inside = Counter(name for step in steps for name in step.inputs)
+        leaving = [
+            name
+            for step in steps
+            for name in step.outputs
+            if name == segment.output or not inside[name] or inside[name] < self.readers[name]
+        ]
+        lasting = kept | set(map(self.root, leaving))
+        last_read = {self.root(name): step for step in steps for name in step.inputs}
+        live: dict[object, int] = {}
+        peak = 0
+        for step in steps:
+            live |= {name: self._bytes(name) for name in step.outputs if self.root(name) == name}
+            live[step] = self._buffer(step)
+            peak = max(peak, sum(live.values()))
+            for root in set(map(self.root, step.inputs)) - lasting:
+                if last_read[root] is step:
+                    live.pop(root, None)
+        for root in lasting - kept:
+            live.pop(root, None)
+        return max(peak, self._backward_peak(segment, live, leaving))
+
+    def _backward_peak(self, segment: Segment, live: dict[object, int], leaving: list[str]) -> int:
+        types = self.sharded.types
+        first_saver = {root: step for step in reversed(segment.steps) for root in self._saves(step)}
+        # Each gradient is (owner, bytes): one that is handed on unchanged keeps its owner.
+        grads = {name: (name, self._bytes(name)) for name in leaving if types[name].requires_grad}
+        peak = 0
+        for step in reversed(segment.steps):
+            if arrived := [grads[name] for name in step.outputs if name in grads]:
+                made = {
+                    name: arrived[0]
+                    if _hands_on(step) and self._bytes(name) == arrived[0][1]
+                    else (f"{name}\0{id(step)}", self._bytes(name))
+                    for name in step.inputs
+                    if types[name].requires_grad
+                }
+                scratch = scratch_bytes(step.instance) if isinstance(step, Compute) else 0
+                held = sum(size for _, size in {*grads.values(), *made.values()})
+                peak = max(peak, sum(live.values()) + held + scratch)
+                # A weight's gradient is added at once to the one that is held for the whole step.
+                grads = {n: g for n, g in made.items() if self.root(n) not in self.weights} | grads
+            for name in step.outputs:
+                grads.pop(name, None)
+            for freed in (step, *(root for root in self._saves(step) if first_saver[root] is step)):
+                live.pop(freed, None)
+        return peak
+
+
+def _hands_on(step: Step) -> bool:
+    if isinstance(step, Compute):
+        return step.instance.call.op.passes_gradient
+    return isinstance(step, Move) and not step.backward
+
+
+def _overwrites(step: Step) -> bool:
+    return isinstance(step, Compute) and step.instance.call.in_place

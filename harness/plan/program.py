@@ -1,0 +1,157 @@
+"""What one device runs for one micro-batch, before any prices or pipeline stages."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+
+from harness.graph.build import padded_graph
+from harness.graph.fusion import fuse
+from harness.graph.graph import DATA, SEQUENCE, TENSOR, Graph, Input
+from harness.measure.job import Job, jobs_of
+from harness.ops.call import Call, TensorType
+from harness.ops.infer import infer
+from harness.ops.registry import builtin
+from harness.plan.layout import Layout
+from harness.plan.liveness import Activations, Liveness
+from harness.shard.placement import Collective, Mesh
+from harness.shard.propagate import placement_problems, propagate
+from harness.shard.sharded import Compute, Segment, Sharded
+from harness.spec.schema import Spec
+
+BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
+
+
+class Use(NamedTuple):
+    name: str
+    job: Job
+    in_backward: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """One repeat of a segment."""
+
+    segment: Segment
+    uses: tuple[Use, ...]
+    forward: tuple[Collective, ...]
+    backward: tuple[Collective, ...]
+    weights: tuple[Input, ...]
+    once: tuple[Collective, ...]  # on its weights' gradients, after the last micro-batch
+
+
+class Program:
+    def __init__(self, sharded: Sharded, gpu: bool) -> None:
+        self.sharded, self.graph = sharded, sharded.graph
+        self._liveness = Liveness(sharded, gpu)
+        self._activations: dict[str, list[Activations]] = {}
+        self.pieces = tuple(self._piece(segment) for segment in sharded.segments)
+
+    def activations(self, recompute: str) -> list[Activations]:
+        if recompute not in self._activations:
+            self._activations[recompute] = self._liveness.activations(recompute)
+        return self._activations[recompute]
+
+    @cached_property
+    def couples_samples(self) -> bool:
+        """Whether an op reads across the batch, which rules out a second micro-batch."""
+        moves = (step for step in self.sharded.steps if not isinstance(step, Compute))
+        return not self.graph.placed and any(c.axis == "dp" for m in moves for c in m.forward)
+
+    @cached_property
+    def bucket(self) -> tuple[Job, Job] | None:
+        """The optimizer's update of one bucket, and the adding of a gradient to one."""
+        trained = [each.type for each in self.graph.parameters if each.type.requires_grad]
+        if not trained:
+            return None
+        size = min(BUCKET, 1 << (self.graph.trainable_params - 1).bit_length())
+        flat = TensorType((size,), max(trained, key=lambda each: each.numel).dtype)
+        state = [TensorType((size,), torch.float32)] * state_tensors(flat)
+        return _job("optim.adamw", flat, flat, *state), _job("torch.add", flat, flat)
+
+    def jobs(self) -> Iterator[Job]:
+        yield from (use.job for piece in self.pieces for use in piece.uses)
+        yield from self.bucket or ()
+
+    def _piece(self, segment: Segment) -> Piece:
+        uses = [
+            Use(step.node.name, job, job.backward)
+            for step in segment.steps
+            if isinstance(step, Compute)
+            for job in jobs_of(step.instance)
+        ]
+        for name in self._liveness.summed_gradients(segment):
+            kind = TensorType(self.sharded.types[name].shape, self.sharded.types[name].dtype)
+            prefix = f"{segment.block.name}." if segment.block else ""
+            uses.append(Use(f"{prefix}(sum of gradients)", _job("torch.add", kind, kind), True))
+        read = Counter(name for step in segment.steps for name in step.inputs)
+        weights = tuple(
+            each for each in self.graph.inputs if each.role != "data" and read[each.name]
+        )
+        names = {each.name for each in weights}
+        back = [
+            (step.inputs[0] in names, each)
+            for step in segment.steps
+            for each in step.backward
+            # Summing gradients over dp is priced apart, by the ZeRO stage.
+            if self.graph.placed or each[:2] != ("all_reduce", "dp") or isinstance(step, Compute)
+        ]
+        return Piece(
+            segment,
+            tuple(uses),
+            forward=tuple(each for step in segment.steps for each in step.forward),
+            backward=tuple(each for of_weight, each in back if not of_weight),
+            weights=weights,
+            once=tuple(each for of_weight, each in back if of_weight),
+        )
+
+
+def state_tensors(weight: TensorType) -> int:
+    """AdamW keeps two fp32 moments, and an fp32 master of a weight that is not fp32 itself."""
+    return 2 if weight.dtype == torch.float32 else 3
+
+
+def _job(op: str, *operands: TensorType) -> Job:
+    return Job(infer(Call(builtin().op(op), operands, {})))
+
+
+class Programs:
+    """Shards each distinct local graph once, however many layouts share it."""
+
+    def __init__(self, spec: Spec, graph: Graph, gpu: bool) -> None:
+        self.spec, self.graph, self.gpu = spec, graph, gpu
+        self._graphs: dict[tuple[int, frozenset[str]], Graph] = {(1, frozenset()): graph}
+        self._programs: dict[tuple[object, ...], Program] = {}
+
+    def get(self, layout: Layout, kernels: frozenset[str] = frozenset()) -> Program:
+        key = layout.tp, layout.sp, layout.micro_batch, kernels
+        if key not in self._programs:
+            graph = self._graph(1 if self.graph.placed else layout.tp, kernels)
+            self._programs[key] = Program(shard(self.spec, graph, layout), self.gpu)
+        return self._programs[key]
+
+    def _graph(self, tp: int, kernels: frozenset[str]) -> Graph:
+        if (tp, kernels) not in self._graphs:
+            self._graphs[tp, kernels] = (
+                fuse(self._graph(tp, frozenset()), sorted(kernels))
+                if kernels
+                else padded_graph(self.spec, tp)
+            )
+        return self._graphs[tp, kernels]
+
+
+def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
+    """A micro-batch is one more shard of the batch, so the dp axis counts ranks × micro-batches."""
+    if graph.placed:
+        axes = spec.mesh.axes or {}
+        mesh = Mesh(tuple(axes), tuple(axes.values()))
+        if problems := placement_problems(graph, mesh):
+            raise spec.source.error(problems)
+        return propagate(graph, mesh)
+    sizes: Mapping[str, int] = {"dp": graph.batch // layout.micro_batch, "tp": layout.tp}
+    axes = {axis: size for axis, size in sizes.items() if size > 1}
+    roles = {DATA: "dp", TENSOR: "tp"} | ({SEQUENCE: "tp"} if layout.sp else {})
+    return propagate(graph, Mesh(tuple(axes), tuple(axes.values())), roles)

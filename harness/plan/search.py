@@ -1,0 +1,140 @@
+"""Find the fastest layouts that fit. Schedules are simulated only where a bound allows a win."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import cache
+from math import exp, hypot
+from typing import NamedTuple
+
+from harness.costs.prices import CannotRun, Prices
+from harness.plan import ledger
+from harness.plan.kernels import Fusion, compare
+from harness.plan.layout import Layout
+from harness.plan.memory import Memory, stage_memory
+from harness.plan.plan import Plan, Ranking
+from harness.plan.program import Program, Programs
+from harness.plan.schedule import lower_bound, one_f_one_b
+from harness.plan.stages import cut
+from harness.plan.timing import StageTime, Timing
+
+STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
+_Z_90 = 1.645
+
+
+class _Times(NamedTuple):
+    stages: list[StageTime]
+    forward_us: list[float]
+    backward_us: list[float]
+    finish: ledger.Ledger  # of the stage that needs longest
+
+
+class Planner:
+    def __init__(self, programs: Programs, prices: Prices, kernels: Collection[str]) -> None:
+        """`kernels` are the fused kernels that the device may run."""
+        self.programs, self.prices, self.kernels = programs, prices, frozenset(kernels)
+        self.spec, self.graph = programs.spec, programs.graph
+        self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
+        self.excluded: Counter[str] = Counter()
+        self._timing = Timing(prices, overlap=self.spec.train.overlap == "dp")
+        self._cut = cache(cut)
+        self._lowered = cache(self._lower)
+
+    def search(self, space: list[Layout], top: int) -> Ranking:
+        self.excluded.clear()
+        bounds = []
+        for layout in self.fitting(space):
+            try:
+                bounds.append((self._bound_s(layout), layout))
+            except CannotRun as reason:
+                self.excluded[str(reason)] += 1
+        plans: list[Plan] = []
+        for bound_s, layout in sorted(bounds, key=lambda each: each[0]):
+            if len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s:
+                break
+            plans = sorted([*plans, self.plan(layout)], key=rank)[:top]
+        return Ranking(tuple(plans), len(space), len(bounds), self.limit_bytes, dict(self.excluded))
+
+    def fitting(self, space: Iterable[Layout]) -> Iterator[Layout]:
+        """Micro-batches ascend in a space, and a larger one never takes less memory."""
+        full: set[Layout] = set()
+        for layout in space:
+            if (family := replace(layout, micro_batch=0)) in full:
+                continue
+            if stages := self.try_memory(layout):
+                if max(each.total for each in stages) <= self.limit_bytes:
+                    yield layout
+                else:
+                    full.add(family)
+
+    def try_memory(self, layout: Layout) -> tuple[Memory, ...] | None:
+        try:
+            return self.memory(layout)
+        except CannotRun as reason:
+            self.excluded[str(reason)] += 1
+            return None
+
+    def memory(self, layout: Layout) -> tuple[Memory, ...]:
+        program = self._program(layout)[0]
+        if program.couples_samples and layout.micro_batches(self.graph) > 1:
+            raise CannotRun("an op reads across the batch, so it cannot be cut into micro-batches")
+        stages = self._cut(program, layout.pp)
+        return tuple(stage_memory(program, layout, each, i) for i, each in enumerate(stages))
+
+    def plan(self, layout: Layout) -> Plan:
+        (program, fusions, kernels), times = self._program(layout), self._times(layout)
+        count = layout.micro_batches(self.graph)
+        pipeline_us = one_f_one_b(times.forward_us, times.backward_us, count)
+        busy = max((count * (t.forward + t.backward) for t in times.stages), key=ledger.total_us)
+        bubble_us = max(pipeline_us - ledger.total_us(busy), 0.0) if layout.pp > 1 else 0.0
+        spent = busy + times.finish
+        parts_us = ledger.parts_us(spent) | {"pipeline bubble": bubble_us}
+        step_s = sum(parts_us.values()) / 1e6
+        spread = exp(_Z_90 * hypot(STEP_UNCERTAINTY, ledger.uncertainty(spent)))
+        peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
+        return Plan(
+            layout,
+            step_s,
+            (step_s / spread, step_s * spread),
+            mfu=self.graph.step_flops / (step_s * peak_flops * self.prices.cluster.devices),
+            tokens_per_s=self.graph.batch * self.graph.seq / step_s,
+            provenance=ledger.shares(spent),
+            parts_s={part: time_us / 1e6 for part, time_us in parts_us.items()},
+            stage_layers=tuple(each.layers for each in self._cut(program, layout.pp)),
+            stage_memory=self.memory(layout),
+            fusions=fusions,
+            kernels=kernels,
+            program=program,
+        )
+
+    def _bound_s(self, layout: Layout) -> float:
+        times, count = self._times(layout), layout.micro_batches(self.graph)
+        pipeline_us = lower_bound(times.forward_us, times.backward_us, count)
+        return (pipeline_us + ledger.total_us(times.finish)) / 1e6
+
+    def _times(self, layout: Layout) -> _Times:
+        program = self._program(layout)[0]
+        stages = self._cut(program, layout.pp)
+        timed = {each: self._timing.stage(program, layout, each) for each in dict.fromkeys(stages)}
+        totals = {each: tuple(map(ledger.total_us, time)) for each, time in timed.items()}
+        return _Times(
+            [timed[each] for each in stages],
+            [totals[each][0] for each in stages],
+            [totals[each][1] for each in stages],
+            timed[max(totals, key=lambda each: totals[each][2])].finish,
+        )
+
+    def _program(self, layout: Layout) -> tuple[Program, tuple[Fusion, ...], frozenset[str]]:
+        return self._lowered(Layout(tp=layout.tp, sp=layout.sp, micro_batch=layout.micro_batch))
+
+    def _lower(self, layout: Layout) -> tuple[Program, tuple[Fusion, ...], frozenset[str]]:
+        eager = self.programs.get(layout)
+        if not self.kernels:
+            return eager, (), frozenset()
+        fusions = compare(eager, self.programs.get(layout, self.kernels), self.prices)
+        chosen = frozenset(f.kernel for f in fusions if f.wins(self.spec.train.kernels == "triton"))
+        return self.programs.get(layout, chosen), tuple(fusions), chosen
+
+
+def rank(plan: Plan) -> tuple[float, float]:
+    return plan.step_s, plan.peak_gib

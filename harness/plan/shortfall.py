@@ -1,0 +1,91 @@
+"""When nothing fits: by how much, and what would."""
+
+from itertools import product
+from math import gcd
+
+from harness.errors import HarnessError, NoFitError
+from harness.plan.layout import Layout, divisors, layouts, most_stages
+from harness.plan.memory import Memory
+from harness.plan.program import state_tensors
+from harness.plan.search import Planner
+from harness.spec.fields import MAX_DEVICES
+from harness.spec.schema import PlanSpec
+
+GIB = 2**30
+
+
+def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
+    """Why the search of this space gave nothing."""
+    spec, cluster = planner.spec, planner.prices.cluster
+    least = _least(planner, space)
+    if least is None or least[1].total <= planner.limit_bytes:
+        return HarnessError(
+            f"{spec.source.path}: no layout can run on {cluster.device.name}: "
+            f"{planner.excluded.most_common(1)[0][0]}\n  Change the op or its dtype."
+        )
+    layout, memory = least
+    weights = [each for each in planner.graph.parameters if each.type.requires_grad]
+    state = sum(
+        each.count * (2 * each.type.nbytes + 4 * state_tensors(each.type) * each.type.numel)
+        for each in weights
+    )
+    lines = [
+        f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
+        f"needs {memory.total / GIB:,.1f} GiB a device, which is "
+        f"{(memory.total - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
+        f"{planner.limit_bytes / GIB:,.1f} GiB ({spec.plan.headroom:.0%} is kept free)."
+    ]
+    if weights:
+        lines.append(
+            f"Weights, gradients and optimizer state alone need {state / 1e9:,.1f} GB in all, at "
+            f"{state / planner.graph.trainable_params:.0f} B a parameter."
+        )
+    return NoFitError(str(spec.error(("mesh",), " ".join(lines), _remedy(planner, state))))
+
+
+def _least(planner: Planner, space: list[Layout]) -> tuple[Layout, Memory] | None:
+    """The layout that takes least memory: the first of some family that can run."""
+    found: dict[tuple[object, ...], tuple[Layout, Memory]] = {}
+    for each in space:
+        family = each.dp, each.tp, each.zero, each.sp, each.recompute
+        if family not in found and (stages := planner.try_memory(each)):
+            found[family] = each, max(stages, key=lambda memory: memory.total)
+    return min(found.values(), key=lambda pair: pair[1].total, default=None)
+
+
+def _remedy(planner: Planner, state_bytes: int) -> str:
+    graph, cluster, pins = planner.graph, planner.prices.cluster, planner.spec.plan
+    if graph.placed:
+        return "Shard its tensors over more devices, or use a device with more memory."
+
+    def fit(devices: int, pins: PlanSpec) -> Layout | None:
+        return next(planner.fitting(layouts(graph, pins, devices)), None)
+
+    unpinned = ""
+    if free := fit(cluster.devices, PlanSpec()):
+        unpinned = f"Without the settings under [plan], this mesh fits it: {free}. "
+    pins = pins.model_copy(update={"dp": None})
+    degrees = (
+        divisors(graph.batch),
+        pins.tp or divisors(gcd(*graph.tp_divides.values()) or 1),
+        pins.pp or range(1, most_stages(graph) + 1),
+    )
+    node = cluster.node_size
+    counts = sorted(
+        count
+        for count in {dp * tp * pp for dp, tp, pp in product(*degrees)}
+        if cluster.devices < count <= MAX_DEVICES
+        and (count <= node or count % node == 0)
+        and count * planner.limit_bytes >= state_bytes
+    )
+    if counts and fit(counts[-1], pins):  # if the largest cannot hold it, none can
+        for count in counts:
+            if layout := fit(count, pins):
+                nodes = f"nodes = {-(-count // node)}, devices_per_node = {min(count, node)}"
+                return (
+                    f"{unpinned}The smallest mesh that fits is {count} devices ({nodes}): {layout}."
+                )
+    return (
+        unpinned
+        + "No larger mesh fits it: use a device with more memory, or a smaller model or seq."
+    )

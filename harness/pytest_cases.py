@@ -1,0 +1,101 @@
+"""The cases behind `pytest --harness`."""
+
+from collections.abc import Generator, Iterator
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from harness.costs.table import CostTable
+from harness.errors import HarnessError
+from harness.measure.job import Job
+from harness.measure.runner import budget_shares
+from harness.pipeline import benchmark_jobs, start_calibration
+from harness.spec.load import load_spec
+
+
+class Cases:
+    def __init__(self, config: pytest.Config) -> None:
+        if not config.pluginmanager.hasplugin("benchmark"):
+            raise pytest.UsageError("--harness needs the pytest-benchmark plugin enabled.")
+        option = config.option
+        self.path = Path(option.harness).absolute()
+        try:
+            spec = load_spec(
+                option.harness, option.harness_set, trust_code=option.harness_trust_code
+            )
+            if option.harness_budget is not None:
+                spec = spec.with_budget(option.harness_budget)
+            jobs = benchmark_jobs(spec)
+            self.calibration = start_calibration(spec, CostTable(option.harness_costs), None)
+        except HarnessError as error:
+            raise pytest.UsageError(str(error)) from None
+        wanted = {job.key: job for job in jobs if self.calibration.wants(job)}
+        self.jobs = sorted(wanted.values(), key=lambda job: job.work)
+        self.shares_left = 0
+        if config.args_source != pytest.Config.ArgsSource.ARGS:
+            config.args = []  # the project's own tests run only if they are named
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collection_modifyitems(
+        self, session: pytest.Session, items: list[pytest.Item]
+    ) -> Generator[None, None, None]:
+        file = SpecFile.from_parent(session, path=self.path, nodeid=self.path.name, cases=self)
+        own = dict(zip(file.collect(), self.jobs, strict=True))
+        items.extend(own)
+        yield  # -k and -m select here, and the chosen cases share the budget
+        self.shares_left = sum(budget_shares(own[item]) for item in items if item in own)
+
+    def run(self, job: Job, clock: list[float], benchmark: Any) -> None:
+        """The runner times the op. pytest-benchmark reads those samples off a stand-in clock."""
+        shares = budget_shares(job)
+        seconds = max(self.calibration.left_s, 0) * shares / max(self.shares_left, shares)
+        self.shares_left -= shares
+        row = self.calibration.measure_afresh(job, seconds)
+        if row.status == "skipped":
+            pytest.skip(row.note)
+        if row.status == "failed":
+            pytest.fail(f"{row.call}: {row.note}", pytrace=False)
+        benchmark.extra_info.update(
+            device=self.calibration.device,
+            signature=row.key.signature,
+            impl=row.key.impl,
+            provenance=row.status,
+            launch_us=row.launch_us,
+            note=row.note,
+        )
+        samples = iter(row.samples_us)
+
+        def tick() -> None:  # pytest-benchmark divides by each time
+            clock[0] += max(next(samples, row.time_us or 0), 1e-3) / 1e6
+
+        benchmark.pedantic(tick, rounds=row.samples)
+
+
+class SpecFile(pytest.File):
+    def __init__(self, *, cases: Cases, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.cases = cases
+
+    def collect(self) -> Iterator[pytest.Item]:
+        for job in self.cases.jobs:
+            yield self._case(job)
+
+    def _case(self, job: Job) -> pytest.Item:
+        call, clock = job.instance.call, [0.0]
+        run = partial(self.cases.run, job, clock)
+
+        def case(benchmark: Any) -> None:
+            run(benchmark)
+
+        def device_clock() -> float:
+            return clock[0]
+
+        # The digest tells apart calls that differ only in their strides or arguments.
+        digest = sha256(job.key.signature.encode()).hexdigest()[:6]
+        name = "-".join([call.op.name, *map(str, call.operands[:2]), job.key.direction, digest])
+        item = pytest.Function.from_parent(self, name=name, callobj=case)
+        item.add_marker(pytest.mark.benchmark(group=call.op.category, timer=device_clock))
+        return item

@@ -1,0 +1,140 @@
+"""What `validate` shows: each op as one device runs it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.graph.graph import Node
+from harness.graph.sweeps import Point
+from harness.ops.call import short_dtype
+from harness.ops.instance import Instance
+from harness.ops.work import flops, work
+from harness.report.text import plain_table, printable, size
+from harness.shard.placement import PARTIAL
+from harness.shard.sharded import Compute, Sharded, Step
+
+
+def graph_data(sharded: Sharded | None, points: Sequence[Point], gpu: bool) -> dict[str, Any]:
+    ops = list(_placed_ops(sharded, gpu)) if sharded else []
+    ops += [_op(point.node, point.node.instance, gpu) for point in points]
+    graph = sharded and sharded.graph
+    return {
+        "params": graph.params if graph else 0,
+        "trainable_params": graph.trainable_params if graph else 0,
+        "flops": {
+            "forward": graph.forward_flops if graph else 0,
+            "step": graph.step_flops if graph else 0,
+        },
+        "ops": ops,
+    }
+
+
+def _op(node: Node, local: Instance, gpu: bool) -> dict[str, Any]:
+    whole, op = node.instance, node.instance.call.op
+    saved = sum(local.tensors[index].nbytes for index in local.saved(gpu).tensors)
+    return {
+        "name": node.short_name,
+        "op": node.op,
+        "category": op.declared or op.category,
+        "block": node.block and node.block.name,
+        "count": node.count,
+        "flops": flops(whole),
+        "bytes": int(work(whole, backward=False).bytes),
+        "params": 0,
+        "shape": list(whole.outputs[0].shape) if whole.outputs else [],
+        "dtype": short_dtype(whole.outputs[0].dtype) if whole.outputs else "int64",
+        "local_shape": list(local.outputs[0].shape) if local.outputs else [],
+        "new_bytes": local.new_bytes,
+        "saved_bytes": saved + local.buffer_bytes(gpu),
+        "shard": {},
+        "partial": [],
+        "same_seed": [],
+        "collectives": [],
+        "backward_collectives": [],
+    }
+
+
+def _placed_ops(sharded: Sharded, gpu: bool) -> Iterator[dict[str, Any]]:
+    steps: dict[Node, list[Step]] = defaultdict(list)
+    for step in sharded.steps:
+        steps[step.node].append(step)
+    uncounted = {each.name: each.type.numel for each in sharded.graph.parameters}
+    for compute in sharded.computes:
+        node = compute.node
+        at = sharded.placements[node.outputs[0]] if node.outputs else ()
+        states = dict(zip(sharded.mesh.axes, at, strict=False))
+        yield _op(node, compute.instance, gpu) | {
+            "params": sum(uncounted.pop(name, 0) for name in node.inputs),
+            "shard": {axis: dim for axis, dim in states.items() if dim >= 0},
+            "partial": [axis for axis, dim in states.items() if dim == PARTIAL],
+            "same_seed": list(compute.same_seed),
+            "collectives": [each._asdict() for step in steps[node] for each in step.forward],
+            "backward_collectives": [each._asdict() for s in steps[node] for each in s.backward],
+        }
+
+
+def graph_table(name: str, data: dict[str, Any]) -> str:
+    def placement(op: dict[str, Any]) -> str:
+        words = [f"{axis}:{dim}" for axis, dim in op["shard"].items()]
+        words += [f"{axis}:partial" for axis in op["partial"]]
+        return " ".join(words + [f"{axis}:one-seed" for axis in op["same_seed"]])
+
+    columns = {
+        "name": lambda op: f"{op['block']}.{op['name']}" if op["block"] else op["name"],
+        "op": lambda op: op["op"],
+        "count": lambda op: op["count"],
+        "output": lambda op: f"{op['dtype']}{op['shape']}",
+        "FLOPs": lambda op: f"{op['flops']:.3g}" if op["flops"] else "",
+        "on a device": lambda op: op["local_shape"] if op["local_shape"] != op["shape"] else "",
+        "placement": placement,
+        "collectives": lambda op: ", ".join(
+            f"{each['kind']} on {each['axis']} ({size(each['bytes'])})"
+            for each in op["collectives"]
+        ),
+    }
+    cells = {title: list(map(cell, data["ops"])) for title, cell in columns.items()}
+    shown = {title: column for title, column in cells.items() if any(column)}
+    return (
+        f"{plain_table(list(shown), zip(*shown.values(), strict=True))}\n\n"
+        f"{printable(name)}: {len(data['ops']):,} ops, {data['params']:,} parameters, "
+        f"{data['flops']['forward']:.4g} FLOPs forward and {data['flops']['step']:.4g} a step."
+    )
+
+
+def mermaid(sharded: Sharded) -> str:
+    graph, lines = sharded.graph, ["flowchart TD"]
+    makers: dict[str, str] = {}
+
+    def label(*parts: object) -> str:
+        """Mermaid takes any character by its number, so a name cannot become markup."""
+        safe = (
+            "".join(c if c.isalnum() or c in " ._,[]" else f"#{ord(c)};" for c in str(p))
+            for p in parts
+        )
+        return '"' + "<br>".join(safe) + '"'
+
+    for each in graph.inputs:
+        if each.role == "data":
+            makers[each.name] = f"n{len(lines)}"
+            lines.append(f"  n{len(lines)}([{label(each.name, each.type)}])")
+    edges = []
+    for segment in sharded.segments:
+        if block := segment.block:
+            lines.append(f"  subgraph n{len(lines)} [{label(f'{block.name} x {block.count}')}]")
+            makers[block.carry] = makers.get(segment.input, "")
+        for step in segment.steps:
+            if not (step.forward or isinstance(step, Compute)):
+                makers[step.outputs[0]] = makers.get(step.inputs[0], "")
+                continue
+            node, moves = f"n{len(lines)}", [f"{c.kind} on {c.axis}" for c in step.forward]
+            if isinstance(step, Compute):
+                text = label(step.node.short_name, step.node.op, *step.instance.outputs[:1], *moves)
+                lines.append(f"  {node}[{text}]")
+            else:
+                lines.append(f"  {node}{{{{{label(*moves)}}}}}")
+            edges += [f"  {makers[name]} --> {node}" for name in step.inputs if makers.get(name)]
+            makers |= dict.fromkeys(step.outputs, node)
+        if block:
+            lines.append("  end")
+            makers[block.name] = makers.get(segment.output, "")
+    return "\n".join(lines + edges)

@@ -1,0 +1,130 @@
+"""The report's last sections: kernels, measurements, sources and assumptions."""
+
+from collections.abc import Iterator, Mapping
+
+import harness
+from harness.costs.calibration import Measured
+from harness.costs.roofline import DATASHEET
+from harness.plan.memory import ALLOCATOR_SLACK
+from harness.plan.timing import OVERLAP_COST
+from harness.report.result import Planned, Result
+from harness.report.summary import counts
+from harness.report.text import escape, markdown_table, micros, percent
+
+_MOST_ROWS = 200
+
+
+def provenance(result: Result) -> Iterator[str]:
+    yield from _kernels(result)
+    if result.measured:
+        yield from _measurements(result.measured, result.planned)
+    yield "## Where the figures came from"
+    yield from map(escape, result.notes)
+    if result.planned:
+        yield from _sources(result.planned)
+    source = result.spec.source
+    overrides = "".join(f" --set {each}" for each in source.overrides.values())
+    yield escape(
+        f"Made by harness {harness.__version__} from {source.path}{overrides}, with the cost table "
+        f"{result.costs.name}."
+    )
+
+
+def _kernels(result: Result) -> Iterator[str]:
+    fusions = result.plans[0].fusions if result.plans else ()
+    if fusions or result.interpreted:
+        yield "## Fused kernels"
+    if fusions:
+        yield "One micro-batch through the whole model, forward and backward."
+        yield markdown_table(
+            ("kernel", "eager", "source", "Triton", "source", "the plan uses"),
+            (
+                (
+                    *(each.kernel, micros(each.eager.time_us), each.eager.provenance),
+                    *(
+                        (micros(each.fused.time_us), each.fused[1])
+                        if each.fused
+                        else ("", "failed")
+                    ),
+                    "Triton" if each.kernel in result.plans[0].kernels else "eager",
+                )
+                for each in fusions
+            ),
+        )
+    if result.interpreted:
+        yield (
+            "With no GPU here, the kernels were checked against torch in Triton's interpreter, at "
+            "small shapes. No time was stored for them."
+        )
+        yield markdown_table(
+            ("kernel", "check", "worst case"),
+            ((c.kernel, "passed" if c.passed else "FAILED", c.detail) for c in result.interpreted),
+        )
+
+
+def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
+    yield "## Measured on this machine"
+    apart = planned and planned.prices.cluster.device.name != measured.device
+    method = "device events, cold cache" if measured.machine.gpu else "CPU clock, warm cache"
+    yield escape(
+        f"{counts(measured)} Medians ({method}) under {_versions(measured.machine.software)}."
+        + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
+    )
+    rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
+    yield markdown_table(
+        ("call", "pass", "time", "spread", "samples", "source"),
+        (
+            (
+                row.call,
+                row.key.direction,
+                micros(row.time_us),
+                percent(row.spread) if row.spread is not None and row.samples > 2 else "",
+                row.samples or "",
+                f"fitted from 1/{row.scale:,.0f} of its work"
+                if row.status == "fitted"
+                else ": ".join(filter(None, (row.status, row.note))),
+            )
+            for row in rows[:_MOST_ROWS]
+        ),
+    )
+    if len(rows) > _MOST_ROWS:
+        yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
+
+
+def _sources(planned: Planned) -> Iterator[str]:
+    cluster, profile, known = planned.prices.cluster, planned.prices.profile, planned.measurements
+    device, shares = cluster.device, planned.ranking.plans[0].provenance
+    table = f"the cost table has nothing for {device.name}"
+    if known:
+        table = f"this very op on {device.name}, under {_versions(known.software)}"
+    sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
+    if device.nominal:
+        sheet = f"{device.name} has no datasheet, so this is a nominal roofline"
+    elif profile != DATASHEET:
+        sheet += (
+            f", at the shares that GPUs typically reach (matmuls {profile.matmul:.0%}, attention "
+            f"{profile.attention:.0%}, memory {profile.memory:.0%})"
+        )
+    links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links" * (
+        cluster.devices > 1
+    )
+    if cluster.devices > cluster.node_size:
+        links += f" and {cluster.inter_node_gbps:,g} Gbit/s between nodes"
+    meanings = {
+        "measured": table,
+        "fitted": "scaled from the same op on that device at another size",
+        "datasheet": sheet + links,
+    }
+    rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
+    yield markdown_table(("source", "share of the step", "meaning"), rows)
+    yield (
+        "The range is a 90 % interval from each source's assumed error; it has not been calibrated "
+        f"on training runs. Traffic that overlaps compute is assumed to cost {OVERLAP_COST:.0%} of "
+        f"its own time, and the allocator to reserve {ALLOCATOR_SLACK:.0%} more than is in use."
+    )
+    if planned.assumed:
+        yield markdown_table(("left to its default", "value"), planned.assumed.items())
+
+
+def _versions(software: Mapping[str, str]) -> str:
+    return ", ".join(f"{name} {version}" for name, version in software.items())
