@@ -4,7 +4,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-__all__ = ["add_rms_norm", "rope", "swiglu"]
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "bias_gelu",
+    "cross_entropy",
+    "rope",
+    "softmax",
+    "swiglu",
+]
 
 
 def add_rms_norm(
@@ -27,3 +35,29 @@ def rope(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     heads = input.transpose(1, 2)
     first, second = heads.chunk(2, dim=-1)
     return heads * cos + torch.cat((-second, first), dim=-1) * sin
+
+
+def add_layer_norm(
+    input: Tensor, residual: Tensor, weight: Tensor, bias: Tensor, eps: float = 1e-5
+) -> tuple[Tensor, Tensor]:
+    """Return the layer norm of `input + residual` over the last dimension, and the sum itself."""
+    summed = input + residual
+    return F.layer_norm(summed, [summed.shape[-1]], weight, bias, eps), summed
+
+
+def bias_gelu(input: Tensor, bias: Tensor, approximate: str = "none") -> Tensor:
+    """Return `gelu(input + bias)`."""
+    return F.gelu(input + bias, approximate=approximate)
+
+
+def softmax(input: Tensor, dim: int = -1) -> Tensor:
+    """Return the softmax along `dim`."""
+    return F.softmax(input, dim)
+
+
+def cross_entropy(
+    input: Tensor, target: Tensor, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    """Return the loss of `[rows, vocab]` logits against class indices, in at least fp32."""
+    logits = input.to(torch.promote_types(input.dtype, torch.float32))
+    return F.cross_entropy(logits, target, ignore_index=ignore_index, reduction=reduction)
