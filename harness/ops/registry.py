@@ -51,6 +51,7 @@ class Op:
     passes_gradient: bool = False
     scratch: int = 0
     traffic: float = 1.0
+    overwrites: bool = False
     # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
     kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
     declared: str = ""  # the spec's own category, if that is where the op comes from
