@@ -1,19 +1,21 @@
 """Refusals that meta tensors miss, or word too poorly to act on."""
 
 import re
+from dataclasses import replace
 from math import prod
 
 import torch
 
 from harness.errors import OpError
-from harness.ops.call import Call
-from harness.ops.instance import Instance
+from harness.ops.call import Call, leaves
+from harness.ops.instance import Instance, Saved
 from harness.ops.samples import sample_operands
 from harness.ops.work import flops, footprint_bytes
 
 _TRIAL_BYTES = 2**25
 _TRIAL_FLOPS = 10**8
-_CPU_ONLY_GAP = re.compile(r"not implemented for '(Half|BFloat16)'")
+_NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented")
+_NO_16_BITS = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
 def check_view(call: Call) -> None:
@@ -40,20 +42,57 @@ def remedy_for(call: Call) -> str:
     return "Check the op's inputs and args against torch's documentation."
 
 
-def try_for_real(instance: Instance) -> None:
-    """Run a small shard of the call on the CPU, whose kernels check more than meta's do."""
-    whole = instance.labels.whole
+def try_for_real(instance: Instance) -> Instance:
+    """Run a small shard of the call on the CPU, whose kernels check more than meta's do.
+
+    The result has no backward if torch lacks the op's derivative, which only running it reveals.
+    """
+    whole, op = instance.labels.whole, instance.call.op
     units = {label: min(count, 2) for label, count in instance.units.items() if label not in whole}
     # Grouped products need rows of 16 bytes, so their shards cannot be that small.
-    small = instance if instance.call.op.rule == "grouped_mm" else instance.resized(units)
-    call = small.call
-    if call.op.category == "transfer":
-        return
-    if footprint_bytes(small, gpu=False) > _TRIAL_BYTES or flops(small) > _TRIAL_FLOPS:
-        return
+    small = instance if op.rule == "grouped_mm" else instance.resized(units)
+    if op.category == "conv":
+        call = _cropped(small.call)
+    elif footprint_bytes(small, gpu=False) <= _TRIAL_BYTES and flops(small) <= _TRIAL_FLOPS:
+        call = small.call
+    else:
+        return instance
+    if op.category == "transfer" or sum(each.nbytes for each in call.operands) > _TRIAL_BYTES:
+        return instance
     try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            call.run(sample_operands(call, "cpu"))
+        _run(call, backward=instance.has_backward and op.rule == "broadcast")
     except RuntimeError as error:
-        if not _CPU_ONLY_GAP.search(str(error)):
+        if not _NO_DERIVATIVE.search(str(error)):
             raise
+        outputs = tuple(replace(each, requires_grad=False) for each in instance.outputs)
+        return replace(instance, outputs=outputs, saved_on_cpu=Saved(), saved_on_gpu=Saved())
+    return instance
+
+
+def _cropped(call: Call) -> Call:
+    """A convolution on an image that is only as large as its kernel and padding need."""
+    image, kernel = call.operands[0], call.get("weight").shape[2:]
+    dilation, padding = (
+        max(leaves(call.get(key), int), default=1) for key in ("dilation", "padding")
+    )
+    reach = max(kernel) * dilation + 2 * abs(padding) + 1
+    spatial = tuple(min(size, reach) for size in image.shape[-len(kernel) :])
+    return call.with_args(
+        input=replace(image, shape=image.shape[: -len(kernel)] + spatial, strides=None)
+    )
+
+
+def _run(call: Call, backward: bool, widen: bool = False) -> None:
+    try:
+        with torch.set_grad_enabled(backward), torch.random.fork_rng(devices=[]):
+            operands = sample_operands(call, "cpu")
+            operands = [t.float() if widen and t.is_floating_point() else t for t in operands]
+            if call.in_place:
+                operands[0] = operands[0].clone()
+            for output in leaves(call.run(operands), torch.Tensor):
+                if backward and output.requires_grad:
+                    output.sum().backward(retain_graph=True)
+    except RuntimeError as error:
+        if widen or not _NO_16_BITS.search(str(error)):
+            raise
+        _run(call, backward, widen=True)  # GPUs have 16-bit kernels that the CPU lacks

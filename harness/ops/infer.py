@@ -25,13 +25,11 @@ def infer(call: Call) -> Instance:
         check_view(call)
         _check_pieces(call)
         with warnings.catch_warnings(action="ignore"):
-            instance = _trace(call)
-            try_for_real(instance)
+            return try_for_real(_trace(call))
     except OpError as error:
         raise OpError(f"{call}: {error.cause}", error.remedy) from None
     except Exception as error:  # torch refuses with half a dozen kinds of exception
         raise OpError(f"{call}: {first_line(error).rstrip('.')}.", remedy_for(call)) from None
-    return instance
 
 
 def _check_pieces(call: Call) -> None:

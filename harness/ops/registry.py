@@ -54,6 +54,8 @@ class Op:
     overwrites: bool = False
     # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
     kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
+    # Counts a call's FLOPs, where its category has no formula for them.
+    count_flops: Callable[[Any], int] | None = field(default=None, compare=False)
     declared: str = ""  # the spec's own category, if that is where the op comes from
 
 
@@ -121,6 +123,13 @@ def _group(fields: dict[str, Any]) -> Iterator[Op]:
         for name in [written] if "." in written else [f"{s}.{written}" for s in _SEARCHED]:
             if function := look_up(name):
                 yield (op := Op(name, function, **fields))
-                twin = name.replace(".", ".i") if name.startswith("operator.") else f"{name}_"
-                if function := look_up(twin):
+                if (twin := _in_place_name(name)) and (function := look_up(twin)):
                     yield replace(op, name=twin, function=function, in_place=True)
+
+
+def _in_place_name(name: str) -> str | None:
+    space, _, function = name.partition(".")
+    if space != "operator":
+        return f"{name}_"
+    twin = f"i{function.rstrip('_')}"
+    return f"operator.{twin}" if hasattr(torch.Tensor, f"__{twin}__") else None

@@ -1,0 +1,93 @@
+from dataclasses import replace
+
+import pytest
+
+from harness.costs.device import device_of, named_device, shipped
+from harness.costs.prices import CannotRun, Prices
+from harness.costs.roofline import Cluster, Group
+from harness.measure.job import Job
+from harness.measure.record import Machine
+from support import instance_of, small_llama, spec_of
+from support import tensor as T
+
+CLUSTER = Cluster(shipped()["h100-sxm-80gb"], devices=16, node_size=8, inter_node_gbps=3200)
+
+
+def linear(batch, dtype="bf16"):
+    return Job(
+        instance_of("F.linear", T(batch, 4096, 4096, dtype=dtype), T(4096, 4096, dtype=dtype))
+    )
+
+
+def knowing(*rows):
+    return Prices(CLUSTER, {row.key: row for row in rows})
+
+
+def test_each_price_says_where_it_came_from():
+    prices = knowing(linear(1).record("measured", time_us=400.0, spread=0.01, samples=10))
+    exact, near, far, other = map(prices.op, (linear(1), linear(2), linear(64), linear(1, "fp32")))
+    assert [each.provenance for each in (exact, near, far, other)] == [
+        "measured",
+        "fitted",
+        "fitted",
+        "datasheet",
+    ]
+    assert (exact.time_us, far.time_us) == (400, pytest.approx(64 * 400, rel=0.02))
+    assert exact.uncertainty < near.uncertainty < far.uncertainty
+    assert prices.op(replace(linear(1), backward=True)).provenance == "datasheet"
+
+
+def test_the_datasheet_alone_is_the_roofline():
+    prices = Prices(CLUSTER, {}, profile=False)
+    assert prices.op(linear(1)).time_us == pytest.approx(2 * 4096**3 / 989e6)
+    relu = Job(instance_of("F.relu", T(2**28)))
+    assert prices.op(relu).time_us == pytest.approx(2**31 / 3350e3)
+
+
+def test_what_failed_has_no_price():
+    with pytest.raises(CannotRun, match="no kernel"):
+        knowing(linear(1).record("failed", note="no kernel")).op(linear(1))
+
+
+@pytest.mark.parametrize(
+    ("kind", "group", "bus_factor", "gb_per_s"),
+    [
+        ("all_reduce", Group(8, 1), 2 * 7 / 8, 450),
+        ("all_gather", Group(4, 2), 3 / 4, 450),
+        ("all_reduce", Group(2, 8), 1, 50),  # dp 2 around tp 8: eight rings share the network
+        ("reduce_scatter", Group(16, 1), 15 / 16, 400),
+        ("all_gather", Group(8, 2), 7 / 8, 200),
+        ("send_recv", Group(2, 8), 1, 50),
+    ],
+)
+def test_a_large_collective_runs_at_its_slowest_link(kind, group, bus_factor, gb_per_s):
+    time_us = Prices(CLUSTER, {}, profile=False).collective(kind, group, 1e11).time_us
+    assert 1e11 * bus_factor / time_us / 1e3 == pytest.approx(gb_per_s, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        ("H100", "h100-sxm-80gb"),
+        ("A100 PCIe", "a100-pcie-80gb"),
+        ("RTX 4090", "rtx-4090"),
+        ("My Chip", "my_chip"),
+    ],
+)
+def test_device_names(written, name):
+    chip = {"tflops": 1, "memory_gib": 1, "memory_gb_per_s": 1}
+    assert named_device(spec_of(**small_llama(devices={"my_chip": chip})), written).name == name
+
+
+@pytest.mark.parametrize(
+    ("driver", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100-sxm-80gb"),
+        ("NVIDIA GB200", "nvidia-gb200"),
+        ("NVIDIA H20", "nvidia-h20"),
+        ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "nvidia-h100-80gb-hbm3-mig-1g-10gb"),
+    ],
+)
+def test_a_card_is_matched_by_its_whole_name(driver, name):
+    device = device_of(Machine(driver, "cuda:0", 2**33, {}))
+    assert (device.name, device.memory_bytes) == (name, 2**33)

@@ -1,0 +1,95 @@
+"""Specs, graphs and commands in a line each."""
+
+import json
+import sys
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import tomli_w
+
+import harness
+from harness.cli import main
+
+ROOT = Path(__file__).parents[1]
+LLAMA_7B = ROOT / "specs" / "llama2_7b.toml"
+SMALL = {"family": "llama", "layers": 4, "hidden": 64, "heads": 4, "ffn": 128, "vocab": 256}
+
+
+def write_spec(name="spec.toml", **tables):
+    Path(name).write_text(tomli_w.dumps(tables), encoding="utf-8")
+    return name
+
+
+def spec_of(**tables):
+    return harness.load_spec(write_spec(**tables), trust_code=True)
+
+
+def small_llama(model=None, train=None, **tables):
+    """The tables of a Llama that runs in milliseconds."""
+    train = {"seq": 32, "global_batch": 8, "dtype": "fp32"} | (train or {})
+    return {"model": SMALL | (model or {}), "train": train, **tables}
+
+
+def tensor(*shape, dtype="fp32", **more):
+    return {"shape": list(shape), "dtype": dtype, **more}
+
+
+def op(name, function, *inputs, **args):
+    return {"name": name, "op": function, "inputs": list(inputs), "args": args}
+
+
+def graph_of(inputs, *ops, **tables):
+    return harness.build_graph(spec_of(model={"inputs": inputs, "ops": list(ops)}, **tables))
+
+
+def instance_of(function, *inputs, **args):
+    """One op. A tensor among its inputs or args is written as `tensor(...)`."""
+    model = one_op(function, *inputs, **args)
+    return graph_of(model["inputs"], *model["ops"]).nodes[-1].instance
+
+
+def one_op(function, *inputs, **args):
+    tensors = {}
+
+    def named(value):
+        if isinstance(value, list):
+            return [named(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        tensors[name := f"t{len(tensors)}"] = dict(value)
+        return name
+
+    inputs, args = named(list(inputs)), {key: named(value) for key, value in args.items()}
+    return {"inputs": tensors, "ops": [op("out", function, *inputs, **args)]}
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+
+def command(*words):
+    """`harness WORDS`, in this process."""
+    out, err, status = StringIO(), StringIO(), 0
+    argv = ["harness", *map(str, words)]
+    with patch.object(sys, "argv", argv), redirect_stdout(out), redirect_stderr(err):
+        try:
+            main()
+        except SystemExit as stop:
+            status = stop.code or 0
+    return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def validated(inputs, *ops, **tables):
+    """The ops of `validate --json`, by name."""
+    path = write_spec(model={"inputs": inputs, "ops": list(ops)}, **tables)
+    return {each["name"]: each for each in command("validate", path, "--json").json["ops"]}
