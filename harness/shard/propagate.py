@@ -146,7 +146,18 @@ class _State:
                     moved[name not in self.weights] += factor * self.types[name].nbytes
             return moved[0], moved[1]
 
-        return min(continuing(node.instance, states, ranks, units), key=cost)
+        options = list(continuing(node.instance, states, ranks, units))
+        if node.block and PARTIAL in states:
+            # A sum that is shaped like the carry may be scattered like it, for half the traffic.
+            carry = node.block.carry
+            scattered = [
+                self.placements[carry][axis]
+                if state == PARTIAL and self.types[name].shape == self.types[carry].shape
+                else state
+                for name, state in zip(node.inputs, states, strict=True)
+            ]
+            options += continuing(node.instance, scattered, ranks, units)
+        return min(options, key=cost)
 
     def _move(self, node: Node, name: str, target: Placement, gradient: Placement) -> str:
         """The tensor in that placement. Readers that want the same one share the move."""
