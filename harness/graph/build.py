@@ -29,9 +29,8 @@ def padded_graph(spec: Spec, tp: int) -> Graph:
         if problems:
             raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
         batch, seq = family.sizes["batch"], family.sizes.get("seq", 1)
-        graph = replace(
-            graph, batch=batch, seq=seq, tp_divides=family.tp_divides, assumed=family.assumed
-        )
+        graph = replace(graph, batch=batch, seq=seq, tp_divides=family.tp_divides)
+        graph = replace(graph, assumed=family.assumed, warnings=family.warnings)
     elif model.module or model.exported:
         graph = _with_batch(spec, import_model(spec, model, registry))
     else:

@@ -1,23 +1,26 @@
 """Expand a model family's template, for given sizes, into written ops.
 
-`families/parts.toml` describes the template language.
+`families/README.md` describes the template language.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from math import gcd, sqrt
 from pathlib import Path
 from typing import Any
 
 import tomli
+from pydantic import ValidationError
 from simpleeval import EvalWithCompoundTypes
 
 from harness.errors import suggest
 from harness.ops.call import map_leaves
 from harness.spec.schema import GraphSpec, Spec
-from harness.spec.source import Problem
+from harness.spec.source import Key, Problem
 
 _FOLDER = Path(__file__).with_name("families")
+_FUNCTIONS = {"min": min, "max": max, "int": int, "gcd": gcd, "sqrt": sqrt}
 _VOCAB_MULTIPLE = 128  # for each tensor-parallel rank, as Megatron-LM pads it
 
 
@@ -27,55 +30,37 @@ class Expanded:
     sizes: dict[str, Any]
     tp_divides: dict[str, int]
     assumed: dict[str, Any]
+    warnings: tuple[str, ...]
 
 
 def families() -> list[str]:
-    return sorted(path.stem for path in _FOLDER.glob("*.toml") if path.stem != "parts")
+    return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
 def expand_family(spec: Spec, name: str, given: Mapping[str, Any], tp: int = 1) -> Expanded:
-    """`given` holds sizes and the family's options. A vocabulary is padded if `tp` needs it."""
+    """`given` holds sizes, the family's options, and any `warnings` to pass on.
+
+    A vocabulary is padded if `tp` needs it.
+    """
     if name not in families():
         raise spec.error(("model", "family"), f"no family {name!r}.", suggest(name, families()))
-    family = _template(name)
-    sizes, assumed = _sizes(spec, name, dict(given))
-    if sizes.get("vocab", 0) % tp:
+    family, given = _template(name), dict(given)
+    inherited = given.pop("warnings", ())
+    sizes, assumed = _sizes(spec, name, given)
+    if sizes["vocab"] % tp:
         sizes["vocab"] += -sizes["vocab"] % (_VOCAB_MULTIPLE * tp)
-    ops: list[dict[str, Any]] = []
-    blocks = []
-    names: dict[str, str] = {}
-    for entry in family["ops"]:
-        if "count" not in entry:
-            ops += _ops([entry], sizes, names)
-            continue
-        head = evaluate({key: entry[key] for key in entry.keys() - {"ops"}}, sizes)
-        source = names.get(head["input"], head["input"])
-        if not head["count"]:
-            names[head["name"]] = source
-            continue
-        inner = names | {"input": source}
-        parameters: dict[str, Any] = {}
-        body = list(_ops(entry["ops"], sizes | head.pop("with", {}), inner))
-        for op in body:
-            parameters |= op.pop("parameters", {})
-        output = inner.get(entry["ops"][-1]["name"], entry["ops"][-1]["name"])
-        body_keys = {"input": source, "output": output, "ops": body, "parameters": parameters}
-        blocks.append(head | body_keys)
-    inputs = evaluate(_present(family["inputs"], sizes), sizes)
-    for op in ops:
-        inputs |= {
-            key: each | {"parameter": True} for key, each in op.pop("parameters", {}).items()
-        }
-    graph = GraphSpec.model_validate({"inputs": inputs, "ops": ops, "blocks": blocks})
+    try:
+        graph = GraphSpec.model_validate(_written(family, sizes))
+    except ValidationError:  # sizes that are each within the limit, but whose product is not
+        raise spec.error(("model",), "a tensor is too large.", "Check the model's sizes.") from None
     divides = {size: sizes[size] for size in evaluate(family.get("tp_divides", []), sizes)}
-    return Expanded(graph, sizes, divides, assumed)
+    return Expanded(graph, sizes, divides, assumed, (*inherited, *warnings_of(family, sizes)))
 
 
 def evaluate(value: Any, names: Mapping[str, Any]) -> Any:
     """Replace each "=expression" with its value, and drop the keys whose value is None."""
     if isinstance(value, str) and value.startswith("="):
-        functions = {"min": min, "max": max}
-        return EvalWithCompoundTypes(names=dict(names), functions=functions).eval(value[1:])
+        return EvalWithCompoundTypes(names=dict(names), functions={**_FUNCTIONS}).eval(value[1:])
     if isinstance(value, list):
         return [evaluate(item, names) for item in value]
     if isinstance(value, dict):
@@ -84,24 +69,42 @@ def evaluate(value: Any, names: Mapping[str, Any]) -> Any:
     return value
 
 
+def inherit(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Tables merge, rules and warnings add up, and anything else is replaced."""
+    merged = {**base, **own}
+    for key in base.keys() & own.keys():
+        if isinstance(own[key], dict):
+            merged[key] = base[key] | own[key]
+        elif key in ("rules", "warnings"):
+            merged[key] = base[key] + own[key]
+    return merged
+
+
+def warnings_of(template: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:
+    found = (each for each in template.get("warnings", []) if evaluate(each["when"], names))
+    return [each["text"].format_map(names) for each in found]
+
+
 @cache
 def _template(name: str) -> dict[str, Any]:
     own = tomli.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
-    if "like" not in own:
-        return own
-    base = _template(own["like"])
-    merged = {key: base.get(key, {}) | own.get(key, {}) for key in ("defaults", "options")}
-    return base | own | merged | {"rules": base.get("rules", []) + own.get("rules", [])}
+    return inherit(_template(own["like"]), own) if "like" in own else own
+
+
+@cache
+def _parts() -> dict[str, Any]:
+    files = (_template(f"parts/{path.stem}") for path in (_FOLDER / "parts").glob("*.toml"))
+    return {name: part for file in files for name, part in file.items()}
 
 
 def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     family = _template(name)
     if spec.train.seq:
         given["seq"] = spec.train.seq
-    known = {*family["needs"], *family["defaults"], *family.get("options", {})}
+    known = {*family["needs"], *family["defaults"], *family["options"]}
     problems = [
         Problem(_key(size), f"the {name} family has no such size.", "Remove it.")
-        for size in given.keys() - known
+        for size in sorted(given.keys() - known)
     ] + [
         Problem(_key(size), f"the {name} family needs this size.", f"Add {size} under [model].")
         for size in family["needs"]
@@ -111,13 +114,13 @@ def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any]
         raise spec.source.error(problems)
     batch = spec.train.global_batch or spec.mesh.devices
     sizes = given | {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
-    for size, default in (family["defaults"] | family.get("options", {})).items():
+    for size, default in (family["defaults"] | family["options"]).items():
         if size not in given:
             sizes[size] = evaluate(default, sizes)
-    for rule in family.get("rules", []):
+    for rule in family["rules"]:
         if not evaluate(rule["holds"], sizes):
-            cause, remedy = (rule[part].format(**sizes) for part in ("cause", "remedy"))
-            raise spec.error(_key(rule["key"]), cause, remedy)
+            cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
+            raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
     assumed = {".".join(_key(s)): sizes[s] for s in family["defaults"] if s not in given}
     return sizes, assumed | ({} if spec.train.global_batch else {"train.global_batch": batch})
 
@@ -126,12 +129,45 @@ def _key(size: str) -> tuple[str, str]:
     return "train" if size == "seq" else "model", size
 
 
-def _present(entries: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
+def _blamed(spec: Spec, size: str) -> Key:
+    imported = spec.model and spec.model.hf_config and size not in (*spec.model.sizes, "seq")
+    return _key("hf_config" if imported else size)
+
+
+def _written(family: Mapping[str, Any], sizes: dict[str, Any]) -> dict[str, Any]:
+    """The family as a hand-written graph."""
+    ops: list[dict[str, Any]] = []
+    blocks = []
+    names: dict[str, str] = {}
+    for entry in family["ops"]:
+        if "count" not in entry:
+            ops += _ops([entry], sizes, names)
+            continue
+        block = evaluate(entry, sizes)
+        block["input"] = names.get(block["input"], block["input"])
+        if not block["count"]:
+            names[block["name"]] = block["input"]
+            continue
+        use = {key: block.pop(key) for key in ("part", "with") if key in block}
+        inner: dict[str, str] = {}
+        body = list(_ops([use | {"name": "", "inputs": [block["input"]]}], sizes, inner))
+        blocks.append(block | {"output": inner[""], "parameters": _weights(body), "ops": body})
     return {
-        name: {key: value for key, value in entry.items() if key != "when"}
-        for name, entry in entries.items()
-        if evaluate(entry.get("when", True), sizes)
+        "inputs": _present(family["inputs"], sizes) | _weights(ops),
+        "ops": ops,
+        "blocks": blocks,
     }
+
+
+def _weights(ops: list[dict[str, Any]]) -> dict[str, Any]:
+    """Take the parameters out of the ops that declare them."""
+    declared = (pair for op in ops for pair in op.pop("parameters").items())
+    return {name: tensor | {"parameter": True} for name, tensor in declared}
+
+
+def _present(tensors: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
+    found = evaluate(tensors, sizes)
+    return {name: tensor for name, tensor in found.items() if tensor.pop("when", True)}
 
 
 def _ops(
@@ -139,28 +175,33 @@ def _ops(
 ) -> Iterator[dict[str, Any]]:
     """Flatten parts. `names` maps each name in this scope to the tensor that it stands for."""
 
-    def rename(text: str) -> str:
+    def full_name(local: str) -> str:
+        words = (sizes.get("renamed", {}).get(word, word) for word in local.split("."))
+        return ".".join(filter(None, (prefix, *words)))
+
+    def tensor(text: str) -> str:
         owner, dot, part = text.rpartition(".")
-        return names.get(text) or (names[owner] + dot + part if owner in names else text)
+        return names.get(text) or (f"{names[owner]}.{part}" if dot and owner in names else text)
 
     for entry in entries:
-        if not evaluate(entry.get("when", True), sizes):
-            names[entry["name"]] = rename(evaluate(entry["inputs"][0], sizes))
+        op, local = evaluate(entry, sizes), entry["name"]
+        if not (op.pop("when", True) and op.keys() & {"op", "part"}):
+            names[local] = tensor(op["inputs"][0])
             continue
-        op = evaluate({key: value for key, value in entry.items() if key != "when"}, sizes)
-        name = (prefix + op["name"]).removesuffix(".")
-        own = op.get("parameters", {})
-        names |= {f"{op['name']}.{key}": f"{name}.{key}" for key in own}
-        inputs = [_as_lists(map_leaves(each, str, rename)) for each in op.get("inputs", [])]
+        own = _present(op.get("parameters", {}), sizes)
+        names |= {key: full_name(key) for key in own}
+        inputs = _as_lists(map_leaves(op["inputs"], str, tensor))
         if "part" in op:
-            part = _template("parts")[op["part"]]
+            part = _parts()[op["part"]]
             inner = dict(zip(part["inputs"], inputs, strict=True))
-            yield from _ops(part["ops"], sizes | op.get("with", {}), inner, f"{name}.")
-            names[op["name"]] = inner[part["ops"][-1]["name"]]
+            yield from _ops(part["ops"], sizes | op.get("with", {}), inner, full_name(local))
+            made = inner.keys() - part["inputs"]
+            names |= {f"{local}.{key}" if local else key: inner[key] for key in made}
+            names[local] = inner[part["ops"][-1]["name"]]
         else:
-            names[op["name"]] = name
-            parameters = {f"{name}.{key}": each for key, each in own.items()}
-            yield op | {"name": name, "inputs": inputs, "parameters": parameters}
+            names[local] = full_name(local)
+            parameters = {names[key]: each for key, each in own.items()}
+            yield op | {"name": names[local], "inputs": inputs, "parameters": parameters}
 
 
 def _as_lists(value: Any) -> Any:
