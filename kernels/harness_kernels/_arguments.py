@@ -36,3 +36,18 @@ def require_shape(kernel: str, name: str, tensor: Tensor, shape: Sequence[int], 
         raise ValueError(
             f"{kernel}: {name} has shape {list(tensor.shape)} but must have {list(shape)}, {rule}"
         )
+
+
+def require_indices(kernel: str, name: str, tensor: Tensor, device: torch.device) -> None:
+    """Refuse anything but an int64 tensor on `device`."""
+    kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+    if kind != torch.int64:
+        raise TypeError(f"{kernel}: {name} must be a tensor of int64 indices, not {kind}")
+    if tensor.device != device:
+        raise ValueError(f"{kernel}: {name} is on {tensor.device} but input is on {device}")
+
+
+def require_one_of(kernel: str, name: str, value: str, allowed: Sequence[str]) -> None:
+    if value not in allowed:
+        choices = ", ".join(map(repr, allowed))
+        raise ValueError(f"{kernel}: {name} is {value!r} but must be one of {choices}")

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from ._arguments import DEFAULT_NORM_EPS
 
-# Relative tolerances. The 16-bit ones are two ulps: add_rms_norm rounds twice, and the interpreter
+# Relative tolerances. The 16-bit ones are two ulps: the norms round twice, and the interpreter
 # truncates to bf16. fp32's leaves room for a GPU's approximate exp and rsqrt, and for long sums.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2 * 2**-7, torch.float16: 2 * 2**-10}
 
@@ -26,47 +27,69 @@ def errors(
     tensors = {name: value for name, value in given.items() if isinstance(value, Tensor)}
     trained = [name for name, tensor in tensors.items() if tensor.requires_grad]
     leaves = {name: x.detach().requires_grad_(name in trained) for name, x in tensors.items()}
-
-    outputs = _as_tuple(kernel(**given | leaves))
     first = next(iter(tensors.values()))
+    is_loss = reference.__name__ == "cross_entropy"
+
+    # The loss overwrites logits that are no leaf, and that is the path that training takes.
+    outputs = _as_tuple(
+        kernel(**given | leaves | ({"input": leaves["input"].clone()} if is_loss else {}))
+    )
     generator = torch.Generator(first.device).manual_seed(0)
     upstream = [x.new_empty(x.shape).normal_(generator=generator) for x in outputs if trained]
     grads = _gradients(outputs, upstream, leaves, trained)
 
     if given.get("eps", 0) is None:  # in float64, None would mean another number
         given["eps"] = DEFAULT_NORM_EPS
-    dims, output_dim = _token_dims(reference.__name__, tensors)
-    totals = {
-        name: torch.zeros_like(grads[name]).double() for name in trained if dims[name] is None
-    }
+    dims, output_dim = _token_dims(reference.__name__, given, tensors)
+    if is_loss and given.get("reduction", "mean") == "mean":
+        reference = partial(_part_of_mean, reference, given["target"])
+    # What has no token dimension is a sum over the slices: the kernel's, and the exact one so far.
+    totals: dict[str, tuple[Tensor, Tensor, torch.dtype]] = {}
     for part in _slices(first, next(iter(dims.values()))):
         exact = {
-            name: _take(x, dims[name], part).double().requires_grad_(name in trained)
+            name: _exact(_take(x, dims[name], part)).requires_grad_(name in trained)
             for name, x in tensors.items()
         }
         wanted = _as_tuple(reference(**given | exact))
-        for output, want in zip(outputs, wanted, strict=True):
-            yield "forward", _error(_take(output, output_dim, part), want.detach(), first.dtype)
         exact_upstream = [_take(grad, output_dim, part) for grad in upstream]
-        for name, want in _gradients(wanted, exact_upstream, exact, trained).items():
-            if name in totals:
-                totals[name] += want
+        pairs = [
+            ("forward", got, want.detach(), output_dim, torch.float32 if is_loss else first.dtype)
+            for got, want in zip(outputs, wanted, strict=True)
+        ] + [
+            (f"gradient of {name}", grads[name], want, dims[name], first.dtype)
+            for name, want in _gradients(wanted, exact_upstream, exact, trained).items()
+        ]
+        for what, got, want, dim, dtype in pairs:
+            if dim is None and part != slice(None):
+                totals[what] = got.detach(), want + totals.get(what, (got, 0.0))[1], dtype
             else:
-                got = _take(grads[name], dims[name], part)
-                yield f"gradient of {name}", _error(got, want, first.dtype)
-    for name, want in totals.items():
-        yield f"gradient of {name}", _error(grads[name], want, first.dtype)
+                yield what, _error(_take(got, dim, part), want, dtype)
+    for what, total in totals.items():
+        yield what, _error(*total)
 
 
 def _token_dims(
-    kernel: str, tensors: dict[str, Tensor]
+    kernel: str, given: dict[str, Any], tensors: dict[str, Tensor]
 ) -> tuple[dict[str, int | None], int | None]:
     """A dimension whose slices are independent: in each argument (None if shared) and output."""
     if kernel == "rope":
         return {"input": 1, "cos": 0, "sin": 0}, 2
+    if kernel == "cross_entropy":
+        return {"input": 0, "target": 0}, 0 if given.get("reduction") == "none" else None
     shape = next(iter(tensors.values())).shape
-    dim = max(range(len(shape) - 1), key=lambda dim: shape[dim], default=None)
+    along = given.get("dim", -1) % max(len(shape), 1)
+    others = [dim for dim in range(len(shape)) if dim != along]
+    dim = max(others, key=lambda dim: shape[dim], default=None)
     return {name: dim if x.shape == shape else None for name, x in tensors.items()}, dim
+
+
+def _part_of_mean(loss: Callable[..., Tensor], all_targets: Tensor, **part: Any) -> Tensor:
+    count = (all_targets != part.get("ignore_index", -100)).sum()
+    return loss(**part | {"reduction": "sum"}) / count
+
+
+def _exact(tensor: Tensor) -> Tensor:
+    return tensor.double() if tensor.is_floating_point() else tensor
 
 
 def _slices(tensor: Tensor, dim: int | None) -> list[slice]:

@@ -37,6 +37,26 @@ def load(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def load_repeated(
+    pointer: tl.tensor, columns: tl.tensor, width: tl.tensor, ROWS: tl.constexpr
+) -> tl.tensor:
+    """Read a vector once for each row of a tile.
+
+    The repeats come from the cache, straight to the threads that need them. Read only once, the
+    vector would be spread over all threads in small pieces and exchanged through shared memory.
+    """
+    columns = tl.broadcast_to(columns, (ROWS, columns.shape[1]))
+    return load(pointer, columns, columns < width)
+
+
+@triton.jit
+def load_indices(pointer: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Read as int64, with zeros outside the mask."""
+    tl.static_assert(offsets.dtype == tl.int64, "offsets must derive from span()")
+    return tl.load(pointer + offsets, mask=mask, other=0).to(tl.int64)
+
+
+@triton.jit
 def store(pointer: tl.tensor, offsets: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
     """Round to the tensor's dtype and write."""
     tl.static_assert(offsets.dtype == tl.int64, "offsets must derive from span()")

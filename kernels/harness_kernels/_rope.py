@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike, require_shape
 from ._indexing import load, store, tile
-from ._launch import launch, tiles, unit_stride
+from ._launch import launch, tile_choices, unit_stride
 
 
 def rope(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, *, backward: bool) -> Tensor:
     height, half = batch * seq * heads, head_dim // 2
     launch(
         _rope_rotate,
-        tiles(height, half),
+        tile_choices(height, half),
         *(out, x, cos, sin),
         *(*x.stride()[:3], cos.stride(0), sin.stride(0)),
         *(height, heads, seq),

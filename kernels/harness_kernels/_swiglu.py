@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike, require_shape
 from ._indexing import load, store, tile
-from ._launch import as_rows, launch, tiles
+from ._launch import as_rows, launch, tile_choices
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -74,7 +74,7 @@ def _run(kernel: Any, outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
     matrices = [as_rows(tensor) for tensor in inputs]
     strides = [matrix.stride(0) for matrix in matrices]
     height, width = matrices[0].shape
-    launch(kernel, tiles(height, width), *results, *matrices, *strides, height, width)
+    launch(kernel, tile_choices(height, width), *results, *matrices, *strides, height, width)
     return results
 
 

@@ -46,6 +46,7 @@ class Code:
     multiply_types: list[str]  # of every integer product
     registers: int  # of a thread
     spilled_bytes: int
+    shared_bytes: int
     load_bytes: list[int]  # the width of each instruction that reads global memory
     store_bytes: list[int]
 
@@ -131,6 +132,7 @@ def _compile_for(name: str, call: Callable[[], Any]) -> list[Code]:
                 list(grid(named) if callable(grid) else grid),
                 re.findall(r"tt\.addptr .*, (?:tensor<\S*x)?(i\d+)", ir),
                 re.findall(r"arith\.muli .* : (?:tensor<\S*x)?(i\d+)", ir),
+                shared_bytes=compiled.metadata.shared,
                 **(_nvidia_facts if target.backend == "cuda" else _amd_facts)(compiled),
             )
         return compiled

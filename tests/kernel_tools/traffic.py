@@ -7,7 +7,7 @@
 Triton's are seen one by one in its interpreter, which also stops an access outside the arguments.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -47,7 +47,8 @@ class Traffic:
     def moved_bytes(self, full_elements: int) -> int:
         """Every access to a tensor of at least `full_elements`, and smaller tensors once.
 
-        Partial sums, which are the parameters with "partial" in their name, are left out.
+        Partial sums, which are the parameters with "partial" in their name, are left out,
+        and so are the torch ops that add them up.
         """
         return sum(
             each.bytes if each.elements >= full_elements else each.distinct_bytes
@@ -104,6 +105,17 @@ def count_traffic() -> Iterator[Traffic]:
         yield traffic
 
 
+def count_passes(function: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, Traffic]:
+    """The traffic of "forward" and of "backward", on copies of `args` that are no leaves."""
+    args = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)
+    with count_traffic() as forward:
+        outputs = [x for x in _tensors(function(*args, **kwargs)) if x.requires_grad]
+    upstream = [torch.randn_like(x) for x in outputs]
+    with count_traffic() as backward:
+        torch.autograd.grad(outputs, [x for x in _tensors(args) if x.requires_grad], upstream)
+    return {"forward": forward, "backward": backward}
+
+
 class _Operand:
     def __init__(self, name: str, tensor: Tensor) -> None:
         self.name, self.tensor, self.start = name, tensor, tensor.data_ptr()
@@ -136,16 +148,22 @@ class _TorchOps(TorchDispatchMode):
             read = []
         elif name in ("copy_", "fill_", "zero_"):
             read = read[1:]
-        accesses = [self._access(x, False) for x in read]
-        accesses += [self._access(x, True) for x in _tensors(result)]
+        label, written = "", _tensors(result)
+        if read and all(_storage(x) in self.traffic._partials for x in read):
+            label = "partials"  # they are being added up, or their sum is being rounded
+            self.traffic._partials.update(map(_storage, written))
+        else:  # memory that held partials may be used again
+            self.traffic._partials.difference_update(map(_storage, written))
+        accesses = [_whole(label, x, False) for x in read] + [
+            _whole(label, x, True) for x in written
+        ]
         self.traffic.launches.append(Launch(name, False, accesses))
         return result
 
-    def _access(self, tensor: Tensor, written: bool) -> Access:
-        partial = not written and _storage(tensor) in self.traffic._partials
-        elements = _elements(tensor)
-        size = elements * tensor.itemsize
-        return Access("partials" if partial else "", written, elements, size, size)
+
+def _whole(name: str, tensor: Tensor, written: bool) -> Access:
+    size = _elements(tensor) * tensor.itemsize
+    return Access(name, written, _elements(tensor), size, size)
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -13,14 +13,25 @@ from harness_kernels.check import available, check, check_all, check_interpreted
 pytest.importorskip("triton")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NAMES = ["add_rms_norm", "rope", "swiglu"]
+NAMES = harness_kernels.__all__
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 
 
 def arguments(name, dtype=torch.float32, rows=9, width=12):
     torch.manual_seed(0)
     x = (2, rows, width)
-    shapes = {"add_rms_norm": [x, x, (width,)], "swiglu": [x, x], "rope": [x, (rows, 4), (rows, 4)]}
+    if name == "cross_entropy":
+        target = torch.randint(width, (rows,), device=DEVICE)
+        target[1] = -100
+        return [torch.randn(x[1:], dtype=dtype, device=DEVICE, requires_grad=True), target]
+    shapes = {
+        "add_layer_norm": [x, x, (width,), (width,)],
+        "add_rms_norm": [x, x, (width,)],
+        "bias_gelu": [x, (width,)],
+        "rope": [x, (rows, 4), (rows, 4)],
+        "softmax": [x],
+        "swiglu": [x, x],
+    }
     return [
         torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=name != "rope" or i == 0)
         for i, shape in enumerate(shapes[name])
@@ -47,14 +58,37 @@ def test_check_all_passes():
 @pytest.mark.parametrize("name", NAMES)
 def test_a_pass_in_slices_leaves_no_trace(name):
     args = arguments(name, torch.bfloat16)
-    state = torch.get_rng_state()
+    state, before = torch.get_rng_state(), args[0].clone()
     with torch.no_grad():
         result = check(name, *args)
     assert result.passed
     assert 0 < result.error <= 1
-    assert result.detail.startswith("bfloat16 [2, 9, 12], ")
+    assert result.detail.startswith(f"bfloat16 {list(args[0].shape)}, ")
+    assert torch.equal(args[0], before)
     assert all(x.grad is None for x in args)
     assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.usefixtures("small_slices")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("softmax", {"dim": 1}),
+        ("cross_entropy", {"reduction": "sum"}),
+        ("cross_entropy", {"reduction": "none"}),
+    ],
+)
+def test_slices_follow_the_options(name, options):
+    result = check(name, *arguments(name), **options)
+    assert result.passed, result.detail
+
+
+def test_a_subset():
+    assert [c.kernel for c in check_all(DEVICE, kernels=["rope", "rope"])] == ["rope"]
+    assert check_interpreted(kernels=[]) == []
+    assert [c.kernel for c in check_interpreted(0.01, kernels=["softmax"])] == ["softmax"]
+    with pytest.raises(ValueError, match="no kernel 'gelu'"):
+        check_interpreted(kernels=["gelu"])
 
 
 @pytest.mark.parametrize("trained", [(), (0,), (2,)])
@@ -75,7 +109,7 @@ def test_the_tolerance_suits_a_sum_over_many_rows(dtype):
 @pytest.mark.usefixtures("small_slices")
 @pytest.mark.parametrize("by", [0.5, math.nan, math.inf])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("name", ["rope", "swiglu"])
+@pytest.mark.parametrize("name", ["cross_entropy", "rope", "softmax", "swiglu"])
 def test_one_wrong_output_element_fails(monkeypatch, name, dtype, by):
     right = getattr(reference, name)
     monkeypatch.setattr(harness_kernels, name, lambda **args: spoil_last(right(**args), by))
@@ -89,7 +123,14 @@ def test_one_wrong_output_element_fails(monkeypatch, name, dtype, by):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize(
     ("name", "argument"),
-    [("add_rms_norm", "residual"), ("add_rms_norm", "weight"), ("rope", "input"), ("swiglu", "up")],
+    [
+        ("add_layer_norm", "bias"),
+        ("add_rms_norm", "residual"),
+        ("add_rms_norm", "weight"),
+        ("cross_entropy", "input"),
+        ("rope", "input"),
+        ("swiglu", "up"),
+    ],
 )
 def test_one_wrong_gradient_element_fails(monkeypatch, name, argument, dtype):
     def wrong(**args):
@@ -128,7 +169,7 @@ def test_running_out_of_memory_is_the_callers_to_handle(monkeypatch):
 
 
 def test_an_unknown_kernel_is_refused():
-    with pytest.raises(ValueError, match="no kernel 'gelu'; there are add_rms_norm"):
+    with pytest.raises(ValueError, match="no kernel 'gelu'; there are add_layer_norm"):
         check("gelu")
 
 
@@ -139,8 +180,8 @@ def test_interpreted_in_a_directory_that_shadows_modules(monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), *sys.path])
     monkeypatch.setenv("PYTHONPATH", ".")
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    results = check_interpreted()
-    assert [(c.kernel, c.passed) for c in results] == [(name, True) for name in NAMES], results
+    results = check_interpreted(kernels=NAMES[2:])
+    assert [(c.kernel, c.passed) for c in results] == [(name, True) for name in NAMES[2:]], results
 
 
 def test_interpreted_timeout():
@@ -150,8 +191,9 @@ def test_interpreted_timeout():
 
 
 def test_interpreted_crash(monkeypatch, tmp_path):
-    (tmp_path / "torch.py").write_text("raise ImportError('a broken install')")
-    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/torch.py").write_text("raise ImportError('a broken install')")
+    monkeypatch.syspath_prepend(tmp_path / "site")
     results = check_interpreted()
     assert not any(result.passed for result in results)
     assert "status 1: ImportError: a broken install" in results[0].detail

@@ -1,56 +1,86 @@
 """The GPU code, compiled ahead of time: what can be known about it without running it."""
 
-import json
-import os
-import subprocess
-import sys
+import runpy
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
 pytest.importorskip("triton")
 
-KERNELS = {
-    "_add_rms_norm_forward",
-    "_add_rms_norm_backward",
-    "_swiglu_forward",
-    "_swiglu_backward",
-    "_rope_rotate",
+from kernel_tools.ahead import TARGETS, compile_ahead
+
+run = runpy.run_path(str(Path(__file__).with_name("compiled_cases.py")))["run"]
+
+# How many configurations each has at Llama-2-7B's shapes. The two norms share their kernels.
+CONFIGURATIONS = {
+    "_add_norm_forward": 2 * 3,
+    "_add_norm_backward": 2 * 2,
+    "_rope_rotate": 2 * 3,
+} | {
+    f"_{name}_{direction}": 3
+    for name in ("bias_gelu", "cross_entropy", "softmax", "swiglu")
+    for direction in ("forward", "backward")
 }
-CASES = {"sm_80": ["fp16"], "sm_90": ["bf16", "fp32", "ones"], "gfx942": ["bf16"]}
+# The widths of the accesses to what is not full-size: (loads, stores).
+NARROW = {
+    "_add_norm_forward": (set(), {4}),  # a row's scale and mean
+    "_add_norm_backward": ({4}, set()),
+    "_bias_gelu_backward": (set(), {4, 8}),  # the partial sum
+    "_cross_entropy_forward": ({8, "element"}, {4}),  # the target and its logit; the loss
+    "_cross_entropy_backward": ({4, 8}, set()),
+}
 
 
-@pytest.fixture(scope="module", params=CASES)
-def compiled(request):
-    """For one target, each case's launches. Compiling needs a process that does not interpret."""
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    script = Path(__file__).with_name("compile_ahead.py")
-    command = [sys.executable, script, request.param, *CASES[request.param]]
-    child = subprocess.run(command, env=env, capture_output=True, text=True, timeout=600)
-    assert child.returncode == 0, child.stderr
-    return json.loads(child.stdout.splitlines()[-1])
+@cache
+def compiled(case, target="sm_90"):
+    """Every configuration in bf16. In the other cases, the first."""
+    return compile_ahead(run, case, targets=[target], every_choice=case == "bf16")
 
 
-def test_every_kernel_compiles_without_spills(compiled):
-    for launches in compiled.values():
-        assert {launch["kernel"] for launch in launches} == KERNELS
-        assert [launch for launch in launches if launch["spilled"]] == []
+@pytest.mark.parametrize("target", TARGETS)
+def test_every_configuration_compiles_without_spills(target):
+    assert Counter(code.kernel for code in compiled("bf16", target)) == CONFIGURATIONS
+    assert [code for code in compiled("bf16", target) if code.spilled_bytes] == []
 
 
-def test_offsets_are_computed_in_64_bits(compiled):
-    for launches in compiled.values():
-        for launch in launches:
-            assert set(launch["offset_types"]) == {"i64"}, launch
-            assert "i32" not in launch["multiply_types"], launch
+@pytest.mark.parametrize("case", ["bf16", "fp32", "variants"])
+def test_full_size_tensors_move_16_bytes_at_a_time(case):
+    element = 4 if case == "fp32" else 2
+    for code in compiled(case):
+        held = (
+            code.constants["ROWS"] * code.constants["COLUMNS"] // code.constants["num_warps"] // 32
+        )
+        pairs = zip(
+            (code.load_bytes, code.store_bytes), NARROW.get(code.kernel, ((), ())), strict=True
+        )
+        for widths, small in pairs:
+            assert set(widths) <= {16, *(element if x == "element" else x for x in small)}, code
+        # A thread's whole share of a tensor is in the wide ones, so the narrow are something else.
+        assert 16 * code.load_bytes.count(16) >= held * element, code
+        if code.kernel != "_cross_entropy_forward":
+            assert 16 * code.store_bytes.count(16) >= held * element, code
 
 
-def test_full_size_tensors_move_in_wide_accesses(compiled):
-    for case in compiled.keys() - {"ones"}:
-        for launch in compiled[case]:
-            # Tiles are sized for warps of 32 threads; AMD's 64 share the same bytes.
-            wide = 16 * 32 // launch["warp_size"]
-            narrow = [size for size in launch["access_bytes"] if size < wide]
-            assert len(narrow) < len(launch["access_bytes"]), launch
-            # Only the norm's one fp32 for the row is narrow. Triton 3.6 reads it eight times.
-            assert set(narrow) == ({4} if "norm" in launch["kernel"] else set()), launch
-            assert len(narrow) <= 8, launch
+@pytest.mark.parametrize("case", ["fp32", "ones", "variants"])
+def test_no_spills_in_other_cases(case):
+    assert [code for code in compiled(case) if code.spilled_bytes] == []
+
+
+def test_the_widest_held_rows_spill_at_most_a_few_registers():
+    spills = [code for code in compiled("widest") if code.spilled_bytes]
+    assert [(code.kernel, code.constants["COLUMNS"]) for code in spills] in (
+        [],
+        [("_add_norm_backward", 16_384)],
+    )
+    assert all(code.spilled_bytes <= 64 for code in spills)
+
+
+def test_offsets_are_computed_in_64_bits_at_80000_by_28672():
+    """In 32 bits, they would wrap at row 74,898."""
+    assert {code.kernel for code in compiled("huge")} == set(CONFIGURATIONS)
+    for code in compiled("huge") + compiled("variants"):
+        assert set(code.offset_types) == {"i64"}, code
+        assert set(code.multiply_types) == {"i64"}, code
+        assert code.grid[0] < 2**31
