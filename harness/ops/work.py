@@ -17,6 +17,8 @@ class Work(NamedTuple):
 def flops(instance: Instance) -> int:
     """Forward FLOPs as torch's counter and MFU count them: products only, attention unmasked."""
     call = instance.call
+    if call.op.count_flops:
+        return call.op.count_flops(call)
     if call.op.category == "linear":
         left, right = call.operands[-2:] if call.op.rule == "matmul" else call.operands[:2]
         if call.op.rule == "grouped_mm" and left.ndim == right.ndim == 2:
