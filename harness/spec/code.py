@@ -1,0 +1,92 @@
+"""Load the Python object that a spec names, as `pkg.mod:name` or `file.py:name`."""
+
+import importlib
+import importlib.util
+import sys
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from types import ModuleType
+
+from harness.errors import first_line, suggest
+from harness.spec.schema import Spec
+from harness.spec.source import Key
+
+
+def load_object(spec: Spec, key: Key, text: str) -> object:
+    """`text` is what the spec holds at `key`, where any error points."""
+    if not spec.source.trust_code:
+        remedy = "If you trust where it came from, pass --trust-code."
+        raise spec.error(key, "loading this runs code.", remedy)
+    place, _, name = text.rpartition(":")
+    if not place or not name:
+        remedy = 'Write it as "package.module:name" or "file.py:name".'
+        raise spec.error(key, f"{text!r} does not name a module and an object in it.", remedy)
+    file = spec.source.path.parent / place if place.endswith(".py") else None
+    if file and not file.is_file():
+        raise spec.error(key, f"no file {file}.", "Give its path from the spec's folder.")
+    try:
+        with user_code(spec, text):
+            found: object = _run_file(file) if file else importlib.import_module(place)
+            for part in name.split("."):
+                if not hasattr(found, part):
+                    break
+                found = getattr(found, part)
+            else:
+                return found
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError):
+            remedy = "Install it, or put it beside the spec or in the working directory."
+        else:
+            remedy = "Check that Python can import it, and that importing it starts no work."
+        raise spec.error(key, f"cannot import {place!r}: {describe(error)}.", remedy) from None
+    public = (each for each in dir(found) if not each.startswith("_"))
+    raise spec.error(key, f"{place} has no {name!r}.", suggest(part, public))
+
+
+@contextmanager
+def user_code(spec: Spec, text: str = "") -> Iterator[None]:
+    """The user's folders are importable, and what is printed stays out of the results."""
+    folder, place = spec.source.path.parent, text.rpartition(":")[0]
+    beside = [(folder / place).parent] if place.endswith(".py") else []
+    added = [str(each.resolve()) for each in (*beside, folder, Path.cwd())]
+    sys.path[:0] = added
+    importlib.invalidate_caches()
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        for each in added:
+            if each in sys.path:
+                sys.path.remove(each)
+
+
+def describe(error: BaseException) -> str:
+    """An exception in one line, with the last place in the user's code that it passed."""
+    frames = traceback.walk_tb(error.__traceback__)
+    places = [
+        f" (at {Path(frame.f_code.co_filename).name}:{line})"
+        for frame, line in frames
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES
+    ]
+    return f"{type(error).__name__}: {first_line(error)[:300].rstrip('.')}{''.join(places[-1:])}"
+
+
+_LIBRARIES = {"", "harness", "torch", *sys.stdlib_module_names}
+
+
+def _run_file(file: Path) -> ModuleType:
+    """Once for each file. Dataclasses and pickle look for a class's module in `sys.modules`."""
+    name = f"<{file.resolve().with_suffix('')}>".replace(".", "_")
+    if name not in sys.modules:
+        found = importlib.util.spec_from_file_location(name, file)
+        assert found is not None
+        assert found.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(found)
+        try:
+            found.loader.exec_module(sys.modules[name])
+        except BaseException:
+            del sys.modules[name]
+            raise
+    return sys.modules[name]
