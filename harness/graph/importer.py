@@ -1,7 +1,170 @@
-from harness.graph.graph import Graph
+"""From a `torch.export` program to the graph that hand-written ops would give."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind
+
+from harness.errors import OpError
+from harness.graph.arguments import Ref, torch_dtype
+from harness.graph.aten_ops import UNKNOWN
+from harness.graph.exporting import DATA_DEPENDENT, WRAPPED, export_module, load_program
+from harness.graph.folding import fold
+from harness.graph.graph import Graph, Input
+from harness.graph.recorder import Recorder, Region
+from harness.ops.call import TensorType, leaves, map_leaves
 from harness.ops.registry import Registry
+from harness.spec.fields import MAX_OPS
 from harness.spec.schema import ModelSpec, Spec
 
 
 def import_model(spec: Spec, model: ModelSpec, registry: Registry) -> Graph:
-    raise NotImplementedError
+    """The graph of the spec's `module` or `exported` program."""
+    declared = list(_declared(spec, model))
+    if model.module:
+        program = export_module(spec, model.module, {each.name: each.type for each in declared})
+    else:
+        program = load_program(spec, model.exported or "")
+    try:
+        return _convert(program, declared, registry)
+    except OpError as error:
+        key = "model", "module" if model.module else "exported"
+        raise spec.error(key, error.cause, error.remedy) from None
+
+
+def _declared(spec: Spec, model: ModelSpec) -> Iterator[Input]:
+    for name, tensor in model.inputs.items():
+        dtype = torch_dtype(tensor.dtype or spec.train.dtype)
+        if tensor.requires_grad and not dtype.is_floating_point:
+            key = "model", "inputs", name, "requires_grad"
+            raise spec.error(key, "only floating-point tensors have gradients.", "Remove it.")
+        trained = dtype.is_floating_point and tensor.requires_grad is not False
+        kind = TensorType(tuple(tensor.shape), dtype, None, trained)
+        role: Any = "parameter" if tensor.parameter else "data"
+        yield Input(name, kind, role, tensor.shard, None, ("inputs", name, "shard"))
+
+
+def _convert(program: ExportedProgram, declared: list[Input], registry: Registry) -> Graph:
+    parts = [x for x in program.graph_module.modules() if isinstance(x, torch.fx.GraphModule)]
+    if sum(node.op == "call_function" for x in parts for node in x.graph.nodes) > MAX_OPS:
+        raise OpError(f"it has over {MAX_OPS:,} ops.", "Import fewer layers, or use a family.")
+    values = list(_arguments(program, declared))
+    recorder = Recorder(registry, dict.fromkeys(leaves(values, Input)))
+    refs = map_leaves(values, Input, lambda each: Ref(each.name, each.type))
+    result = _interpret(program.graph_module, refs, recorder, Region())
+    for failure in leaves(result, OpError):
+        raise failure
+    outputs = [ref.name for ref in leaves(result, Ref)]
+    if not (nodes := recorder.needed_for(outputs)):
+        raise OpError("forward returns no tensor that it computes.", "Return the loss or outputs.")
+    unknown = sorted({node.op for node in nodes if node.instance.call.op.category == UNKNOWN})
+    warning = (
+        f"No sharding rule for {', '.join(unknown)}: each runs replicated, on gathered inputs."
+    )
+    graph = fold(Graph(recorder.inputs, tuple(nodes), recorder.types), outputs)
+    return replace(graph, warnings=(warning,)) if unknown else graph
+
+
+def _arguments(program: ExportedProgram, declared: list[Input]) -> Iterator[Any]:
+    """An `Input` or a constant for each of the program's arguments."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    entries = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+    weights, supply = _weights(program, entries, {each.name for each in declared}), iter(declared)
+    for node, entry in entries.items():
+        value = node.meta.get("val", getattr(entry.arg, "value", None))
+        if node in weights:
+            yield weights[node]
+        elif isinstance(value, torch.Tensor):
+            kind = TensorType(_sizes(value), value.dtype, None, value.requires_grad)
+            yield next(supply, None) or Input(node.name, kind, "data")
+        else:
+            yield int(value) if isinstance(value, torch.SymInt) else value
+
+
+def _weights(program: ExportedProgram, entries: dict[Any, Any], data: set[str]) -> dict[Any, Input]:
+    """Parameters, buffers and constants, by placeholder. Tied ones share an `Input`.
+
+    Export lists a tied weight under each of its names and reads it under one. Shared memory alone
+    proves nothing: in a file, all meta tensors have the same.
+    """
+    stored = program.state_dict | program.constants
+    found, owners = {}, dict[object, Input]()
+    for node, entry in sorted(entries.items(), key=lambda pair: not pair[0].users):
+        if isinstance(tensor := stored.get(entry.target), torch.Tensor):
+            role: Any = "parameter" if entry.kind == InputKind.PARAMETER else "buffer"
+            kind = TensorType.of(tensor if role == "parameter" else tensor.detach())
+            name = _unwrapped(entry.target)
+            own = Input(f"self.{name}" if name in data else name, kind, role)
+            memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), kind
+            owner = owners.setdefault(memory, own)
+            found[node] = own if node.users else owner
+    return found
+
+
+def _interpret(module: Any, arguments: Sequence[Any], recorder: Recorder, region: Region) -> Any:
+    """A call that fails has its error for a value, which matters only if an output needs it."""
+    values: dict[torch.fx.Node, Any] = {}
+    supply = iter(arguments)
+    for node in module.graph.nodes:
+        args, kwargs = map_leaves((node.args, dict(node.kwargs)), torch.fx.Node, values.__getitem__)
+        if node.op == "output":
+            return args[0]
+        if node.op == "placeholder":
+            values[node] = next(supply)
+        elif node.op == "get_attr":
+            values[node] = getattr(module, node.target)
+        else:
+            stack = list((node.meta.get("nn_module_stack") or {}).values())
+            recorder.path = _unwrapped(stack[-1][0]) if stack else ""
+            try:
+                values[node] = _evaluate(node, args, kwargs, recorder, region)
+            except OpError as error:
+                if hasattr(node.target, "_schema") and node.target._schema.is_mutable:
+                    raise
+                values[node] = error
+
+
+def _evaluate(node: Any, args: Any, kwargs: Any, recorder: Recorder, region: Region) -> Any:
+    name, schema = node.target.__name__, getattr(node.target, "_schema", None)
+    if name == "wrap_with_set_grad_enabled":
+        return _interpret(args[1], args[2:], recorder, replace(region, grad=args[0]))
+    if name == "wrap_with_autocast":
+        dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
+        return _interpret(args[4], args[5:], recorder, replace(region, autocast=dtype))
+    if name == "getitem" and isinstance(args[0], tuple):
+        return args[0][args[1]]
+    if schema and not schema.returns and not schema.is_mutable:  # an assertion
+        return None
+    for failure in leaves((args, kwargs), OpError):
+        raise failure
+    if not schema and not any(leaves((args, kwargs), Ref)):  # arithmetic on sizes
+        return node.target(*args, **kwargs)
+    place = f"{node.target} in {recorder.path or 'forward'}"
+    if not schema:
+        raise OpError(f"{place} holds a graph of its own.", "Write it with plain tensor ops.")
+    value = node.meta.get("val")
+    try:
+        if name.startswith("sym_") and isinstance(value, torch.SymInt | int):
+            return int(value)
+        shapes = [_sizes(each) for each in leaves(value, torch.Tensor)]
+    except RuntimeError:  # a size that has no example value
+        shapes = []
+    if not shapes and value is not None:
+        raise OpError(f"{place} makes a size or a number from a tensor's values.", DATA_DEPENDENT)
+    try:
+        return recorder.call(node.target, args, kwargs, region, shapes or None)
+    except OpError as error:
+        remedy = "Replace it: an op has to run on meta tensors, and on random values."
+        raise OpError(f"cannot import {place}: {error.cause}", remedy) from None
+
+
+def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A dynamic size takes its example value."""
+    return tuple(int(size) for size in tensor.shape)
+
+
+def _unwrapped(path: str) -> str:
+    return path.removeprefix(WRAPPED).removeprefix(".")

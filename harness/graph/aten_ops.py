@@ -1,0 +1,198 @@
+"""The ops that only imported models have, and their rules."""
+
+from collections import Counter
+from functools import lru_cache, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from harness.graph.arguments import Ref
+from harness.ops.call import Call, leaves
+from harness.ops.labels import Dims, Labels, aligned, numbered
+from harness.ops.registry import Op
+from harness.ops.rules import Outputs, rule
+
+UNKNOWN = "other"  # the category of an op that has no rule
+
+# ATen ops that follow one of the registry's rules. Those that torch tags pointwise need no entry.
+_LIKE = {
+    name: (category, its_rule)
+    for category, its_rule, names in (
+        ("broadcast", "broadcast", "copy empty_like fill native_dropout normal rsub uniform zero"),
+        ("elementwise", "channels", "feature_dropout"),
+        ("layernorm", "by_sample", "instance_norm"),
+        ("reduction", "along", "cummax cummin diff logcumsumexp slice_scatter"),
+        ("reduction", "reduce", "linalg_vector_norm var_mean std_mean"),
+        ("pool", "pool", "upsample_nearest1d upsample_nearest2d upsample_nearest3d"),
+        ("pool", "pool", "upsample_linear1d upsample_bilinear2d upsample_trilinear3d"),
+        ("pool", "pool", "upsample_bicubic2d"),
+    )
+    for name in names.split()
+}
+
+
+def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], dict[str, Any]]:
+    """The op as it was exported, with its arguments."""
+    schema, operands = target._schema, list(leaves(given, Ref))
+    name = schema.name.removeprefix("aten::").removesuffix("_")
+    plain = ("broadcast", "broadcast") if torch.Tag.pointwise in target.tags else (UNKNOWN, "whole")
+    category, its_rule = _LIKE.get(name, plain) if operands else ("elementwise", "whole")
+    defaults = {
+        "input" if each.name == "self" else each.name: each.default_value
+        for each in schema.arguments
+        if not each.kwarg_only
+    }
+    domain: dict[str, Any] = {"*": "unit"}
+    if category == UNKNOWN:
+        # Zero is a valid offset, length and index. Indices may also spread as far as is safe.
+        safe = range(max(1, min(operands[0].type.shape, default=1)))
+        domain = {"*": range(1), "index": safe, "indices": safe}
+    written = schema.arguments[0].alias_info if schema.arguments else None
+    op = Op(
+        str(target).removesuffix(".default"),
+        partial(_call_aten, str(target)),
+        category,
+        its_rule,
+        tuple(defaults),
+        random=torch.Tag.nondeterministic_seeded in target.tags,
+        factory=not operands,
+        in_place=bool(written and written.is_write),
+        domain=domain,
+        count_flops=_counted_flops if category == UNKNOWN else None,
+    )
+    args = tuple(given.get(key, default) for key, default in defaults.items())
+    return op, args, {key: value for key, value in given.items() if key not in defaults}
+
+
+def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """By name, because an overload cannot be pickled."""
+    function = attrgetter(name)(torch.ops)
+    if name == "aten.histc.default" and args[0].is_cpu:  # only GPUs count integers
+        return function(args[0].double(), *args[1:]).to(args[0].dtype)
+    return function(*args, **kwargs)
+
+
+@lru_cache(maxsize=4096)
+def _counted_flops(call: Call) -> int:
+    operands = [
+        torch.empty_strided(each.shape, each.layout, dtype=each.dtype, device="meta")
+        for each in call.operands
+    ]
+    with FlopCounterMode(display=False) as counter:
+        call.run(operands, "meta")
+    return counter.get_total_flops()
+
+
+@rule
+def by_sample(call: Call, outputs: Outputs) -> Labels:
+    source, *weights = call.operands
+    dims = _leading(source.ndim)
+    return Labels((dims, *((None,) * each.ndim for each in weights)), (dims,))
+
+
+@rule
+def indexed(call: Call, outputs: Outputs) -> Labels:
+    """`x[:, i, j]`: adjacent tensors of indices, whose dimensions stand in for those indexed."""
+    source, *indices = call.operands
+    first = len(call.get("index")) - len(indices)
+    dims = numbered(source.ndim, range(first, first + len(indices)))
+    picked = tuple(f"i{dim}" for dim in range(max(each.ndim for each in indices)))
+    sizes = outputs[0].shape[first : first + len(picked)]
+    operands = (aligned(each.shape, sizes, picked) for each in indices)
+    return Labels((dims, *operands), (dims[:first] + picked + dims[first + len(indices) :],))
+
+
+def _leading(ndim: int) -> Dims:
+    return numbered(ndim, range(1, ndim))
+
+
+@rule
+def einsum(call: Call, outputs: Outputs) -> Labels:
+    written, arrow, result = "".join(call.get("equation").split()).partition("->")
+    if not arrow:
+        once = (each for each, count in Counter(written).items() if each.isalpha() and count == 1)
+        result = "..." + "".join(sorted(once))
+
+    def spelled(term: str, ndim: int) -> list[str]:
+        before, _, after = term.partition("...")
+        return [*before, *map(str, range(len(before + after) - ndim, 0)), *after]
+
+    tensors = (*call.operands, *outputs)
+    terms = [
+        spelled(t, x.ndim) for t, x in zip([*written.split(","), result], tensors, strict=True)
+    ]
+    diagonal = {label for term in terms for label in term if term.count(label) > 1}
+    *operands, out = (
+        tuple(
+            None if size == 1 or label in diagonal else label
+            for label, size in zip(term, tensor.shape, strict=True)
+        )
+        for term, tensor in zip(terms, tensors, strict=True)
+    )
+    return Labels(tuple(operands), (out,))
+
+
+EINSUM = Op(
+    "torch.einsum",
+    torch.einsum,
+    "linear",
+    "einsum",
+    ("equation", "operands"),
+    linear="one",
+    count_flops=_counted_flops,
+)
+
+
+# Export writes the batch size into calls as a number, so a mask or a class token would be made
+# for the global batch on every device. These take it from a tensor that is split as the batch is.
+
+
+def _expand(source: torch.Tensor, batch: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
+    return source.expand(size)
+
+
+def _full(batch: torch.Tensor, size: tuple[int, ...], value: Any, dtype: Any) -> torch.Tensor:
+    return batch.new_full(size, value, dtype=dtype)
+
+
+def _index(source: torch.Tensor, index: tuple[torch.Tensor, ...], ndim: int) -> torch.Tensor:
+    """Each sample looks up in its own row."""
+    rows = torch.arange(len(source), device=source.device).view(-1, *[1] * (ndim - 1))
+    return source[(rows, *index)]
+
+
+@rule
+def per_sample(call: Call, outputs: Outputs) -> Labels:
+    *sources, batch = call.operands
+    out = numbered(outputs[0].ndim)
+    operands = [aligned(each.shape, outputs[0].shape, out) for each in sources]
+    unread = frozenset({len(sources)})
+    return Labels((*operands, _leading(batch.ndim)), (out,), sizes={"size": out}, unread=unread)
+
+
+@rule
+def own_row(call: Call, outputs: Outputs) -> Labels:
+    source, *indices = call.operands
+    picked = numbered(call.get("ndim"))
+    rest: Dims = (None,) * (outputs[0].ndim - len(picked))
+    operands = (aligned(each.shape, outputs[0].shape[: len(picked)], picked) for each in indices)
+    return Labels((_leading(source.ndim), *operands), (picked + rest,))
+
+
+BATCH_EXPAND = Op(
+    "batch.expand", _expand, "reshape", "per_sample", ("input", "batch", "size"), linear="first"
+)
+BATCH_FULL = Op(
+    "batch.full", _full, "elementwise", "per_sample", ("batch", "size", "value", "dtype")
+)
+BATCH_INDEX = Op(
+    "batch.index",
+    _index,
+    "embedding",
+    "own_row",
+    ("input", "index", "ndim"),
+    linear="first",
+    domain={"index": ["input", 0]},
+)

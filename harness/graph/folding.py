@@ -1,0 +1,135 @@
+"""Fold runs of identical layers into blocks.
+
+Names only propose where layers begin: `model.layers.3.mlp.silu` is in `model.layers.3`. A run is
+folded when the calls and their wiring are equal, so the block computes what its layers did.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from harness.graph.graph import Block, Graph, Input, Node
+
+_DEPTHS = 3  # of lists inside lists, as in `stages.2.blocks.5`
+
+
+@dataclass(frozen=True)
+class _Layer:
+    path: str  # empty for nodes that cannot be part of a block
+    nodes: list[Node]
+    form: object = None  # equal for layers that differ only in their weights and in `reads`
+    reads: tuple[str, ...] = ()  # from outside, in the order of first use
+    weights: tuple[str, ...] = ()
+    output: str = ""
+    readers: int = 0  # of its output, outside it
+
+
+def fold(graph: Graph, outputs: Collection[str]) -> Graph:
+    """`outputs` are the tensors that the model returns."""
+    for depth in range(_DEPTHS):
+        graph, renamed = _fold(graph, list(_runs(_layers(graph, outputs, depth))))
+        outputs = [renamed.get(name, name) for name in outputs]
+    return graph
+
+
+def _path(node: Node, depth: int) -> str:
+    parts = node.name.split(".")[:-1]
+    numbers = [at for at, part in enumerate(parts) if part.isdecimal()]
+    return ".".join(parts[: numbers[depth] + 1]) if numbers[depth:] and not node.block else ""
+
+
+def _layers(graph: Graph, outputs: Collection[str], depth: int) -> Iterator[_Layer]:
+    readers = Counter(name for node in graph.nodes for name in node.inputs)
+    readers.update([*outputs, *(block.input for block in graph.blocks)])
+    inputs = {each.name: each for each in graph.inputs}
+    for path, group in groupby(graph.nodes, lambda node: _path(node, depth)):
+        nodes = list(group)
+        yield _layer(path, nodes, readers, inputs) if path else _Layer("", nodes)
+
+
+def _layer(
+    path: str, nodes: list[Node], readers: Counter[str], inputs: Mapping[str, Input]
+) -> _Layer:
+    inside = Counter(name for node in nodes for name in node.inputs)
+    made = [name for node in nodes for name in node.outputs]
+    leaving = [name for name in made if inside[name] < readers[name]]
+    if len(leaving) != 1:
+        return _Layer("", nodes)
+    weights = tuple(
+        name
+        for name, count in inside.items()
+        if name in inputs and name.startswith(f"{path}.") and count == readers[name]
+    )
+    places: dict[str, object] = {name: at for at, name in enumerate(made)}
+    places |= {name: (name.removeprefix(path), inputs[name].role) for name in weights}
+    reads = tuple(name for name in inside if name not in places)
+    places |= {name: -1 - at for at, name in enumerate(reads)}
+    calls = [(node.instance.call, [places[name] for name in node.inputs]) for node in nodes]
+    [output] = leaving
+    form = calls, places[output]
+    return _Layer(path, nodes, form, reads, weights, output, readers[output] - inside[output])
+
+
+def _runs(layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
+    run: list[_Layer] = []
+    for layer in layers:
+        carry = _carry(run[-1], layer) if run else None
+        if run and (carry is None or (run[1:] and carry != _carry(*run[:2]))):
+            yield run
+            run = []
+        run.append(layer)
+    if run:
+        yield run
+
+
+def _carry(before: _Layer, after: _Layer) -> int | None:
+    """Which of its reads is the only one to change, if `after` repeats `before` on its output."""
+    (parent, _, index), next_path = before.path.rpartition("."), after.path.rpartition(".")
+    if not before.path or next_path[::2] != (parent, str(int(index) + 1)):
+        return None
+    if before.form != after.form:
+        return None
+    changed = [at for at, name in enumerate(after.reads) if name != before.reads[at]]
+    uses = sum(node.inputs.count(before.output) for node in after.nodes)
+    follows = [after.reads[at] for at in changed] == [before.output] and uses == before.readers
+    return changed[0] if follows else None
+
+
+def _fold(graph: Graph, runs: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:
+    """The graph, and the new name of each block's result."""
+    inputs, types = {each.name: each for each in graph.inputs}, dict(graph.types)
+    nodes: list[Node] = []
+    renamed: dict[str, str] = {}
+    for run in runs:
+        first, last = run[0], run[-1]
+        name = f"{first.path}-{last.path.rpartition('.')[2]}"
+        if len(run) == 1 or name in types:  # a list may be run twice
+            nodes += [_reading(node, renamed) for layer in run for node in layer.nodes]
+            continue
+        source = first.reads[_carry(first, run[1]) or 0]
+        own = (*first.weights, *(x for node in first.nodes for x in (node.name, *node.outputs)))
+        inner = {each: name + each.removeprefix(first.path) for each in own}
+        block = Block(name, len(run), renamed.get(source, source), inner[first.output])
+        inner[source] = block.carry
+        types |= {new: types[old] for old, new in inner.items() if old in types}
+        types[name] = types[last.output]
+        for each in first.weights:
+            inputs[inner[each]] = replace(inputs[each], name=inner[each], block=block)
+        for each in (weight for layer in run for weight in layer.weights):
+            del inputs[each]
+        for node in first.nodes:
+            outputs = tuple(inner[each] for each in node.outputs)
+            node = _reading(_reading(node, inner), renamed)
+            nodes.append(replace(node, name=inner[node.name], outputs=outputs, block=block))
+        renamed[last.output] = name
+    for block in graph.blocks:  # its nodes hold it already
+        object.__setattr__(block, "input", renamed.get(block.input, block.input))
+    used = {*inputs, *(name for node in nodes for name in (*node.inputs, *node.outputs))}
+    used |= {name for node in nodes if node.block for name in (node.block.name, node.block.carry)}
+    types = {name: kind for name, kind in types.items() if name in used}
+    return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), types=types), renamed
+
+
+def _reading(node: Node, renamed: Mapping[str, str]) -> Node:
+    return replace(node, inputs=tuple(renamed.get(name, name) for name in node.inputs))
