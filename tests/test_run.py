@@ -73,7 +73,8 @@ def test_a_changed_time_changes_the_step_by_what_it_should():
     )
     before = command("run", path, "--json", "--device", "local").json["plans"][0]["step_s"]
     sql(
-        "UPDATE measurements SET time_us = time_us + 1000 WHERE op = 'F.silu' AND direction = 'forward'"
+        "UPDATE measurements SET time_us = time_us + 1000 "
+        "WHERE op = 'F.silu' AND direction = 'forward'"
     )
     after = command("plan", path, "--json", "--device", "local").json["plans"][0]["step_s"]
     assert after - before == pytest.approx(4 * 4 * 1e-3)  # layers × micro-batches
@@ -127,7 +128,8 @@ def test_only_the_chosen_categories_are_measured():
 def test_an_op_that_cannot_run_excludes_its_layouts():
     path = write_spec(**small_llama(calibrate=EAGER, plan=FIXED | {"micro_batch": [1, 2]}))
     command("run", path)
-    failing = "UPDATE measurements SET status = 'failed', time_us = NULL, note = 'no kernel' WHERE call LIKE ?"
+    failing = "UPDATE measurements SET status = 'failed', time_us = NULL, note = 'no kernel'"
+    failing += " WHERE call LIKE ?"
     sql(failing, "F.silu(fp32[2,%")
     assert [each["micro_batch"] for each in command("plan", path, "--json").json["plans"]] == [1]
     assert "no kernel" in Path("reports/spec.md").read_text()

@@ -15,7 +15,6 @@ from harness.costs.roofline import (
 )
 from harness.measure.job import Job
 from harness.measure.record import CostKey, Measurement
-from harness.measure.timers import median_error
 from harness.ops.work import Work
 
 Provenance = Literal["measured", "fitted", "datasheet"]
@@ -93,7 +92,7 @@ class Prices:
 
 
 def _uncertainty(row: Measurement) -> float:
-    noise = median_error(row.spread or 0, row.samples) if row.samples > 2 else _ONE_SAMPLE
+    noise = _ONE_SAMPLE if row.error is None else row.error
     if row.status == "measured":
         return noise
     return hypot(noise, _FITTED + _PER_E_FOLD * log(max(row.scale, 1)))

@@ -8,11 +8,12 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any
 
 import platformdirs
 
 from harness.errors import InputError
-from harness.measure.record import CostKey, Measurement
+from harness.measure.record import CostKey, Measurement, Shape
 
 FORMAT = 1
 _APPLICATION_ID = int.from_bytes(b"hrns")
@@ -34,6 +35,7 @@ _SCHEMA = (
         call TEXT NOT NULL,
         category TEXT NOT NULL,
         dtype TEXT NOT NULL,
+        shape TEXT NOT NULL,  -- JSON: kind, name and sizes
         flops REAL NOT NULL,
         bytes REAL NOT NULL,
         status TEXT NOT NULL CHECK (status IN ('measured', 'fitted', 'skipped', 'failed')),
@@ -41,9 +43,13 @@ _SCHEMA = (
         spread REAL,
         samples INTEGER NOT NULL,
         launch_us REAL,
+        peak_bytes INTEGER,
+        clock_mhz INTEGER,
+        flags TEXT NOT NULL,
         scale REAL NOT NULL,
         budget_s REAL NOT NULL,
         note TEXT NOT NULL,
+        recipe TEXT NOT NULL,
         taken TEXT NOT NULL,
         PRIMARY KEY (set_id, signature, direction, impl)
     )""",
@@ -82,7 +88,7 @@ class CostTable:
 
     def measurements(self, set_id: int) -> dict[CostKey, Measurement]:
         query = f"SELECT {', '.join(_COLUMNS)} FROM measurements WHERE set_id = ? ORDER BY rowid"
-        found = (Measurement(CostKey(*row[:3]), *row[3:]) for row in self._read(query, set_id))
+        found = map(_measurement, self._read(query, set_id))
         return {each.key: each for each in found}
 
     def open_set(self, device: str, software: Mapping[str, str], tag: str = "") -> int:
@@ -99,7 +105,6 @@ class CostTable:
 
     def add(self, set_id: int, measurement: Measurement) -> None:
         """A newer row replaces an older one, unless it says less: a time beats an estimate."""
-        values = (*measurement.key, *(getattr(measurement, name) for name in _VALUES))
         updates = ", ".join(f"{name} = excluded.{name}" for name in (*_VALUES, "taken"))
         with self._transaction(write=True) as database:
             database.execute(
@@ -108,10 +113,10 @@ class CostTable:
                 ON CONFLICT (set_id, signature, direction, impl) DO UPDATE SET {updates}
                 WHERE excluded.status IN ('measured', 'failed') OR time_us IS NULL
                     OR (excluded.status = 'fitted' AND status = 'fitted')""",
-                (set_id, *values, _now()),
+                (set_id, *_stored(measurement), _now()),
             )
 
-    def _read(self, query: str, *values: object) -> list[tuple]:  # type: ignore[type-arg]
+    def _read(self, query: str, *values: object) -> list[tuple[Any, ...]]:
         if not os.path.lexists(self.path):
             return []
         with self._transaction(write=False) as database:
@@ -143,6 +148,19 @@ class CostTable:
 
     def _error(self, cause: str, remedy: str = "Name another table with --costs.") -> InputError:
         return InputError(f"{self.path}: not a usable cost table: {cause}.\n  {remedy}")
+
+
+def _stored(row: Measurement) -> list[Any]:
+    return [
+        *row.key,
+        *(json.dumps(row.shape) if n == "shape" else getattr(row, n) for n in _VALUES),
+    ]
+
+
+def _measurement(stored: tuple[Any, ...]) -> Measurement:
+    values = dict(zip(_VALUES, stored[3:], strict=True))
+    kind, name, sizes = json.loads(values.pop("shape"))
+    return Measurement(CostKey(*stored[:3]), shape=Shape(kind, name, tuple(sizes)), **values)
 
 
 def _is_empty(database: sqlite3.Connection) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 import harness_kernels
 from harness.measure.record import CostKey, Measurement, Status
+from harness.measure.shapes import shape_of
 from harness.measure.timers import Trial
 from harness.ops.call import TensorType, leaves, short_dtype
 from harness.ops.instance import Instance
@@ -45,9 +46,9 @@ class Job:
             next((t for t in tensors if t.dtype.is_floating_point), tensors[0]).dtype
         )
 
-    def record(self, status: Status, **fields: Any) -> Measurement:
+    def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
         call = self.instance.call
-        about = call.op.name, str(call), call.op.category, self.dtype
+        about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)
         return Measurement(self.key, *about, *self.work, status, **fields)
 
     def trial(self, device: str) -> Trial:

@@ -15,7 +15,7 @@ from harness.measure.record import Machine
 def this_machine() -> Machine:
     software = {"torch": str(torch.__version__)}
     if not torch.cuda.is_available():
-        name = f"{_cpu_name()}, {torch.get_num_threads()} threads"
+        name, software["threads"] = _cpu_name(), str(torch.get_num_threads())
         # Virtual machines give one name to processors whose kernels differ tenfold.
         software["isa"] = torch.backends.cpu.get_cpu_capability()
         return Machine(

@@ -15,24 +15,62 @@ class CostKey(NamedTuple):
     impl: str
 
 
+class Shape(NamedTuple):
+    """An op as the cost model sees it, whether it was timed here or imported.
+
+    | kind       | name                           | sizes                                         |
+    |------------|--------------------------------|-----------------------------------------------|
+    | gemm       | "matmul" or "conv"             | batch, m, n, k of the forward product         |
+    | attention  | the back end                   | batch, heads, kv_heads, seq, head_dim, causal |
+    | pointwise  | the function, such as rms_norm | rows, cols                                    |
+    | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
+    | sustained  | "matmul"                       | none; `scale` is its time over its burst time |
+    """
+
+    kind: str
+    name: str
+    sizes: tuple[int, ...]
+
+
 @dataclass(frozen=True)
 class Measurement:
+    """Without a time, it is also how the cost model is asked for one."""
+
     key: CostKey
     op: str
     call: str  # the signature, for people
     category: str
     dtype: str
-    flops: float
-    bytes: float
-    status: Status
+    shape: Shape
+    flops: float  # executed, in this direction
+    bytes: float  # the least that it moves
+    status: Status = "skipped"
     time_us: float | None = None  # the median on the device; None if skipped or failed
     spread: float | None = None  # the samples' robust standard deviation, over their median
     samples: int = 0
     launch_us: float | None = None  # the host's time to issue it, on a GPU
+    peak_bytes: int | None = None  # allocated during the call, beyond its inputs
+    clock_mhz: int | None = None
+    flags: str = ""  # "noisy" and "throttled", with a space between
     scale: float = 1.0  # how many times larger the op is than what was timed
     budget_s: float = 0.0  # of the run that took it; a larger one may do better
     note: str = ""
+    recipe: str = ""  # JSON that rebuilds an op which the registry does not hold
     samples_us: tuple[float, ...] = field(default=(), compare=False)  # not stored
+
+    @property
+    def error(self) -> float | None:
+        """Of its median, as a share of it. None if the samples are too few to say."""
+        return (
+            None
+            if self.spread is None or self.samples < 3
+            else median_error(self.spread, self.samples)
+        )
+
+
+def median_error(spread: float, samples: int) -> float:
+    """The standard error of a median is 1.2533 times that of a mean."""
+    return float(1.2533 * spread / samples**0.5)
 
 
 @dataclass(frozen=True)

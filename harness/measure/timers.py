@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from harness.measure.record import median_error
+
 Clock = Callable[[], float]
 MOST_SAMPLES = 1000
 
@@ -107,11 +109,6 @@ class Timing:
     @property
     def error(self) -> float:
         return median_error(self.spread, len(self.samples))
-
-
-def median_error(spread: float, samples: int) -> float:
-    """The standard error of a median is 1.2533 times that of a mean."""
-    return 1.2533 * spread / samples**0.5
 
 
 def repeat(timer: Timer, trial: Trial, first: Sample, patience_s: float, deadline: float) -> Timing:

@@ -115,6 +115,7 @@ class MeshSpec(Table):
     devices_per_node: Devices | None = None
     axes: dict[str, Devices] | None = None
     inter_node_gbps: Rate | None = None
+    fabric: Name | None = None
 
     @property
     def devices(self) -> int:

@@ -11,12 +11,21 @@ import pytest
 
 from harness import InputError
 from harness.costs.table import CostTable
-from harness.measure.record import CostKey, Measurement
+from harness.measure.record import CostKey, Measurement, Shape
 from support import LLAMA_7B, command
 
 ROW = Measurement(
     CostKey("'); DROP TABLE sets; --", "forward", "eager"),
-    *("F.relu", "F.relu(fp32[4])", "elementwise", "fp32", 0.0, 32.0, "measured"),
+    *(
+        "F.relu",
+        "F.relu(fp32[4])",
+        "elementwise",
+        "fp32",
+        Shape("pointwise", "relu", (1, 4)),
+        0.0,
+        32.0,
+        "measured",
+    ),
     *(5.0, 0.01, 10, 2.0),
 )
 

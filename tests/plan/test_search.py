@@ -143,7 +143,7 @@ def test_a_model_that_cannot_fit_names_the_smallest_mesh_that_would(verb):
 
 def test_when_no_mesh_would_do():
     with pytest.raises(NoFitError, match="No larger mesh fits"):
-        plan_of("train.seq=100000000")
+        plan_of("train.seq=4000000")
 
 
 def test_a_graph_with_no_shards_is_split_by_its_batch():

@@ -1,68 +1,32 @@
-"""The command line. Each command imports what it needs, so that `--help` does not load torch."""
+"""The commands that take a spec."""
 
 import json
-import logging
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 import harness
+from harness.cli.options import (
+    Budget,
+    Costs,
+    Device,
+    Json,
+    NoProfile,
+    NoReport,
+    Out,
+    Set,
+    SpecFile,
+    Top,
+    TrustCode,
+)
 from harness.errors import HarnessError
 
 if TYPE_CHECKING:
     from harness.report.result import Result
     from harness.spec.schema import Spec
 
-_STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **_STYLE)
-costs_app = typer.Typer(help="The cost table.", **_STYLE)
-app.add_typer(costs_app, name="costs")
-
-SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec.", show_default=False)]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Costs = Annotated[
-    Path | None,
-    typer.Option(
-        metavar="FILE", help="The cost table. Default: $HARNESS_COSTS, else your data folder."
-    ),
-]
-Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report.")]
-NoReport = Annotated[bool, typer.Option("--no-report", help="Write no report.")]
-Budget = Annotated[
-    float | None, typer.Option(metavar="SECONDS", help="Replaces calibrate.budget_s.")
-]
-Set = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, as in plan.tp=2."),
-]
-Device = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Plan for this device; 'local' is this machine's."),
-]
-Top = Annotated[int, typer.Option(min=1, metavar="N", help="How many layouts to list.")]
-NoProfile = Annotated[
-    bool, typer.Option("--no-profile", help="Take the datasheet's rates at face value.")
-]
-TrustCode = Annotated[
-    bool, typer.Option("--trust-code", help="Let the spec run the code it names.")
-]
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        print(f"harness {harness.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    _: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Print it.")
-    ] = False,
-) -> None:
-    """Benchmark a model's ops, and plan its parallel layout."""
+app = typer.Typer()
 
 
 @app.command()
@@ -158,16 +122,6 @@ def plan(
     _finish(result, as_json, None if no_report else out)
 
 
-@costs_app.command("list")
-def list_costs(as_json: Json = False, costs: Costs = None) -> None:
-    """List the measurements, set by set."""
-    from harness.costs.table import CostTable
-    from harness.report.costs_view import costs_data, costs_table
-
-    data = costs_data(table := CostTable(costs))
-    print(json.dumps(data, indent=2) if as_json else costs_table(table.path, data))
-
-
 def _load(
     file: Path, overrides: list[str] | None, trust_code: bool, budget_s: float | None = None
 ) -> "Spec":
@@ -183,17 +137,3 @@ def _finish(result: "Result", as_json: bool, out: Path | None) -> None:
     print(json.dumps(result_data(result, report), indent=2) if as_json else summary(result, report))
     if result.failed_checks:
         raise HarnessError("a kernel failed its check:\n  " + "\n  ".join(result.failed_checks))
-
-
-def main() -> None:
-    log = logging.getLogger("harness")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(logging.INFO)
-    for stream in (sys.stdout, sys.stderr):  # a terminal's encoding may lack × and µ
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
-    try:
-        app(prog_name="harness")
-    except HarnessError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(error.exit_status)

@@ -1,0 +1,37 @@
+"""The options that several commands share."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+
+SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec.", show_default=False)]
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Costs = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="The cost table. Default: $HARNESS_COSTS, else your data folder."
+    ),
+]
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report.")]
+NoReport = Annotated[bool, typer.Option("--no-report", help="Write no report.")]
+Budget = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Replaces calibrate.budget_s.")
+]
+Set = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, as in plan.tp=2."),
+]
+Device = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="Plan for this device; 'local' is this machine's."),
+]
+Top = Annotated[int, typer.Option(min=1, metavar="N", help="How many layouts to list.")]
+NoProfile = Annotated[
+    bool, typer.Option("--no-profile", help="Take the datasheet's rates at face value.")
+]
+TrustCode = Annotated[
+    bool, typer.Option("--trust-code", help="Let the spec run the code it names.")
+]
