@@ -136,7 +136,7 @@ def _spelling(config: _Config, architecture: Mapping[str, Any], key: str) -> str
 class _Kind(NamedTuple):
     holds: Callable[[Any], bool]
     wanted: str
-    remedy: str = "Correct it. JSON writes numbers, true and false with no quotes."
+    remedy: str = "Correct it, with no quotes, and with no decimal point in a whole number."
 
 
 def _within(low: float, high: float, *types: type) -> Callable[[Any], bool]:
