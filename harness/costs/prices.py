@@ -1,9 +1,9 @@
 """The price of any op or collective on one device, and where that price came from."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import hypot, log
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from harness.costs.roofline import (
     DATASHEET,
@@ -13,9 +13,10 @@ from harness.costs.roofline import (
     collective_time_us,
     op_time_us,
 )
-from harness.measure.job import Job
 from harness.measure.record import CostKey, Measurement
-from harness.ops.work import Work
+
+if TYPE_CHECKING:
+    from harness.measure.job import Job
 
 Provenance = Literal["measured", "fitted", "datasheet"]
 PROVENANCES: tuple[Provenance, ...] = ("measured", "fitted", "datasheet")
@@ -45,16 +46,17 @@ class Prices:
         """`rows` are measurements of the cluster's own device, and of no other."""
         self.cluster, self.rows = cluster, rows
         self.profile = TYPICAL_GPU if profile else DATASHEET
+        self.slowdown = 1.0
         self._known: dict[CostKey, Price] = {}
         self._alike: dict[tuple[str, ...], list[tuple[float, Measurement]]] = defaultdict(list)
         for row in rows.values():
             if row.time_us is not None:
-                roofline_us = self._roofline(row.category, row.dtype, Work(row.flops, row.bytes))
+                roofline_us = self._roofline(row)
                 self._alike[row.op, row.dtype, *row.key[1:]].append((roofline_us, row))
 
-    def op(self, job: Job) -> Price:
+    def op(self, job: "Job") -> Price:
         if job.key not in self._known:
-            self._known[job.key] = self._price(job)
+            self._known[job.key] = self.predict(job.record())
         return self._known[job.key]
 
     def collective(self, kind: str, group: Group, size: float) -> Price:
@@ -69,15 +71,22 @@ class Prices:
             return max(rates)
         return device.fp32_tflops if dtype == "fp32" else device.tflops
 
-    def _price(self, job: Job) -> Price:
-        row, op = self.rows.get(job.key), job.instance.call.op
+    def predict_all(self, queries: Sequence[Measurement]) -> list[Price]:
+        return [self.predict(query) for query in queries]
+
+    def predict(self, query: Measurement) -> Price:
+        row = self.rows.get(query.key)
         if row and row.status == "failed":
             raise CannotRun(f"{row.call}, {row.key.direction}: {row.note}")
         if row and row.time_us is not None:
             measured = row.status == "measured"
             return Price(row.time_us, "measured" if measured else "fitted", _uncertainty(row))
-        roofline_us = self._roofline(op.category, job.dtype, job.work)
-        if alike := self._alike.get((op.name, job.dtype, *job.key[1:])):
+        if query.shape.kind == "collective":
+            ranks, near, size = query.shape.sizes
+            group = Group(ranks, max(self.cluster.node_size // near, 1) if near < ranks else 1)
+            return self.collective(query.shape.name, group, size)
+        roofline_us = self._roofline(query)
+        if alike := self._alike.get((query.op, query.dtype, *query.key[1:])):
             # The same op at the nearest size: keep its distance from the roofline.
             near_us, row = min(alike, key=lambda each: abs(log(each[0] / roofline_us)))
             ratio = roofline_us / near_us
@@ -86,8 +95,8 @@ class Prices:
         nominal = self.cluster.device.nominal
         return Price(roofline_us, "datasheet", _NOMINAL if nominal else self.profile.uncertainty)
 
-    def _roofline(self, category: str, dtype: str, work: Work) -> float:
-        time_us = op_time_us(self.cluster.device, self.profile, category, dtype, work)
+    def _roofline(self, row: Measurement) -> float:
+        time_us = op_time_us(self.cluster.device, self.profile, row)
         return max(time_us, _SMALLEST_US)
 
 

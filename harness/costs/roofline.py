@@ -5,7 +5,7 @@ from math import ceil, log2
 from typing import NamedTuple
 
 from harness.costs.device import Device
-from harness.ops.work import Work
+from harness.measure.record import Measurement
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,8 @@ TYPICAL_GPU = Profile(0.73, 0.53, 0.78, 0.65, 0.85, 3.0, 5.0, uncertainty=0.2)
 _NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
 
 
-def op_time_us(device: Device, profile: Profile, category: str, dtype: str, work: Work) -> float:
+def op_time_us(device: Device, profile: Profile, work: Measurement) -> float:
+    category, dtype = work.category, work.dtype
     peak = device.tflops if dtype in ("bf16", "fp16") else device.fp32_tflops
     share = profile.attention if category == "attention" else profile.matmul
     rate = device.memory_gb_per_s * profile.memory
