@@ -2,62 +2,45 @@
 
 import json
 import os
-import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, fields
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from sqlite3 import Connection
+from typing import NamedTuple
 
 import platformdirs
 
-from harness.errors import InputError
-from harness.measure.record import CostKey, Measurement, Shape
-
-FORMAT = 1
-_APPLICATION_ID = int.from_bytes(b"hrns")
-_SCHEMA = (
-    """CREATE TABLE sets (
-        id INTEGER PRIMARY KEY,
-        device TEXT NOT NULL,
-        software TEXT NOT NULL,  -- JSON: the versions and settings that change a time
-        tag TEXT NOT NULL DEFAULT '',
-        updated TEXT NOT NULL,
-        UNIQUE (device, software, tag)
-    )""",
-    """CREATE TABLE measurements (
-        set_id INTEGER NOT NULL REFERENCES sets (id),
-        signature TEXT NOT NULL,
-        direction TEXT NOT NULL CHECK (direction IN ('forward', 'backward')),
-        impl TEXT NOT NULL,
-        op TEXT NOT NULL,
-        call TEXT NOT NULL,
-        category TEXT NOT NULL,
-        dtype TEXT NOT NULL,
-        shape TEXT NOT NULL,  -- JSON: kind, name and sizes
-        flops REAL NOT NULL,
-        bytes REAL NOT NULL,
-        status TEXT NOT NULL CHECK (status IN ('measured', 'fitted', 'skipped', 'failed')),
-        time_us REAL CHECK (time_us IS NULL OR (typeof(time_us) = 'real' AND time_us >= 0)),
-        spread REAL,
-        samples INTEGER NOT NULL,
-        launch_us REAL,
-        peak_bytes INTEGER,
-        clock_mhz INTEGER,
-        flags TEXT NOT NULL,
-        scale REAL NOT NULL,
-        budget_s REAL NOT NULL,
-        note TEXT NOT NULL,
-        recipe TEXT NOT NULL,
-        taken TEXT NOT NULL,
-        PRIMARY KEY (set_id, signature, direction, impl)
-    )""",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {FORMAT}",
+from harness.costs.database import (
+    COLUMNS,
+    check_sound,
+    damaged,
+    restored,
+    software_of,
+    stored,
+    transaction,
 )
-_VALUES = [each.name for each in fields(Measurement) if each.name not in ("key", "samples_us")]
-_COLUMNS = [*CostKey._fields, *_VALUES]
+from harness.costs.names import device_name
+from harness.costs.rows import CASE, split_passes
+from harness.errors import InputError
+from harness.measure.record import CostKey, Measurement
+
+Rows = dict[CostKey, Measurement]
+_Kind = tuple[str, bool]  # a shape's kind, and whether it spans nodes
+
+_NAMES = ", ".join(COLUMNS)
+_NEW_VALUES = ", ".join(f"excluded.{name}" for name in COLUMNS)
+# A newer row replaces an older one, unless it says less: a time beats an estimate.
+_ADD = f"""INSERT INTO measurements (set_id, {_NAMES}, taken) VALUES (?, {"?, " * len(COLUMNS)}?)
+    ON CONFLICT (set_id, signature, direction, impl) DO UPDATE
+    SET {", ".join(f"{name} = excluded.{name}" for name in (*COLUMNS[3:], "taken"))}
+    WHERE (excluded.status IN ('measured', 'failed') OR time_us IS NULL
+        OR (excluded.status = 'fitted' AND status = 'fitted'))"""
+_MERGE = f"""{_ADD} AND ({_NAMES}) IS NOT ({_NEW_VALUES})
+    AND (excluded.taken >= taken OR (excluded.status = 'measured' AND status != 'failed'
+        AND status != 'measured'))"""
 
 
 @dataclass(frozen=True)
@@ -71,100 +54,181 @@ class MeasurementSet:
     updated: str
 
 
-class CostTable:
-    """No connection is held open, and the journal is SQLite's default: WAL corrupts on NFS."""
+class Entry(NamedTuple):
+    """A row on its way between tables and files. An empty time means the time of its import."""
 
+    device: str
+    software: Mapping[str, str]
+    row: Measurement
+    tag: str = ""
+    taken: str = ""
+    updated: str = ""  # of its set
+
+
+class Merged(NamedTuple):
+    """What an import did to one set."""
+
+    device: str
+    software: Mapping[str, str]
+    tag: str
+    new: int
+    replaced: int
+    unchanged: int
+
+
+class CostTable:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         default = platformdirs.user_data_path("harness", appauthor=False) / "costs.sqlite"
         self.path = Path(path or os.environ.get("HARNESS_COSTS") or default).expanduser()
+        self._read: dict[tuple[int, _Kind | None], tuple[int, Rows]] = {}
 
     def sets(self, device: str | None = None) -> list[MeasurementSet]:
         """Those that hold anything, newest first."""
-        query = """SELECT id, device, software, tag, updated FROM sets
-            WHERE device = coalesce(?, device) AND id IN (SELECT set_id FROM measurements)
-            ORDER BY updated DESC"""
-        rows = self._read(query, device)
-        return [MeasurementSet(i, name, json.loads(soft), *rest) for i, name, soft, *rest in rows]
+        with self._reading() as database:
+            return _sets(database, device)
 
-    def measurements(self, set_id: int) -> dict[CostKey, Measurement]:
-        query = f"SELECT {', '.join(_COLUMNS)} FROM measurements WHERE set_id = ? ORDER BY rowid"
-        found = map(_measurement, self._read(query, set_id))
-        return {each.key: each for each in found}
+    def measurements(self, set_id: int) -> Rows:
+        with self._reading() as database:
+            return dict(self._rows(database, set_id))
+
+    def counts(self) -> dict[int, dict[tuple[str, str], int]]:
+        """For each set, how many rows it has of each kind and status."""
+        query = """SELECT set_id, kind, status, count(*) FROM measurements
+            GROUP BY set_id, kind, status"""
+        counts: dict[int, dict[tuple[str, str], int]] = defaultdict(dict)
+        with self._reading() as database:
+            for set_id, kind, status, count in database.execute(query):
+                counts[set_id][kind, status] = count
+        return counts
+
+    def known(
+        self, device: str, tag: str | None = None, fabric: str | None = None
+    ) -> tuple[list[MeasurementSet], Rows]:
+        """What a plan uses, and the sets that it came from, newest first.
+
+        Each kind of op comes from the newest set that has any; of sets imported together, from
+        the one with most. Collectives across nodes are a kind of their own, and need the fabric.
+        """
+        query = """SELECT kind, spans_nodes, sum(status != 'skipped') FROM measurements
+            WHERE set_id = ? AND kind != ? GROUP BY kind, spans_nodes"""
+        offers = defaultdict(list)
+        with self._reading() as database:
+            sets = tagged(_sets(database, device), tag, f"{self.path} has no set of {device}")
+            for each in sets:
+                for kind, spans, count in database.execute(query, (each.id, CASE)):
+                    if not spans or each.software.get("fabric") == fabric:
+                        offers[kind, spans].append(((count > 0, each.updated, count), each.id))
+            rows, used = {}, set()
+            for kind, offered in sorted(offers.items()):
+                _, set_id = max(offered, key=lambda offer: offer[0])
+                rows.update(self._rows(database, set_id, kind))
+                used.add(set_id)
+        return [each for each in sets if each.id in used], rows
+
+    def entries(self, device: str | None = None, tag: str | None = None) -> list[Entry]:
+        """The rows as they stood at one moment, oldest set first."""
+        query = f"SELECT taken, {_NAMES} FROM measurements WHERE set_id = ? ORDER BY rowid"
+        with self._reading() as database:
+            sets = tagged(_sets(database, device), tag, f"{self.path} has no set")
+            fetched = [(each, database.execute(query, (each.id,)).fetchall()) for each in sets]
+        with self._decoding():  # after the lock is gone, since writers wait for it
+            return [
+                Entry(each.device, each.software, restored(values), each.tag, taken, each.updated)
+                for each, rows in reversed(fetched)
+                for taken, *values in rows
+            ]
 
     def open_set(self, device: str, software: Mapping[str, str], tag: str = "") -> int:
         """Find or make the set, and mark it as the device's newest."""
-        identity = device, json.dumps(dict(software), sort_keys=True), tag
-        with self._transaction(write=True) as database:
-            database.execute(
-                """INSERT INTO sets (device, software, tag, updated) VALUES (?, ?, ?, ?)
-                ON CONFLICT (device, software, tag) DO UPDATE SET updated = excluded.updated""",
-                (*identity, _now()),
-            )
-            query = "SELECT id FROM sets WHERE device = ? AND software = ? AND tag = ?"
-            return int(database.execute(query, identity).fetchone()[0])
+        with transaction(self.path, write=True) as database:
+            check_sound(self.path, database)
+            set_id = _set_id(database, device, software, tag)
+            database.execute("UPDATE sets SET updated = ? WHERE id = ?", (_now(), set_id))
+            return set_id
 
     def add(self, set_id: int, measurement: Measurement) -> None:
-        """A newer row replaces an older one, unless it says less: a time beats an estimate."""
-        updates = ", ".join(f"{name} = excluded.{name}" for name in (*_VALUES, "taken"))
-        with self._transaction(write=True) as database:
-            database.execute(
-                f"""INSERT INTO measurements (set_id, {", ".join(_COLUMNS)}, taken)
-                VALUES (?, {"?, " * len(_COLUMNS)}?)
-                ON CONFLICT (set_id, signature, direction, impl) DO UPDATE SET {updates}
-                WHERE excluded.status IN ('measured', 'failed') OR time_us IS NULL
-                    OR (excluded.status = 'fitted' AND status = 'fitted')""",
-                (set_id, *_stored(measurement), _now()),
-            )
+        with transaction(self.path, write=True) as database:
+            database.execute(_ADD, (set_id, *stored(measurement), _now()))
+            database.execute("UPDATE sets SET revision = random() WHERE id = ?", (set_id,))
 
-    def _read(self, query: str, *values: object) -> list[tuple[Any, ...]]:
-        if not os.path.lexists(self.path):
-            return []
-        with self._transaction(write=False) as database:
-            return [] if _is_empty(database) else database.execute(query, values).fetchall()
+    def merge(self, entries: Iterable[Entry]) -> list[Merged]:
+        """Add all of them or none. A set that gains nothing is left as it was."""
+        groups = defaultdict(list)
+        for entry in entries:
+            groups[set_key(entry)].append(entry)
+        with transaction(self.path, write=True) as database:
+            check_sound(self.path, database)
+            now = _now()
+            return [_merge(database, groups[key], now) for key in sorted(groups)]
+
+    def _rows(self, database: Connection, set_id: int, kind: _Kind | None = None) -> Rows:
+        """A set is decoded again only when it has changed."""
+        found = database.execute("SELECT revision FROM sets WHERE id = ?", (set_id,)).fetchone()
+        if not found:
+            return {}
+        if self._read.get((set_id, kind), [None])[0] != found[0]:
+            only = "AND kind = ? AND spans_nodes = ?" if kind else ""
+            query = f"SELECT {_NAMES} FROM measurements WHERE set_id = ? {only} ORDER BY rowid"
+            fetched = map(restored, database.execute(query, (set_id, *(kind or ()))))
+            rows = {row.key: row for row in fetched}
+            self._read[set_id, kind] = found[0], split_passes(rows) if kind else rows
+        return self._read[set_id, kind][1]
 
     @contextmanager
-    def _transaction(self, write: bool) -> Iterator[sqlite3.Connection]:
+    def _reading(self) -> Iterator[Connection]:
+        with transaction(self.path) as database, self._decoding():
+            yield database
+
+    @contextmanager
+    def _decoding(self) -> Iterator[None]:
         try:
-            if write:
-                self.path.parent.mkdir(parents=True, exist_ok=True)
-            with closing(sqlite3.connect(self.path, timeout=60, isolation_level=None)) as database:
-                database.execute("BEGIN IMMEDIATE" if write else "BEGIN")
-                if not _is_empty(database):
-                    self._check_format(database)
-                elif write:
-                    for statement in _SCHEMA:
-                        database.execute(statement)
-                yield database
-                database.execute("COMMIT")
-        except (sqlite3.Error, OSError) as error:
-            raise self._error(f"cannot {'write' if write else 'read'} it: {error}") from None
-
-    def _check_format(self, database: sqlite3.Connection) -> None:
-        if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise self._error("it is another program's database")
-        if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-            cause = f"it has format {found}, and this harness reads up to {FORMAT}"
-            raise self._error(cause, "Upgrade harness, or name another table with --costs.")
-
-    def _error(self, cause: str, remedy: str = "Name another table with --costs.") -> InputError:
-        return InputError(f"{self.path}: not a usable cost table: {cause}.\n  {remedy}")
+            yield
+        except (ValueError, TypeError, AttributeError):
+            raise damaged(self.path) from None
 
 
-def _stored(row: Measurement) -> list[Any]:
-    return [
-        *row.key,
-        *(json.dumps(row.shape) if n == "shape" else getattr(row, n) for n in _VALUES),
-    ]
+def set_key(entry: Entry) -> tuple[str, tuple[tuple[str, str], ...], str]:
+    return entry.device, tuple(sorted(entry.software.items())), entry.tag
 
 
-def _measurement(stored: tuple[Any, ...]) -> Measurement:
-    values = dict(zip(_VALUES, stored[3:], strict=True))
-    kind, name, sizes = json.loads(values.pop("shape"))
-    return Measurement(CostKey(*stored[:3]), shape=Shape(kind, name, tuple(sizes)), **values)
+def tagged(sets: list[MeasurementSet], tag: str | None, lack: str) -> list[MeasurementSet]:
+    if tag is None:
+        return sets
+    if found := [each for each in sets if each.tag == tag]:
+        return found
+    tags = ", ".join(map(repr, sorted({each.tag for each in sets} - {""})))
+    remedy = f"The known tags are {tags}." if tags else "None has a tag: give one with --tag."
+    raise InputError(f"{lack} with the tag {tag!r}.\n  {remedy}")
 
 
-def _is_empty(database: sqlite3.Connection) -> bool:
-    return not database.execute("SELECT count(*) FROM sqlite_master").fetchone()[0]
+def _sets(database: Connection, device: str | None) -> list[MeasurementSet]:
+    query = """SELECT id, device, software, tag, updated FROM sets
+        WHERE (?1 IS NULL OR device IN (?1, ?2))
+            AND EXISTS (SELECT 1 FROM measurements WHERE set_id = sets.id)
+        ORDER BY updated DESC, device, software, tag"""
+    found = database.execute(query, (device, device and device_name(device)))
+    return [MeasurementSet(i, name, software_of(soft), *rest) for i, name, soft, *rest in found]
+
+
+def _set_id(database: Connection, device: str, software: Mapping[str, str], tag: str) -> int:
+    identity = device, json.dumps(dict(software), sort_keys=True), tag
+    insert = "INSERT OR IGNORE INTO sets (device, software, tag, updated) VALUES (?, ?, ?, '')"
+    database.execute(insert, identity)
+    query = "SELECT id FROM sets WHERE device = ? AND software = ? AND tag = ?"
+    return int(database.execute(query, identity).fetchone()[0])
+
+
+def _merge(database: Connection, entries: Sequence[Entry], now: str) -> Merged:
+    identity = entries[0].device, entries[0].software, entries[0].tag
+    set_id = _set_id(database, *identity)
+    count = "SELECT count(*) FROM measurements WHERE set_id = ?"
+    [before] = database.execute(count, (set_id,)).fetchone()
+    values = ((set_id, *stored(each.row), each.taken or now) for each in entries)
+    if changed := database.executemany(_MERGE, values).rowcount:
+        update = "UPDATE sets SET updated = max(updated, ?), revision = random() WHERE id = ?"
+        database.execute(update, (max(each.updated or now for each in entries), set_id))
+    new = database.execute(count, (set_id,)).fetchone()[0] - before
+    return Merged(*identity, new, changed - new, len(entries) - changed)
 
 
 def _now() -> str:

@@ -124,6 +124,8 @@ def test_format_1_opens_whole():
     with closing(sqlite3.connect("old.sqlite")) as database:
         database.executescript(Path(__file__).with_name("format_1.sql").read_text())
         stored = database.execute("SELECT call, direction, time_us FROM measurements").fetchall()
-    [found] = command("costs", "list", "--json", "--costs", "old.sqlite").json["sets"]
+    sets = command("costs", "list", "--json", "--costs", "old.sqlite").json["sets"]
     assert stored
-    assert [(row["call"], row["pass"], row["time_us"]) for row in found["rows"]] == stored
+    assert [
+        (row["call"], row["pass"], row["time_us"]) for each in sets[::-1] for row in each["rows"]
+    ] == stored

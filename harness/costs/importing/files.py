@@ -1,0 +1,69 @@
+"""Read a file of measurements however it was saved, and say where it is wrong."""
+
+import codecs
+from pathlib import Path
+from typing import NamedTuple
+
+from harness.errors import InputError
+
+MAX_ROWS = 1_000_000
+MAX_BYTES = 2**30  # room for that many exported rows
+
+
+class Given(NamedTuple):
+    """What the command line says of the files."""
+
+    device: str | None = None
+    tag: str | None = None
+    fabric: str | None = None
+    collective: str | None = None
+
+
+class Refusal(Exception):
+    """A value is wrong. Whoever knows where it was written adds the place."""
+
+    def __init__(self, cause: str, remedy: str = "Correct it, or remove the row.") -> None:
+        super().__init__(cause)
+        self.cause, self.remedy = cause, remedy
+
+    def at(self, path: Path, line: int | None = None) -> InputError:
+        return InputError(f"{path}{f':{line}' if line else ''}: {self.cause}.\n  {self.remedy}")
+
+
+def too_many_rows() -> Refusal:
+    return Refusal(f"it is over the limit of {MAX_ROWS:,} rows", "Split it into several files.")
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if path.stat().st_size <= MAX_BYTES:
+            with path.open("rb") as file:
+                data = bytearray()
+                while len(data) <= MAX_BYTES and (chunk := file.read(2**24)):  # it may be a pipe
+                    data += chunk
+            if len(data) <= MAX_BYTES:
+                return bytes(data)
+    except OSError as error:
+        raise Refusal(f"cannot read it: {error.strerror}", "Check the path.") from None
+    raise Refusal(f"it is over the limit of {MAX_BYTES >> 30} GiB", "Split it into several files.")
+
+
+def decoded(data: bytes) -> str:
+    if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
+        raise Refusal("it is a workbook or an archive", "Unpack it, or save the sheet as CSV.")
+    for encoding in _encodings(data[:4]):
+        try:
+            return data.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+    raise Refusal("it is not text in a known encoding", "Save it as UTF-8.")
+
+
+def _encodings(start: bytes) -> tuple[str, ...]:
+    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
+        return ("utf-32",)
+    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+        return ("utf-16",)
+    if 0 in start[:2]:  # an ASCII character in UTF-16
+        return ("utf-16-le" if start[0] else "utf-16-be",)
+    return "utf-8-sig", "cp1252"  # the second is Excel's plain "CSV"

@@ -1,0 +1,101 @@
+"""Rows for ops that are known only by their sizes. The work is counted as `ops.work` counts it."""
+
+from typing import Any
+
+from harness.measure.record import CostKey, Measurement, Shape
+
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "fp8": 1, "int8": 1}
+_STAT_BYTES = 4  # attention and the norms keep fp32 statistics for each row
+
+# The category, then how many [rows, cols] tensors forward and backward read or write.
+_POINTWISE = {
+    "add": ("broadcast", 3, 0),
+    "mul": ("broadcast", 3, 5),
+    "swiglu": ("elementwise", 3, 5),
+    "geglu": ("elementwise", 3, 5),
+    "rope": ("elementwise", 2, 2),
+    "softmax": ("softmax", 2, 3),
+    "log_softmax": ("softmax", 2, 3),
+    "layer_norm": ("layernorm", 2, 3),
+    "rms_norm": ("layernorm", 2, 3),
+    "add_rms_norm": ("layernorm", 4, 5),
+    "cross_entropy": ("loss", 2, 4),
+}
+_ACTIVATION = "elementwise", 2, 3
+
+Passes = tuple[float, float]  # forward, backward
+
+
+def gemm_row(
+    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
+) -> Measurement:
+    batch, m, n, k = sizes
+    call = f"matmul({dtype}, batch={batch}, m={m}, n={n}, k={k})"
+    flops, item = 2.0 * batch * m * n * k, ITEM_BYTES[dtype]
+    operands, out = batch * (m * k + k * n) * item, batch * m * n * item
+    return _row(
+        CostKey(call, direction, impl),
+        ("matmul", "linear", dtype, Shape("gemm", "matmul", sizes)),
+        (flops, 2 * flops),
+        (operands + out, 2 * operands + out),
+        fields,
+    )
+
+
+def attention_row(
+    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
+) -> Measurement:
+    """The back end is the key's `impl`, so that one op has one signature under any of them."""
+    batch, heads, kv_heads, seq, head_dim, causal = sizes
+    call = (
+        f"attention({dtype}, batch={batch}, heads={heads}, kv_heads={kv_heads}, seq={seq}, "
+        f"head_dim={head_dim}, causal={causal})"
+    )
+    flops = 4.0 * batch * heads * seq * seq * head_dim * (0.5 if causal else 1)
+    tensors = 2 * batch * (heads + kv_heads) * seq * head_dim * ITEM_BYTES[dtype]
+    stats = batch * heads * seq * _STAT_BYTES
+    return _row(
+        CostKey(call, direction, impl),
+        ("attention", "attention", dtype, Shape("attention", impl, sizes)),
+        (flops, 2.5 * flops),
+        (tensors + stats, 2 * tensors + stats),
+        fields,
+    )
+
+
+def pointwise_row(
+    op: str, sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
+) -> Measurement:
+    rows, cols = sizes
+    category, forward, backward = _POINTWISE.get(op, _ACTIVATION)
+    tensor = rows * cols * ITEM_BYTES[dtype]
+    weights = stats = 0
+    if category == "layernorm":
+        count = 2 if op == "layer_norm" else 1  # it has a bias and a mean too
+        weights, stats = count * cols * ITEM_BYTES[dtype], count * rows * _STAT_BYTES
+    return _row(
+        CostKey(f"{op}({dtype}, rows={rows}, cols={cols})", direction, impl),
+        (op, category, dtype, Shape("pointwise", op, sizes)),
+        (0.0, 0.0),
+        (forward * tensor + weights + stats, backward * tensor + 2 * weights + stats),
+        fields,
+    )
+
+
+def _row(
+    key: CostKey,
+    about: tuple[str, str, str, Shape],
+    flops: Passes,
+    moved: Passes,
+    fields: dict[str, Any],
+) -> Measurement:
+    forward, backward = key.direction != "backward", key.direction != "forward"
+    return Measurement(
+        key,
+        about[0],
+        key.signature,
+        *about[1:],
+        float(forward * flops[0] + backward * flops[1]),
+        float(forward * moved[0] + backward * moved[1]),
+        **fields,
+    )

@@ -1,0 +1,127 @@
+"""The four CSV forms: matrix products, attention, pointwise ops and collectives."""
+
+from functools import lru_cache
+from typing import Any
+
+from harness.costs.importing.files import Given, Refusal
+from harness.costs.importing.op_rows import ITEM_BYTES, attention_row, gemm_row, pointwise_row
+from harness.costs.importing.sheet import Cells, Sheet
+from harness.costs.names import COLLECTIVES, collective_name, device_name, squeezed
+from harness.costs.rows import BOTH, collective_row
+from harness.costs.table import Entry
+from harness.errors import suggest
+from harness.measure.record import Measurement
+from harness.spec.fields import MAX_DEVICES, dtype_name
+
+# The columns that each form needs, beside a device and a time.
+_FORMS = {
+    "gemm": ("dtype", "m", "n", "k"),
+    "attention": ("dtype", "batch", "heads", "seq", "head_dim", "causal"),
+    "pointwise": ("dtype", "op", "rows", "cols"),
+    "collective": ("collective", "ranks", "ranks_per_node", "bytes"),
+}
+_TIMES = {"time_us": 1.0, "time_ms": 1e3, "time_s": 1e6}
+_OPTIONAL = ("source", "device", "fabric", "impl", "pass", "kv_heads")
+COLUMNS = {*_TIMES, *_OPTIONAL, *(name for needed in _FORMS.values() for name in needed)}
+_WORDS = {"source", "device", "fabric", "impl", "pass", "dtype", "op", "collective", "causal"}
+_SIZES = sorted(COLUMNS - _WORDS - set(_TIMES))
+
+_PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": BOTH}
+_PASSES |= {"forward": "forward", "backward": "backward", "forward+backward": BOTH, BOTH: BOTH}
+_TRUTHS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y"), 1)
+_TRUTHS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0)
+
+
+class OpTable:
+    """With `timed` false, its rows are questions, and may lack a time."""
+
+    def __init__(self, sheet: Sheet, given: Given, timed: bool = True) -> None:
+        self.sheet, self.given, self.timed = sheet, given, timed
+        self.time = next((name for name in _TIMES if name in sheet.columns), None)
+        try:
+            self.form = self._form()
+        except Refusal as refusal:
+            raise refusal.at(sheet.path, sheet.line) from None
+        self.figures = sheet.figures(_SIZES, _TIMES)
+        self._software: dict[tuple[str, str], dict[str, str]] = {}
+
+    def entries(self) -> list[Entry]:
+        return self.sheet.read(self._entry)
+
+    def _form(self) -> str:
+        columns = self.sheet.columns
+        lacking = {form: [n for n in need if n not in columns] for form, need in _FORMS.items()}
+        form = min(lacking, key=lambda each: len(lacking[each]) / len(_FORMS[each]))
+        if len(whole := [each for each in lacking if not lacking[each]]) > 1:
+            cause = f"it has the columns of both {' and '.join(whole)} rows"
+            raise Refusal(cause, "Keep each form in a file of its own.")
+        if len(lacking[form]) >= len(_FORMS[form]) - 1:
+            forms = "; ".join(f"{', '.join(need)} ({name})" for name, need in _FORMS.items())
+            remedy = f"A CSV needs a header with device, time_us and one of: {forms}."
+            raise Refusal("no measurements of a known form were found", remedy)
+        if missing := lacking[form] + ["time_us"] * (self.timed and not self.time):
+            cause = f"the header lacks {', '.join(missing)}, which {form} rows need"
+            raise Refusal(cause, "Add the column, or correct its name.")
+        if "device" not in columns and not self.given.device:
+            raise Refusal("the header lacks device", "Add the column, or give --device.")
+        return form
+
+    def _entry(self, cells: Cells) -> Entry:
+        fields: dict[str, Any] = {}
+        if self.time and (self.timed or cells[self.time].strip()):
+            time_us = self.figures.time(self.time, cells[self.time]) * _TIMES[self.time]
+            fields = {"status": "measured", "time_us": time_us, "samples": 1}
+        row = self._row(cells, fields)
+        if not (device := device_name(cells.get("device", "").strip() or self.given.device or "")):
+            raise Refusal("device is empty", "Fill it in, or give --device.")
+        origin = cells.get("source", "").strip(), cells.get("fabric", "").strip()
+        if origin not in self._software:
+            software = {"source": origin[0] or "csv", "fabric": origin[1]}
+            self._software[origin] = {name: text for name, text in software.items() if text}
+        return Entry(device, self._software[origin], row)
+
+    def _row(self, cells: Cells, fields: dict[str, Any]) -> Measurement:
+        def sizes(*names: str) -> tuple[int, ...]:
+            return tuple(self.figures.size(name, cells[name]) for name in names)
+
+        if self.form == "collective":
+            ranks, per_node, size = sizes("ranks", "ranks_per_node", "bytes")
+            if ranks > MAX_DEVICES:
+                raise Refusal(f"ranks is {ranks:,}, over the limit of {MAX_DEVICES:,}")
+            return collective_row(collective(cells["collective"]), ranks, per_node, size, **fields)
+        how = _dtype(cells["dtype"]), _direction(cells.get("pass", "fwd"))
+        impl = cells.get("impl", "").strip().lower()
+        if self.form == "gemm":
+            cells.setdefault("batch", "1")
+            return gemm_row(sizes("batch", "m", "n", "k"), *how, impl or "eager", **fields)
+        if self.form == "pointwise":
+            if not (op := cells["op"].strip().lower()):
+                raise Refusal("op is empty")
+            return pointwise_row(op, sizes("rows", "cols"), *how, impl or "eager", **fields)
+        cells.setdefault("kv_heads", cells["heads"])
+        if (causal := _TRUTHS.get(cells["causal"].strip().lower())) is None:
+            raise Refusal(f"causal is {cells['causal'][:40]!r}", "Write 1 or 0.")
+        shape = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
+        return attention_row((*shape, causal), *how, impl or "sdpa", **fields)
+
+
+def collective(text: str) -> str:
+    if name := collective_name(text):
+        return name
+    raise Refusal(f"no collective {text[:40]!r}", suggest(text, COLLECTIVES))
+
+
+@lru_cache(maxsize=64)
+def _dtype(cell: str) -> str:
+    name = dtype_name(cell.strip()).lower()
+    if squeezed(name).removeprefix("torch").startswith(("fp8", "float8")):
+        return "fp8"
+    if name not in ITEM_BYTES:
+        raise Refusal(f"no dtype {cell[:40]!r}", suggest(name, ITEM_BYTES))
+    return name
+
+
+def _direction(cell: str) -> str:
+    if direction := _PASSES.get(cell.lower().replace(" ", "").strip()):
+        return direction
+    raise Refusal(f"pass is {cell[:40]!r}", "Write fwd, bwd or fwd+bwd.")

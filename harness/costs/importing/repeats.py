@@ -1,0 +1,36 @@
+"""Several times for one key become one row."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import replace
+from statistics import median
+
+from harness.costs.table import Entry, set_key
+
+_MAD_TO_DEVIATION = 1.4826  # for a normal distribution
+
+
+def merge_repeats(entries: Iterable[Entry]) -> list[Entry]:
+    """In the order of each key's first row."""
+    groups = defaultdict(list)
+    for entry in entries:
+        groups[set_key(entry), entry.row.key].append(entry)
+    return [group[0] if len(group) == 1 else merged(group) for group in groups.values()]
+
+
+def merged(group: list[Entry]) -> Entry:
+    """The median of those that were measured. With none of them, the newest row stands."""
+    timed = [each for each in group if each.row.status == "measured"]
+    newest = max(timed or group, key=lambda each: each.taken)
+    if len({each.row for each in timed}) < 2:
+        return newest
+    times = [each.row.time_us or 0.0 for each in timed]
+    middle = median(times)
+    between = _MAD_TO_DEVIATION * median(abs(each - middle) for each in times) / (middle or 1)
+    row = replace(
+        newest.row,
+        time_us=middle,
+        spread=max(between, median(each.row.spread or 0.0 for each in timed)),
+        samples=min(sum(each.row.samples for each in timed), 2**31),
+    )
+    return newest._replace(row=row)

@@ -1,0 +1,100 @@
+"""A CSV as people save it: any delimiter, a title above the header, blank rows, extra columns."""
+
+import csv
+import re
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from harness.costs.importing import files
+from harness.costs.importing.figures import Figures, decimal_mark
+from harness.costs.importing.files import Refusal
+from harness.costs.names import squeezed
+
+Cells = dict[str, str]
+T = TypeVar("T")
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
+_HEADER_WITHIN = 100  # lines
+
+
+class Sheet:
+    """Its header is the early line that names most of the `known` columns."""
+
+    def __init__(self, path: Path, text: str, known: Collection[str]) -> None:
+        self.path, self._text = path, text
+        self._known = {squeezed(name): name for name in known}
+        csv.field_size_limit(max(csv.field_size_limit(), 2**24))  # a signature can be long
+        self.line, self._delimiter, self._header = 0, ",", list[str]()
+        self.columns: dict[str, int] = {}
+        for number, line in enumerate(islice(self._lines(), _HEADER_WITHIN), 1):
+            for delimiter in ",;\t|":
+                cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
+                found = {name: at for at, name in enumerate(map(self._column, cells)) if name}
+                if len(found) > max(len(self.columns), 1):
+                    self.line, self._delimiter, self._header = number, delimiter, cells
+                    self.columns = found
+
+    def read(self, convert: Callable[[Cells], T]) -> list[T]:
+        """Convert each row, and give any refusal its line."""
+        self._check()
+        converted = []
+        for line, cells in self._rows():
+            try:
+                self._check_width(cells)
+                converted.append(convert({name: cells[at] for name, at in self.columns.items()}))
+            except Refusal as refusal:
+                raise refusal.at(self.path, line) from None
+        return converted
+
+    def figures(self, sizes: Collection[str], times: Collection[str]) -> Figures:
+        """How these columns write their numbers."""
+        self._check()
+        places = [(self.columns[n], n in sizes) for n in (*times, *sizes) if n in self.columns]
+        shown = decimal_mark(
+            (cells[at], whole)
+            for _, cells in self._rows()
+            for at, whole in places
+            if at < len(cells)
+        )
+        return Figures(shown or ("," if self._delimiter == ";" else "."), bool(shown))
+
+    def _column(self, cell: str) -> str | None:
+        return self._known.get(squeezed(re.sub("[µμ]", "u", cell)))
+
+    def _check(self) -> None:
+        names = [name for name in map(self._column, self._header) if name]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            refusal = Refusal(f"two columns are named {twice}", "Rename or remove one.")
+            raise refusal.at(self.path, self.line)
+        may_be_over = max(map(self._text.count, "\r\n")) > files.MAX_ROWS
+        if may_be_over and next(islice(self._rows(), files.MAX_ROWS, None), None):
+            raise files.too_many_rows().at(self.path)
+
+    def _check_width(self, cells: list[str]) -> None:
+        width = len(self._header)
+        if len(cells) > width and "".join(cells[width:]).strip():
+            cause = f"the row has {len(cells)} cells, and the header has {width}"
+            raise Refusal(cause, f"Put quotes round any cell that holds {self._delimiter!r}.")
+        cells += [""] * (width - len(cells))
+
+    def _lines(self) -> Iterator[str]:
+        return map(re.Match.group, _LINE.finditer(self._text))
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        """Without blank rows, comments, or the header again where files were joined."""
+        lines = islice(self._lines(), self.line, None)
+        reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
+        header = [cell.lstrip(" ") for cell in self._header]
+        line = self.line + 1
+        try:
+            for cells in reader:
+                text = "".join(cells).strip()
+                if text and cells != header and not (text[0] == "#" and text == cells[0].strip()):
+                    yield line, cells
+                line = self.line + reader.line_num + 1
+        except csv.Error as error:
+            raise Refusal(f"not valid CSV: {error}", "Check its quotes.").at(
+                self.path, line
+            ) from None

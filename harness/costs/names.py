@@ -1,0 +1,31 @@
+"""One spelling for the names that files and options give in many."""
+
+import re
+from functools import lru_cache
+
+from harness.costs.device import device_of, shipped
+from harness.measure.record import Machine
+
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
+# nccl-tests also times these. They can be listed and compared, though no plan asks for them.
+_OTHER_COLLECTIVES = ("broadcast", "reduce", "gather", "scatter", "hypercube")
+
+
+@lru_cache(maxsize=1024)
+def device_name(text: str) -> str:
+    """The shipped name for an alias or a driver's name, else the name it would be filed under."""
+    for device in shipped().values():
+        if squeezed(text) in map(squeezed, (device.name, *device.aliases, *device.driver_names)):
+            return device.name
+    return device_of(Machine(text, "cuda", 0, {})).name
+
+
+@lru_cache(maxsize=1024)
+def collective_name(text: str) -> str | None:
+    """`all_to_all` for `AllToAll` and `alltoall_perf`."""
+    word = re.sub(r"perf(mpi)?$", "", squeezed(text))
+    return next((n for n in (*COLLECTIVES, *_OTHER_COLLECTIVES) if squeezed(n) == word), None)
+
+
+def squeezed(text: str) -> str:
+    return re.sub(r"[\W_]+", "", text.lower())
