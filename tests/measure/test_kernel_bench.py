@@ -1,0 +1,196 @@
+"""The bench's logic, on the CPU and a made-up clock."""
+
+import json
+import sys
+from dataclasses import asdict, replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import harness_kernels
+from harness.measure import kernel_bench
+from harness.measure.kernel_bench import INTERPRETED, OUT_OF_BUDGET, Case, bench, kernel_cases
+from harness.measure.record import Machine
+from harness.measure.timers import Sample
+from harness_kernels.check import Check
+
+CPU = Machine("a CPU", "cpu", 2**34, {})
+GPU = replace(CPU, torch_device="cpu:0")  # anything but "cpu" passes for one
+
+
+class FakeTimer:
+    """Every call takes 2 µs on the device, and every sample 10 ms of the budget."""
+
+    least_samples, tolerance = 3, 0.01
+
+    def __init__(self):
+        self.now_s, self.samples = 0.0, 0
+
+    def clock(self):
+        return self.now_s
+
+    def sample(self, trial):
+        trial.reset()
+        trial.run()
+        self.now_s, self.samples = self.now_s + 0.01, self.samples + 1
+        return Sample(2.0, 7.0)
+
+
+@pytest.fixture(autouse=True)
+def _small_copy(monkeypatch):
+    monkeypatch.setattr(kernel_bench, "_COPIED_BYTES", {True: 4000, False: 4000})
+
+
+@pytest.fixture
+def timer(monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return FakeTimer()
+
+
+def double(x):
+    return x * 2
+
+
+def case(name="double", check=None, **others):
+    def make_inputs(device):
+        return (torch.randn(5, 7, device=device, requires_grad=True),), {}
+
+    least = {"forward": 2000, "backward": 4000}
+    return Case(name, {"eager": double} | others, make_inputs, least, check)
+
+
+def notes(result):
+    assert all((row.time_us is None) == bool(row.note) for row in result.rows)
+    return {(row.case, row.implementation): row.note for row in result.rows}
+
+
+def test_rows_and_their_share_of_the_copy(timer):
+    said = []
+    cases = [replace(case(compile=double, triton=double), remark="mind this")]
+    result = bench(cases, GPU, lambda: timer, progress=said.append)
+    assert result.copy_gb_per_s == 4
+    assert [(row.direction, row.implementation, row.copy_share) for row in result.rows] == [
+        (direction, name, share)
+        for direction, share in (("forward", 0.25), ("backward", 0.5))
+        for name in ("eager", "compile", "triton")
+    ]
+    assert {(row.time_us, row.spread, row.launch_us) for row in result.rows} == {(2, 0, 7)}
+    assert said == ["copy bandwidth", "double: eager", "double: triton", "double: compile"]
+    assert json.loads(json.dumps(asdict(result)))["remarks"] == {"double": "mind this"}
+
+
+def raising(error):
+    def function(x):
+        raise error
+
+    return function
+
+
+@pytest.mark.parametrize(
+    ("function", "check", "note", "failed"),
+    [
+        (double, lambda x: Check("double", False, 9, "too far"), "its check: too far", True),
+        (lambda x: x * 3, None, "output 0 differs from eager's by 0.5", True),
+        (lambda x: x * torch.nan, None, "output 0 differs", True),
+        (lambda x: x + x.detach(), None, "gradient 0 differs", True),
+        (lambda x: x[:1] * 2, None, "shape", True),
+        (lambda x: x.new_ones(5, 7, requires_grad=True), None, "output 0 differs", True),
+        (raising(RuntimeError("no luck\nat all")), None, "no luck", True),
+        (raising(torch.OutOfMemoryError()), None, "out of memory", False),
+    ],
+)
+def test_what_is_wrong_is_never_timed(timer, function, check, note, failed):
+    result = bench([case(triton=function, check=check, liger=double)], GPU, lambda: timer)
+    assert note in notes(result)["double", "triton"]
+    assert [row.failed for row in result.rows] == [False, failed, False] * 2
+    assert timer.samples == 3 * (1 + 2 * 2)  # the copy, and eager and liger both ways
+
+
+def test_the_interpreter_is_never_timed(timer, monkeypatch):
+    cases = [case(triton=double, liger=double, compile=double)]
+    assert list(notes(bench(cases, CPU, lambda: timer)).values()) == [
+        "",
+        INTERPRETED,
+        INTERPRETED,
+        "",
+    ]
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    assert list(notes(bench(cases, GPU, lambda: timer)).values()) == ["", *[INTERPRETED] * 3]
+
+
+def test_compilation_counts_against_the_budget_and_goes_last(timer):
+    def slow():
+        waits = [100]
+
+        def function(x):
+            timer.now_s += waits.pop() if waits else 0
+            return x * 2
+
+        return function
+
+    cases = [case(name, compile=slow(), triton=double) for name in "abcdefg"]
+    result = bench(cases, GPU, lambda: timer, budget_s=420)
+    assert {key: note for key, note in notes(result).items() if note} == {
+        (name, "compile"): OUT_OF_BUDGET for name in "efg"
+    }
+    assert 400 < result.elapsed_s <= 420
+
+
+def test_no_budget(timer):
+    assert set(notes(bench([case()], GPU, lambda: timer, budget_s=0)).values()) == {OUT_OF_BUDGET}
+
+
+def test_an_implementation_may_overwrite_its_input_and_its_gradient(timer):
+    seen = []
+
+    class InPlace(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            seen.append(x.sum().item())
+            ctx.save_for_backward(x.mul_(2))
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, grad):
+            seen.append(grad.sum().item())
+            ctx.saved_tensors[0].zero_()
+            return grad.mul_(2)
+
+    assert not any(notes(bench([case(liger=InPlace.apply)], GPU, lambda: timer)).values())
+    assert len(set(seen)) == 2
+
+
+def test_strides_keywords_and_a_case_with_no_backward(timer):
+    seen = set()
+
+    def function(x, *, by):
+        seen.add((x.stride(), x[1, 0].item(), by))
+        return x * by
+
+    def make_inputs(device):
+        return (torch.arange(12.0).view(2, 6)[:, 3:],), {"by": 2}
+
+    cases = [Case("slice", {"eager": function, "triton": function}, make_inputs, {"forward": 48})]
+    assert [row.time_us for row in bench(cases, GPU, lambda: timer).rows] == [2, 2]
+    assert seen == {((6, 1), 9, 2)}
+
+
+def test_the_kernel_cases_on_the_cpu():
+    cases = kernel_cases(tokens=2)
+    assert [case.name for case in cases] == harness_kernels.__all__
+    result = bench(cases, CPU, FakeTimer, budget_s=20)  # too short to start compiling
+    expected = {"eager": "", "triton": INTERPRETED, "liger": INTERPRETED, "compile": OUT_OF_BUDGET}
+    assert all(note == expected[name] for (_, name), note in notes(result).items())
+
+
+def test_least_bytes_at_llamas_shapes():
+    least = {case.name: case.least_bytes for case in kernel_cases()}
+    assert least["swiglu"] == {"forward": 3 * 4096 * 11008 * 2, "backward": 5 * 4096 * 11008 * 2}
+
+
+@pytest.mark.parametrize("module", [None, SimpleNamespace()], ids=["absent", "present"])
+def test_liger_is_there_if_it_imports(monkeypatch, module):
+    monkeypatch.setitem(sys.modules, "liger_kernel.transformers.functional", module)
+    without = [case.name for case in kernel_cases() if "liger" not in case.implementations]
+    assert without == (["bias_gelu"] if module else harness_kernels.__all__)
