@@ -65,11 +65,12 @@ def run_widest():
     backward(kernels.softmax(new(4096, 16_384)), kernels.softmax(new(4096, 32_768)))
 
 
-def run(case):
-    if case in CASES:
-        run_all(**CASES[case])
-    else:
-        {"variants": run_variants, "widest": run_widest}[case]()
+def run(*cases):
+    for case in cases:
+        if case in CASES:
+            run_all(**CASES[case])
+        else:
+            {"variants": run_variants, "widest": run_widest}[case]()
 
 
 def main(target="sm_90", case="bf16"):

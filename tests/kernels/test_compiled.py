@@ -34,21 +34,25 @@ NARROW = {
 
 
 @cache
-def compiled(case, target="sm_90"):
-    """Every configuration in bf16. In the other cases, the first."""
-    return compile_ahead(run, case, targets=[target], every_choice=case == "bf16")
+def compiled(*cases):
+    """In bf16, every configuration for every target. Otherwise, the first for sm_90."""
+    if cases == ("bf16",):
+        return compile_ahead(run, *cases)
+    return compile_ahead(run, *cases, targets=["sm_90"], every_choice=False)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_configuration_compiles_without_spills(target):
-    assert Counter(code.kernel for code in compiled("bf16", target)) == CONFIGURATIONS
-    assert [code for code in compiled("bf16", target) if code.spilled_bytes] == []
+    found = [code for code in compiled("bf16") if code.target == target]
+    assert Counter(code.kernel for code in found) == CONFIGURATIONS
+    assert [code for code in found if code.spilled_bytes] == []
 
 
 @pytest.mark.parametrize("case", ["bf16", "fp32", "variants"])
-def test_full_size_tensors_move_16_bytes_at_a_time(case):
+def test_sm_90_moves_full_size_tensors_16_bytes_at_a_time_without_spills(case):
     element = 4 if case == "fp32" else 2
-    for code in compiled(case):
+    for code in (code for code in compiled(case) if code.target == "sm_90"):
+        assert not code.spilled_bytes, code
         held = (
             code.constants["ROWS"] * code.constants["COLUMNS"] // code.constants["num_warps"] // 32
         )
@@ -63,18 +67,10 @@ def test_full_size_tensors_move_16_bytes_at_a_time(case):
             assert 16 * code.store_bytes.count(16) >= held * element, code
 
 
-@pytest.mark.parametrize("case", ["fp32", "ones", "variants"])
-def test_no_spills_in_other_cases(case):
-    assert [code for code in compiled(case) if code.spilled_bytes] == []
-
-
-def test_the_widest_held_rows_spill_at_most_a_few_registers():
-    spills = [code for code in compiled("widest") if code.spilled_bytes]
-    assert [(code.kernel, code.constants["COLUMNS"]) for code in spills] in (
-        [],
-        [("_add_norm_backward", 16_384)],
-    )
-    assert all(code.spilled_bytes <= 64 for code in spills)
+def test_at_the_extremes_only_the_widest_norm_spills_and_only_a_few_registers():
+    for code in compiled("ones", "widest"):
+        widest = code.kernel == "_add_norm_backward" and not code.constants["HELD"]
+        assert code.spilled_bytes <= (64 if widest else 0), code
 
 
 def test_offsets_are_computed_in_64_bits_at_80000_by_28672():
