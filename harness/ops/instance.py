@@ -29,6 +29,7 @@ class Instance:
     saved_on_cpu: Saved
     saved_on_gpu: Saved
     constant: Any = None  # the result, when it is not a tensor
+    handed_on: frozenset[int] = frozenset()  # operands whose gradient is another tensor's as it is
 
     @property
     def tensors(self) -> tuple[TensorType, ...]:

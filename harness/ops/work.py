@@ -85,5 +85,6 @@ def _backward_bytes(instance: Instance) -> float:
         ]
         return sum(outputs[0].nbytes + each.nbytes for each in summed)
     gradients = sum(each.nbytes for each in (*needed, *outputs) if each.requires_grad)
+    gradients -= sum(instance.call.operands[index].nbytes for index in instance.handed_on)
     saved = sum(_touched(instance.tensors[index]) for index in instance.saved_on_gpu.tensors)
     return gradients + saved + instance.buffer_bytes(gpu=True) + 2 * scratch_bytes(instance)
