@@ -1,0 +1,29 @@
+"""Generate one Triton kernel, and one for its backward, from elementwise ops and views.
+
+    gated = Generated(lambda x: torch.relu(x[..., :64]) * x[..., 64:])
+    gated(x).sum().backward()
+    print(gated.kernel(x).forward.source.text)
+
+Only running a kernel needs Triton. The way through: `_trace` and `_lower` make a `Region`;
+`_terms` turns its views into the index arithmetic of `_space`; `_program` fills in
+`templates.toml`, forward and backward; `_tiling` and `_source` write the kernel; `_kernel` runs it.
+"""
+
+from ._compare import errors
+from ._kernel import Kernel
+from ._lower import Builder, Value, covers, name_of
+from ._region import Declined, Kind, Region
+from ._trace import Generated
+
+__all__ = [
+    "Builder",
+    "Declined",
+    "Generated",
+    "Kernel",
+    "Kind",
+    "Region",
+    "Value",
+    "covers",
+    "errors",
+    "name_of",
+]

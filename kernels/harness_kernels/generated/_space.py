@@ -1,0 +1,142 @@
+"""Index arithmetic: where each point of a kernel's iteration space lies in each tensor.
+
+The space starts as one axis over an output's elements. Every position is an affine function of the
+axes. Where a view would need a division or a remainder, an axis is split in two instead and the
+work starts again, so a kernel ends up with the fewest axes that its views allow.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+from math import prod
+from typing import NamedTuple, TypeVar
+
+from ._region import Declined, Shape, row_major
+
+# The pieces of a cat that one program computes side by side. Each takes its own registers.
+MOST_LANES = 8
+
+Result = TypeVar("Result")
+
+
+class Index(NamedTuple):
+    """The position `offset + sum(stride * axis)`."""
+
+    offset: int
+    strides: Shape
+
+
+class _Refined(Exception):
+    def __init__(self, space: "Space") -> None:
+        self.space = space
+
+
+@dataclass(frozen=True)
+class Space:
+    sizes: Shape
+    unrolled: tuple[bool, ...]  # such an axis is written out, value by value, in the kernel
+
+    @property
+    def looped(self) -> Shape:
+        """The sizes that the programs have to cover."""
+        return tuple(1 if out else n for n, out in zip(self.sizes, self.unrolled, strict=True))
+
+    def lanes(self) -> list[Index]:
+        """Between them, every row-major position."""
+        steps = row_major(self.sizes)
+        strides = tuple(step if n > 1 else 0 for step, n in zip(steps, self.looped, strict=True))
+        starts = [
+            range(0, n * step, step)
+            for n, step, out in zip(self.sizes, steps, self.unrolled, strict=True)
+            if out
+        ]
+        return [Index(sum(each), strides) for each in product(*starts)]
+
+    def last(self, index: Index) -> int:
+        steps = zip(self.sizes, index.strides, strict=True)
+        return index.offset + sum((size - 1) * stride for size, stride in steps)
+
+    def count(self, index: Index) -> int:
+        """How many different positions it reaches."""
+        return prod(size for size, stride in zip(self.sizes, index.strides, strict=True) if stride)
+
+    def through(self, index: Index, shape: Shape, strides: Shape, offset: int = 0) -> Index:
+        """From a row-major position in `shape` to the position that these strides give it."""
+        found, left, start = [0] * len(self.sizes), list(index.strides), index.offset
+        dims = _merged(shape, strides)
+        for size, stride in reversed(dims):
+            start, first = divmod(start, size)
+            offset, last = offset + first * stride, first
+            for axis, step in enumerate(left):
+                if step % size == 0:
+                    left[axis] //= size
+                    continue
+                if step * (self.sizes[axis] - 1) >= size:
+                    raise self.split(axis, size, step)
+                last += step * (self.sizes[axis] - 1)
+                found[axis], left[axis] = step * stride, 0
+            if last >= size:
+                raise Declined("a slice runs across the rows of a reshape")
+        return Index(offset, tuple(found))
+
+    def split(self, axis: int, period: int, step: int) -> Exception:
+        """What to raise so that `axis`, which moves by `step`, starts again at each `period`."""
+        size, inner = self.sizes[axis], period // step
+        if period % step or inner < 2 or size % inner or size == inner:
+            return Declined("two views group the same elements in ways that do not nest")
+        sizes = (*self.sizes[:axis], size // inner, inner, *self.sizes[axis + 1 :])
+        return _Refined(Space(sizes, (*self.unrolled[:axis], False, *self.unrolled[axis:])))
+
+    def unroll(self, axis: int) -> Exception:
+        """What to raise so that each value of `axis` gets lines of its own."""
+        space = Space(self.sizes, (*self.unrolled[:axis], True, *self.unrolled[axis + 1 :]))
+        if prod(space.sizes) > MOST_LANES * prod(space.looped):
+            return Declined(f"a cat does not divide into at most {MOST_LANES} equal parts")
+        return _Refined(space)
+
+    def overlap(self, first: Index, second: Index, shape: Shape) -> bool:
+        """Whether they may reach one position."""
+        if first.strides == second.strides:
+            steps = sorted(zip(first.strides, self.sizes, strict=True), reverse=True)
+            return _reaches(first.offset - second.offset, [each for each in steps if each[0]])
+        for dim in range(len(shape)):
+            low, high = sorted(self.along(each, shape, dim) for each in (first, second))
+            if self.last(low) < high.offset:
+                return False
+        return True
+
+    def along(self, index: Index, shape: Shape, dim: int) -> Index:
+        """Its coordinate in one dimension."""
+        return self.through(index, shape, tuple(int(each == dim) for each in range(len(shape))))
+
+
+def refined(elements: int, build: Callable[[Space], Result]) -> Result:
+    """`build` on the coarsest space that will do. Two spare axes of size 1 can stand for a tile."""
+    space = Space((1, 1, elements), (False,) * 3)
+    while True:
+        try:
+            return build(space)
+        except _Refined as finer:
+            space = finer.space
+
+
+def _merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    dims: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size == 1:
+            continue
+        if dims and dims[-1][1] == size * stride:
+            size *= dims.pop()[0]
+        dims.append((size, stride))
+    return dims
+
+
+def _reaches(distance: int, steps: Sequence[tuple[int, int]]) -> bool:
+    """Whether two points of the space can lie that far apart. `steps` come largest first."""
+    if not steps:
+        return distance == 0
+    (stride, size), rest = steps[0], steps[1:]
+    slack = sum(step * (count - 1) for step, count in rest)
+    low, high = -((slack - distance) // stride), (distance + slack) // stride
+    moves = range(max(low, 1 - size), min(high, size - 1) + 1)
+    return any(_reaches(distance - move * stride, rest) for move in moves)

@@ -1,0 +1,87 @@
+"""Read `templates.toml`, and find the line that fits a call."""
+
+import ast
+import re
+import tomllib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+_WORD = re.compile(r"(?<![\w.'])[A-Za-z_]\w*")  # neither an attribute nor inside quotes
+
+
+@dataclass(frozen=True)
+class Template:
+    table: str
+    signature: str
+    forward: str = field(compare=False)
+    derivatives: tuple[str, ...] = field(compare=False)
+
+    @cached_property
+    def name(self) -> str:
+        return self.signature.partition("(")[0]
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        """Each with its default, or with an ellipsis."""
+        written = (each.partition("=") for each in self.signature[:-1].split("(")[1].split(", "))
+        return {name: ast.literal_eval(default or "...") for name, _, default in written}
+
+    @cached_property
+    def operands(self) -> tuple[str, ...]:
+        """The names that the expressions read."""
+        return tuple(name for name in (*self.parameters, "u") if name in words(self.forward))
+
+    def derivative(self, operand: str) -> str | None:
+        return dict(zip(self.parameters, self.derivatives, strict=False)).get(operand)
+
+    def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The value of each operand, or None if this line is for another setting of the op."""
+        names = {name.lstrip("_"): name for name in self.parameters}
+        if len(args) > len(names) or not kwargs.keys() <= names.keys():
+            return None
+        given = self.parameters | dict(zip(self.parameters, args, strict=False))
+        given |= {names[name]: value for name, value in kwargs.items()}
+        for name, value in given.items():
+            if name in self.operands:
+                if value is ... or value is None or isinstance(value, str | tuple | list | complex):
+                    return None
+            elif not name.startswith("_") and value != self.parameters[name]:
+                return None
+        return {name: given[name] for name in self.operands if name != "u"}
+
+
+def words(expression: str) -> list[str]:
+    return _WORD.findall(expression)
+
+
+def substitute(expression: str, names: Mapping[str, str]) -> str:
+    return _WORD.sub(lambda word: names.get(word[0], word[0]), expression)
+
+
+@cache
+def templates() -> dict[str, list[Template]]:
+    """By each of torch's names for the op."""
+    tables = tomllib.loads(Path(__file__).with_name("templates.toml").read_text(encoding="utf-8"))
+    aliases, found = tables.pop("aliases"), defaultdict(list)
+    for table, lines in tables.items():
+        for signature, (forward, *derivatives) in lines.items():
+            template = Template(table, signature, forward, tuple(derivatives))
+            for name in (template.name, *aliases.get(template.name, "").split()):
+                found[name].append(template)
+    return dict(found)
+
+
+@cache
+def candidates(name: str, result: torch.dtype) -> list[Template]:
+    """The op's lines that can give this dtype, in the order to try them."""
+    if result == torch.bool:
+        tables = ["logical", "comparison", "number"]
+    else:
+        tables = ["number", "float" if result.is_floating_point else "integer"]
+    return [each for table in tables for each in templates().get(name, ()) if each.table == table]

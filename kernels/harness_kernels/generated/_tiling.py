@@ -1,0 +1,80 @@
+"""Which two axes of a program make its tile, and the tile shapes worth trying."""
+
+from dataclasses import dataclass
+from math import prod
+from typing import NamedTuple
+
+from ._program import Program
+
+# A program that sums a gradient down the rows walks this many, so that its fp32 partial sums,
+# written and read once, add about 2 % to the traffic of a bf16 kernel.
+SUMMED_ROWS = 64
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A program takes one value of each outer axis, and `steps` tiles down the rows."""
+
+    outer: tuple[int, ...]
+    rows: int
+    columns: int
+    sizes: tuple[int, ...]
+    tiles: tuple[Tile, ...]
+    steps: int = 1
+
+    def blocks(self, tile: Tile) -> dict[int, int]:
+        """The programs along each axis."""
+        spans = dict.fromkeys(self.outer, 1)
+        spans |= {self.rows: tile.rows * self.steps, self.columns: tile.columns}
+        return {axis: -(-self.sizes[axis] // span) for axis, span in spans.items()}
+
+    def programs(self, tile: Tile) -> int:
+        return prod(self.blocks(tile).values())
+
+
+def grid_of(program: Program) -> Grid:
+    sizes = program.sizes
+    live = [axis for axis, size in enumerate(sizes) if size > 1]
+    accesses = [*(store for store, _ in program.stores), *program.loads]
+    # For each tensor that is not broadcast, its axes from the fastest in memory.
+    orders = [
+        sorted(live, key=each.index.strides.__getitem__)
+        for each in accesses
+        if live and all(each.index.strides[axis] for axis in live)
+    ] or [live[::-1] or [1]]
+    columns, *others = orders[0]
+    crossing = [order[0] for order in orders if order[0] != columns]
+    summed = [axis for store, _ in program.stores for axis in program.summed(store)]
+    downward = [axis for axis in others if axis in summed]
+    # Neighbouring rows share cache lines and pages, but a short axis would leave the tile empty.
+    filling = [axis for axis in others[:1] if sizes[axis] * sizes[columns] >= 1024]
+    rows = max(crossing[:1] or downward or filling or others or [0], key=sizes.__getitem__)
+    outer = tuple(axis for axis in live if axis not in (rows, columns))
+
+    # Eight elements a thread are one 16-byte access to bf16; a bool or an int8 needs sixteen.
+    narrowest = min(each.dtype.itemsize for each in accesses)
+    choices = [(1024, 4), (2048, 4), (4096, 8)][narrowest == 1 :]
+    if summed:  # the partial sums' shape follows from the tile, so it is not tuned
+        choices = [(2048, 8 if narrowest > 1 else 4)]
+    elif len(accesses) > 8:  # their tiles have to fit in registers together
+        choices = choices[:1]
+    # A transposing tile is nearly square, so that both ways round it spans whole cache lines.
+    widest = 64 if crossing else 256
+    tiles = [
+        Tile(*_shape(sizes[rows], sizes[columns], elements, widest), warps)
+        for elements, warps in choices
+    ]
+    steps = -(-min(SUMMED_ROWS, sizes[rows]) // tiles[0].rows) if rows in summed else 1
+    return Grid(outer, rows, columns, sizes, tuple(dict.fromkeys(tiles)), steps)
+
+
+def _shape(height: int, width: int, elements: int, widest: int) -> tuple[int, int]:
+    height, width = (1 << (size - 1).bit_length() for size in (height, width))
+    rows = min(height, elements // min(width, widest))
+    return rows, min(width, elements // rows)
