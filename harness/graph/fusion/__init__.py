@@ -1,0 +1,48 @@
+"""Replace runs of ops with fused kernels: hand-written ones where they fit, then generated ones."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from weakref import WeakKeyDictionary
+
+from harness.graph.fusion.checks import check_call, check_calls_interpreted
+from harness.graph.fusion.examples import example_calls
+from harness.graph.fusion.facts import Facts
+from harness.graph.fusion.patterns import PATTERNS, matches
+from harness.graph.fusion.regions import fused_regions
+from harness.graph.graph import Graph, Node
+
+__all__ = ["PATTERNS", "check_call", "check_calls_interpreted", "example_calls", "fuse"]
+
+_fused: WeakKeyDictionary[Graph, list[Node]] = WeakKeyDictionary()
+
+
+def fuse(graph: Graph, kernels: Collection[str] | None = None) -> Graph:
+    """The graph with these kernels, by default all, in place of the ops that they compute.
+
+    A fused node's op is `fused.KERNEL`. Which ops a kernel takes does not depend on `kernels`.
+    """
+    if graph not in _fused:
+        _fused[graph] = _fuse_all(graph)
+    eager, wanted = {node.name: node for node in graph.nodes}, set(kernels or ())
+    nodes: list[Node] = []
+    for node in _fused[graph]:
+        if node.replaces and kernels is not None and node.op.removeprefix("fused.") not in wanted:
+            nodes += (eager[name] for name in node.replaces)
+        else:
+            nodes.append(node)
+    return replace(graph, nodes=tuple(nodes)) if any(node.replaces for node in nodes) else graph
+
+
+def _fuse_all(graph: Graph) -> list[Node]:
+    facts = Facts(graph)
+    patterns, generated = list(matches(facts)), fused_regions(graph.nodes, facts)
+    # A pattern yields to a generated region that joins some of its ops to a neighbour's work.
+    working = {node.name for node in graph.nodes if not node.instance.is_view}
+    regions = {name: working.intersection(n.replaces) for n in generated for name in n.replaces}
+    changes: dict[str, Node | None] = {}
+    for node in patterns:
+        if all(regions.get(name, set()) <= set(node.replaces) for name in node.replaces):
+            changes |= dict.fromkeys(node.replaces) | {node.name: node}
+    if not changes:
+        return generated
+    return fused_regions([*filter(None, (changes.get(n.name, n) for n in graph.nodes))], facts)

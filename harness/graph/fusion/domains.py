@@ -1,0 +1,56 @@
+"""Ranges for a region's inputs in which every op inside it is defined."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+import torch
+
+from harness.graph.fusion.fused_op import Member
+from harness.ops.call import TensorType
+from harness.ops.samples import sample
+
+_DOMAINS = (None, "positive", "unit", "above_one")
+
+
+def valid_domains(members: Sequence[Member], operands: Sequence[TensorType]) -> list[str | None]:
+    """Each input takes what its readers ask for. Where that is not enough, others are tried."""
+    wanted: dict[int, Any] = {}
+    for instance, inputs, outputs in reversed(members):
+        call, passed = instance.call, next(filter(None, map(wanted.get, outputs)), None)
+        for name, tensor in zip(call.operand_names, inputs, strict=True):
+            own = call.op.domain.get(name, call.op.domain.get("*"))
+            wanted[tensor] = (own if own in _DOMAINS else None) or wanted.get(tensor) or passed
+    best = [wanted.get(number) for number in range(len(operands))]
+    if not any(best):
+        return best
+    faults = _faults(members, operands, best)
+    for number in 2 * list(range(len(operands))):
+        for domain in _DOMAINS if faults else ():
+            trial = [*best[:number], domain, *best[number + 1 :]]
+            if (found := _faults(members, operands, trial)) < faults:
+                best, faults = trial, found
+    return best
+
+
+def _faults(
+    members: Sequence[Member], operands: Sequence[TensorType], domains: list[str | None]
+) -> int:
+    """How many NaNs the arithmetic gives on a few samples. Views do not matter to that."""
+    pairs = enumerate(zip(operands, domains, strict=True))
+    values = [_probe(number, each.dtype, domain) for number, (each, domain) in pairs]
+    with torch.random.fork_rng(devices=[]):
+        for instance, inputs, outputs in members:
+            call, result = instance.call, values[inputs[0]]
+            if call.op.category != "reshape" and call.op.rule in ("broadcast", "cast"):
+                try:
+                    result = call.run(values[at] for at in inputs)
+                except RuntimeError:  # bernoulli refuses what is no probability
+                    result = torch.full(result.shape, torch.nan)
+            values += [result] * len(outputs)
+    return sum(int(each.isnan().sum()) for each in values)
+
+
+@cache
+def _probe(seed: int, dtype: torch.dtype, domain: str | None) -> torch.Tensor:
+    return sample(TensorType((256,), dtype), torch.Generator().manual_seed(seed), domain)

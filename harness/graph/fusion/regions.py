@@ -1,0 +1,165 @@
+"""Find the largest runs of fusable ops that one generated kernel can compute."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from harness.graph.fusion.composition import compose, fusable
+from harness.graph.fusion.facts import Facts
+from harness.graph.fusion.fused_op import wire
+from harness.graph.graph import Node
+
+# Bounds the time to analyse and to compile a region, and what backward has to recompute.
+MOST_OPS = 32
+
+
+@dataclass(eq=False)
+class _Group:
+    """Connected nodes that may all run where the node at `place` does."""
+
+    nodes: list[Node]
+    place: int
+    joinable: bool
+    movable: bool = True  # until something outside reads one of its results
+
+
+def fused_regions(nodes: Sequence[Node], facts: Facts) -> list[Node]:
+    """The nodes in an order that they can run in, with each region as one."""
+    return [node for group in _groups(nodes, facts) for node in _carve(group, facts)]
+
+
+def _groups(nodes: Sequence[Node], facts: Facts) -> list[list[Node]]:
+    """One pass. Every group reads only from groups at earlier places, so there is no cycle."""
+    position = {node: place for place, node in enumerate(nodes)}
+    makers = {name: node for node in nodes for name in node.outputs}
+    groups: dict[Node, _Group] = {}
+    block, start = None, 0
+    for place, node in enumerate(nodes):
+        if node.block is not block:
+            block, start = node.block, place
+        joinable = not (node.replaces or node in facts.pinned) and fusable(facts.instance(node))
+        sources = list(dict.fromkeys(groups[makers[n]] for n in node.inputs if n in makers))
+        near = [g for g in sources if joinable and g.joinable and g.place >= start]
+        group = _Group([node], place, joinable)
+        for source in near:  # bring the node's sources down to it
+            if source.movable and len(source.nodes) + len(group.nodes) <= MOST_OPS:
+                group.nodes += source.nodes
+        latest = max(sources, key=lambda each: each.place, default=None)
+        if len(group.nodes) == 1 and latest in near and len(latest.nodes) < MOST_OPS:
+            group = latest  # or else take it up to the last of them
+            group.nodes.append(node)
+        groups |= dict.fromkeys(group.nodes, group)
+        for source in sources:
+            source.movable = False
+    ordered = sorted(dict.fromkeys(groups.values()), key=lambda group: group.place)
+    return [sorted(group.nodes, key=position.__getitem__) for group in ordered]
+
+
+def _carve(nodes: list[Node], facts: Facts) -> Iterator[Node]:
+    """Take the largest region that begins with the first node, or else that node, and repeat."""
+    while nodes:
+        taken, fused = nodes[:1], nodes[0]
+        end = len(nodes)
+        while end > 1:
+            members = _trimmed(_connected(nodes[:end]), facts)
+            if nodes[0] not in members or sum(not n.instance.is_view for n in members) < 2:
+                break
+            if found := _fuse(members, facts):
+                taken, fused = members, found
+                break
+            end = nodes.index(members[-1])
+        rest = [node for node in nodes if node not in taken]
+        # The views that trimming left in front of the region still have to run before it.
+        needed, before = set(fused.inputs), []
+        for node in reversed(rest):
+            if needed.intersection(node.outputs):
+                needed.update(node.inputs)
+                before.append(node)
+        yield from (*reversed(before), fused)
+        nodes = [node for node in rest if node not in before]
+
+
+def _connected(nodes: list[Node]) -> list[Node]:
+    """Those that the first is joined to by results."""
+    parts: dict[str, set[Node]] = {}
+    for node in nodes:
+        part = {node}.union(*(parts.get(name, ()) for name in node.inputs))
+        parts |= {name: part for each in part for name in each.outputs}
+    return [node for node in nodes if node in parts[nodes[0].outputs[0]]]
+
+
+def _trimmed(nodes: list[Node], facts: Facts) -> list[Node]:
+    """Without the views at its edges that are free outside a kernel, but not inside one."""
+    members, computed = list(nodes), _computed(nodes, facts)
+    for node in reversed(nodes):
+        if not facts.instance(node).is_view:
+            continue
+        source, leaving = node.inputs[0], facts.leaving(members)
+        if node not in computed.values():
+            # It would turn an alias of an input into a copy, or read only a part of an input.
+            views = (n for n in members if n.inputs[0] == source and facts.instance(n).is_view)
+            read = (name for view in views for name in view.outputs if facts.readers[name])
+            types = facts.graph.types
+            partly = sum(types[name].numel for name in read) < types[source].numel
+            leaves = partly or any(name in leaving for name in node.outputs)
+            if leaves and not computed.keys() & node.inputs:  # type_as has a second input
+                members.remove(node)
+        elif not any(reader in members for name in node.outputs for reader in facts.readers[name]):
+            # It stays if the kernel can write its one result in place of its source.
+            kinds = facts.instance(node).outputs
+            whole = kinds[0].extent == kinds[0].numel == facts.graph.types[source].numel
+            if not (len(kinds) == 1 and whole and facts.only_for(source, node)):
+                members.remove(node)
+    return members
+
+
+def _computed(nodes: list[Node], facts: Facts) -> dict[str, Node]:
+    """The tensors whose memory a member writes, and the member that gives each."""
+    found: dict[str, Node] = {}
+    for node in nodes:
+        if not facts.instance(node).is_view or node.inputs[0] in found:
+            found |= dict.fromkeys(node.outputs, node)
+    return found
+
+
+def _fuse(members: list[Node], facts: Facts) -> Node | None:
+    made = {name for node in members for name in node.outputs}
+    inputs = tuple(dict.fromkeys(n for node in members for n in node.inputs if n not in made))
+    outputs = tuple(facts.leaving(members))
+    owners = {name: name for name in inputs}
+    for node in members:
+        for name, alias in zip(node.outputs, facts.instance(node).aliases, strict=True):
+            owners[name] = name if alias is None else owners[node.inputs[alias]]
+    if len({owners[name] for name in inputs + outputs}) < len(inputs + outputs):
+        return None  # a kernel's results share no memory
+    wired, numbers = wire([(facts.instance(n), n.inputs, n.outputs) for n in members], inputs)
+    operands = tuple(facts.graph.types[name] for name in inputs)
+    instance = compose(wired, operands, tuple(numbers[name] for name in outputs))
+    if instance is None:
+        return None
+    names = tuple(node.name for node in members)
+    op = instance.call.op.name
+    fused = replace(
+        members[-1], op=op, instance=instance, inputs=inputs, outputs=outputs, replaces=names
+    )
+    gathers = {name for node in members for name in _gathered(node, facts)}
+    lost = zip(outputs, instance.labels.outputs, strict=True)
+    if len(_gathered(fused, facts)) > len(gathers) or any(
+        dims[dim] is None and facts.graph.types[name].shape[dim] > 1
+        for name, dims in lost
+        for dim in facts.split[name]
+    ):
+        return None  # sharded, it would communicate more than its members do
+    return fused
+
+
+def _gathered(node: Node, facts: Facts) -> set[str]:
+    """The inputs that it needs whole in a dimension that may be sharded."""
+    labels = node.instance.labels
+    return {
+        name
+        for index, (name, dims) in enumerate(zip(node.inputs, labels.operands, strict=True))
+        for dim in facts.split[name]
+        if dims[dim] is None
+        and facts.graph.types[name].shape[dim] > 1
+        and index not in labels.unread
+    }
