@@ -118,6 +118,11 @@ def check_sound(path: Path, database: sqlite3.Connection) -> None:
         raise damaged(path)
 
 
+def read_only(path: Path) -> bool:
+    """By its permissions too, since root may write to anything."""
+    return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
+
+
 def damaged(path: Path) -> InputError:
     remedy = "Restore it from an export, or name another table with --costs."
     return _unusable(path, "it is corrupt", remedy)
@@ -136,9 +141,9 @@ def _create(database: sqlite3.Connection) -> None:
 
 
 def _check_writable(path: Path) -> None:
-    """By the permissions too, since root may write to anything. The journal goes beside it."""
+    """The journal is written beside it."""
     for place, what in ((path, "it"), (Path(os.path.realpath(path)).parent, "its folder")):
-        if place.exists() and not (place.stat().st_mode & 0o222 and os.access(place, os.W_OK)):
+        if read_only(place):
             remedy = "Make it writable, or name another table with --costs."
             raise _unusable(path, f"cannot write it: {what} is read-only", remedy)
 

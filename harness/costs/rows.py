@@ -1,6 +1,6 @@
 """Measurements that belong to no torch call, and any measurement as plain data."""
 
-from dataclasses import fields, replace
+import dataclasses
 from functools import cache
 from typing import Any
 
@@ -11,9 +11,14 @@ from harness.measure.record import CostKey, Measurement, Shape
 BOTH = "both"  # the direction of a row that timed forward and backward together
 DIRECTIONS = ("forward", "backward", BOTH)
 CASE = "case"  # the kind of a row that is known only by its name, and so prices nothing
-VALUES = tuple(each.name for each in fields(Measurement) if each.compare and each.name != "key")
-LARGEST = 2**62  # SQLite's integers have 64 bits
+_FIELDS = dataclasses.fields(Measurement)
+VALUES = tuple(each.name for each in _FIELDS if each.compare and each.name != "key")
+FIELDS = (*CostKey._fields, *Shape._fields, *(name for name in VALUES if name != "shape"))
+NUMBER_FIELDS = tuple(
+    each.name for each in _FIELDS if each.type in (int, float, int | None, float | None)
+)
 
+_LARGEST = 2**62  # SQLite's integers have 64 bits
 _SIZE_COUNTS = {"gemm": 4, "attention": 6, "pointwise": 2, "collective": 3}
 
 
@@ -24,6 +29,7 @@ def collective_row(
     sizes = ranks, min(ranks_per_node, ranks), round(size)
     call = "{}(ranks={}, ranks_per_node={}, bytes={})".format(kind, *sizes)
     status = "skipped" if fields.get("time_us") is None else "measured"
+    fields = {"dtype": "uint8", "status": status} | fields
     return Measurement(
         CostKey(call, "forward", "eager"),
         kind,
@@ -32,7 +38,7 @@ def collective_row(
         shape=Shape("collective", kind, sizes),
         flops=0.0,
         bytes=float(sizes[2]),
-        **{"dtype": "uint8", "status": status} | fields,
+        **fields,
     )
 
 
@@ -49,7 +55,7 @@ def split_passes(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]
         if key in rows or not (forward and forward.time_us and both.time_us):
             continue
         if both.time_us > forward.time_us:
-            single[key] = replace(
+            single[key] = dataclasses.replace(
                 both,
                 key=key,
                 status="fitted",
@@ -91,16 +97,15 @@ def check(row: Measurement) -> None:
         raise ValueError(f"direction must be one of {', '.join(DIRECTIONS)}")
     kind, _, sizes = row.shape
     counted = len(sizes) == _SIZE_COUNTS.get(kind, len(sizes))
-    if not counted or not all(0 <= each < LARGEST for each in sizes):
+    if not counted or not all(0 <= each < _LARGEST for each in sizes):
         raise ValueError(f"sizes {list(sizes)} are not those of a {kind}")
-    for name in VALUES:
+    for name in NUMBER_FIELDS:
         value = getattr(row, name)
-        largest = LARGEST if isinstance(value, int) else 1e100
-        if isinstance(value, int | float) and not 0 <= value < largest:
+        if value is not None and not 0 <= value < (_LARGEST if type(value) is int else 1e100):
             raise ValueError(f"{name} is {value}, and must be finite and not negative")
-    if (row.time_us is None) == (row.status in ("measured", "fitted")):
-        raise ValueError(f"time_us is {row.time_us} in a row that is {row.status}")
-    if row.time_us == 0 and (row.flops or row.bytes):
+    if row.time_us is None and row.status in ("measured", "fitted") and kind != "sustained":
+        raise ValueError(f"time_us is missing from a row that is {row.status}")
+    if row.time_us is not None and row.time_us < 1e-9 and (row.time_us or row.flops or row.bytes):
         raise ValueError("time_us is zero, and must be positive")
 
 

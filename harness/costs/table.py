@@ -38,9 +38,10 @@ _ADD = f"""INSERT INTO measurements (set_id, {_NAMES}, taken) VALUES (?, {"?, " 
     SET {", ".join(f"{name} = excluded.{name}" for name in (*COLUMNS[3:], "taken"))}
     WHERE (excluded.status IN ('measured', 'failed') OR time_us IS NULL
         OR (excluded.status = 'fitted' AND status = 'fitted'))"""
+# An imported row may be the same, or older. An older one wins only as a time over an estimate.
 _MERGE = f"""{_ADD} AND ({_NAMES}) IS NOT ({_NEW_VALUES})
-    AND (excluded.taken >= taken OR (excluded.status = 'measured' AND status != 'failed'
-        AND status != 'measured'))"""
+    AND (excluded.taken >= taken
+        OR (excluded.status = 'measured' AND status IN ('fitted', 'skipped')))"""
 
 
 @dataclass(frozen=True)
@@ -102,12 +103,17 @@ class CostTable:
         return counts
 
     def known(
-        self, device: str, tag: str | None = None, fabric: str | None = None
+        self,
+        device: str,
+        tag: str | None = None,
+        fabric: str | None = None,
+        source: str | None = None,
     ) -> tuple[list[MeasurementSet], Rows]:
         """What a plan uses, and the sets that it came from, newest first.
 
         Each kind of op comes from the newest set that has any; of sets imported together, from
         the one with most. Collectives across nodes are a kind of their own, and need the fabric.
+        Sets of the given `source` come before all others.
         """
         query = """SELECT kind, spans_nodes, sum(status != 'skipped') FROM measurements
             WHERE set_id = ? AND kind != ? GROUP BY kind, spans_nodes"""
@@ -115,9 +121,10 @@ class CostTable:
         with self._reading() as database:
             sets = tagged(_sets(database, device), tag, f"{self.path} has no set of {device}")
             for each in sets:
+                own = bool(source) and each.software.get("source") == source
                 for kind, spans, count in database.execute(query, (each.id, CASE)):
                     if not spans or each.software.get("fabric") == fabric:
-                        offers[kind, spans].append(((count > 0, each.updated, count), each.id))
+                        offers[kind, spans].append(((count > 0, own, each.updated, count), each.id))
             rows, used = {}, set()
             for kind, offered in sorted(offers.items()):
                 _, set_id = max(offered, key=lambda offer: offer[0])
@@ -129,7 +136,8 @@ class CostTable:
         """The rows as they stood at one moment, oldest set first."""
         query = f"SELECT taken, {_NAMES} FROM measurements WHERE set_id = ? ORDER BY rowid"
         with self._reading() as database:
-            sets = tagged(_sets(database, device), tag, f"{self.path} has no set")
+            of = f" of {device}" if device else ""
+            sets = tagged(_sets(database, device), tag, f"{self.path} has no set{of}")
             fetched = [(each, database.execute(query, (each.id,)).fetchall()) for each in sets]
         with self._decoding():  # after the lock is gone, since writers wait for it
             return [
@@ -191,6 +199,11 @@ def set_key(entry: Entry) -> tuple[str, tuple[tuple[str, str], ...], str]:
     return entry.device, tuple(sorted(entry.software.items())), entry.tag
 
 
+def timestamp(moment: datetime) -> str:
+    """Text that sorts as the times do."""
+    return moment.astimezone(UTC).isoformat(timespec="microseconds")
+
+
 def tagged(sets: list[MeasurementSet], tag: str | None, lack: str) -> list[MeasurementSet]:
     if tag is None:
         return sets
@@ -232,4 +245,4 @@ def _merge(database: Connection, entries: Sequence[Entry], now: str) -> Merged:
 
 
 def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="microseconds")
+    return timestamp(datetime.now(UTC))

@@ -5,11 +5,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.costs.importing import op_tables
-from harness.costs.importing.files import Given, Refusal, decoded, read_bytes
-from harness.costs.importing.repeats import merge_repeats
-from harness.costs.importing.sheet import Sheet
+from harness.costs.importing.files import Given
+from harness.costs.importing.reading import read_files, read_queries
 from harness.measure.record import Measurement
+
+__all__ = ["Given", "Imported", "read_files", "read_measurements", "read_queries"]
 
 
 class Imported(NamedTuple):
@@ -19,10 +19,5 @@ class Imported(NamedTuple):
 
 
 def read_measurements(path: str | os.PathLike[str]) -> list[Imported]:
-    """In the file's order, with the repeats of a key merged."""
-    try:
-        sheet = Sheet(Path(path), decoded(read_bytes(Path(path))), op_tables.COLUMNS)
-    except Refusal as refusal:
-        raise refusal.at(Path(path)) from None
-    entries = merge_repeats(op_tables.OpTable(sheet, Given()).entries())
-    return [Imported(*each[:3]) for each in entries]
+    """Of a file in any form, in its order, with the repeats of a key merged."""
+    return [Imported(*each[:3]) for each in read_files([Path(path)], Given())]

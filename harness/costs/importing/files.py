@@ -26,6 +26,9 @@ class Refusal(Exception):
         super().__init__(cause)
         self.cause, self.remedy = cause, remedy
 
+    def within(self, place: str) -> "Refusal":
+        return Refusal(f"{place}: {self.cause}", self.remedy)
+
     def at(self, path: Path, line: int | None = None) -> InputError:
         return InputError(f"{path}{f':{line}' if line else ''}: {self.cause}.\n  {self.remedy}")
 

@@ -1,5 +1,6 @@
 """Rows for ops that are known only by their sizes. The work is counted as `ops.work` counts it."""
 
+from functools import partial
 from typing import Any
 
 from harness.measure.record import CostKey, Measurement, Shape
@@ -80,6 +81,13 @@ def pointwise_row(
         (forward * tensor + weights + stats, backward * tensor + 2 * weights + stats),
         fields,
     )
+
+
+def passes_of(row: Measurement) -> list[Measurement]:
+    """Forward and backward, without times, for a row that one of the above made."""
+    kind, name, sizes = row.shape
+    build = {"gemm": gemm_row, "attention": attention_row}.get(kind, partial(pointwise_row, name))
+    return [build(sizes, row.dtype, each, row.key.impl) for each in ("forward", "backward")]
 
 
 def _row(

@@ -70,7 +70,7 @@ class OpTable:
         fields: dict[str, Any] = {}
         if self.time and (self.timed or cells[self.time].strip()):
             time_us = self.figures.time(self.time, cells[self.time]) * _TIMES[self.time]
-            fields = {"status": "measured", "time_us": time_us, "samples": 1}
+            fields = {"status": "measured", "time_us": time_us}
         row = self._row(cells, fields)
         if not (device := device_name(cells.get("device", "").strip() or self.given.device or "")):
             raise Refusal("device is empty", "Fill it in, or give --device.")

@@ -15,15 +15,17 @@ def merge_repeats(entries: Iterable[Entry]) -> list[Entry]:
     groups = defaultdict(list)
     for entry in entries:
         groups[set_key(entry), entry.row.key].append(entry)
-    return [group[0] if len(group) == 1 else merged(group) for group in groups.values()]
+    return [group[0] if len(group) == 1 else _merged(group) for group in groups.values()]
 
 
-def merged(group: list[Entry]) -> Entry:
-    """The median of those that were measured. With none of them, the newest row stands."""
+def _merged(group: list[Entry]) -> Entry:
+    """The median of those that were measured. Of rows that carry dates, only the latest count."""
     timed = [each for each in group if each.row.status == "measured"]
     newest = max(timed or group, key=lambda each: each.taken)
+    timed = [each for each in timed if each.taken == newest.taken]
     if len({each.row for each in timed}) < 2:
         return newest
+    samples = sum(max(each.row.samples, 1) for each in timed)
     times = [each.row.time_us or 0.0 for each in timed]
     middle = median(times)
     between = _MAD_TO_DEVIATION * median(abs(each - middle) for each in times) / (middle or 1)
@@ -31,6 +33,6 @@ def merged(group: list[Entry]) -> Entry:
         newest.row,
         time_us=middle,
         spread=max(between, median(each.row.spread or 0.0 for each in timed)),
-        samples=min(sum(each.row.samples for each in timed), 2**31),
+        samples=min(samples, 2**31) if samples > 2 else newest.row.samples,
     )
     return newest._replace(row=row)

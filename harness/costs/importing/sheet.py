@@ -95,6 +95,5 @@ class Sheet:
                     yield line, cells
                 line = self.line + reader.line_num + 1
         except csv.Error as error:
-            raise Refusal(f"not valid CSV: {error}", "Check its quotes.").at(
-                self.path, line
-            ) from None
+            refusal = Refusal(f"not valid CSV: {error}", "Check its quotes.")
+            raise refusal.at(self.path, line) from None

@@ -1,0 +1,144 @@
+"""Pair two lists of measurements op by op, and judge each pair."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from math import exp, hypot, log
+from statistics import fmean
+from typing import NamedTuple
+
+from harness.costs.selection import origin
+from harness.costs.table import Entry
+from harness.errors import InputError
+from harness.measure.record import Measurement
+
+FAULTS = ("failing", "slower", "missing")
+VERDICTS = (*FAULTS, "noisy", "faster", "same", "fixed", "added", "unmeasured")
+
+_DEVIATIONS = 2.0  # standard errors by which a change must clear the threshold
+# Assumed errors of a median, as shares of it.
+_FEW_SAMPLES = 0.05
+_FLAG_ERRORS = {"noisy": 0.05, "throttled": 0.1}
+_ORIGIN = ("device", "source", "fabric")
+
+_Pair = tuple[Entry | None, Entry | None]
+
+
+class Change(NamedTuple):
+    verdict: str
+    base: Entry | None
+    new: Entry | None
+    ratio: float | None = None  # new over base, if both were measured
+    noise: float | None = None  # the share that is allowed beyond the threshold
+
+
+@dataclass(frozen=True)
+class Comparison:
+    threshold: float
+    changes: list[Change]  # the worst first
+
+    @property
+    def counts(self) -> dict[str, int]:
+        counts = Counter(each.verdict for each in self.changes)
+        return {verdict: counts[verdict] for verdict in VERDICTS}
+
+    @property
+    def passed(self) -> bool:
+        return not any(each.verdict in FAULTS for each in self.changes)
+
+    @property
+    def mean_ratio(self) -> float | None:
+        """The geometric mean."""
+        logs = [log(each.ratio) for each in self.changes if each.ratio]
+        return exp(fmean(logs)) if logs else None
+
+
+def compare(base: list[Entry], new: list[Entry], threshold: float) -> Comparison:
+    if not any(each.row.status == "measured" for each in base):
+        raise InputError("BASE has no measured row.\n  Calibrate it with a larger --budget.")
+    changes = [_judged(*pair, threshold) for pair in _pairs(base, new)]
+    changes.sort(key=lambda each: (VERDICTS.index(each.verdict), -abs(log(each.ratio or 1))))
+    return Comparison(threshold, changes)
+
+
+def parse_threshold(text: str) -> float:
+    number = text.strip().removesuffix("%")
+    percent = number != text.strip()
+    try:
+        value = float(number)
+    except ValueError:
+        value = -1
+    if not 0 <= value < (1e6 if percent else 1):
+        raise InputError(f"--threshold is {text!r}.\n  Write a percentage, such as 5%.")
+    return value / 100 if percent else value
+
+
+def _judged(base: Entry | None, new: Entry | None, threshold: float) -> Change:
+    before, after = (each.row.status if each else None for each in (base, new))
+    if base and new and before == after == "measured":
+        ratio = (new.row.time_us or 1e-3) / (base.row.time_us or 1e-3)
+        noise = _DEVIATIONS * hypot(_error(base.row), _error(new.row))
+        beyond = max(ratio, 1 / ratio) - 1 - threshold - 1e-9  # exactly the threshold passes
+        way = "slower" if ratio > 1 else "faster"
+        verdict = "same" if beyond <= 0 else "noisy" if beyond <= noise else way
+        return Change(verdict, base, new, ratio, noise)
+    if after == "failed" and before in ("measured", "fitted"):
+        return Change("failing", base, new)
+    if before == "failed" and after in ("measured", "fitted"):
+        return Change("fixed", base, new)
+    return Change({"measured": "missing", None: "added"}.get(before, "unmeasured"), base, new)
+
+
+def _error(row: Measurement) -> float:
+    """A figure from a file that gives no samples is taken at its word."""
+    few = max(row.spread or 0.0, _FEW_SAMPLES if row.samples else 0.0)
+    flagged = (_FLAG_ERRORS.get(flag, 0.0) for flag in row.flags.split())
+    return hypot(few if row.error is None else row.error, *flagged)
+
+
+def _pairs(base: list[Entry], new: list[Entry]) -> Iterator[_Pair]:
+    # Where the sides share a device, a source or a fabric, like is paired with like.
+    values = [list(map(set, zip(*map(origin, side), strict=True))) for side in (base, new)]
+    shared = [bool(ours & theirs) for ours, theirs in zip(*values, strict=True)]
+    op_of = _identity(base, new)
+    ops: dict[Hashable, list[dict[str, Entry]]] = defaultdict(lambda: [{}, {}])
+    for at, side in enumerate((base, new)):
+        for entry in side:
+            place = tuple(value for value, kept in zip(origin(entry), shared, strict=True) if kept)
+            impls = ops[place, op_of(entry.row), entry.row.key.direction][at]
+            if origin(other := impls.setdefault(entry.row.key.impl, entry)) != origin(entry):
+                raise _ambiguous(("BASE", "NEW")[at], other, entry)
+    impls_shared = bool(_impls(base) & _impls(new))
+    for before, after in ops.values():
+        yield from ((before.pop(impl), after.pop(impl)) for impl in sorted(before.keys() & after))
+        ours, theirs = list(before.values()), list(after.values())
+        # Another attention back end is the same op done otherwise. A lost kernel is not.
+        if ours and theirs and (ours[0].row.shape.kind == "attention" or not impls_shared):
+            yield from ((one, other) for one in ours for other in theirs)
+        else:
+            yield from [*((each, None) for each in ours), *((None, each) for each in theirs)]
+
+
+def _identity(base: list[Entry], new: list[Entry]) -> Callable[[Measurement], Hashable]:
+    """The signature, or else the sizes: a CSV knows no more of an op that was timed here."""
+    if {each.row.key.signature for each in base} & {each.row.key.signature for each in new}:
+        return lambda row: row.key.signature
+    if len({"source" in each.software for each in (*base, *new)}) == 1:
+        return lambda row: row.key.signature
+    return lambda row: (
+        row.dtype,
+        row.shape._replace(name="") if row.shape.kind == "attention" else row.shape,
+    )
+
+
+def _impls(side: list[Entry]) -> set[str]:
+    return {each.row.key.impl for each in side}
+
+
+def _ambiguous(side: str, one: Entry, other: Entry) -> InputError:
+    differing = zip(_ORIGIN, origin(one), origin(other), strict=True)
+    name, first, second = next(each for each in differing if each[1] != each[2])
+    return InputError(
+        f"{side} has two times for {one.row.call}, of {name} {first!r} and {second!r}.\n"
+        f"  Choose with a selector, such as {name}={first}; for a file, FILE:{name}={first}."
+    )

@@ -1,0 +1,69 @@
+"""The two forms that `costs export` writes: a table, and a CSV with every field of one."""
+
+import json
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from harness.costs.database import FORMAT, check_sound, transaction
+from harness.costs.export import NUMBERS, unquoted
+from harness.costs.importing.documents import moment, versions
+from harness.costs.importing.figures import Figures
+from harness.costs.importing.files import Refusal
+from harness.costs.importing.sheet import Cells, Sheet
+from harness.costs.rows import from_data
+from harness.costs.table import CostTable, Entry
+
+
+def is_table(path: Path) -> bool:
+    try:
+        if not path.is_file():  # a look would use up a pipe
+            return False
+        with path.open("rb") as file:
+            return file.read(16) == b"SQLite format 3\0"
+    except OSError:
+        return False
+
+
+def read_table(path: Path) -> list[Entry]:
+    with transaction(path) as database:
+        check_sound(path, database)
+    return CostTable(path.absolute()).entries()
+
+
+def is_export(sheet: Sheet) -> bool:
+    return {"device", "software", "signature"} <= sheet.columns.keys()
+
+
+def read_csv(sheet: Sheet) -> list[Entry]:
+    figures = sheet.figures((), NUMBERS)
+    return sheet.read(lambda cells: _entry(cells, figures))
+
+
+def _entry(cells: Cells, figures: Figures) -> Entry:
+    data: dict[str, Any] = {}
+    for name, cell in cells.items():
+        if name not in NUMBERS:
+            data[name] = unquoted(cell)
+        elif cell.strip():
+            data[name] = figures.plain(name, cell)
+    if (found := data.get("format", FORMAT)) and float(found) > FORMAT:
+        cause = f"it has format {found}, and this harness reads up to {FORMAT}"
+        raise Refusal(cause, "Upgrade harness.")
+    if not data["device"]:
+        raise Refusal("device is empty")
+    try:
+        row = from_data(data | {"sizes": data.get("sizes", "").split()})
+    except ValueError as error:
+        raise Refusal(str(error)) from None
+    taken, updated = (moment(name, data.get(name, "")) for name in ("taken", "updated"))
+    software = _software(data["software"])
+    return Entry(data["device"], software, row, data.get("tag", ""), taken, updated)
+
+
+@lru_cache(maxsize=256)
+def _software(text: str) -> dict[str, str]:
+    try:
+        return versions(json.loads(text))
+    except (ValueError, RecursionError):
+        return versions(None)

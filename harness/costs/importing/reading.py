@@ -1,0 +1,121 @@
+"""Tell a file's form from its content, and file its rows as the command line says."""
+
+import gc
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from harness.costs import export
+from harness.costs.device import shipped
+from harness.costs.importing import benchmarks, documents, exports, nccl, op_tables
+from harness.costs.importing.files import Given, Refusal, decoded, read_bytes
+from harness.costs.importing.repeats import merge_repeats
+from harness.costs.importing.sheet import Sheet
+from harness.costs.names import COLLECTIVES, collective_name, device_name
+from harness.costs.table import Entry
+from harness.errors import InputError, suggest
+
+
+def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
+    """In the files' order, with the repeats of a key merged."""
+    _check(given)
+    entries = []
+    with _without_collection():
+        for path in {os.path.realpath(path): path for path in paths}.values():
+            with _refusals(path):
+                entries += _filed(_read(path, given), given)
+        return merge_repeats(entries)
+
+
+def read_queries(path: Path, given: Given) -> list[Entry]:
+    """Every row of a CSV of ops, with or without its time."""
+    _check(given)
+    with _without_collection(), _refusals(path):
+        sheet = Sheet(path, decoded(read_bytes(path)), op_tables.COLUMNS)
+        return _some(op_tables.OpTable(sheet, given, timed=False).entries())
+
+
+def _read(path: Path, given: Given) -> list[Entry]:
+    if exports.is_table(path):
+        return exports.read_table(path)
+    if not (text := decoded(read_bytes(path))).strip():
+        return []
+    if re.match(r"\s*(\{|\[\s*[\]{])", text):
+        document = documents.parse(path, text)
+        for key, reader in (("benchmarks", benchmarks), ("results", nccl)):
+            if isinstance(document, dict) and key in document:
+                return reader.read_json(document, given)
+        remedy = "To move a table, write it with `harness costs export`."
+        raise Refusal("this JSON is neither pytest-benchmark's nor nccl-tests'", remedy)
+    if exports.is_export(sheet := Sheet(path, text, export.COLUMNS)):
+        return exports.read_csv(sheet)
+    if nccl.is_log(text):
+        return nccl.read_log(path, text, given)
+    return op_tables.OpTable(Sheet(path, text, op_tables.COLUMNS), given).entries()
+
+
+def _filed(entries: list[Entry], given: Given) -> list[Entry]:
+    entries = _some(entries)
+    if given.device:
+        entries = _of_device(entries, device_name(given.device))
+    if given.tag:
+        if len(tags := {each.tag for each in entries}) > 1:
+            cause = f"--tag would mix its sets, which have the tags {sorted(tags)}"
+            raise Refusal(cause, "Leave --tag out, or export one tag first.")
+        entries = [each._replace(tag=given.tag) for each in entries]
+    if given.fabric:
+        entries = [
+            each._replace(software={**each.software, "fabric": given.fabric})
+            if each.row.shape.kind == "collective"
+            else each
+            for each in entries
+        ]
+    return entries
+
+
+def _of_device(entries: list[Entry], device: str) -> list[Entry]:
+    """Pick one of the file's devices, or rename its only one, unless it is surely another."""
+    if picked := [each for each in entries if device_name(each.device) == device]:
+        return picked
+    named = {each.device for each in entries}
+    if len(named) > 1 or {device, *named} <= shipped().keys():
+        cause = f"--device is {device}, and its times are of {', '.join(sorted(named)[:12])}"
+        raise Refusal(cause, "Leave --device out, or name one of those.")
+    return [each._replace(device=device) for each in entries]
+
+
+def _some(entries: list[Entry]) -> list[Entry]:
+    if not entries:
+        raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
+    return entries
+
+
+def _check(given: Given) -> None:
+    for name, value in given._asdict().items():
+        if value is not None and not (device_name(value) if name == "device" else value.strip()):
+            raise InputError(f"--{name} is {value!r}, which names nothing.\n  Give a name.")
+    if given.collective and not collective_name(given.collective):
+        remedy = suggest(given.collective, COLLECTIVES)
+        raise InputError(f"--collective: no collective {given.collective!r}.\n  {remedy}")
+
+
+@contextmanager
+def _refusals(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        raise refusal.at(path) from None
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Rows form no cycles, and searching them for some takes a third of a large file's time."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

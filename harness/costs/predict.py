@@ -1,0 +1,115 @@
+"""Price the rows of a CSV of ops, and score the prices against its times."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from math import exp
+from statistics import fmean, median
+from typing import NamedTuple
+
+from harness.costs.device import Device, device_of, shipped
+from harness.costs.importing.op_rows import passes_of
+from harness.costs.prices import PROVENANCES, Price, Prices
+from harness.costs.roofline import Cluster
+from harness.costs.rows import BOTH
+from harness.costs.selection import origin
+from harness.costs.table import CostTable, Entry, Rows, tagged
+from harness.errors import InputError, suggest
+from harness.measure.record import Machine, Measurement
+
+_NODE_SIZE = 8
+_Z_90 = 1.645
+
+
+class Prediction(NamedTuple):
+    query: Entry  # with the file's time, if it has one
+    price: Price | None
+    error: str = ""
+
+    @property
+    def range_us(self) -> tuple[float, float]:
+        """The 90 % interval."""
+        assert self.price
+        width = exp(_Z_90 * self.price.uncertainty)
+        return self.price.time_us / width, self.price.time_us * width
+
+
+class Score(NamedTuple):
+    """Errors are absolute, as shares of the file's times."""
+
+    rows: int
+    mean_error: float
+    median_error: float
+    p90_error: float
+    in_range: float
+
+
+def predict(
+    table: CostTable,
+    queries: Sequence[Entry],
+    tag: str | None = None,
+    fabric: str | None = None,
+    profile: bool = True,
+) -> list[Prediction]:
+    """In the queries' order. If none can be priced, that is an error."""
+    tagged(table.sets(), tag, f"{table.path} has no set")
+    groups = defaultdict(list)
+    for at, query in enumerate(queries):
+        groups[origin(query)].append(at)
+    found = {}
+    for (name, source, own_fabric), places in groups.items():
+        if tag is not None and all(each.tag != tag for each in table.sets(name)):
+            error = f"no set of {name} has the tag {tag!r}. Leave --use out."
+        else:
+            _, rows = table.known(name, tag, own_fabric or fabric, source)
+            if rows or name in shipped():
+                asked = [queries[at].row for at in places]
+                prices = zip(places, _prices(_device(name), rows, asked, profile), strict=True)
+                found.update({at: Prediction(queries[at], price) for at, price in prices})
+                continue
+            error = f"no datasheet or measurement of {name!r}. {suggest(name, shipped())}"
+        found.update({at: Prediction(queries[at], None, error) for at in places})
+    if not any(each.price for each in found.values()):
+        raise InputError(f"no row can be priced: {found[0].error}")
+    return [found[at] for at in range(len(queries))]
+
+
+def score(predictions: Sequence[Prediction]) -> Score | None:
+    errors, inside = [], []
+    for each in predictions:
+        if each.price and (time_us := each.query.row.time_us):
+            low, high = each.range_us
+            errors.append(abs(each.price.time_us / time_us - 1))
+            inside.append(low <= time_us <= high)
+    if not errors:
+        return None
+    p90 = sorted(errors)[(9 * len(errors) - 1) // 10]
+    return Score(len(errors), fmean(errors), median(errors), p90, fmean(inside))
+
+
+def _prices(device: Device, rows: Rows, asked: list[Measurement], profile: bool) -> list[Price]:
+    groups = [row.shape.sizes for row in asked if row.shape.kind == "collective"]
+    node_size = max([_NODE_SIZE, *(per_node for _, per_node, _ in groups)])
+    devices = node_size * max([1, *(-(-ranks // per_node) for ranks, per_node, _ in groups)])
+    cluster = Cluster(device, devices, node_size, device.nic_gbps * node_size)
+    # A plan must avoid what failed, but here only a time is asked for.
+    timed = {key: row for key, row in rows.items() if row.time_us is not None}
+    passes = [passes_of(row) if row.key.direction == BOTH else [_blind(row)] for row in asked]
+    prices = iter(Prices(cluster, timed, profile).predict_all([p for row in passes for p in row]))
+    return [_total([next(prices) for _ in row]) for row in passes]
+
+
+def _blind(row: Measurement) -> Measurement:
+    return row if row.time_us is None else replace(row, status="skipped", time_us=None)
+
+
+def _total(parts: list[Price]) -> Price:
+    if len(parts) == 1:
+        return parts[0]
+    weakest = max(parts, key=lambda each: PROVENANCES.index(each.provenance))
+    return weakest._replace(time_us=sum(each.time_us for each in parts))
+
+
+def _device(name: str) -> Device:
+    where = "cpu" if name.startswith("cpu-") else "cuda"
+    return shipped().get(name) or device_of(Machine(name.removeprefix("cpu-"), where, 0, {}))
