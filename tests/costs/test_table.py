@@ -10,10 +10,13 @@ from pathlib import Path
 import pytest
 
 from harness import InputError
-from harness.costs.table import CostTable
+from harness.costs.rows import collective_row
+from harness.costs.table import CostTable, Entry
 from harness.measure.record import CostKey, Measurement, Shape
 from support import LLAMA_7B, command
 
+SAMPLES = Path(__file__).with_name("samples")
+H100 = "h100-sxm-80gb"
 ROW = Measurement(
     CostKey("'); DROP TABLE sets; --", "forward", "eager"),
     *(
@@ -70,6 +73,97 @@ def test_a_row_is_not_replaced_by_one_that_says_less(old, new, kept):
     assert table.measurements(set_id)[ROW.key].note == kept
 
 
+def test_a_plan_takes_each_kind_from_the_newest_set_that_has_it():
+    table, product = CostTable(), replace(ROW, shape=Shape("gemm", "matmul", (1, 2, 3, 4)))
+    product = replace(product, key=CostKey("product", "forward", "eager"))
+    skipped = replace(product, status="skipped", time_us=None)
+    for tag, rows in [("a", [ROW, product]), ("b", [replace(ROW, time_us=9.0)]), ("c", [skipped])]:
+        for row in rows:
+            table.add(table.open_set("dev", {}, tag), row)
+    sets, rows = table.known("dev")
+    assert [each.tag for each in sets] == ["b", "a"]
+    assert {key: row.time_us for key, row in rows.items()} == {ROW.key: 9, product.key: 5}
+    assert table.known("dev", "a")[1][ROW.key] == ROW
+    assert table.known("other") == ([], {})
+    with pytest.raises(InputError, match="known tags are 'a', 'b', 'c'"):
+        table.known("dev", "d")
+
+
+def test_of_sets_imported_together_the_fullest_is_used():
+    table = CostTable()
+    table.merge(
+        Entry("dev", {"source": source}, collective_row("all_reduce", 2, 2, size, time_us=1.0))
+        for source, count in [("a", 1), ("b", 3), ("c", 2)]
+        for size in range(count)
+    )
+    assert [each.software for each in table.known("dev")[0]] == [{"source": "b"}]
+
+
+@pytest.mark.parametrize(
+    ("stored", "asked", "ranks"),
+    [(None, None, {8, 16}), ("ib", "ib", {8, 16}), ("ib", None, {8}), (None, "ib", {8})],
+)
+def test_collectives_across_nodes_need_their_fabric(stored, asked, ranks):
+    command("costs", "import", SAMPLES / "collectives.csv", *(["--fabric", stored] * bool(stored)))
+    rows = CostTable().known(H100, fabric=asked)[1]
+    assert {row.shape.sizes[0] for row in rows.values()} == ranks
+
+
+def test_a_time_of_both_passes_gives_a_plan_the_backward_one():
+    command("costs", "import", SAMPLES / "pointwise.csv")
+    rows = CostTable().known(H100)[1].values()
+    found = {row.key.direction: (row.time_us, row.status) for row in rows if row.op == "swiglu"}
+    assert found == {"forward": (190, "measured"), "backward": (320, "fitted")}
+
+
+def test_a_reader_sees_what_another_has_since_written():
+    reader, writer = CostTable(), CostTable()
+    set_id = writer.open_set("dev", {})
+    for time_us in (1.0, 2.0):
+        writer.add(set_id, replace(ROW, time_us=time_us))
+        assert reader.known("dev")[1][ROW.key].time_us == time_us
+        assert reader.measurements(set_id).pop(ROW.key).time_us == time_us
+        assert reader.measurements(set_id)
+
+
+def test_a_merge_that_fails_midway_adds_nothing():
+    table = CostTable()
+    with pytest.raises(InputError):
+        table.merge([Entry("a", {}, ROW), Entry("b", {}, replace(ROW, time_us=-1.0))])
+    assert not table.sets()
+
+
+def test_list_gives_a_line_a_set_and_rows_on_request():
+    command("costs", "import", SAMPLES / "gemm.csv", SAMPLES / "attention.csv")
+    lines = command("costs", "list").out.splitlines()
+    assert (len(lines), lines[-1].endswith("4 attention, 3 gemm")) == (4, True)
+    assert command("costs", "list", "--rows", "--device", "A100").out.count("matmul(") == 1
+
+
+@pytest.mark.parametrize("locked", ["folder/t.sqlite", "folder"])
+def test_a_read_only_table_is_read_and_not_written(locked):
+    path = Path("folder/t.sqlite")
+    command("costs", "import", SAMPLES / "gemm.csv", "--costs", path)
+    before = path.read_bytes()
+    Path(locked).chmod(0o555)
+    status, _, err = command("costs", "import", SAMPLES / "attention.csv", "--costs", path)
+    assert (status, "read-only" in err) == (2, True)
+    assert command("costs", "export", "copy.csv", "--costs", path, "--json").json["rows"] == 4
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("damage", ["cut", "page", "byte"])
+def test_a_corrupt_table_is_refused_and_left_alone(damage):
+    command("costs", "import", SAMPLES / "gemm.csv")
+    whole = (path := CostTable().path).read_bytes()
+    broken = {"cut": whole[:-5000], "page": whole[:-4096] + b"?" * 4096, "byte": b"?"}[damage]
+    path.write_bytes(broken)
+    for words in (["import", SAMPLES / "nccl.log"], ["import", path, "--costs", "b"], ["list"]):
+        status, _, err = command("costs", *words)
+        assert (status, err.startswith("error: ")) == (2, True)
+    assert path.read_bytes() == broken
+
+
 def test_several_writers_lose_nothing():
     def write(writer):
         table = CostTable()
@@ -111,7 +205,9 @@ def test_a_file_that_is_no_table_is_refused_and_left_alone(script, words):
 def test_reading_creates_nothing_and_imports_no_torch():
     script = "import sys, atexit; from harness.cli import main; "
     script += "atexit.register(lambda: print('torch' in sys.modules)); main()"
-    for words in (["costs", "list"], ["--help"]):
+    gemm = SAMPLES / "gemm.csv"
+    asked = (["list"], ["predict", gemm], ["compare", gemm, gemm])
+    for words in (*(["costs", *each] for each in asked), ["--help"]):
         done = subprocess.run(
             [sys.executable, "-c", script, *words], capture_output=True, text=True
         )
