@@ -8,11 +8,14 @@ from typing import Any
 
 import pytest
 
+from harness.costs.calibration import Calibration
+from harness.costs.rows import to_data
 from harness.costs.table import CostTable
 from harness.errors import HarnessError
 from harness.measure.job import Job
-from harness.measure.runner import budget_shares
-from harness.pipeline import benchmark_jobs, start_calibration
+from harness.measure.machine import machines
+from harness.measure.pool import budget_shares
+from harness.pipeline import benchmark_jobs
 from harness.spec.load import load_spec
 
 
@@ -29,9 +32,11 @@ class Cases:
             if option.harness_budget is not None:
                 spec = spec.with_budget(option.harness_budget)
             jobs = benchmark_jobs(spec)
-            self.calibration = start_calibration(spec, CostTable(option.harness_costs), None)
+            table = CostTable(option.harness_costs)
+            self.calibration = Calibration(spec, table, machines(None), option.harness_tag)
         except HarnessError as error:
             raise pytest.UsageError(str(error)) from None
+        config.add_cleanup(self.calibration.__exit__)
         wanted = {job.key: job for job in jobs if self.calibration.wants(job)}
         self.jobs = sorted(wanted.values(), key=lambda job: job.work)
         self.shares_left = 0
@@ -53,18 +58,15 @@ class Cases:
         shares = budget_shares(job)
         seconds = max(self.calibration.left_s, 0) * shares / max(self.shares_left, shares)
         self.shares_left -= shares
-        row = self.calibration.measure_afresh(job, seconds)
+        row = self.calibration.measure_one(job, seconds)
         if row.status == "skipped":
             pytest.skip(row.note)
         if row.status == "failed":
             pytest.fail(f"{row.call}: {row.note}", pytrace=False)
         benchmark.extra_info.update(
             device=self.calibration.device,
-            signature=row.key.signature,
-            impl=row.key.impl,
-            provenance=row.status,
-            launch_us=row.launch_us,
-            note=row.note,
+            software=dict(self.calibration.machine.software),
+            measurement=to_data(row),
         )
         samples = iter(row.samples_us)
 
@@ -95,7 +97,15 @@ class SpecFile(pytest.File):
 
         # The digest tells apart calls that differ only in their strides or arguments.
         digest = sha256(job.key.signature.encode()).hexdigest()[:6]
-        name = "-".join([call.op.name, *map(str, call.operands[:2]), job.key.direction, digest])
+        name = "-".join(
+            [
+                call.op.name,
+                *map(str, call.operands[:2]),
+                job.impl.partition("@")[0],
+                job.key.direction,
+                digest,
+            ]
+        )
         item = pytest.Function.from_parent(self, name=name, callobj=case)
         item.add_marker(pytest.mark.benchmark(group=call.op.category, timer=device_clock))
         return item

@@ -10,6 +10,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add = parser.getgroup("harness").addoption
     add("--harness", metavar="SPEC", help="benchmark the ops of this spec")
     add("--harness-costs", metavar="FILE", help="the cost table (default: as for harness run)")
+    add("--harness-tag", metavar="NAME", default="", help="name the set of measurements")
     add("--harness-budget", metavar="SECONDS", type=float, help="replaces calibrate.budget_s")
     add("--harness-set", metavar="KEY=VALUE", action="append", default=[], help="replace a key")
     add("--harness-trust-code", action="store_true", help="let the spec run the code it names")

@@ -1,6 +1,7 @@
 """The commands that take a spec."""
 
 import json
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +12,7 @@ from harness.cli.options import (
     Budget,
     Costs,
     Device,
+    Devices,
     Json,
     NoProfile,
     NoReport,
@@ -20,7 +22,7 @@ from harness.cli.options import (
     Top,
     TrustCode,
 )
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InputError
 
 if TYPE_CHECKING:
     from harness.report.result import Result
@@ -39,6 +41,7 @@ def run(
     budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
+    devices: Devices = None,
     top: Top = 5,
     no_profile: NoProfile = False,
     trust_code: TrustCode = False,
@@ -49,7 +52,13 @@ def run(
     spec = _load(file, overrides, trust_code, budget)
     with show_progress() as progress:
         result = harness.run(
-            spec, costs=costs, device=device, top=top, profile=not no_profile, progress=progress
+            spec,
+            costs=costs,
+            device=device,
+            devices=_devices(devices),
+            top=top,
+            profile=not no_profile,
+            progress=progress,
         )
     _finish(result, as_json, None if no_report else out)
 
@@ -86,21 +95,60 @@ def validate(
 
 @app.command()
 def calibrate(
-    file: SpecFile,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="[SPEC]", help="Without one, survey the device.")
+    ] = None,
     as_json: Json = False,
     costs: Costs = None,
     budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
+    devices: Devices = None,
+    tag: Annotated[str, typer.Option(metavar="NAME", help="Name the set.")] = "",
+    like: Annotated[
+        str | None, typer.Option(metavar="TAG", help="Measure that set's ops afresh.")
+    ] = None,
+    every_layout: Annotated[
+        bool, typer.Option("--all", help="Go on to the ops of every layout that fits.")
+    ] = False,
+    collectives: Annotated[
+        bool, typer.Option("--collectives", help="Measure collectives, under torchrun.")
+    ] = False,
     trust_code: TrustCode = False,
 ) -> None:
-    """Measure the spec's ops on this machine, into the cost table."""
+    """Measure ops on this machine, into the cost table."""
+    from harness.calibrations import calibrate_collectives, calibrate_like
+    from harness.costs.table import CostTable
+    from harness.pipeline import SURVEY
     from harness.report.progress import show_progress
 
-    spec = _load(file, overrides, trust_code, budget)
+    planning = {"--all": every_layout, "--device": device}
+    for given, others in [
+        ("--collectives" * collectives, planning | {"--like": like, "--devices": devices}),
+        ("--like" * bool(like), planning),
+        ("a calibration without a spec" * (file is None), planning),
+    ]:
+        for other in filter(others.get, others if given else ()):
+            raise InputError(f"{other} does not apply to {given}.\n  Leave it out.")
+    spec = _load(file or SURVEY, overrides, trust_code, budget)
     with show_progress() as progress:
-        result = harness.calibrate(spec, costs=costs, device=device, progress=progress)
-    _finish(result, as_json, None)
+        if collectives:
+            result = calibrate_collectives(spec, CostTable(costs), tag, progress)
+        elif like:
+            table, own = CostTable(costs), file is not None
+            result = calibrate_like(spec, table, like, tag, _devices(devices), progress, own)
+        else:
+            result = harness.calibrate(
+                spec,
+                costs=costs,
+                device=device,
+                devices=_devices(devices),
+                tag=tag,
+                every_layout=every_layout,
+                progress=progress,
+            )
+    if result:
+        _finish(result, as_json, None)
 
 
 @app.command()
@@ -114,11 +162,14 @@ def plan(
     device: Device = None,
     top: Top = 5,
     no_profile: NoProfile = False,
+    use: Annotated[str | None, typer.Option(metavar="TAG", help="Plan from that set.")] = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Plan and report from what is known."""
     spec = _load(file, overrides, trust_code)
-    result = harness.plan_layouts(spec, costs=costs, device=device, top=top, profile=not no_profile)
+    result = harness.plan_layouts(
+        spec, costs=costs, device=device, top=top, profile=not no_profile, use=use
+    )
     _finish(result, as_json, None if no_report else out)
 
 
@@ -127,6 +178,15 @@ def _load(
 ) -> "Spec":
     spec = harness.load_spec(file, overrides or (), trust_code=trust_code)
     return spec if budget_s is None else spec.with_budget(budget_s)
+
+
+def _devices(asked: str | None) -> str | None:
+    """Under torchrun, the first rank gives each of its node's devices a worker. The others end."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return asked
+    if os.environ.get("RANK") != "0":
+        raise typer.Exit
+    return asked or os.environ["LOCAL_WORLD_SIZE"]
 
 
 def _finish(result: "Result", as_json: bool, out: Path | None) -> None:

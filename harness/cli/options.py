@@ -28,6 +28,10 @@ Device = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Plan for this device; 'local' is this machine's."),
 ]
+Devices = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="Measure on several devices: a count, 'all', or as in 0,2."),
+]
 Top = Annotated[int, typer.Option(min=1, metavar="N", help="How many layouts to list.")]
 NoProfile = Annotated[
     bool, typer.Option("--no-profile", help="Take the datasheet's rates at face value.")

@@ -1,18 +1,22 @@
 """Measure what a table lacks, into that table."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from time import monotonic
+from typing import Self
 
 from harness.costs.device import device_of
 from harness.costs.table import CostTable
+from harness.measure import sustained
 from harness.measure.job import Job
+from harness.measure.pool import OUT_OF_BUDGET, Pool
 from harness.measure.record import CostKey, Machine, Measurement
-from harness.measure.runner import OUT_OF_BUDGET, Runner
-from harness.spec.schema import CalibrateSpec
+from harness.spec.schema import Spec
+from harness_kernels.check import available
 
 Progress = Callable[[int, int, float], None]  # measurements done and known of, and seconds left
+_OUTCOMES = ("new", "reused", "skipped", "failed")
 
 
 @dataclass(frozen=True)
@@ -30,68 +34,94 @@ class Measured:
 
 
 class Calibration:
+    """A context manager: its workers end with it."""
+
     def __init__(
         self,
+        spec: Spec,
         table: CostTable,
-        machine: Machine,
-        settings: CalibrateSpec,
+        machines: Sequence[Machine],
+        tag: str = "",
         progress: Progress | None = None,
     ) -> None:
-        self.table, self.machine, self.settings, self.progress = table, machine, settings, progress
-        self.device = device_of(machine).name
-        self.set_id = table.open_set(self.device, machine.software)
+        self.spec, self.table, self.machine, self.progress = spec, table, machines[0], progress
+        self.device = device_of(self.machine).name
+        self.set_id = table.open_set(self.device, self.machine.software, tag)
         self.rows = table.measurements(self.set_id)
-        self._runner = Runner.on(machine)
+        self._pool = Pool(machines)
         self._seen: dict[CostKey, tuple[str, Measurement]] = {}
-        self._began = monotonic()
+        self._began, self._started = monotonic(), False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.close()
 
     @property
     def left_s(self) -> float:
-        return self.settings.budget_s - (monotonic() - self._began)
+        return self.spec.calibrate.budget_s - (monotonic() - self._began)
 
     def wants(self, job: Job) -> bool:
         """Triton's interpreter, which is all that a CPU has, says nothing of a kernel's time."""
-        op, categories = job.instance.call.op, self.settings.categories
+        op, categories = job.instance.call.op, self.spec.calibrate.categories
         in_category = categories is None or bool({op.category, op.declared} & set(categories))
-        runs_here = self.machine.gpu or not job.kernel
-        return in_category and runs_here and job.key.impl in self.settings.impls
+        runs_here = job.impl != "triton" or (self.machine.gpu and available())
+        return in_category and runs_here and (job.impl in self.spec.impls or job.load is not None)
 
-    def lacking(self, jobs: Iterable[Job]) -> list[Job]:
-        """The distinct jobs that are still to be measured. The others count as reused."""
-        found = {}
-        for job in filter(self.wants, jobs):
-            row = self.rows.get(job.key)
-            if job.key in self._seen:
-                continue
-            # Only a larger budget could do better than an extrapolation.
-            if (
-                row
-                and row.time_us is not None
-                and (row.status == "measured" or row.budget_s >= self.settings.budget_s)
-            ):
-                self._seen[job.key] = "reused", row
-            else:
-                found[job.key] = job
-        return list(found.values())
+    def lacks(self, job: Job) -> bool:
+        """Whether this run should still measure it. Only a larger budget betters an estimate."""
+        if job.key in self._seen or not self.wants(job):
+            return False
+        row = self.rows.get(job.key)
+        if row is None or row.time_us is None:
+            return True
+        doubtful = row.status == "fitted" or row.flags
+        return bool(doubtful) and row.budget_s < self.spec.calibrate.budget_s
 
-    def measure(self, jobs: list[Job], share: float = 1.0) -> None:
-        """Spend at most this share of the time that is left."""
-        total = len(self._seen) + len(jobs)
+    def ensure(self, jobs: Iterable[Job], share: float = 1.0) -> None:
+        """Measure those that are lacking, and count the others as reused."""
+        distinct = {job.key: job for job in jobs if self.wants(job)}
+        lacking = [job for job in distinct.values() if self.lacks(job)]
+        for key, job in distinct.items():
+            if key not in self._seen and not self.lacks(job):
+                self._seen[key] = "reused", self.rows[key]
+        self.measure(lacking, share)
+
+    def measure(self, jobs: Sequence[Job], share: float = 1.0) -> None:
+        """Afresh, in at most this share of the time that is left."""
+        if not jobs:
+            return
+        total = len(self._seen.keys() | {job.key for job in jobs})
+        self._start()
         self._report(total)
-        for row in self._runner.measure_all(jobs, self.left_s * share):
+        for row in self._pool.measure_all(jobs, self.left_s * share):
             self.record(row)
             self._report(total)
         self.rows = self.table.measurements(self.set_id)
 
-    def measure_afresh(self, job: Job, seconds: float) -> Measurement:
-        self.record(row := self._runner.measure(job, seconds))
-        return row
+    def measure_one(self, job: Job, seconds: float) -> Measurement:
+        self._start()
+        return self.record(self._pool.measure(job, seconds))
 
-    def record(self, row: Measurement) -> None:
-        row = replace(row, budget_s=self.settings.budget_s)
+    def ensure_sustained(self) -> None:
+        """Once for a set, and only from a budget that hardly notices it."""
+        known = self.rows.get(sustained.KEY)
+        if (
+            self.machine.gpu
+            and not (known and known.time_us)
+            and self.left_s > 5 * sustained.LOAD_S
+        ):
+            self._start()
+            if (row := self._pool.measure_sustained()).key == sustained.KEY:
+                self.record(row)
+
+    def record(self, row: Measurement) -> Measurement:
+        row = replace(row, budget_s=self.spec.calibrate.budget_s)
         if row.note != OUT_OF_BUDGET:  # which says nothing about the op
             self.table.add(self.set_id, row)
         self._seen[row.key] = "new" if row.time_us is not None else row.status, row
+        return row
 
     def summary(self) -> Measured:
         counts = Counter(outcome for outcome, _ in self._seen.values())
@@ -99,9 +129,16 @@ class Calibration:
             self.device,
             self.machine,
             monotonic() - self._began,
-            **{outcome: counts[outcome] for outcome in ("new", "reused", "skipped", "failed")},
+            **{outcome: counts[outcome] for outcome in _OUTCOMES},
             rows=tuple(row for _, row in self._seen.values()),
         )
+
+    def _start(self) -> None:
+        """The workers' first start is not charged to the budget."""
+        if not self._started:
+            before, self._started = monotonic(), True
+            self._pool.start()
+            self._began += monotonic() - before
 
     def _report(self, total: int) -> None:
         if self.progress:

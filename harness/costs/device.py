@@ -78,7 +78,15 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
 
 
 def device_of(machine: Machine) -> Device:
-    memory_mib = machine.memory_bytes / 2**20
+    """A slice of a card, or one that is capped or shared, gets a name of its own."""
+    device = _by_name(machine, machine.memory_bytes / 2**20)
+    if not machine.conditions:
+        return device
+    name = "-".join((device.name, *machine.conditions))
+    return replace(device, name=name, nominal=device.nominal or "mig" in name)
+
+
+def _by_name(machine: Machine, memory_mib: float) -> Device:
     for device in shipped().values():
         if machine.name in device.driver_names:
             return replace(device, memory_mib=memory_mib)

@@ -1,13 +1,12 @@
 """One thing to time, and how to set it up on real tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-import harness_kernels
 from harness.measure.record import CostKey, Measurement, Status
 from harness.measure.shapes import shape_of
 from harness.measure.timers import Trial
@@ -16,69 +15,96 @@ from harness.ops.instance import Instance
 from harness.ops.samples import sample, sample_operands
 from harness.ops.work import Work, work
 
+Function = Callable[..., Any]
+
+
+class NoBackward(Exception):
+    """The implementation gives results that autograd cannot follow."""
+
 
 @dataclass(frozen=True, eq=False)
 class Job:
     instance: Instance
     backward: bool = False
+    impl: str = "eager"  # or "triton", "compile", or a user's own kernel as NAME@HASH
+    load: Callable[[], Any] | None = None  # gives the user's kernel
+    known_us: float | None = None  # if it is known to take about this long, it is timed whole
 
     @cached_property
     def key(self) -> CostKey:
         direction = "backward" if self.backward else "forward"
-        return CostKey(
-            self.instance.call.signature, direction, "triton" if self.kernel else "eager"
-        )
+        return CostKey(self.instance.call.signature, direction, self.impl)
 
     @cached_property
     def work(self) -> Work:
         return work(self.instance, self.backward)
 
-    @property
-    def kernel(self) -> str | None:
-        """The name of the Triton kernel, if this is a fused op."""
-        space, _, name = self.instance.call.op.name.rpartition(".")
-        return name if space == "fused" else None
-
     @cached_property
     def dtype(self) -> str:
         tensors = self.instance.tensors
-        return short_dtype(
-            next((t for t in tensors if t.dtype.is_floating_point), tensors[0]).dtype
-        )
+        floats = (each for each in tensors if each.dtype.is_floating_point)
+        return short_dtype(next(floats, tensors[0]).dtype)
 
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
         call = self.instance.call
         about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)
         return Measurement(self.key, *about, *self.work, status, **fields)
 
-    def trial(self, device: str) -> Trial:
-        call = self.instance.call
+    def function(self) -> Function:
+        op = self.instance.call.op
+        if self.load:
+            return self.load()
+        if self.impl == "compile":
+            # Regions share their code object, and after eight of them it would run eagerly.
+            torch.compiler.reset()
+            return torch.compile(op.function, dynamic=False, fullgraph=True)
+        return op.kernel() if self.impl == "triton" and op.kernel else op.function
+
+    def trial(self, device: str, function: Function | None = None) -> Trial:
+        call, function = self.instance.call, function or self.function()
         operands = sample_operands(call, "cpu" if call.op.name == "Tensor.cuda" else device)
-        function = getattr(harness_kernels, self.kernel) if self.kernel else call.op.function
-        filled, kwargs = call.fill(operands)
-        args = list(filled)
+        args, kwargs = call.fill(operands)
         if call.op.factory:
             kwargs["device"] = device
-
-        def reset() -> None:
-            if call.in_place:  # or repeats would drive the values to zero or infinity
-                args[0] = operands[0].clone()
-
-        forward = Trial(lambda: function(*args, **kwargs), reset)
+        forward = Trial(partial(function, *args, **kwargs))
+        if call.in_place or call.op.overwrites:
+            forward = _on_copies(function, self.instance, operands)
         if not self.backward:
             return forward
-        reset()
-        outputs = [each for each in leaves(forward.run(), torch.Tensor) if each.requires_grad]
+
+        outputs: list[torch.Tensor] = []
+
+        def redo() -> None:
+            outputs[:] = [t for t in leaves(forward.once(), torch.Tensor) if t.requires_grad]
+
+        redo()
+        if not outputs:
+            raise NoBackward
         generator = torch.Generator(outputs[0].device).manual_seed(1)
         # A gradient usually arrives laid out as its tensor is, but never as a slice of more.
         kinds = [TensorType.of(torch.empty_like(each, device="meta")) for each in outputs]
         gradients = [sample(kind, generator) for kind in kinds]
         needed = [each for each in operands if each.requires_grad]
-        grad = partial(torch.autograd.grad, retain_graph=True, allow_unused=True)
-        return Trial(partial(grad, outputs, needed, gradients))
+        grad = partial(torch.autograd.grad, outputs, needed, gradients, allow_unused=True)
+        if self.impl == "eager":
+            return Trial(partial(grad, retain_graph=True))
+        return Trial(grad, redo)  # a kernel's backward may use up what forward saved
 
 
-def jobs_of(instance: Instance) -> Iterator[Job]:
-    yield (forward := Job(instance))
+def _on_copies(function: Function, instance: Instance, operands: list[torch.Tensor]) -> Trial:
+    """Each run gets a fresh first operand, or repeats would drive it to zero or infinity."""
+    bound: list[Function] = []
+
+    def reset() -> None:
+        args, kwargs = instance.call.fill([operands[0].clone(), *operands[1:]])
+        bound[:] = [partial(function, *args, **kwargs)]
+
+    return Trial(lambda: bound[0](), reset)
+
+
+def jobs_of(
+    instance: Instance, impl: str = "eager", load: Callable[[], Any] | None = None
+) -> Iterator[Job]:
+    yield (forward := Job(instance, impl=impl, load=load))
     if instance.has_backward:
         yield replace(forward, backward=True)

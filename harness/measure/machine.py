@@ -2,6 +2,7 @@
 
 import platform
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -9,26 +10,58 @@ from pathlib import Path
 import psutil
 import torch
 
+from harness.errors import InputError
+from harness.measure.health import open_card
 from harness.measure.record import Machine
 
 
-def this_machine() -> Machine:
+def this_machine(index: int | None = None, threads: int | None = None) -> Machine:
+    """The GPU with that index or the current one; without any, the CPU on so many threads."""
     software = {"torch": str(torch.__version__)}
     if not torch.cuda.is_available():
-        name, software["threads"] = _cpu_name(), str(torch.get_num_threads())
+        software["threads"] = str(threads or torch.get_num_threads())
         # Virtual machines give one name to processors whose kernels differ tenfold.
         software["isa"] = torch.backends.cpu.get_cpu_capability()
-        return Machine(
-            name, "cpu", min(psutil.virtual_memory().total, _container_limit()), software
-        )
-    index = torch.cuda.current_device()
+        memory = min(psutil.virtual_memory().total, _container_limit())
+        return Machine(_cpu_name(), "cpu", memory, software)
+    index = torch.cuda.current_device() if index is None else index
     card = torch.cuda.get_device_properties(index)
     software["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
     software["cudnn"] = str(torch.backends.cudnn.version())
     software["fp32_matmul"] = torch.get_float32_matmul_precision()
     for package in metadata.packages_distributions().get("triton", [])[:1]:
         software["triton"] = metadata.version(package)
-    return Machine(card.name, f"cuda:{index}", card.total_memory, software)
+    monitor = open_card(f"cuda:{index}")
+    own_context = torch._C._cuda_hasPrimaryContext(index)
+    conditions = monitor.conditions(card.total_memory, own_context) if monitor else ()
+    return Machine(card.name, f"cuda:{index}", card.total_memory, software, conditions)
+
+
+def machines(devices: str | None) -> list[Machine]:
+    """What `--devices` asks for: a count, "all", or indices with commas. CPUs share the threads."""
+    if devices is None:
+        return [this_machine()]
+    gpus, threads = torch.cuda.device_count(), torch.get_num_threads()
+    present = gpus or psutil.cpu_count() or 1
+    indices: Sequence[int] = ()
+    if devices == "all":
+        indices = range(gpus or 1)
+    elif re.fullmatch(r"\d{1,6}", devices):
+        indices = range(int(devices))
+    elif re.fullmatch(r"(\d{1,6},)+\d{0,6}", devices):
+        indices = sorted({int(each) for each in devices.split(",") if each})
+    if not indices or indices[-1] >= present:
+        raise InputError(
+            f"--devices {devices}: this machine has {present} {'GPUs' if gpus else 'cores'}.\n"
+            "  Give a count, 'all', or indices such as 0,2."
+        )
+    found = [this_machine(index, max(1, threads // len(indices))) for index in indices]
+    if len(kinds := {" ".join((each.name, *each.conditions)) for each in found}) > 1:
+        raise InputError(
+            f"--devices {devices}: they differ ({'; '.join(sorted(kinds))}).\n"
+            "  Name devices of one kind, since their times go into one set."
+        )
+    return found
 
 
 def free_bytes(machine: Machine) -> int:

@@ -81,6 +81,7 @@ class Machine:
     torch_device: str
     memory_bytes: int
     software: Mapping[str, str]
+    conditions: tuple[str, ...] = ()  # why it is not a healthy device of its name
 
     @property
     def gpu(self) -> bool:

@@ -1,37 +1,41 @@
-"""Time jobs within a budget and within memory."""
+"""Time one job in this process, within an allowance of time and within memory."""
 
+import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 
 from harness.errors import first_line
-from harness.measure.job import Job
+from harness.graph.fusion import check_call
+from harness.measure.agreement import disagreement
+from harness.measure.health import Clock, open_card
+from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
+from harness.measure.peak import peak_bytes
 from harness.measure.record import Machine, Measurement
-from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Trial, repeat
-from harness.ops.samples import sample_operands
+from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Timing, Trial, repeat
 from harness.ops.work import Work, footprint_bytes
-from harness_kernels.check import check
 
-OUT_OF_BUDGET = "the budget ran out"
 GIB = 2**30
+DIFFERS = "differs from torch"
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
 _SAFE = {False: Work(flops=2e7, bytes=2**22), True: Work(flops=2e12, bytes=8 * GIB)}
 _CPU_BYTES = 2 * GIB  # the host's memory has other users, and a larger op only repeats this one
+_CHECK_COPIES = 4  # a check holds three results, one of them twice as wide
 _LONGEST_CLIMB = 8  # an estimate holds over about this ratio of sizes
 _RUNS_AFFORDED = 4  # a warm-up and three samples
-_PATIENCE_S = 0.25
-_HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
+_NOISY = 4  # times the timer's tolerance
 
 
 class _Probe(NamedTuple):
     job: Job
     first: Sample
     cost_s: float  # to measure it, setting up included
+    peak_bytes: int
 
 
 @dataclass(frozen=True)
@@ -39,103 +43,128 @@ class Runner:
     machine: Machine
     new_timer: Callable[[], Timer]
     free_bytes: Callable[[], int]
+    clock: Callable[[], Clock | None] = lambda: None
 
     @classmethod
     def on(cls, machine: Machine) -> "Runner":
         if not machine.gpu:
             return cls(machine, CpuTimer, lambda: free_bytes(machine))
         cache = torch.empty(CudaTimer.FLUSH_BYTES, dtype=torch.uint8, device=machine.torch_device)
-        return cls(machine, lambda: CudaTimer(cache.zero_), lambda: free_bytes(machine))
-
-    def measure_all(self, jobs: Sequence[Job], seconds: float) -> Iterator[Measurement]:
-        """Small jobs go first, and pass the time that they leave on to the large ones."""
-        clock = self.new_timer().clock
-        deadline, shares = clock() + seconds, sum(map(budget_shares, jobs))
-        for job in sorted(jobs, key=lambda each: each.work):
-            left = deadline - clock()
-            if left > 0:
-                yield self.measure(job, left * budget_shares(job) / shares)
-            else:
-                yield job.record("skipped", note=OUT_OF_BUDGET)
-            shares -= budget_shares(job)
+        runner = cls(machine, lambda: CudaTimer(cache.zero_), lambda: free_bytes(machine))
+        card = open_card(machine.torch_device)
+        return replace(runner, clock=card.clock) if card else runner
 
     def measure(self, job: Job, seconds: float) -> Measurement:
         """Time the job whole if `seconds` allow, and otherwise as large as they do."""
         gpu = self.machine.gpu
         needed, free = footprint_bytes(job.instance, gpu), self.free_bytes()
         if needed > free:
-            return job.record("skipped", note=_too_large(needed, free))
+            return job.record(note=_too_large(needed, free))
         if job.instance.call.op.name == "Tensor.cuda" and not gpu:
-            return job.record("skipped", note="it needs a GPU")
+            return job.record(note="it needs a GPU")
         room = free // 2 if gpu else min(free // 4, _CPU_BYTES)  # kernels have workspaces too
+        room = room if job.impl == "eager" else min(room, free // (2 * _CHECK_COPIES))
 
         def fits(rung: Job) -> bool:
             return footprint_bytes(rung.instance, gpu) <= room
 
         def safe(rung: Job) -> bool:
             small = footprint_bytes(rung.instance, gpu) <= _SAFE[gpu].bytes
-            return small and fits(rung) and rung.work.flops <= _SAFE[gpu].flops
+            quick = small and rung.work.flops <= _SAFE[gpu].flops
+            return fits(rung) and (quick or job.known_us is not None)
 
         rungs = list(filter(fits, ladder(job, safe)))
         if not rungs:
-            return job.record("skipped", note=_too_large(needed, room))
+            return job.record(note=_too_large(needed, room))
         try:
             with warnings.catch_warnings(action="ignore"), torch.enable_grad():
-                if fault := self._check_kernel(rungs[0]):
-                    return job.record("failed", note=f"differs from torch: {fault}")
-                return self._climb(job, rungs, seconds)
+                return self._measure(job, rungs, seconds)
         except torch.OutOfMemoryError:
-            return job.record("skipped", note="the device ran out of memory")
+            return job.record(note="the device ran out of memory")
+        except NoBackward:
+            return job.record(note="it has no backward")
         except Exception as error:  # one op's failure must not cost the others
             return job.record("failed", note=first_line(error))
 
-    def _check_kernel(self, job: Job) -> str | None:
-        if not job.kernel:
-            return None
-        call = job.instance.call
-        args, kwargs = call.fill(sample_operands(call, self.machine.torch_device))
-        result = check(job.kernel, *args, **kwargs)
-        return None if result.passed else result.detail
+    def _measure(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:
+        timer, function = self.new_timer(), job.function()
+        if job.impl != "eager" and _interpreted(job, function, self.machine):
+            return job.record(note="Triton's interpreter would run it, which times nothing real")
+        if job.impl == "eager":
+            trial, lowest, probe, deadline = self._climb(rungs, timer, seconds)
+        else:  # each size would compile again, so the eager op chooses the size
+            eager = [replace(each, impl="eager", load=None) for each in rungs]
+            size = self._climb(eager, timer, seconds / 3)[2].job if rungs[1:] else eager[0]
+            rung = rungs[eager.index(size)]
+            if fault := self._fault(rung, function):
+                return job.record("failed", note=f"{DIFFERS}: {fault}")
+            trial, probe = self._probe(rung, timer, function)
+            lowest, deadline = probe, timer.clock() + seconds / 2
 
-    def _climb(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:
-        timer = self.new_timer()
-        if len(rungs) > 1:  # the first use of an op loads code, which says nothing of its cost
-            self._probe(rungs[0], timer)
-        deadline = timer.clock() + seconds
-        trial, probe = self._probe(rungs[0], timer)
-        lowest = probe
-        while higher := self._next_rung(probe, rungs, deadline - timer.clock()):
-            del trial  # free its tensors first
-            trial, probe = self._probe(higher, timer)
-        timing = repeat(timer, trial, probe.first, _PATIENCE_S, deadline)
-        found = job.record(
-            "measured",
-            time_us=timing.median_us,
+        timing, clock, flags = self._sample(timer, trial, probe.first, deadline)
+        if flags and timer.clock() + probe.cost_s < deadline:
+            again = self._sample(timer, trial, timer.sample(trial), deadline)
+            if (len(again[2]), again[0].error) < (len(flags), timing.error):
+                timing, clock, flags = again
+        whole = probe.job is job
+        factor = 1.0 if whole else _extrapolation(lowest, probe.job, timing.median_us, job)
+        return job.record(
+            "measured" if whole else "fitted",
+            time_us=timing.median_us * factor,
             spread=timing.spread,
             samples=len(timing.samples),
             launch_us=timing.launch_us,
-            samples_us=tuple(each.device_us for each in timing.samples),
-        )
-        if probe.job is job:
-            return found
-        factor = _extrapolation(lowest, probe.job, timing.median_us, job)
-        return replace(
-            found,
-            status="fitted",
-            time_us=timing.median_us * factor,
-            samples_us=tuple(each * factor for each in found.samples_us),
+            peak_bytes=probe.peak_bytes if whole else None,
+            clock_mhz=clock.mhz if clock else None,
+            flags=" ".join(flags),
             scale=scale(probe.job, job),
-            note=f"extrapolated from {probe.job.instance.call}",
+            note="" if whole else f"extrapolated from {probe.job.instance.call}",
+            samples_us=tuple(each.device_us * factor for each in timing.samples),
         )
 
-    def _probe(self, job: Job, timer: Timer) -> tuple[Trial, _Probe]:
-        began = timer.clock()
-        trial = job.trial(self.machine.torch_device)
+    def _fault(self, job: Job, function: Function) -> str | None:
+        call, device = job.instance.call, self.machine.torch_device
+        if job.impl != "triton":
+            return disagreement(call, function, device, job.backward)
+        result = check_call(call, device)
+        return None if result.passed else result.detail
+
+    def _sample(
+        self, timer: Timer, trial: Trial, first: Sample, deadline: float
+    ) -> tuple[Timing, Clock | None, list[str]]:
+        timing, clock = repeat(timer, trial, first, deadline), self.clock()
+        # An op of a few microseconds is no noisier than the device's clock is coarse.
+        noisy = timing.error > _NOISY * timer.tolerance and timing.error * timing.median_us > 0.2
+        flags = {"noisy": noisy, "throttled": clock and clock.throttled}
+        return timing, clock, [name for name, raised in flags.items() if raised]
+
+    def _climb(
+        self, rungs: list[Job], timer: Timer, seconds: float
+    ) -> tuple[Trial, _Probe, _Probe, float]:
+        """The highest rung that time allows: its trial, the lowest probe, its own, the deadline."""
+        if len(rungs) > 1:  # the first use of an op loads code, which says nothing of its cost
+            rungs[0].trial(self.machine.torch_device).once()
+        deadline = timer.clock() + seconds
+        trial, lowest = self._probe(rungs[0], timer)
+        probe = lowest
+        while higher := self._next_rung(probe, rungs, deadline - timer.clock()):
+            del trial  # free its tensors first
+            trial, probe = self._probe(higher, timer)
+        return trial, lowest, probe, deadline
+
+    def _probe(
+        self, job: Job, timer: Timer, function: Function | None = None
+    ) -> tuple[Trial, _Probe]:
+        began, device = timer.clock(), self.machine.torch_device
+        trial = job.trial(device, function)
         setup_s = timer.clock() - began
-        trial.reset()
-        trial.run()  # the warm-up: it compiles, tunes and allocates
+        if job.impl != "eager":  # compiling and tuning take memory of their own
+            trial.once()
+        if trial.reset:
+            trial.reset()
+        peak = peak_bytes(trial.run, device)  # which is the warm-up too
         first = timer.sample(trial)
-        return trial, _Probe(job, first, setup_s + _RUNS_AFFORDED * first.device_us / 1e6)
+        return trial, _Probe(job, first, setup_s + _RUNS_AFFORDED * first.device_us / 1e6, peak)
 
     def _next_rung(self, probe: _Probe, rungs: list[Job], left_s: float) -> Job | None:
         above = rungs[rungs.index(probe.job) + 1 :]
@@ -143,14 +172,26 @@ class Runner:
         afforded = [(ratio, rung) for ratio, rung in ratios if ratio * probe.cost_s <= left_s]
         if not afforded:
             return None
-        near = [rung for ratio, rung in afforded if ratio <= _LONGEST_CLIMB] or [afforded[0][1]]
-        # A last step that is short would pay for nearly the same size twice.
-        last = afforded[-1][1]
-        return last if afforded[-1][0] <= 4 * _LONGEST_CLIMB else near[-1]
+        ratio, last = afforded[-1]
+        # Go straight there if the estimate could be far out and do no harm, or if a stop on the
+        # way would pay for nearly the same size twice.
+        if ratio * probe.cost_s * _LONGEST_CLIMB <= left_s or ratio <= 4 * _LONGEST_CLIMB:
+            return last
+        return ([afforded[0][1]] + [rung for ratio, rung in afforded if ratio <= _LONGEST_CLIMB])[
+            -1
+        ]
 
 
-def budget_shares(job: Job) -> int:
-    return _HEAVY_SHARE if job.work.flops else 1
+def _interpreted(job: Job, function: Function, machine: Machine) -> bool:
+    if job.impl == "triton":
+        return not machine.gpu or os.environ.get("TRITON_INTERPRET", "0") not in ("", "0")
+    beside = getattr(function, "__globals__", {}).values() if job.load else ()
+    kernels = [*beside, *(getattr(each, "fn", None) for each in beside if _is_tritons(each))]
+    return any(_is_tritons(each) and "Interpreted" in type(each).__name__ for each in kernels)
+
+
+def _is_tritons(value: object) -> bool:
+    return type(value).__module__.startswith("triton.")
 
 
 def _extrapolation(lowest: _Probe, timed: Job, time_us: float, job: Job) -> float:

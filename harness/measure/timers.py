@@ -21,13 +21,19 @@ class Sample(NamedTuple):
 
 class Trial(NamedTuple):
     run: Callable[[], Any]
-    reset: Callable[[], Any] = lambda: None  # before each run, and not timed
+    reset: Callable[[], Any] | None = None  # before each run, and not timed
+
+    def once(self) -> Any:
+        if self.reset:
+            self.reset()
+        return self.run()
 
 
 class Timer(Protocol):
     clock: Clock
     least_samples: int
     tolerance: float  # for the standard error of the median, as a share of it
+    patience_s: float  # to wait for that, beyond the least samples
 
     def sample(self, trial: Trial) -> Sample: ...
 
@@ -35,16 +41,23 @@ class Timer(Protocol):
 class CpuTimer:
     """The host's clock around the call, with caches as the previous call left them."""
 
-    least_samples, tolerance = 5, 0.01
+    least_samples, tolerance, patience_s = 5, 0.01, 0.03
+    BLOCK_US = 500  # a shorter call is repeated, which hides the clock's cost and its coarseness
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
         self.clock = clock
+        self.timed, self.calls = 0, 1
 
     def sample(self, trial: Trial) -> Sample:
-        trial.reset()
-        start = self.clock()
-        trial.run()
-        return Sample((self.clock() - start) * 1e6)
+        calls = range(self.calls if self.timed == id(trial) and not trial.reset else 1)
+        if trial.reset:
+            trial.reset()
+        run, start = trial.run, self.clock()
+        for _ in calls:
+            run()
+        time_us = (self.clock() - start) * 1e6 / len(calls)
+        self.timed, self.calls = id(trial), max(1, int(self.BLOCK_US / max(time_us, 0.5)))
+        return Sample(time_us)
 
 
 class CudaTimer:
@@ -55,7 +68,7 @@ class CudaTimer:
     launch between the two events. ROCm has the same interface.
     """
 
-    least_samples, tolerance = 10, 0.005
+    least_samples, tolerance, patience_s = 10, 0.005, 0.25
     FLUSH_BYTES = 2**29  # twice MI300X's cache, the largest; torch reports 4 MiB for it
     FIRST_SPIN, LONGEST_SPIN = 200_000, 50_000_000  # cycles: about 0.1 and 25 ms
 
@@ -67,7 +80,8 @@ class CudaTimer:
 
     def sample(self, trial: Trial) -> Sample:
         while True:
-            trial.reset()
+            if trial.reset:
+                trial.reset()
             start, end = (self.cuda.Event(enable_timing=True) for _ in range(2))
             self.cuda.synchronize()
             self.cuda._sleep(self.spin)
@@ -111,10 +125,10 @@ class Timing:
         return median_error(self.spread, len(self.samples))
 
 
-def repeat(timer: Timer, trial: Trial, first: Sample, patience_s: float, deadline: float) -> Timing:
+def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing:
     """Add samples until the median is stable.
 
-    Past the timer's least number of samples, a noisy op gets `patience_s` more. No sample is
+    Past the timer's least number of samples, a noisy op gets the timer's patience. No sample is
     started that would end after the deadline.
     """
     samples, began = [first], timer.clock()
@@ -123,7 +137,7 @@ def repeat(timer: Timer, trial: Trial, first: Sample, patience_s: float, deadlin
         samples.append(timer.sample(trial))
         each_s = (timer.clock() - began) / (len(samples) - 1)
         if len(samples) == timer.least_samples:
-            give_up = min(deadline, timer.clock() + patience_s)
+            give_up = min(deadline, timer.clock() + timer.patience_s)
         due = len(samples) % timer.least_samples == 0
         if due and Timing(tuple(samples)).error <= timer.tolerance:
             break

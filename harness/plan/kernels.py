@@ -1,11 +1,14 @@
 """Choose between each fused kernel and the eager ops that it replaces."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from harness.costs.prices import PROVENANCES, CannotRun, Price, Prices
-from harness.plan.program import Program
+from harness.measure.job import Job, jobs_of
+from harness.shard.sharded import Compute, Sharded
+
+Choices = frozenset[tuple[str, str]]  # the kernels that are fused, each with its implementation
 
 
 @dataclass(frozen=True)
@@ -13,44 +16,88 @@ class Fusion:
     """One kernel over one micro-batch, forward and backward, in every place that it fits."""
 
     kernel: str
+    ops: int  # that it replaces, in one place
     eager: Price
-    fused: Price | None  # None if it failed on the device
+    rivals: Mapping[str, Price | None]  # by implementation; None if it failed
+    bytes: tuple[float, float]  # moved, eager and fused
+    saved_bytes: tuple[int, int]  # for backward, likewise
 
-    def wins(self, forced: bool) -> bool:
-        """An estimate from the datasheet does not displace a time from the device."""
-        if self.fused is None or forced:
-            return self.fused is not None
-        guessed = self.fused.provenance == "datasheet" != self.eager.provenance
-        return self.fused.time_us < self.eager.time_us and not guessed
-
-
-def compare(eager: Program, fused: Program, prices: Prices) -> list[Fusion]:
-    nodes: dict[str, set[str]] = defaultdict(set)
-    members: dict[str, set[str]] = defaultdict(set)
-    for node in fused.graph.nodes:
-        if node.replaces:
-            nodes[kernel := node.op.removeprefix("fused.")].add(node.name)
-            members[kernel].update(node.replaces)
-    found = []
-    for kernel in nodes:
-        try:
-            price = _total(fused, nodes[kernel], prices)
-        except CannotRun:
-            price = None
-        found.append(Fusion(kernel, _total(eager, members[kernel], prices), price))
-    return found
+    def choice(self, forced: bool) -> str | None:
+        """None for eager. An estimate from the datasheet does not displace a time from a device."""
+        usable = {
+            impl: price.time_us
+            for impl, price in self.rivals.items()
+            if price
+            if forced
+            or (
+                price.time_us < self.eager.time_us
+                and not price.provenance == "datasheet" != self.eager.provenance
+            )
+        }
+        return min(usable, key=usable.__getitem__, default=None)
 
 
-def _total(program: Program, names: Collection[str], prices: Prices) -> Price:
-    """Their summed time, under the weakest of their provenances."""
-    found = [
-        (piece.segment.count, prices.op(use.job))
-        for piece in program.pieces
-        for use in piece.uses
-        if use.name in names
-    ]
+def kernel_of(step: Compute) -> str | None:
+    return step.node.op.removeprefix("fused.") if step.node.replaces else None
+
+
+def compare(
+    eager: Sharded,
+    fused: Sharded,
+    prices: Prices,
+    impls: Collection[str],
+    refused: Collection[tuple[str, str]],
+) -> Iterator[Fusion]:
+    """`refused` are the kernels and implementations that have failed a check, at any size."""
+    by_name = {step.node.name: step for step in eager.computes}
+    places: dict[str, list[Compute]] = defaultdict(list)
+    for step in fused.computes:
+        if kernel := kernel_of(step):
+            places[kernel].append(step)
+    for kernel, steps in places.items():
+        members = [by_name[name] for step in steps for name in step.node.replaces]
+        rivals: dict[str, Price | None] = {}
+        for impl in impls:
+            try:
+                rivals[impl] = None if (kernel, impl) in refused else _time(steps, impl, prices)
+            except CannotRun:
+                rivals[impl] = None
+        gpu = prices.cluster.device.gpu
+        yield Fusion(
+            kernel,
+            len(steps[0].node.replaces),
+            _time(members, "eager", prices),
+            rivals,
+            (_bytes(members), _bytes(steps)),
+            (_saved_bytes(members, gpu), _saved_bytes(steps, gpu)),
+        )
+
+
+def _jobs(steps: list[Compute], impl: str = "eager") -> list[tuple[int, Job]]:
+    return [(step.node.count, job) for step in steps for job in jobs_of(step.instance, impl)]
+
+
+def _time(steps: list[Compute], impl: str, prices: Prices) -> Price:
+    """Their summed time, under the weakest provenance of those that take any."""
+    found = [(count, prices.op(job)) for count, job in _jobs(steps, impl)]
+    total_us = sum(count * price.time_us for count, price in found)
+    weighty = [price for count, price in found if count * price.time_us >= total_us / 1000]
     return Price(
-        sum(count * price.time_us for count, price in found),
-        max((price.provenance for _, price in found), key=PROVENANCES.index),
-        max(price.uncertainty for _, price in found),
+        total_us,
+        max((price.provenance for price in weighty or [found[0][1]]), key=PROVENANCES.index),
+        max(price.uncertainty for price in weighty or [found[0][1]]),
     )
+
+
+def _bytes(steps: list[Compute]) -> float:
+    return sum(count * job.work.bytes for count, job in _jobs(steps))
+
+
+def _saved_bytes(steps: list[Compute], gpu: bool) -> int:
+    tensors = {
+        (step.inputs + step.outputs)[index]: step.node.count * step.instance.tensors[index].nbytes
+        for step in steps
+        for index in step.instance.saved(gpu).tensors
+    }
+    buffers = sum(step.node.count * step.instance.buffer_bytes(gpu) for step in steps)
+    return sum(tensors.values()) + buffers

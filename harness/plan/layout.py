@@ -27,6 +27,11 @@ class Layout:
     micro_batch: int = 1
     schedule: str = "1f1b"
 
+    @property
+    def local(self) -> "Layout":
+        """Only the settings that change an op's shape on a device."""
+        return Layout(tp=self.tp, sp=self.sp, micro_batch=self.micro_batch)
+
     def micro_batches(self, graph: Graph) -> int:
         return graph.batch // (self.dp * self.micro_batch)
 

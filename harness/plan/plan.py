@@ -22,8 +22,6 @@ class Plan:
     parts_s: Mapping[str, float]  # on the busiest stage
     stage_layers: tuple[int, ...]
     stage_memory: tuple[Memory, ...]
-    fusions: tuple[Fusion, ...]
-    kernels: frozenset[str]  # those of the fusions that it uses
     program: Program = field(repr=False, compare=False)
 
     @property
@@ -43,3 +41,4 @@ class Ranking:
     fitting: int
     limit_bytes: float
     excluded: Mapping[str, int]  # why layouts cannot run, and how many
+    fusions: tuple[Fusion, ...]  # under the first plan

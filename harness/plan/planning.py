@@ -6,15 +6,16 @@ from typing import Any
 from harness.costs.device import Device
 from harness.costs.prices import Prices
 from harness.costs.roofline import Cluster
-from harness.graph.fusion import PATTERNS, fuse
 from harness.graph.graph import Graph
-from harness.measure.job import Job
+from harness.measure.job import Job, jobs_of
 from harness.measure.record import CostKey, Measurement
+from harness.measure.runner import DIFFERS
 from harness.plan.layout import Layout, layout_space
 from harness.plan.plan import Ranking
 from harness.plan.program import Programs
 from harness.plan.search import Planner
 from harness.plan.shortfall import no_plan
+from harness.shard.sharded import Compute
 from harness.spec.schema import Spec
 
 _DEFAULTED = {
@@ -32,14 +33,19 @@ class Planning:
         self.cluster = Cluster(device, mesh.devices, mesh.node_size, network_gbps)
         self.space = layout_space(spec, graph)
         self.programs = Programs(spec, graph, device.gpu)
-        if spec.train.kernels == "triton" and not device.gpu:
+        if spec.kernels == "triton" and not device.gpu:
             cause = f"Triton kernels need a GPU, and the plan is for {device.name}."
             raise spec.error(("train", "kernels"), cause, 'Use "eager", or plan for a GPU.')
-        fusing = device.gpu and spec.train.kernels != "eager"
-        self.kernels = frozenset(PATTERNS if fusing else ())
+        offered = ["triton"] * device.gpu + ["compile"] * ("compile" in spec.impls)
+        self.impls = [
+            each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
+        ]
+        self.refused: set[tuple[str, str]] = set()
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
-        return Planner(self.programs, Prices(self.cluster, rows, self.profile), self.kernels)
+        wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
+        refused = self.refused | {(row.op.removeprefix("fused."), row.key.impl) for row in wrong}
+        return Planner(self.programs, Prices(self.cluster, rows, self.profile), self.impls, refused)
 
     def rank(self, rows: Mapping[CostKey, Measurement], top: int) -> Ranking:
         """The fastest layouts that fit, or an error that says why none does."""
@@ -49,15 +55,20 @@ class Planning:
             raise no_plan(planner, self.space)
         return ranking
 
-    def fusable(self) -> list[str]:
-        """The kernels that have a place in the graph."""
-        fused = fuse(self.graph).nodes if self.spec.train.kernels != "eager" else ()
-        return sorted({node.op.removeprefix("fused.") for node in fused if node.replaces})
+    def regions(self, layout: Layout) -> list[Compute]:
+        if self.spec.kernels == "eager":
+            return []
+        return [step for step in self.programs.sharded(layout, None).computes if step.node.replaces]
 
-    def jobs(self, layout: Layout) -> Iterator[Job]:
+    def counted_jobs(self, layout: Layout) -> Iterator[tuple[int, Job]]:
         """All that decides this layout's time: its eager ops, and the kernels that rival them."""
-        for kernels in (frozenset[str](), self.kernels):
-            yield from self.programs.get(layout, kernels).jobs()
+        yield from self.programs.get(layout).counted_jobs()
+        for step in self.regions(layout) if self.impls else ():
+            for impl in ("eager", *self.impls):
+                yield from ((step.node.count, job) for job in jobs_of(step.instance, impl))
+
+    def jobs(self, layout: Layout) -> list[Job]:
+        return [job for _, job in self.counted_jobs(layout)]
 
     @property
     def assumed(self) -> dict[str, Any]:
@@ -69,7 +80,8 @@ class Planning:
                     value = getattr(table, key)
                     found[f"{name}.{key}"] = value[0] if isinstance(value, list) else value
         if not self.spec.train.kernels:
-            found["train.kernels"] = "the faster in each region" if self.kernels else "eager"
+            fastest = "the fastest in each region" if self.impls else "eager"
+            found["train.kernels"] = self.spec.kernels or fastest
         mesh = self.spec.mesh
         if mesh.devices > 1 and not mesh.devices_per_node:
             found["mesh.devices_per_node"] = mesh.node_size

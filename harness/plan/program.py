@@ -15,6 +15,7 @@ from harness.measure.job import Job, jobs_of
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
 from harness.ops.registry import builtin
+from harness.plan.kernels import Choices, kernel_of
 from harness.plan.layout import Layout
 from harness.plan.liveness import Activations, Liveness
 from harness.shard.placement import Collective, Mesh
@@ -22,6 +23,7 @@ from harness.shard.propagate import placement_problems, propagate
 from harness.shard.sharded import Compute, Segment, Sharded
 from harness.spec.schema import Spec
 
+Kernels = frozenset[str] | None  # those to fuse; None for all
 BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
 
 
@@ -44,8 +46,8 @@ class Piece:
 
 
 class Program:
-    def __init__(self, sharded: Sharded, gpu: bool) -> None:
-        self.sharded, self.graph = sharded, sharded.graph
+    def __init__(self, sharded: Sharded, gpu: bool, choices: Choices) -> None:
+        self.sharded, self.graph, self.impls = sharded, sharded.graph, dict(choices)
         self._liveness = Liveness(sharded, gpu)
         self._activations: dict[str, list[Activations]] = {}
         self.pieces = tuple(self._piece(segment) for segment in sharded.segments)
@@ -72,16 +74,20 @@ class Program:
         state = [TensorType((size,), torch.float32)] * state_tensors(flat)
         return _job("optim.adamw", flat, flat, *state), _job("torch.add", flat, flat)
 
-    def jobs(self) -> Iterator[Job]:
-        yield from (use.job for piece in self.pieces for use in piece.uses)
-        yield from self.bucket or ()
+    def counted_jobs(self) -> Iterator[tuple[int, Job]]:
+        """Each with how often one micro-batch runs it."""
+        yield from ((piece.segment.count, use.job) for piece in self.pieces for use in piece.uses)
+        yield from ((1, job) for job in self.bucket or ())
+
+    def jobs_of(self, step: Compute) -> Iterator[Job]:
+        return jobs_of(step.instance, self.impls.get(kernel_of(step) or "", "eager"))
 
     def _piece(self, segment: Segment) -> Piece:
         uses = [
             Use(step.node.name, job, job.backward)
             for step in segment.steps
             if isinstance(step, Compute)
-            for job in jobs_of(step.instance)
+            for job in self.jobs_of(step)
         ]
         for name in self._liveness.summed_gradients(segment):
             kind = TensorType(self.sharded.types[name].shape, self.sharded.types[name].dtype)
@@ -123,23 +129,31 @@ class Programs:
 
     def __init__(self, spec: Spec, graph: Graph, gpu: bool) -> None:
         self.spec, self.graph, self.gpu = spec, graph, gpu
-        self._graphs: dict[tuple[int, frozenset[str]], Graph] = {(1, frozenset()): graph}
-        self._programs: dict[tuple[object, ...], Program] = {}
+        self._graphs: dict[tuple[int, Kernels], Graph] = {(1, frozenset()): graph}
+        self._sharded: dict[tuple[Layout, Graph], Sharded] = {}
+        self._programs: dict[tuple[Layout, Choices], Program] = {}
 
-    def get(self, layout: Layout, kernels: frozenset[str] = frozenset()) -> Program:
-        key = layout.tp, layout.sp, layout.micro_batch, kernels
-        if key not in self._programs:
-            graph = self._graph(1 if self.graph.placed else layout.tp, kernels)
-            self._programs[key] = Program(shard(self.spec, graph, layout), self.gpu)
+    def get(self, layout: Layout, choices: Choices = frozenset()) -> Program:
+        if (key := (layout.local, choices)) not in self._programs:
+            sharded = self.sharded(layout, frozenset(kernel for kernel, _ in choices))
+            self._programs[key] = Program(sharded, self.gpu, choices)
         return self._programs[key]
 
-    def _graph(self, tp: int, kernels: frozenset[str]) -> Graph:
+    def sharded(self, layout: Layout, kernels: Kernels) -> Sharded:
+        graph = self._graph(1 if self.graph.placed else layout.tp, kernels)
+        if (key := (layout.local, graph)) not in self._sharded:
+            self._sharded[key] = shard(self.spec, graph, layout)
+        return self._sharded[key]
+
+    def _graph(self, tp: int, kernels: Kernels) -> Graph:
         if (tp, kernels) not in self._graphs:
-            self._graphs[tp, kernels] = (
-                fuse(self._graph(tp, frozenset()), sorted(kernels))
-                if kernels
-                else padded_graph(self.spec, tp)
-            )
+            if kernels == frozenset():
+                graph = padded_graph(self.spec, tp)
+            else:
+                graph = fuse(self._graph(tp, frozenset()), kernels)
+                used = frozenset(n.op.removeprefix("fused.") for n in graph.nodes if n.replaces)
+                graph = self._graphs.setdefault((tp, used), graph)
+            self._graphs[tp, kernels] = graph
         return self._graphs[tp, kernels]
 
 

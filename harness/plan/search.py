@@ -19,7 +19,7 @@ from harness.plan.stages import cut
 from harness.plan.timing import StageTime, Timing
 
 STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
-_Z_90 = 1.645
+Z_90 = 1.645
 
 
 class _Times(NamedTuple):
@@ -30,9 +30,15 @@ class _Times(NamedTuple):
 
 
 class Planner:
-    def __init__(self, programs: Programs, prices: Prices, kernels: Collection[str]) -> None:
-        """`kernels` are the fused kernels that the device may run."""
-        self.programs, self.prices, self.kernels = programs, prices, frozenset(kernels)
+    def __init__(
+        self,
+        programs: Programs,
+        prices: Prices,
+        impls: Collection[str],
+        refused: Collection[tuple[str, str]],
+    ) -> None:
+        """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
+        self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
         self.spec, self.graph = programs.spec, programs.graph
         self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
         self.excluded: Counter[str] = Counter()
@@ -41,19 +47,29 @@ class Planner:
         self._lowered = cache(self._lower)
 
     def search(self, space: list[Layout], top: int) -> Ranking:
-        self.excluded.clear()
-        bounds = []
-        for layout in self.fitting(space):
-            try:
-                bounds.append((self._bound_s(layout), layout))
-            except CannotRun as reason:
-                self.excluded[str(reason)] += 1
+        plans = self.best(bounds := self.bounds(space), top)
+        fusions = self.fusions(plans[0].layout) if plans and self.spec.kernels != "eager" else ()
+        found = len(space), len(bounds), self.limit_bytes, dict(self.excluded), fusions
+        return Ranking(tuple(plans), *found)
+
+    def best(self, bounds: list[tuple[float, Layout]], top: int) -> list[Plan]:
         plans: list[Plan] = []
-        for bound_s, layout in sorted(bounds, key=lambda each: each[0]):
+        for bound_s, layout in bounds:
             if len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s:
                 break
             plans = sorted([*plans, self.plan(layout)], key=rank)[:top]
-        return Ranking(tuple(plans), len(space), len(bounds), self.limit_bytes, dict(self.excluded))
+        return plans
+
+    def bounds(self, space: list[Layout]) -> list[tuple[float, Layout]]:
+        """Each layout that fits and can run, after the least that its step can take. Least first."""
+        self.excluded.clear()
+        found = []
+        for layout in self.fitting(space):
+            try:
+                found.append((self._bound_s(layout), layout))
+            except CannotRun as reason:
+                self.excluded[str(reason)] += 1
+        return sorted(found, key=lambda each: each[0])
 
     def fitting(self, space: Iterable[Layout]) -> Iterator[Layout]:
         """Micro-batches ascend in a space, and a larger one never takes less memory."""
@@ -75,14 +91,14 @@ class Planner:
             return None
 
     def memory(self, layout: Layout) -> tuple[Memory, ...]:
-        program = self._program(layout)[0]
+        program = self.program(layout)
         if program.couples_samples and layout.micro_batches(self.graph) > 1:
             raise CannotRun("an op reads across the batch, so it cannot be cut into micro-batches")
         stages = self._cut(program, layout.pp)
         return tuple(stage_memory(program, layout, each, i) for i, each in enumerate(stages))
 
     def plan(self, layout: Layout) -> Plan:
-        (program, fusions, kernels), times = self._program(layout), self._times(layout)
+        program, times = self.program(layout), self._times(layout)
         count = layout.micro_batches(self.graph)
         pipeline_us = one_f_one_b(times.forward_us, times.backward_us, count)
         busy = max((count * (t.forward + t.backward) for t in times.stages), key=ledger.total_us)
@@ -90,7 +106,7 @@ class Planner:
         spent = busy + times.finish
         parts_us = ledger.parts_us(spent) | {"pipeline bubble": bubble_us}
         step_s = sum(parts_us.values()) / 1e6
-        spread = exp(_Z_90 * hypot(STEP_UNCERTAINTY, ledger.uncertainty(spent)))
+        spread = exp(Z_90 * hypot(STEP_UNCERTAINTY, ledger.uncertainty(spent)))
         peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
         return Plan(
             layout,
@@ -102,8 +118,6 @@ class Planner:
             parts_s={part: time_us / 1e6 for part, time_us in parts_us.items()},
             stage_layers=tuple(each.layers for each in self._cut(program, layout.pp)),
             stage_memory=self.memory(layout),
-            fusions=fusions,
-            kernels=kernels,
             program=program,
         )
 
@@ -113,7 +127,7 @@ class Planner:
         return (pipeline_us + ledger.total_us(times.finish)) / 1e6
 
     def _times(self, layout: Layout) -> _Times:
-        program = self._program(layout)[0]
+        program = self.program(layout)
         stages = self._cut(program, layout.pp)
         timed = {each: self._timing.stage(program, layout, each) for each in dict.fromkeys(stages)}
         totals = {each: tuple(map(ledger.total_us, time)) for each, time in timed.items()}
@@ -124,16 +138,21 @@ class Planner:
             timed[max(totals, key=lambda each: totals[each][2])].finish,
         )
 
-    def _program(self, layout: Layout) -> tuple[Program, tuple[Fusion, ...], frozenset[str]]:
-        return self._lowered(Layout(tp=layout.tp, sp=layout.sp, micro_batch=layout.micro_batch))
+    def program(self, layout: Layout) -> Program:
+        return self._lowered(layout.local)
 
-    def _lower(self, layout: Layout) -> tuple[Program, tuple[Fusion, ...], frozenset[str]]:
-        eager = self.programs.get(layout)
-        if not self.kernels:
-            return eager, (), frozenset()
-        fusions = compare(eager, self.programs.get(layout, self.kernels), self.prices)
-        chosen = frozenset(f.kernel for f in fusions if f.wins(self.spec.train.kernels == "triton"))
-        return self.programs.get(layout, chosen), tuple(fusions), chosen
+    def fusions(self, layout: Layout) -> tuple[Fusion, ...]:
+        eager, fused = (
+            self.programs.sharded(layout, kernels) for kernels in (frozenset[str](), None)
+        )
+        return tuple(compare(eager, fused, self.prices, self.impls, self.refused))
+
+    def _lower(self, layout: Layout) -> Program:
+        forced = self.spec.kernels is not None
+        chosen = (
+            (f.kernel, f.choice(forced)) for f in (self.fusions(layout) if self.impls else ())
+        )
+        return self.programs.get(layout, frozenset((name, impl) for name, impl in chosen if impl))
 
 
 def rank(plan: Plan) -> tuple[float, float]:

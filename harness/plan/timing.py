@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from harness.costs.prices import Prices
 from harness.costs.roofline import Group
-from harness.measure.job import Job
 from harness.plan.layout import Layout
 from harness.plan.ledger import Ledger, charge, empty, part_of, total_us
 from harness.plan.program import Program
@@ -125,7 +124,7 @@ class Timing:
             )
             for step in activations.rerun:
                 if isinstance(step, Compute):
-                    charge(again, "recompute", self.prices.op(Job(step.instance)))
+                    charge(again, "recompute", self.prices.op(next(program.jobs_of(step))))
             found.append(
                 StageTime(
                     forward + traffic(piece.forward),

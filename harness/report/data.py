@@ -1,12 +1,14 @@
 """Results as JSON. Scripts depend on every key here."""
 
+from collections import defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from harness.measure.job import jobs_of
 from harness.plan.plan import Plan
 from harness.report.result import Result
+
+_SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
 def result_data(result: Result, report: Path | None = None) -> dict[str, Any]:
@@ -35,6 +37,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "mfu": plan.mfu,
         "tokens_per_s": plan.tokens_per_s,
         "provenance": dict(plan.provenance),
+        "kernels": dict(sorted(plan.program.impls.items())),
         "stage_layers": list(plan.stage_layers),
         "parts_s": {
             part.replace(" ", "_").replace("-", "_"): s for part, s in plan.parts_s.items()
@@ -44,22 +47,24 @@ def plan_data(plan: Plan) -> dict[str, Any]:
 
 
 def sweep_data(result: Result) -> list[dict[str, Any]]:
-    rows = {row.key: row for row in result.measured.rows} if result.measured else {}
-    return [
-        {
-            "sweep": point.sweep,
-            "op": point.node.op,
-            "point": dict(point.values),
-            "pass": row.key.direction,
-            "impl": row.key.impl,
-            "status": row.status,
-            "time_us": row.time_us,
-            "spread": row.spread,
-            "flops": row.flops,
-            "bytes": row.bytes,
-            "note": row.note,
-        }
-        for point in result.points
-        for job in jobs_of(point.node.instance)
-        if (row := rows.get(job.key))
-    ]
+    rows = defaultdict(list)
+    for row in result.measured.rows if result.measured else ():
+        rows[row.key.signature].append(row)
+    found = []
+    for point in result.points:
+        own = rows[point.node.instance.call.signature]
+        eager = {row.key.direction: row.time_us for row in own if row.key.impl == "eager"}
+        for row in sorted(own, key=lambda r: (r.key.direction != "forward", r.key.impl != "eager")):
+            base_us = eager.get(row.key.direction)
+            found.append(
+                {
+                    "sweep": point.sweep,
+                    "op": point.node.op,
+                    "point": dict(point.values),
+                    "pass": row.key.direction,
+                    "impl": row.key.impl.rpartition("@")[0] or row.key.impl,
+                    "speedup": base_us / row.time_us if base_us and row.time_us else None,
+                    **{name: getattr(row, name) for name in _SWEPT},
+                }
+            )
+    return found

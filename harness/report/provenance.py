@@ -4,12 +4,13 @@ from collections.abc import Iterator, Mapping
 
 import harness
 from harness.costs.calibration import Measured
+from harness.costs.prices import Price
 from harness.costs.roofline import DATASHEET
 from harness.plan.memory import ALLOCATOR_SLACK
 from harness.plan.timing import OVERLAP_COST
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
-from harness.report.text import escape, markdown_table, micros, percent
+from harness.report.text import escape, markdown_table, micros, percent, size
 
 _MOST_ROWS = 200
 
@@ -31,24 +32,33 @@ def provenance(result: Result) -> Iterator[str]:
 
 
 def _kernels(result: Result) -> Iterator[str]:
-    fusions = result.plans[0].fusions if result.plans else ()
+    fusions = result.planned.ranking.fusions if result.planned else ()
     if fusions or result.interpreted:
         yield "## Fused kernels"
     if fusions:
-        yield "One micro-batch through the whole model, forward and backward."
+        impls, used = list(fusions[0].rivals), result.plans[0].program.impls
+        yield (
+            "One micro-batch through the whole model, forward and backward. Bytes are counted from "
+            "the ops' tensors, eager → fused."
+        )
         yield markdown_table(
-            ("kernel", "eager", "source", "Triton", "source", "the plan uses"),
+            (
+                "kernel",
+                "ops",
+                "eager",
+                *impls,
+                "bytes moved",
+                "saved for backward",
+                "the plan uses",
+            ),
             (
                 (
-                    *(each.kernel, micros(each.eager.time_us), each.eager.provenance),
-                    *(
-                        (micros(each.fused.time_us), each.fused[1])
-                        if each.fused
-                        else ("", "failed")
-                    ),
-                    "Triton" if each.kernel in result.plans[0].kernels else "eager",
+                    *(each.kernel, each.ops),
+                    *map(_price, (each.eager, *each.rivals.values())),
+                    *(" → ".join(map(size, pair)) for pair in (each.bytes, each.saved_bytes)),
+                    used.get(each.kernel, "eager"),
                 )
-                for each in fusions
+                for each in fusions[:_MOST_ROWS]
             ),
         )
     if result.interpreted:
@@ -60,6 +70,10 @@ def _kernels(result: Result) -> Iterator[str]:
             ("kernel", "check", "worst case"),
             ((c.kernel, "passed" if c.passed else "FAILED", c.detail) for c in result.interpreted),
         )
+
+
+def _price(price: Price | None) -> str:
+    return f"{micros(price.time_us)}, {price.provenance}" if price else "failed"
 
 
 def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
@@ -76,13 +90,13 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
         (
             (
                 row.call,
-                row.key.direction,
+                row.key.direction + f", {row.key.impl}" * (row.key.impl != "eager"),
                 micros(row.time_us),
                 percent(row.spread) if row.spread is not None and row.samples > 2 else "",
                 row.samples or "",
                 f"fitted from 1/{row.scale:,.0f} of its work"
                 if row.status == "fitted"
-                else ": ".join(filter(None, (row.status, row.note))),
+                else ": ".join(filter(None, (row.status, row.flags, row.note))),
             )
             for row in rows[:_MOST_ROWS]
         ),
@@ -92,11 +106,11 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
 
 
 def _sources(planned: Planned) -> Iterator[str]:
-    cluster, profile, known = planned.prices.cluster, planned.prices.profile, planned.measurements
+    cluster, profile, known = planned.prices.cluster, planned.prices.profile, planned.sets
     device, shares = cluster.device, planned.ranking.plans[0].provenance
     table = f"the cost table has nothing for {device.name}"
     if known:
-        table = f"this very op on {device.name}, under {_versions(known.software)}"
+        table = f"this very op on {device.name}, under {'; '.join(_versions(each.software) for each in known)}"
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"

@@ -20,7 +20,7 @@ class Planned:
     graph: Graph
     ranking: Ranking
     prices: Prices
-    measurements: MeasurementSet | None  # of the planned device
+    sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
     assumed: Mapping[str, Any]
 
 
@@ -45,7 +45,7 @@ class Result:
     def failed_checks(self) -> list[str]:
         rows = self.measured.rows if self.measured else ()
         return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
-            f"{row.call}: {row.note}"
+            f"{row.call}, {row.key.impl}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager"
         ]

@@ -22,7 +22,7 @@ PLAN_HEADERS = (
     "GiB",
     "MFU",
 )
-SWEEP_HEADERS = ("op", "point", "pass", "impl", "time", "TFLOP/s", "GB/s", "source")
+SWEEP_HEADERS = ("op", "point", "pass", "impl", "time", "to eager", "TFLOP/s", "GB/s", "source")
 _SWEEP_LINES = 40
 
 
@@ -90,6 +90,9 @@ def sweep_rows(result: Result) -> Iterator[list[object]]:
             row["op"],
             ", ".join(f"{name}={value}" for name, value in row["point"].items()),
             *(row["pass"], row["impl"], micros(time_us)),
+            f"{row['speedup']:.2f}×" if row["speedup"] and row["impl"] != "eager" else "",
             *(rate(each / time_us) if time_us and each else "" for each in rates),
-            row["status"] if time_us is not None else f"{row['status']}: {row['note']}",
+            f"{row['status']} {row['flags']}".strip()
+            if time_us is not None
+            else f"{row['status']}: {row['note']}",
         ]

@@ -109,10 +109,11 @@ def _definitions(model: ModelSpec) -> list[str]:
 def _code_problems(spec: Spec) -> Iterator[Problem]:
     if spec.source.trust_code:
         return
-    for key in ("module", "exported"):
-        if getattr(spec.model, key, None):
-            remedy = "If you trust where it came from, pass --trust-code."
-            yield Problem(("model", key), "loading this runs code.", remedy)
+    keys: list[Key] = [("model", k) for k in ("module", "exported") if getattr(spec.model, k, None)]
+    keys += [("sweeps", index, "impls") for index, sweep in enumerate(spec.sweeps) if sweep.impls]
+    for key in keys:
+        remedy = "If you trust where it came from, pass --trust-code."
+        yield Problem(key, "loading this runs code.", remedy)
 
 
 def _model_problems(spec: Spec) -> Iterator[Problem]:

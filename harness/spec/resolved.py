@@ -11,6 +11,7 @@ from harness.spec.schema import Spec
 def resolved_data(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:
     """`assumed` holds the defaults that depend on the model or the device, by dotted key."""
     data = spec.model_dump(exclude_none=True)
+    data["calibrate"]["impls"] = spec.impls
     if spec.model:
         data["model"] = {"name": spec.name} | spec.model.model_dump(exclude_unset=True)
     if not spec.mesh.axes:

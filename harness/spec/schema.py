@@ -22,7 +22,7 @@ from harness.spec.fields import (
 )
 from harness.spec.source import Key, Problem, Source
 
-Impl = Literal["eager", "triton"]
+Impl = Literal["eager", "triton", "compile"]
 Recompute = Literal["none", "selective", "full"]
 
 
@@ -97,6 +97,7 @@ class SweepSpec(Table):
     grid: dict[str, OneOrMore[Any]] = {}
     args: dict[str, Any] = {}
     dtype: OneOrMore[Dtype] | None = None  # train.dtype
+    impls: dict[str, Name] = {}
 
 
 class TrainSpec(Table):
@@ -104,7 +105,8 @@ class TrainSpec(Table):
     global_batch: Size | None = None  # one sequence a device
     dtype: TrainDtype = "bf16"
     optimizer: Literal["adamw"] = "adamw"
-    kernels: Impl | None = None  # the faster, region by region
+    kernels: Impl | None = None  # the fastest, region by region
+    compiled: bool = False
     overlap: Literal["none", "dp"] = "dp"
     framework: Literal["other"] = "other"
 
@@ -177,6 +179,18 @@ class Spec(Table):
     @property
     def name(self) -> str:
         return (self.model and self.model.name) or self.source.path.stem
+
+    @property
+    def kernels(self) -> Impl | None:
+        return self.train.kernels or ("compile" if self.train.compiled else None)
+
+    @property
+    def impls(self) -> list[Impl]:
+        """Those to measure: what the spec trains with is among them unless it says otherwise."""
+        implied = self.train.compiled or self.kernels == "compile"
+        if implied and "impls" not in self.calibrate.model_fields_set:
+            return [*self.calibrate.impls, "compile"]
+        return self.calibrate.impls
 
     def with_budget(self, seconds: float) -> "Spec":
         if not 0 < seconds < inf:

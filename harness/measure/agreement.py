@@ -1,0 +1,82 @@
+"""Whether another implementation of an op computes what torch does."""
+
+from collections.abc import Iterator
+
+import torch
+
+from harness.measure.job import Function
+from harness.ops.call import Call, leaves
+from harness.ops.samples import sample_operands
+
+# Rounding in another order may cost a few times what torch's own does, or a few ulps.
+_ERROR_RATIO, _ULPS = 4, 4
+_FP32_PRECISION = 1e-5  # an approximate exp, or a long sum in another order, costs this much
+
+
+def disagreement(call: Call, function: Function, device: str, backward: bool) -> str | None:
+    """What is wrong, if anything. The yardstick is torch's own error against a wider dtype."""
+    operands = sample_operands(call, device)
+    found, eager = (
+        _results(call, each, operands, backward) for each in (function, call.op.function)
+    )
+    wide = [_widened(each) for each in operands]
+    exact = _results(call, call.op.function, wide, backward)
+    for name, usual in eager.items():
+        if (got := found.get(name)) is None:
+            if name.startswith("gradient") and not any(k.startswith("gradient") for k in found):
+                continue  # it has no backward at all, which is said where that is timed
+            return f"it gives no {name}"
+        if (got.shape, got.dtype) != (usual.shape, usual.dtype):
+            return f"{name} is {got.dtype} {list(got.shape)}, not {usual.dtype} {list(usual.shape)}"
+        if call.op.random or not got.numel():
+            continue
+        if not got.is_floating_point():
+            if not torch.equal(got, usual):
+                return f"{name} has other values"
+            continue
+        truth = exact[name].to(_widened(usual).dtype)
+        size = truth.nan_to_num(0, 0, 0).abs()
+        precision = max(_ULPS * torch.finfo(got.dtype).eps, _FP32_PRECISION)
+        allowed = (
+            precision * (size + size.mean())
+            + _ERROR_RATIO * _errors(usual, truth).nan_to_num(0, 0).max()
+        )
+        if not ((errors := _errors(got, truth)) <= allowed)[got != usual].all():
+            return f"{name} is off by up to {errors.max():.3g} in values of about {size.mean():.3g}"
+    return None
+
+
+def _errors(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    return (got - truth).abs().masked_fill((got == truth) | (got.isnan() & truth.isnan()), 0)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    if not tensor.is_floating_point():
+        return tensor
+    dtype = torch.float32 if tensor.dtype.itemsize < 4 else torch.float64
+    return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
+
+
+def _results(
+    call: Call, function: Function, operands: list[torch.Tensor], backward: bool
+) -> dict[str, torch.Tensor]:
+    args, kwargs = call.fill(each.clone() for each in operands)
+    outputs = list(leaves(function(*args, **kwargs), torch.Tensor))
+    found = {f"output {index}": each.detach().clone() for index, each in enumerate(outputs)}
+    trained = [each for each in outputs if each.requires_grad]
+    if backward and trained:
+        needed = {f"gradient {i}": each for i, each in enumerate(operands) if each.requires_grad}
+        upstream = list(_upstream(trained))
+        gradients = torch.autograd.grad(
+            trained, [*needed.values()], upstream, materialize_grads=True
+        )
+        found |= dict(zip(needed, gradients, strict=True))
+    return found
+
+
+def _upstream(outputs: list[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The same gradients in any dtype: eighths are exact in all of them."""
+    for each in outputs:
+        generator = torch.Generator(each.device).manual_seed(1)
+        eighths = torch.randint(1, 16, each.shape, generator=generator, device=each.device)
+        yield ((eighths - 7.0 * (each.ndim > 0)) / 8).to(each.dtype)

@@ -1,0 +1,83 @@
+"""Share jobs and a budget out among this machine's workers."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from functools import partial
+from math import inf
+
+from harness.measure.job import Job
+from harness.measure.record import Machine, Measurement
+from harness.measure.runner import Runner
+from harness.measure.sustained import LOAD_S, load_job, sustained
+from harness.measure.worker import HUNG, Worker
+
+OUT_OF_BUDGET = "the budget ran out"
+_HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
+GRACE_S = 15.0  # beyond an allowance or the budget, before an op counts as hung
+_KNOWN_RUNS = 20
+_COMPILE_S = 120.0  # torch.compile's first use takes half a minute on a small machine
+
+
+def budget_shares(job: Job) -> int:
+    return _HEAVY_SHARE if job.work.flops else 1
+
+
+class Pool:
+    def __init__(
+        self, machines: Sequence[Machine], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.workers, self.clock = [Worker(each) for each in machines], clock
+        self._threads = ThreadPoolExecutor(len(machines))
+
+    def start(self) -> None:
+        list(self._threads.map(lambda worker: worker.start(), self.workers))
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+        self._threads.shutdown(cancel_futures=True)
+        for worker in self.workers:  # one may have been starting
+            worker.close()
+
+    def measure_all(self, jobs: Sequence[Job], seconds: float) -> Iterator[Measurement]:
+        """Small jobs go first, and pass the time that they leave on to the large ones."""
+        deadline, shares = self.clock() + seconds, sum(map(budget_shares, jobs))
+        idle, busy = list(self.workers), dict[Future[Measurement], Worker]()
+
+        def finished() -> Iterator[Measurement]:
+            for future in wait(busy, return_when=FIRST_COMPLETED).done:
+                idle.append(busy.pop(future))
+                yield future.result()
+
+        # Compiling takes longest and cannot be sized to a budget, so it comes last.
+        for job in sorted(
+            jobs, key=lambda each: (each.impl == "compile", each.impl != "eager", each.work)
+        ):
+            if not idle:
+                yield from finished()
+            if (left := deadline - self.clock()) > 0:
+                allowance = left * min(1, len(self.workers) * budget_shares(job) / shares)
+                worker = idle.pop()
+                busy[self._threads.submit(self.measure, job, allowance, left, worker)] = worker
+            else:
+                yield job.record(note=OUT_OF_BUDGET)
+            shares -= budget_shares(job)
+        while busy:
+            yield from finished()
+
+    def measure(
+        self, job: Job, seconds: float, left_s: float = inf, worker: Worker | None = None
+    ) -> Measurement:
+        """`seconds` are the job's allowance, and `left_s` what remains of the whole budget."""
+        patient_s = seconds + GRACE_S + _KNOWN_RUNS * (job.known_us or 0) / 1e6
+        patient_s += _COMPILE_S * (job.impl != "eager")
+        timeout_s = patient_s if job.impl == "eager" else min(patient_s, left_s + GRACE_S)
+        task = partial(Runner.measure, job=job, seconds=seconds)
+        row = (worker or self.workers[0]).run(task, job, timeout_s)
+        cut_short = timeout_s < patient_s and row.note.startswith(HUNG)
+        return job.record(note=OUT_OF_BUDGET) if cut_short else row
+
+    def measure_sustained(self) -> Measurement:
+        job = load_job()
+        return self.workers[0].run(partial(sustained, job=job), job, LOAD_S + GRACE_S)
