@@ -76,9 +76,10 @@ def calibrate_collectives(
         machine = replace(world.machine, software={**world.machine.software, **fabric})
         with Calibration(spec, table, [machine], tag) as calibration:
             for done, (kind, shape, size, timing) in enumerate(timed):
-                fields = {"time_us": timing.median_us, "spread": timing.spread}
-                row = collective_row(kind, *shape, size, status="measured", **fields)
-                calibration.record(replace(row, samples=len(timing.samples)))
+                row = collective_row(
+                    kind, shape.ranks, shape.per_node, size, time_us=timing.median_us
+                )
+                calibration.record(replace(row, spread=timing.spread, samples=len(timing.samples)))
                 if progress:
                     progress(done + 1, total, max(calibration.left_s, 0))
             return Result(spec, table.path, measured=calibration.summary())

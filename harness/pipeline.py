@@ -181,7 +181,7 @@ def _measured(
     if planning and elsewhere:
         note(
             f"The plan is for {planning.cluster.device.name} and uses no time from {device}: the "
-            f"winner's ops are measured here and shown apart. --device {LOCAL} plans for this machine."
+            f"winner's ops are measured here and shown apart. --device {LOCAL} plans for {device}."
         )
     if planning and "triton" in spec.impls and (regions := planning.regions(first)):
         if not available():

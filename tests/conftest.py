@@ -27,3 +27,12 @@ def _own_folder(tmp_path, monkeypatch):
     """No test touches the user's cost table or writes into the checkout."""
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def quick(monkeypatch):
+    """Measure in this process, with few samples."""
+    from support import InProcess
+
+    monkeypatch.setattr("harness.measure.pool.Worker", InProcess)
+    monkeypatch.setattr("harness.measure.timers.MOST_SAMPLES", 5)

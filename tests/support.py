@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from pathlib import Path
@@ -12,6 +13,8 @@ import tomli_w
 
 import harness
 from harness.cli import main
+from harness.measure.pool import Pool
+from harness.measure.runner import Runner
 
 ROOT = Path(__file__).parents[1]
 LLAMA_7B = ROOT / "specs" / "llama2_7b.toml"
@@ -93,3 +96,21 @@ def validated(inputs, *ops, **tables):
     """The ops of `validate --json`, by name."""
     path = write_spec(model={"inputs": inputs, "ops": list(ops)}, **tables)
     return {each["name"]: each for each in command("validate", path, "--json").json["ops"]}
+
+
+class InProcess:
+    """Stands in for a worker, where a test would only wait for the real one to start."""
+
+    def __init__(self, machine, runner=None):
+        self.runner = runner or Runner.on(machine)
+
+    def run(self, task, job, timeout_s):
+        return task(self.runner)
+
+    start = close = staticmethod(lambda: None)
+
+
+def in_process_pool(runner, clock=time.monotonic):
+    pool = Pool([runner.machine], clock)
+    pool.workers = [InProcess(runner.machine, runner)]
+    return pool

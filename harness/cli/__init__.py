@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, costs
+from harness.cli import commands, costs, kernels
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **STYLE)
 app.add_typer(commands.app)
 app.add_typer(costs.app, name="costs")
+app.add_typer(kernels.app, name="kernels")
 
 
 def _print_version(asked: bool) -> None:

@@ -10,8 +10,8 @@ from harness.costs.device import device_of
 from harness.costs.table import CostTable
 from harness.measure import sustained
 from harness.measure.job import Job
-from harness.measure.pool import OUT_OF_BUDGET, Pool
-from harness.measure.record import CostKey, Machine, Measurement
+from harness.measure.pool import Pool
+from harness.measure.record import OUT_OF_BUDGET, CostKey, Machine, Measurement
 from harness.spec.schema import Spec
 from harness_kernels.check import available
 

@@ -83,7 +83,7 @@ class _Builder:
             else:
                 unique[item.name] = key, item
         get = partial(self._get, scope=scope, pending=unique)
-        for name in self._in_order(unique):
+        for name in self._in_order(unique, scope):
             key, item = unique[name]
             try:
                 if isinstance(item, BlockSpec):
@@ -99,14 +99,20 @@ class _Builder:
         for name in unique:  # those in a cycle
             scope.setdefault(name, _Failed())
 
-    def _in_order(self, items: Mapping[str, tuple[Key, OpSpec | BlockSpec]]) -> Iterator[str]:
+    def _in_order(
+        self, items: Mapping[str, tuple[Key, OpSpec | BlockSpec]], known: Scope
+    ) -> Iterator[str]:
         """Each after what it reads, and otherwise as written."""
         # Outside a block, its output goes by the block's name or by its own.
         owners = {b.output: name for name, (_, b) in items.items() if isinstance(b, BlockSpec)}
         owners |= {name: name for name in items}
         sorter: TopologicalSorter[str] = TopologicalSorter()
         for name, (_, item) in items.items():
-            read = (owners.get(text, owners.get(text.rpartition(".")[0])) for text in _reads(item))
+            read = (
+                owners.get(text, owners.get(text.rpartition(".")[0]))
+                for text in _reads(item)
+                if text in owners or text not in known
+            )
             sorter.add(name, *filter(None, read))
         try:
             sorter.prepare()

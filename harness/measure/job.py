@@ -29,6 +29,7 @@ class Job:
     impl: str = "eager"  # or "triton", "compile", or a user's own kernel as NAME@HASH
     load: Callable[[], Any] | None = None  # gives the user's kernel
     known_us: float | None = None  # if it is known to take about this long, it is timed whole
+    recipe: str = ""  # of a fused region: see replay.py
 
     @cached_property
     def key(self) -> CostKey:
@@ -48,7 +49,7 @@ class Job:
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
         call = self.instance.call
         about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)
-        return Measurement(self.key, *about, *self.work, status, **fields)
+        return Measurement(self.key, *about, *self.work, status, recipe=self.recipe, **fields)
 
     def function(self) -> Function:
         op = self.instance.call.op

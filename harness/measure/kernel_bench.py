@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import harness_kernels
 from harness.errors import first_line
-from harness.measure.record import Machine
+from harness.measure.record import OUT_OF_BUDGET, Machine
 from harness.measure.timers import Timer, Timing, Trial, repeat
 from harness_kernels import reference
 from harness_kernels.check import Check, check
@@ -24,10 +24,8 @@ Function = Callable[..., Any]
 Shape = tuple[int, ...]
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
 
-OUT_OF_BUDGET = "the budget ran out"
 INTERPRETED = "Triton's interpreter would run it, which says nothing of its speed"
 _COPIED_BYTES = {True: 2**28, False: 2**26}  # on a GPU, or not: about what the kernels move
-_PATIENCE_S = 1.0
 # A compilation cannot be interrupted, so none starts unless there is time for one as long as this,
 # or as the longest so far. The first torch.compile on a two-core machine takes 23 s.
 _LEAST_SETUP_S = {"compile": 30.0}
@@ -43,6 +41,7 @@ class Case:
     least_bytes: Mapping[str, int]  # for each direction to time: "forward", "backward"
     check: Callable[..., Check] | None = None  # a stricter test of "triton", given the inputs
     remark: str = ""  # what a reader must know to compare the rows
+    random: bool = False  # it draws, so only `check` can compare its values
 
 
 @dataclass(frozen=True)
@@ -156,9 +155,8 @@ def _copy_gb_per_s(machine: Machine, timer: Timer, seconds: float) -> float:
 
 def _time(timer: Timer, trial: Trial, seconds: float) -> Timing:
     deadline = timer.clock() + seconds
-    trial.reset()
-    trial.run()  # the warm-up
-    return repeat(timer, trial, timer.sample(trial), _PATIENCE_S, deadline)
+    trial.once()  # the warm-up
+    return repeat(timer, trial, timer.sample(trial), deadline)
 
 
 class _Call:
@@ -217,7 +215,8 @@ def _check(case: Case, name: str, inputs: Inputs) -> tuple[list[Tensor], str]:
     for what, want in eager.results().items():
         if what not in found or found[what].shape != want.shape:
             return upstream, f"{what} does not have eager's shape, {list(want.shape)}"
-        if not (difference := _difference(found[what], want)) <= _MOST_DIFFERENCE:
+        difference = 0 if case.random else _difference(found[what], want)
+        if not difference <= _MOST_DIFFERENCE:
             return upstream, f"{what} differs from eager's by {difference:.2g} of its norm"
     return upstream, ""
 

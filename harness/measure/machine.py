@@ -32,7 +32,7 @@ def this_machine(index: int | None = None, threads: int | None = None) -> Machin
     for package in metadata.packages_distributions().get("triton", [])[:1]:
         software["triton"] = metadata.version(package)
     monitor = open_card(f"cuda:{index}")
-    own_context = torch._C._cuda_hasPrimaryContext(index)
+    own_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
     conditions = monitor.conditions(card.total_memory, own_context) if monitor else ()
     return Machine(card.name, f"cuda:{index}", card.total_memory, software, conditions)
 

@@ -28,7 +28,7 @@ def own_kernels(spec: Spec, sweep: int) -> Iterator[tuple[str, Callable[[], Any]
 
 
 def _digest(text: str, function: Any) -> str:
-    """Over its whole file and the user's files that this uses: the launcher is seldom the kernel."""
+    """Over its whole file, and the user's files that it uses: a launcher is seldom the kernel."""
     owner = getattr(function, "__self__", None)  # of an autograd function's `apply`
     parts = (
         function,

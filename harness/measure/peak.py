@@ -19,6 +19,6 @@ def peak_bytes(run: Callable[[], Any], device: str) -> int:
     profiler = torch.autograd.profiler.profile(profile_memory=True)
     with profiler:
         run()
-    events = profiler.kineto_results.events() if profiler.kineto_results else []
+    events: list[Any] = profiler.kineto_results.events() if profiler.kineto_results else []
     changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
     return int(max(accumulate((size for _, size in changes), initial=0)))

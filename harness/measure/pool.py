@@ -7,12 +7,11 @@ from functools import partial
 from math import inf
 
 from harness.measure.job import Job
-from harness.measure.record import Machine, Measurement
+from harness.measure.record import OUT_OF_BUDGET, Machine, Measurement
 from harness.measure.runner import Runner
 from harness.measure.sustained import LOAD_S, load_job, sustained
 from harness.measure.worker import HUNG, Worker
 
-OUT_OF_BUDGET = "the budget ran out"
 _HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
 GRACE_S = 15.0  # beyond an allowance or the budget, before an op counts as hung
 _KNOWN_RUNS = 20

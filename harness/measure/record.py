@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 Status = Literal["measured", "fitted", "skipped", "failed"]
+# Notes that more than one stage acts on.
+OUT_OF_BUDGET = "the budget ran out"
+DIFFERS = "differs from torch"
 
 
 class CostKey(NamedTuple):

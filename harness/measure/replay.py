@@ -1,17 +1,36 @@
 """The job that a stored measurement came from, so that it can be taken again."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from harness.errors import OpError
 from harness.graph.arguments import torch_dtype
+from harness.graph.fusion import fuse
+from harness.graph.graph import Graph, Input, Node
 from harness.measure.job import Job
 from harness.measure.record import Measurement
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
-from harness.ops.registry import Registry
+from harness.ops.instance import Instance
+from harness.ops.registry import Registry, builtin
+from harness.shard.sharded import Compute
+
+
+def recipe_of(members: Sequence[Compute], outputs: Sequence[str]) -> str:
+    """A fused region's signature names it by a hash. This holds the ops that it stands for."""
+    numbers: dict[str, int] = {}
+
+    def numbered(names: Sequence[str]) -> list[int]:
+        return [numbers.setdefault(name, len(numbers)) for name in names]
+
+    steps = [
+        [each.instance.call.signature, numbered(each.node.inputs), numbered(each.node.outputs)]
+        for each in members
+    ]
+    return json.dumps({"steps": steps, "outputs": numbered(outputs)})
 
 
 def job_of(row: Measurement, registry: Registry) -> Job | None:
@@ -19,12 +38,39 @@ def job_of(row: Measurement, registry: Registry) -> Job | None:
     if row.key.impl not in ("eager", "triton", "compile"):
         return None
     try:
-        name, args, kwargs = json.loads(row.key.signature)
-        call = Call(registry.op(name), _decode(args), {k: _decode(v) for k, v in kwargs.items()})
-        job = Job(infer(call), row.key.direction == "backward", row.key.impl)
-    except (OpError, ValueError, TypeError, KeyError, AttributeError):
+        found = (
+            _regions(row.recipe, registry)
+            if row.recipe
+            else [_instance(row.key.signature, registry)]
+        )
+    except (OpError, ValueError, TypeError, LookupError, AttributeError):
         return None
-    return job if job.key == row.key else None
+    backward = row.key.direction == "backward"
+    jobs = (Job(each, backward, row.key.impl, recipe=row.recipe) for each in found)
+    return next((job for job in jobs if job.key == row.key), None)
+
+
+def _instance(signature: str, registry: Registry) -> Instance:
+    name, args, kwargs = json.loads(signature)
+    return infer(Call(registry.op(name), _decode(args), {k: _decode(v) for k, v in kwargs.items()}))
+
+
+def _regions(recipe: str, registry: Registry) -> list[Instance]:
+    """Fuse the ops again, in a graph where something reads each of the region's outputs."""
+    data, nodes, types = json.loads(recipe), list[Node](), dict[str, TensorType]()
+
+    def add(instance: Instance, inputs: Sequence[object], outputs: Sequence[object]) -> None:
+        read, made = (tuple(map(str, each)) for each in (inputs, outputs))
+        nodes.append(Node(f"n{len(nodes)}", instance.call.op.name, instance, read, made))
+        types.update(zip(read + made, instance.tensors, strict=True))
+
+    for signature, inputs, outputs in data["steps"]:
+        add(_instance(signature, registry), inputs, outputs)
+    for name in map(str, data["outputs"]):
+        add(infer(Call(builtin().op("torch.sum"), (types[name],), {})), [name], [f"sum of {name}"])
+    given = types.keys() - {name for node in nodes for name in node.outputs}
+    graph = Graph(tuple(Input(name, types[name], "data") for name in given), tuple(nodes), types)
+    return [node.instance for node in fuse(graph).nodes]
 
 
 def _decode(value: Any) -> Any:

@@ -16,12 +16,11 @@ from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
 from harness.measure.peak import peak_bytes
-from harness.measure.record import Machine, Measurement
+from harness.measure.record import DIFFERS, Machine, Measurement
 from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Timing, Trial, repeat
 from harness.ops.work import Work, footprint_bytes
 
 GIB = 2**30
-DIFFERS = "differs from torch"
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
 _SAFE = {False: Work(flops=2e7, bytes=2**22), True: Work(flops=2e12, bytes=8 * GIB)}
 _CPU_BYTES = 2 * GIB  # the host's memory has other users, and a larger op only repeats this one

@@ -1,6 +1,7 @@
 """A spec's planning problem: its cluster, its space of layouts, and what it left to defaults."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from harness.costs.device import Device
@@ -8,8 +9,8 @@ from harness.costs.prices import Prices
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.measure.job import Job, jobs_of
-from harness.measure.record import CostKey, Measurement
-from harness.measure.runner import DIFFERS
+from harness.measure.record import DIFFERS, CostKey, Measurement
+from harness.measure.replay import recipe_of
 from harness.plan.layout import Layout, layout_space
 from harness.plan.plan import Ranking
 from harness.plan.program import Programs
@@ -63,9 +64,13 @@ class Planning:
     def counted_jobs(self, layout: Layout) -> Iterator[tuple[int, Job]]:
         """All that decides this layout's time: its eager ops, and the kernels that rival them."""
         yield from self.programs.get(layout).counted_jobs()
+        eager = {step.node.name: step for step in self.programs.get(layout).sharded.computes}
         for step in self.regions(layout) if self.impls else ():
+            members = [eager[name] for name in step.node.replaces]
+            recipe = recipe_of(members, step.node.outputs)
             for impl in ("eager", *self.impls):
-                yield from ((step.node.count, job) for job in jobs_of(step.instance, impl))
+                for job in jobs_of(step.instance, impl):
+                    yield step.node.count, replace(job, recipe=recipe)
 
     def jobs(self, layout: Layout) -> list[Job]:
         return [job for _, job in self.counted_jobs(layout)]

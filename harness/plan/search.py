@@ -61,7 +61,7 @@ class Planner:
         return plans
 
     def bounds(self, space: list[Layout]) -> list[tuple[float, Layout]]:
-        """Each layout that fits and can run, after the least that its step can take. Least first."""
+        """Each layout that fits and can run, with the least that its step can take, in order."""
         self.excluded.clear()
         found = []
         for layout in self.fitting(space):

@@ -1,6 +1,6 @@
 """The report's last sections: kernels, measurements, sources and assumptions."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import harness
 from harness.costs.calibration import Measured
@@ -10,7 +10,7 @@ from harness.plan.memory import ALLOCATOR_SLACK
 from harness.plan.timing import OVERLAP_COST
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
-from harness.report.text import escape, markdown_table, micros, percent, size
+from harness.report.text import escape, markdown_table, micros, percent, size, versions
 
 _MOST_ROWS = 200
 
@@ -81,7 +81,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     apart = planned and planned.prices.cluster.device.name != measured.device
     method = "device events, cold cache" if measured.machine.gpu else "CPU clock, warm cache"
     yield escape(
-        f"{counts(measured)} Medians ({method}) under {_versions(measured.machine.software)}."
+        f"{counts(measured)} Medians ({method}) under {versions(measured.machine.software)}."
         + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
     )
     rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
@@ -110,7 +110,8 @@ def _sources(planned: Planned) -> Iterator[str]:
     device, shares = cluster.device, planned.ranking.plans[0].provenance
     table = f"the cost table has nothing for {device.name}"
     if known:
-        table = f"this very op on {device.name}, under {'; '.join(_versions(each.software) for each in known)}"
+        table = f"this very op on {device.name}, under "
+        table += "; ".join(versions(each.software) for each in known)
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"
@@ -138,7 +139,3 @@ def _sources(planned: Planned) -> Iterator[str]:
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())
-
-
-def _versions(software: Mapping[str, str]) -> str:
-    return ", ".join(f"{name} {version}" for name, version in software.items())

@@ -4,11 +4,14 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
+from harness.errors import InputError
+
 MAX_SPEC_BYTES = 16 * 2**20
 MAX_OPS = 200_000
 MAX_LAYERS = 10_000
 MAX_DEVICES = 2**20
 MAX_SWEEP_POINTS = 100_000
+MAX_BUDGET_S = 1_000_000
 
 # Torch's own name for each dtype.
 DTYPES = {
@@ -33,6 +36,13 @@ def dtype_name(value: Any) -> Any:
         return value
     name = value.lower().removeprefix("torch.")
     return name if name in DTYPES else _DTYPE_NAMES.get(name, value)
+
+
+def checked_budget(seconds: float) -> float:
+    if not 0 < seconds <= MAX_BUDGET_S:
+        remedy = f"Give a positive number of seconds, up to {MAX_BUDGET_S:,}."
+        raise InputError(f"the budget is {seconds:g} s.\n  {remedy}")
+    return seconds
 
 
 class Table(BaseModel):

@@ -1,12 +1,13 @@
 """The tables of a spec. A key is listed here only once it has an effect."""
 
-from math import inf, prod
+from math import prod
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
 
 from harness.errors import InputError
 from harness.spec.fields import (
+    MAX_BUDGET_S,
     MAX_OPS,
     Devices,
     Dtype,
@@ -19,6 +20,7 @@ from harness.spec.fields import (
     Size,
     Table,
     TrainDtype,
+    checked_budget,
 )
 from harness.spec.source import Key, Problem, Source
 
@@ -142,7 +144,7 @@ class DeviceSpec(Table):
 
 
 class CalibrateSpec(Table):
-    budget_s: Rate = 60.0
+    budget_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 60.0
     categories: OneOrMore[str] | None = None
     impls: OneOrMore[Impl] = ["eager", "triton"]
 
@@ -193,9 +195,7 @@ class Spec(Table):
         return self.calibrate.impls
 
     def with_budget(self, seconds: float) -> "Spec":
-        if not 0 < seconds < inf:
-            raise InputError(f"the budget is {seconds} s.\n  Give a positive number of seconds.")
-        calibrate = self.calibrate.model_copy(update={"budget_s": seconds})
+        calibrate = self.calibrate.model_copy(update={"budget_s": checked_budget(seconds)})
         return self.model_copy(update={"calibrate": calibrate})
 
     def error(self, key: Key, cause: str, remedy: str) -> InputError:

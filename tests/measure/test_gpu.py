@@ -38,4 +38,4 @@ def test_kernels_are_checked_timed_and_planned_with():
     assert not result.failed_checks
     assert {row.key.impl for row in result.measured.rows if row.time_us} == {"eager", "triton"}
     assert result.plans[0].provenance["measured"] == pytest.approx(1)
-    assert result.plans[0].kernels
+    assert result.plans[0].program.impls

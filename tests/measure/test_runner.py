@@ -12,7 +12,7 @@ from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
 from harness.ops.samples import sample_operands
 from harness.ops.work import footprint_bytes
-from support import instance_of
+from support import in_process_pool, instance_of
 from support import tensor as T
 
 GIB = 2**30
@@ -23,9 +23,11 @@ class Simulated:
 
     def __init__(self, monkeypatch, flops_per_s, free=16 * GIB):
         self.now, self.flops_per_s, self.largest, self.loaded = 0.0, flops_per_s, 0, False
-        monkeypatch.setattr(Job, "trial", lambda job, device: self.trial(job))
+        monkeypatch.setattr(Job, "trial", lambda job, *_: self.trial(job))
         machine = Machine("simulated", "cpu", free, {})
         self.runner = Runner(machine, lambda: CpuTimer(lambda: self.now), lambda: free)
+        monkeypatch.setattr("harness.measure.runner.peak_bytes", lambda run, _: run() or 0)
+        self.pool = in_process_pool(self.runner, lambda: self.now)
 
     def true_us(self, job):
         return 20 + 1e6 * (job.work.flops / self.flops_per_s or job.work.bytes / 1e10)
@@ -49,7 +51,7 @@ def linear(m, n=4096, k=4096):
 def test_the_budget_is_kept_on_slow_and_fast_machines(monkeypatch, flops_per_s, seconds):
     machine = Simulated(monkeypatch, flops_per_s)
     jobs = [job for m in (8, 512, 8192, 32768) for job in jobs_of(linear(m))]
-    rows = {row.key: row for row in machine.runner.measure_all(jobs, seconds)}
+    rows = {row.key: row for row in machine.pool.measure_all(jobs, seconds)}
     assert machine.now <= seconds
     for job in jobs:
         assert rows[job.key].time_us == pytest.approx(machine.true_us(job), rel=0.02)
@@ -66,14 +68,14 @@ def test_the_warm_up_is_not_a_sample(monkeypatch):
 
 
 def test_what_the_budget_does_not_reach_is_skipped(monkeypatch):
-    rows = Simulated(monkeypatch, 1e11).runner.measure_all([Job(linear(8)), Job(linear(16))], 0.1)
+    rows = Simulated(monkeypatch, 1e11).pool.measure_all([Job(linear(8)), Job(linear(16))], 0.1)
     assert [(row.status, row.note) for row in rows][1] == ("skipped", "the budget ran out")
 
 
 def test_an_op_beyond_the_memory_is_skipped_and_the_run_goes_on(monkeypatch):
     machine, huge = Simulated(monkeypatch, 1e11), T(1, 131072, 28672, dtype="bf16")
     jobs = [Job(instance_of("torch.mul", huge, huge)), Job(linear(8))]
-    skipped, measured = machine.runner.measure_all(jobs, 10)
+    skipped, measured = machine.pool.measure_all(jobs, 10)
     assert (skipped.status, skipped.time_us, measured.status) == ("skipped", None, "measured")
     assert skipped.note == "it needs 42.0 GiB, and 16.0 GiB are free for it"
 
@@ -94,7 +96,7 @@ def test_an_error_costs_only_its_op(error, status):
 
     good = instance_of("F.relu", T(4))
     bad = replace(good, call=replace(good.call, op=replace(good.call.op, function=function)))
-    rows = list(Runner.on(this_machine()).measure_all([Job(bad), Job(good)], 5))
+    rows = list(in_process_pool(Runner.on(this_machine())).measure_all([Job(bad), Job(good)], 5))
     assert [row.status for row in rows] == [status, "measured"]
     assert "\n" not in rows[0].note
 

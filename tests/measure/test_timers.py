@@ -97,7 +97,8 @@ def test_an_op_that_waits_for_the_device_is_still_timed(cuda):
 
 def timed(cuda, draw, patience_s=10.0, seconds=100.0):
     timer, trial = cuda.timer(), Trial(lambda: cuda.launch(draw()))
-    return repeat(timer, trial, timer.sample(trial), patience_s, timer.clock() + seconds)
+    timer.patience_s = patience_s
+    return repeat(timer, trial, timer.sample(trial), timer.clock() + seconds)
 
 
 def test_a_steady_op_takes_ten_samples(cuda):
@@ -124,5 +125,5 @@ def test_the_deadline_and_the_patience_are_kept(cuda):
 
 
 def test_one_sample_is_all_that_no_time_buys(cuda):
-    timing = repeat(cuda.timer(), Trial(pytest.fail), Sample(7.0, 1.0), 1.0, deadline=0)
+    timing = repeat(cuda.timer(), Trial(pytest.fail), Sample(7.0, 1.0), deadline=0)
     assert (timing.median_us, timing.launch_us) == (7, 1)

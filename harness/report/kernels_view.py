@@ -1,0 +1,80 @@
+"""What `kernels check` and `kernels bench` show."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from math import isfinite
+from typing import Any
+
+from harness.measure.kernel_bench import Bench, Row
+from harness.report.text import escape, markdown_table, micros, percent, plain_table, rate, versions
+from harness_kernels.check import Check
+
+TARGET_SHARE = 0.9  # of the copy's bandwidth
+
+
+def checks_data(checks: Sequence[Check], where: str) -> dict[str, Any]:
+    rows = [
+        asdict(each) | {"error": each.error if isfinite(each.error) else None} for each in checks
+    ]
+    return {"where": where, "checks": rows}
+
+
+def checks_table(checks: Sequence[Check], where: str) -> str:
+    if not checks:
+        return "The graph has no ops to fuse."
+    rows = ((each.kernel, "passed" if each.passed else "FAILED", each.detail) for each in checks)
+    table = plain_table(("kernel", "check", "worst case"), rows)
+    return f"{table}\n\nForward and backward against float64 torch, in {where}."
+
+
+def bench_data(bench: Bench) -> dict[str, Any]:
+    return asdict(bench)
+
+
+def bench_markdown(bench: Bench) -> str:
+    impls = list(dict.fromkeys(row.implementation for row in bench.rows))
+    grouped: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
+    for row in bench.rows:
+        grouped[row.case, row.direction][row.implementation] = row
+    table = markdown_table(
+        ("kernel", "pass", *impls, "meets the target"),
+        (
+            (*key, *(_cell(rows.get(impl)) for impl in impls), _verdict(rows))
+            for key, rows in grouped.items()
+        ),
+    )
+    notes = {
+        f"{row.case}, {row.implementation}: {row.note}": None for row in bench.rows if row.note
+    }
+    notes |= {f"{case}: {remark}": None for case, remark in bench.remarks.items()}
+    method = (
+        f"Median device time from a cold cache, and the least bytes over that time as a share of a "
+        f"plain copy's {rate(bench.copy_gb_per_s)} GB/s. The target for Triton is "
+        f"{TARGET_SHARE:.0%} of that, and no slower than torch.compile or Liger. Measured in "
+        f"{bench.elapsed_s:.0f} s under {versions(bench.machine.software)}."
+    )
+    listed = "\n".join(f"- {escape(each)}" for each in notes)
+    return "\n\n".join(
+        filter(None, (f"# Kernels on {escape(bench.machine.name)}", escape(method), table, listed))
+    )
+
+
+def _cell(row: Row | None) -> str:
+    if row is None or row.time_us is None:
+        return "failed" if row and row.failed else ""
+    return micros(row.time_us) + (f" ({percent(row.copy_share)})" if row.copy_share else "")
+
+
+def _verdict(rows: dict[str, Row]) -> str:
+    own = rows.get("triton")
+    if not (own and own.time_us and own.copy_share):
+        return ""
+    rivals = [
+        row.time_us for name, row in rows.items() if name in ("compile", "liger") and row.time_us
+    ]
+    return (
+        "yes"
+        if own.copy_share >= TARGET_SHARE and own.time_us <= min(rivals, default=own.time_us)
+        else "no"
+    )
