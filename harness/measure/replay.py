@@ -1,7 +1,7 @@
 """The job that a stored measurement came from, so that it can be taken again."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,18 +19,19 @@ from harness.ops.registry import Registry, builtin
 from harness.shard.sharded import Compute
 
 
-def recipe_of(members: Sequence[Compute], outputs: Sequence[str]) -> str:
-    """A fused region's signature names it by a hash. This holds the ops that it stands for."""
+def recipe_of(region: Compute, eager: Mapping[str, Node]) -> str:
+    """A region's signature names it by a hash. This holds its ops, and the size of its shard."""
     numbers: dict[str, int] = {}
 
     def numbered(names: Sequence[str]) -> list[int]:
         return [numbers.setdefault(name, len(numbers)) for name in names]
 
     steps = [
-        [each.instance.call.signature, numbered(each.node.inputs), numbered(each.node.outputs)]
-        for each in members
+        [node.instance.call.signature, numbered(node.inputs), numbered(node.outputs)]
+        for node in map(eager.__getitem__, region.node.replaces)
     ]
-    return json.dumps({"steps": steps, "outputs": numbered(outputs)})
+    outputs = numbered(region.node.outputs)
+    return json.dumps({"steps": steps, "outputs": outputs, "units": region.instance.units})
 
 
 def job_of(row: Measurement, registry: Registry) -> Job | None:
@@ -70,7 +71,7 @@ def _regions(recipe: str, registry: Registry) -> list[Instance]:
         add(infer(Call(builtin().op("torch.sum"), (types[name],), {})), [name], [f"sum of {name}"])
     given = types.keys() - {name for node in nodes for name in node.outputs}
     graph = Graph(tuple(Input(name, types[name], "data") for name in given), tuple(nodes), types)
-    return [node.instance for node in fuse(graph).nodes]
+    return [node.instance.resized(data["units"]) for node in fuse(graph).nodes if node.replaces]
 
 
 def _decode(value: Any) -> Any:

@@ -64,10 +64,9 @@ class Planning:
     def counted_jobs(self, layout: Layout) -> Iterator[tuple[int, Job]]:
         """All that decides this layout's time: its eager ops, and the kernels that rival them."""
         yield from self.programs.get(layout).counted_jobs()
-        eager = {step.node.name: step for step in self.programs.get(layout).sharded.computes}
+        eager = {node.name: node for node in self.programs.get(layout).graph.nodes}
         for step in self.regions(layout) if self.impls else ():
-            members = [eager[name] for name in step.node.replaces]
-            recipe = recipe_of(members, step.node.outputs)
+            recipe = recipe_of(step, eager)
             for impl in ("eager", *self.impls):
                 for job in jobs_of(step.instance, impl):
                     yield step.node.count, replace(job, recipe=recipe)
