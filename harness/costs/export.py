@@ -40,12 +40,12 @@ def export(
 
 
 def quoted(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text as a formula."""
-    return f"'{text}" if text[:1].isspace() or text.startswith(tuple("=+-@'")) else text
+    """A leading apostrophe keeps a spreadsheet from running the text, and keeps its spaces."""
+    return f"'{text}" if text != text.strip() or text.startswith(tuple("=+-@'")) else text
 
 
 def unquoted(cell: str) -> str:
-    return cell.removeprefix("'")
+    return cell[1:] if cell.startswith("'") else cell.strip()
 
 
 def _check_target(table: CostTable, path: Path, target: Path) -> None:

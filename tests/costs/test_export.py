@@ -10,7 +10,20 @@ from harness.costs.table import CostTable
 from support import command
 
 SAMPLES = Path(__file__).with_name("samples")
-TEXTS = ["=cmd|x", "+1", "-1", "@a", "'a", " a ", "\ta", 'a,"b"\r\nc\rd', "#", "µ", "a" * 200_000]
+TEXTS = [
+    "=cmd|x",
+    "+1",
+    "-1",
+    "@a",
+    "'a",
+    " a",
+    "a ",
+    "\ta",
+    'a,"b"\r\nc\rd',
+    "#",
+    "µ",
+    "a" * 200_000,
+]
 
 
 @pytest.fixture

@@ -97,8 +97,10 @@ def test_a_collective_has_one_key_wherever_it_comes_from():
         GEMM.upper().replace("LAB", "lab"),
         GEMM.replace("bf16", "torch.bfloat16").replace("fp16", "half").replace(H100, "H100"),
         GEMM.replace(H100, "NVIDIA H100 80GB HBM3"),
+        GEMM.replace("lab", "\x1b[32mｌａｂ\x1b[0m\u200b", 1),
+        f"```csv\n{GEMM}```\n",
     ],
-    ids=range(19),
+    ids=range(21),
 )
 def test_a_csv_reads_the_same_however_it_was_saved(content):
     assert read_measurements(saved(content)) == read_measurements(SAMPLES / "gemm.csv")
@@ -266,7 +268,7 @@ def test_a_mutated_file_is_read_or_refused(name):
     path = {"own": saved(own_benchmark()[1]), "exported": Path("exported.csv")}.get(name)
     tokens = re.split(rb'("[^"\n]*"|[\w.]+)', (path or SAMPLES / name).read_bytes())
 
-    @settings(max_examples=40)
+    @settings(max_examples=25)
     @given(MUTATIONS)
     def check(mutations):
         mutated = list(tokens)

@@ -1,6 +1,7 @@
 """JSON from outside, in which anything may be missing or of another type."""
 
 import json
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
@@ -38,6 +39,8 @@ def member(document: Any, place: str, kind: type[T], default: T | None = None) -
         raise Refusal(
             f"{place} is {'missing' if value is None else f'not {_TYPES[kind]}'}", _REMEDY
         )
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
+        raise Refusal(f"{place} is not valid Unicode", _REMEDY)
     return value
 
 

@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from harness.costs.database import FORMAT, check_sound, transaction
-from harness.costs.export import NUMBERS, unquoted
+from harness.costs.export import COLUMNS, NUMBERS, unquoted
 from harness.costs.importing.documents import moment, versions
 from harness.costs.importing.figures import Figures
 from harness.costs.importing.files import Refusal
 from harness.costs.importing.sheet import Cells, Sheet
 from harness.costs.rows import from_data
 from harness.costs.table import CostTable, Entry
+
+_MAY_BE_EMPTY = ("time_us", "spread", "launch_us", "peak_bytes", "clock_mhz")
 
 
 def is_table(path: Path) -> bool:
@@ -32,10 +34,13 @@ def read_table(path: Path) -> list[Entry]:
 
 
 def is_export(sheet: Sheet) -> bool:
-    return {"device", "software", "signature"} <= sheet.columns.keys()
+    return len(sheet.columns) > len(COLUMNS) // 2
 
 
 def read_csv(sheet: Sheet) -> list[Entry]:
+    if missing := [name for name in COLUMNS if name not in sheet.columns]:
+        cause = f"the header lacks {', '.join(missing)}, which an exported table has"
+        raise Refusal(cause, "Export it again.").at(sheet.path, sheet.line)
     figures = sheet.figures((), NUMBERS)
     return sheet.read(lambda cells: _entry(cells, figures))
 
@@ -45,20 +50,20 @@ def _entry(cells: Cells, figures: Figures) -> Entry:
     for name, cell in cells.items():
         if name not in NUMBERS:
             data[name] = unquoted(cell)
-        elif cell.strip():
+        elif cell.strip() or name not in _MAY_BE_EMPTY:
             data[name] = figures.plain(name, cell)
-    if (found := data.get("format", FORMAT)) and float(found) > FORMAT:
+    if float(found := data["format"]) > FORMAT:
         cause = f"it has format {found}, and this harness reads up to {FORMAT}"
         raise Refusal(cause, "Upgrade harness.")
     if not data["device"]:
         raise Refusal("device is empty")
     try:
-        row = from_data(data | {"sizes": data.get("sizes", "").split()})
+        row = from_data(data | {"sizes": data["sizes"].split()})
     except ValueError as error:
         raise Refusal(str(error)) from None
-    taken, updated = (moment(name, data.get(name, "")) for name in ("taken", "updated"))
+    taken, updated = (moment(name, data[name]) for name in ("taken", "updated"))
     software = _software(data["software"])
-    return Entry(data["device"], software, row, data.get("tag", ""), taken, updated)
+    return Entry(data["device"], software, row, data["tag"], taken, updated)
 
 
 @lru_cache(maxsize=256)

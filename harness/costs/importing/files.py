@@ -1,6 +1,9 @@
 """Read a file of measurements however it was saved, and say where it is wrong."""
 
 import codecs
+import re
+import unicodedata
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +63,17 @@ def decoded(data: bytes) -> str:
         except UnicodeDecodeError:
             continue
     raise Refusal("it is not text in a known encoding", "Save it as UTF-8.")
+
+
+def uncoloured(text: str) -> str:
+    return re.sub(r"\x1b\[[\d;]*m", "", text)
+
+
+@lru_cache(maxsize=1024)
+def word(cell: str) -> str:
+    """A name without what cannot be seen in it, so that two that look alike are one."""
+    text = " ".join(unicodedata.normalize("NFKC", uncoloured(cell)).split())
+    return "".join(filter(str.isprintable, text)).strip().removesuffix(".")
 
 
 def _encodings(start: bytes) -> tuple[str, ...]:

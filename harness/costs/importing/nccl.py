@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from harness.costs.importing.documents import member
 from harness.costs.importing.figures import Figures, positive
-from harness.costs.importing.files import MAX_ROWS, Given, Refusal, too_many_rows
+from harness.costs.importing.files import MAX_ROWS, Given, Refusal, too_many_rows, uncoloured
 from harness.costs.importing.op_tables import collective
 from harness.costs.names import COLLECTIVES, collective_name, device_name
 from harness.costs.rows import collective_row
@@ -22,7 +22,8 @@ _RANK = re.compile(
 )
 _STARTING = re.compile(r"#\s*Collective test starting:\s*(\S+)")
 _VERSION = re.compile(r"nccl-library=(\d{4,6})|NCCL version (\d+\.\d+\.\d+)")
-_ROW = re.compile(r"\S+\s+\d+\s+(u?int|float|half|double|bfloat|f8|fp8|char)")
+# A size too small to share among the ranks prints as 0, and is no row.
+_ROW = re.compile(r"(?!#|0\s)\S+\s+\d+\s+(u?int|float|half|double|bfloat|f8|fp8|char)")
 _FIGURES = Figures(".")
 
 
@@ -71,7 +72,7 @@ def read_log(path: Path, text: str, given: Given) -> list[Entry]:
     if text.count("\n") > MAX_ROWS:
         raise too_many_rows()
     test, version, entries = _Test(given), "", []
-    for number, printed in enumerate(re.split(r"\r\n?|\n", text), 1):
+    for number, printed in enumerate(re.split(r"\r\n?|\n", uncoloured(text)), 1):
         line = _LAUNCHER.sub("", printed[:1000]).strip()
         rank, starting = _RANK.match(line), _STARTING.match(line)
         if starting or (rank and test.header):
@@ -82,9 +83,9 @@ def read_log(path: Path, text: str, given: Given) -> list[Entry]:
             version = found[2] or _version(int(found[1]))
         elif (words := line.removeprefix("#").split())[:2] == ["size", "count"]:
             test.header = words
-        elif _ROW.match(line) and words[0] != "0" and line[0] != "#":
+        elif _ROW.match(line):
             test.version = version
-            try:  # above: a size too small to share among the ranks prints as 0
+            try:
                 entries.append(_log_entry(test, words))
             except Refusal as refusal:
                 raise refusal.at(path, number) from None

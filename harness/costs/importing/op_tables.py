@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from harness.costs.importing.files import Given, Refusal
+from harness.costs.importing.files import Given, Refusal, word
 from harness.costs.importing.op_rows import ITEM_BYTES, attention_row, gemm_row, pointwise_row
 from harness.costs.importing.sheet import Cells, Sheet
 from harness.costs.names import COLLECTIVES, collective_name, device_name, squeezed
@@ -43,6 +43,7 @@ class OpTable:
         except Refusal as refusal:
             raise refusal.at(sheet.path, sheet.line) from None
         self.figures = sheet.figures(_SIZES, _TIMES)
+        self._words = _WORDS & sheet.columns.keys()
         self._software: dict[tuple[str, str], dict[str, str]] = {}
 
     def entries(self) -> list[Entry]:
@@ -67,14 +68,16 @@ class OpTable:
         return form
 
     def _entry(self, cells: Cells) -> Entry:
+        for name in self._words:
+            cells[name] = word(cells[name])
         fields: dict[str, Any] = {}
         if self.time and (self.timed or cells[self.time].strip()):
             time_us = self.figures.time(self.time, cells[self.time]) * _TIMES[self.time]
             fields = {"status": "measured", "time_us": time_us}
         row = self._row(cells, fields)
-        if not (device := device_name(cells.get("device", "").strip() or self.given.device or "")):
+        if not (device := device_name(cells.get("device") or self.given.device or "")):
             raise Refusal("device is empty", "Fill it in, or give --device.")
-        origin = cells.get("source", "").strip(), cells.get("fabric", "").strip()
+        origin = cells.get("source", ""), cells.get("fabric", "")
         if origin not in self._software:
             software = {"source": origin[0] or "csv", "fabric": origin[1]}
             self._software[origin] = {name: text for name, text in software.items() if text}
@@ -90,16 +93,16 @@ class OpTable:
                 raise Refusal(f"ranks is {ranks:,}, over the limit of {MAX_DEVICES:,}")
             return collective_row(collective(cells["collective"]), ranks, per_node, size, **fields)
         how = _dtype(cells["dtype"]), _direction(cells.get("pass", "fwd"))
-        impl = cells.get("impl", "").strip().lower()
+        impl = cells.get("impl", "").lower()
         if self.form == "gemm":
             cells.setdefault("batch", "1")
             return gemm_row(sizes("batch", "m", "n", "k"), *how, impl or "eager", **fields)
         if self.form == "pointwise":
-            if not (op := cells["op"].strip().lower()):
+            if not (op := cells["op"].lower()):
                 raise Refusal("op is empty")
             return pointwise_row(op, sizes("rows", "cols"), *how, impl or "eager", **fields)
         cells.setdefault("kv_heads", cells["heads"])
-        if (causal := _TRUTHS.get(cells["causal"].strip().lower())) is None:
+        if (causal := _TRUTHS.get(cells["causal"].lower())) is None:
             raise Refusal(f"causal is {cells['causal'][:40]!r}", "Write 1 or 0.")
         shape = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
         return attention_row((*shape, causal), *how, impl or "sdpa", **fields)
@@ -113,7 +116,7 @@ def collective(text: str) -> str:
 
 @lru_cache(maxsize=64)
 def _dtype(cell: str) -> str:
-    name = dtype_name(cell.strip()).lower()
+    name = dtype_name(cell).lower()
     if squeezed(name).removeprefix("torch").startswith(("fp8", "float8")):
         return "fp8"
     if name not in ITEM_BYTES:
@@ -122,6 +125,6 @@ def _dtype(cell: str) -> str:
 
 
 def _direction(cell: str) -> str:
-    if direction := _PASSES.get(cell.lower().replace(" ", "").strip()):
+    if direction := _PASSES.get(cell.lower().replace(" ", "")):
         return direction
     raise Refusal(f"pass is {cell[:40]!r}", "Write fwd, bwd or fwd+bwd.")

@@ -1,6 +1,7 @@
 """Tell a file's form from its content, and file its rows as the command line says."""
 
 import gc
+import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
@@ -17,6 +18,8 @@ from harness.costs.names import COLLECTIVES, collective_name, device_name
 from harness.costs.table import Entry
 from harness.errors import InputError, suggest
 
+log = logging.getLogger(__name__)
+
 
 def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
     """In the files' order, with the repeats of a key merged."""
@@ -26,7 +29,10 @@ def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
         for path in {os.path.realpath(path): path for path in paths}.values():
             with _refusals(path):
                 entries += _filed(_read(path, given), given)
-        return merge_repeats(entries)
+        merged = merge_repeats(entries)
+    if repeats := len(entries) - len(merged):  # which a misspelt column also causes
+        log.info("%s of the rows repeat another's op, and are merged with it.", f"{repeats:,}")
+    return merged
 
 
 def read_queries(path: Path, given: Given) -> list[Entry]:

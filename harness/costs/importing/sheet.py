@@ -83,7 +83,7 @@ class Sheet:
         return map(re.Match.group, _LINE.finditer(self._text))
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Without blank rows, comments, or the header again where files were joined."""
+        """Without blank rows, comments, code fences, or the headers of joined files."""
         lines = islice(self._lines(), self.line, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
         header = [cell.lstrip(" ") for cell in self._header]
@@ -91,7 +91,7 @@ class Sheet:
         try:
             for cells in reader:
                 text = "".join(cells).strip()
-                if text and cells != header and not (text[0] == "#" and text == cells[0].strip()):
+                if text and cells != header and not (text[0] in "#`" and text == cells[0].strip()):
                     yield line, cells
                 line = self.line + reader.line_num + 1
         except csv.Error as error:
