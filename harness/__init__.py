@@ -11,7 +11,8 @@ from harness.errors import HarnessError, InputError, NoFitError
 
 if TYPE_CHECKING:
     from harness.graph.build import build_graph
-    from harness.pipeline import calibrate, plan_layouts, run
+    from harness.pipeline.measuring import calibrate, run
+    from harness.pipeline.planning import plan_layouts
     from harness.report.markdown import write_report
     from harness.spec.load import load_spec
 
@@ -31,9 +32,9 @@ __all__ = [
 _HOMES = {
     "load_spec": "spec.load",
     "build_graph": "graph.build",
-    "calibrate": "pipeline",
-    "plan_layouts": "pipeline",
-    "run": "pipeline",
+    "calibrate": "pipeline.measuring",
+    "plan_layouts": "pipeline.planning",
+    "run": "pipeline.measuring",
     "write_report": "report.markdown",
 }
 

@@ -15,7 +15,7 @@ from harness.errors import HarnessError
 from harness.measure.job import Job
 from harness.measure.machine import machines
 from harness.measure.pool import budget_shares
-from harness.pipeline import benchmark_jobs
+from harness.pipeline.measuring import benchmark_jobs
 from harness.spec.load import load_spec
 
 

@@ -74,7 +74,7 @@ def validate(
 ) -> None:
     """Print the op graph, without measuring."""
     spec = _load(file, overrides, trust_code)
-    from harness.pipeline import validate
+    from harness.pipeline.planning import validate
     from harness.report.graph_view import graph_data, graph_table, mermaid
     from harness.spec.resolved import resolved_data, resolved_toml
 
@@ -117,9 +117,9 @@ def calibrate(
     trust_code: TrustCode = False,
 ) -> None:
     """Measure ops on this machine, into the cost table."""
-    from harness.calibrations import calibrate_collectives, calibrate_like
     from harness.costs.table import CostTable
-    from harness.pipeline import SURVEY
+    from harness.pipeline.calibrations import calibrate_collectives, calibrate_like
+    from harness.pipeline.measuring import SURVEY
     from harness.report.progress import show_progress
 
     planning = {"--all": every_layout, "--device": device}

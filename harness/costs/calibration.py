@@ -48,6 +48,10 @@ class Calibration:
         self.device = device_of(self.machine).name
         self.set_id = table.open_set(self.device, self.machine.software, tag)
         self.rows = table.measurements(self.set_id)
+        # Triton's interpreter, which is all that a CPU has, says nothing of a kernel's time.
+        self._impls = {
+            each for each in spec.impls if each != "triton" or (self.machine.gpu and available())
+        }
         self._pool = Pool(machines)
         self._seen: dict[CostKey, tuple[str, Measurement]] = {}
         self._began, self._started = monotonic(), False
@@ -63,11 +67,11 @@ class Calibration:
         return self.spec.calibrate.budget_s - (monotonic() - self._began)
 
     def wants(self, job: Job) -> bool:
-        """Triton's interpreter, which is all that a CPU has, says nothing of a kernel's time."""
         op, categories = job.instance.call.op, self.spec.calibrate.categories
         in_category = categories is None or bool({op.category, op.declared} & set(categories))
-        runs_here = job.impl != "triton" or (self.machine.gpu and available())
-        return in_category and runs_here and (job.impl in self.spec.impls or job.load is not None)
+        if job.recipe and self._impls <= {"eager"}:  # a region is timed whole only beside a rival
+            return False
+        return in_category and (job.impl in self._impls or job.load is not None)
 
     def lacks(self, job: Job) -> bool:
         """Whether this run should still measure it. Only a larger budget betters an estimate."""

@@ -12,7 +12,7 @@ from harness.measure.shapes import shape_of
 from harness.measure.timers import Trial
 from harness.ops.call import TensorType, leaves, short_dtype
 from harness.ops.instance import Instance
-from harness.ops.samples import sample, sample_operands
+from harness.ops.samples import UNREAD, sample, sample_operands
 from harness.ops.work import Work, work
 
 Function = Callable[..., Any]
@@ -46,6 +46,11 @@ class Job:
         floats = (each for each in tensors if each.dtype.is_floating_point)
         return short_dtype(next(floats, tensors[0]).dtype)
 
+    @property
+    def touches_data(self) -> bool:
+        """A view takes no longer at any size, and needs no values to be drawn."""
+        return self.impl != "eager" or not self.instance.is_view or self.work.bytes > 0
+
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
         call = self.instance.call
         about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)
@@ -63,7 +68,11 @@ class Job:
 
     def trial(self, device: str, function: Function | None = None) -> Trial:
         call, function = self.instance.call, function or self.function()
-        operands = sample_operands(call, "cpu" if call.op.name == "Tensor.cuda" else device)
+        source = "cpu" if call.op.name == "Tensor.cuda" else device
+        if self.touches_data:
+            operands = sample_operands(call, source)
+        else:
+            operands = [sample(each, torch.Generator(source), UNREAD) for each in call.operands]
         args, kwargs = call.fill(operands)
         if call.op.factory:
             kwargs["device"] = device
@@ -84,7 +93,9 @@ class Job:
         generator = torch.Generator(outputs[0].device).manual_seed(1)
         # A gradient usually arrives laid out as its tensor is, but never as a slice of more.
         kinds = [TensorType.of(torch.empty_like(each, device="meta")) for each in outputs]
-        gradients = [sample(kind, generator) for kind in kinds]
+        gradients = [
+            sample(kind, generator, None if self.touches_data else UNREAD) for kind in kinds
+        ]
         needed = [each for each in operands if each.requires_grad]
         grad = partial(torch.autograd.grad, outputs, needed, gradients, allow_unused=True)
         if self.impl == "eager":

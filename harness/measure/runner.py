@@ -27,6 +27,7 @@ _CPU_BYTES = 2 * GIB  # the host's memory has other users, and a larger op only 
 _CHECK_COPIES = 4  # a check holds three results, one of them twice as wide
 _LONGEST_CLIMB = 8  # an estimate holds over about this ratio of sizes
 _RUNS_AFFORDED = 4  # a warm-up and three samples
+_TRIES = 3
 _NOISY = 4  # times the timer's tolerance
 
 
@@ -65,12 +66,12 @@ class Runner:
         room = room if job.impl == "eager" else min(room, free // (2 * _CHECK_COPIES))
 
         def fits(rung: Job) -> bool:
-            return footprint_bytes(rung.instance, gpu) <= room
+            return not job.touches_data or footprint_bytes(rung.instance, gpu) <= room
 
         def safe(rung: Job) -> bool:
             small = footprint_bytes(rung.instance, gpu) <= _SAFE[gpu].bytes
             quick = small and rung.work.flops <= _SAFE[gpu].flops
-            return fits(rung) and (quick or job.known_us is not None)
+            return fits(rung) and (quick or job.known_us is not None or not job.touches_data)
 
         rungs = list(filter(fits, ladder(job, safe)))
         if not rungs:
@@ -144,11 +145,21 @@ class Runner:
         if len(rungs) > 1:  # the first use of an op loads code, which says nothing of its cost
             rungs[0].trial(self.machine.torch_device).once()
         deadline = timer.clock() + seconds
-        trial, lowest = self._probe(rungs[0], timer)
-        probe = lowest
-        while higher := self._next_rung(probe, rungs, deadline - timer.clock()):
+        trial, probe = self._probe(rungs[0], timer)
+        probes = [probe]
+        while probe.job is not rungs[-1]:
+            left_s = deadline - timer.clock()
+            higher = self._next_rung(probe, rungs, left_s)
+            # One stall must not end the climb, if looking again costs little.
+            tries = [each for each in probes if each.job is probe.job]
+            if not higher and (len(tries) == _TRIES or _LONGEST_CLIMB * probe.cost_s > left_s):
+                break
             del trial  # free its tensors first
-            trial, probe = self._probe(higher, timer)
+            trial, probe = self._probe(higher or probe.job, timer)
+            probes.append(probe)
+        lowest = min(
+            (each for each in probes if each.job is rungs[0]), key=lambda each: each.first[0]
+        )
         return trial, lowest, probe, deadline
 
     def _probe(

@@ -12,6 +12,9 @@ _DRAW = 1_048_573
 _RANGES = {"positive": (0.5, 2.0), "unit": (0.05, 0.95), "above_one": (1.1, 3.0)}
 
 
+UNREAD = "unread"  # the domain of a tensor whose values nothing looks at
+
+
 def sample_operands(call: Call, device: torch.device | str, seed: int = 0) -> list[torch.Tensor]:
     generator = torch.Generator(device).manual_seed(seed)
     domains = call.op.domain
@@ -24,15 +27,21 @@ def sample_operands(call: Call, device: torch.device | str, seed: int = 0) -> li
 def sample(kind: TensorType, generator: torch.Generator, domain: Any = None) -> torch.Tensor:
     """A leaf tensor of that type. `domain` names a range, or holds the integers to draw from."""
     storage = torch.empty(kind.extent, dtype=kind.dtype, device=generator.device)
+    if domain is not UNREAD:
+        _fill(storage, generator, domain)
+    return storage.as_strided(kind.shape, kind.layout).detach().requires_grad_(kind.requires_grad)
+
+
+def _fill(storage: torch.Tensor, generator: torch.Generator, domain: Any) -> None:
     draw = storage[:_DRAW]
     if isinstance(domain, torch.Tensor):
         draw.copy_(domain)
-    elif kind.dtype == torch.bool:
+    elif storage.dtype == torch.bool:
         draw.bernoulli_(0.75, generator=generator)
-    elif not (kind.dtype.is_floating_point or kind.dtype.is_complex):
+    elif not (storage.is_floating_point() or storage.is_complex()):
         # Small and not zero, unless they are indices: safe to divide by and to raise to.
         bounds = domain if isinstance(domain, range) else range(1, 4)
-        stop = min(bounds.stop, torch.iinfo(kind.dtype).max)
+        stop = min(bounds.stop, torch.iinfo(storage.dtype).max)
         draw.random_(bounds.start, stop, generator=generator)
     elif domain is None:
         draw.normal_(generator=generator)
@@ -40,7 +49,6 @@ def sample(kind: TensorType, generator: torch.Generator, domain: Any = None) -> 
         draw.uniform_(*_RANGES.get(domain, _RANGES["unit"]), generator=generator)
     for piece in storage[_DRAW:].split(_DRAW):
         piece.copy_(draw[: len(piece)])
-    return storage.as_strided(kind.shape, kind.layout).detach().requires_grad_(kind.requires_grad)
 
 
 def _resolve(call: Call, domain: Any) -> Any:

@@ -21,12 +21,10 @@ _LAST_ROUND = 0.7  # of the time left; the rest is for a layout that the new tim
 Rows = Mapping[CostKey, Measurement]
 
 
-def measure_deciding(
-    planning: Planning, calibration: Calibration, rows: Callable[[], Rows]
-) -> None:
+def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
     """Ends when the winner is measured whole and no rival could overtake it, or out of time."""
     while True:
-        planner = planning.planner(rows())
+        planner = planning.planner({**links, **calibration.rows})
         if not (bounds := planner.bounds(planning.space)):
             return
         winner = planner.best(bounds, 1)[0]

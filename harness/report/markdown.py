@@ -30,6 +30,7 @@ _MEMORY_PARTS = {
     "allocator": "allocator slack",
 }
 MOST_OPS = 60
+_NO_TIME_US = 0.01  # as a view takes on a GPU
 
 
 def write_report(result: Result, out: str | os.PathLike[str] = "reports") -> Path:
@@ -152,7 +153,11 @@ def _ops(best: Plan, planned: Planned) -> Iterator[str]:
                 names[key].append(name.rpartition(".")[2])
                 calls[key] += piece.segment.count
     totals = {key: calls[key] * sum(t for t, _ in prices[key].values()) for key in shown}
-    keys = sorted(filter(totals.__getitem__, totals), key=totals.__getitem__, reverse=True)
+    keys = sorted(
+        (key for key in totals if totals[key] > _NO_TIME_US * calls[key]),
+        key=totals.__getitem__,
+        reverse=True,
+    )
     yield "## Ops"
     yield (
         "One micro-batch through the whole model, at one device's shapes, costliest first"

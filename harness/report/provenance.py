@@ -94,7 +94,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
                 micros(row.time_us),
                 percent(row.spread) if row.spread is not None and row.samples > 2 else "",
                 row.samples or "",
-                f"fitted from 1/{row.scale:,.0f} of its work"
+                f"fitted from {f'1/{row.scale:,.0f} of its work' if row.scale >= 2 else 'a smaller size'}"
                 if row.status == "fitted"
                 else ": ".join(filter(None, (row.status, row.flags, row.note))),
             )

@@ -9,7 +9,6 @@ import torch
 
 import harness
 from harness.costs.table import CostTable
-from harness.kernel_runs import region_case
 from harness.measure.agreement import disagreement
 from harness.measure.kernel_bench import bench
 from harness.measure.machine import this_machine
@@ -17,7 +16,8 @@ from harness.measure.record import DIFFERS
 from harness.measure.replay import job_of
 from harness.measure.timers import CpuTimer
 from harness.ops.registry import builtin
-from harness.pipeline import planning_of
+from harness.pipeline.kernels import region_case
+from harness.pipeline.planning import planning_of
 from harness.report.kernels_view import bench_data, bench_markdown
 from support import LLAMA_7B, ROOT, command, instance_of, op, small_llama, spec_of, write_spec
 from support import tensor as T
@@ -209,9 +209,11 @@ def test_kernels_check():
 def test_a_kernel_that_fails_its_check_is_reported_and_never_priced(monkeypatch):
     def failing(calls):
         names = [call.op.name.removeprefix("fused.") for call in calls]
-        return [harness.pipeline.Check(name, name != "swiglu", 9.0, "wrong") for name in names]
+        return [
+            harness.pipeline.measuring.Check(name, name != "swiglu", 9.0, "wrong") for name in names
+        ]
 
-    monkeypatch.setattr("harness.pipeline.check_calls_interpreted", failing)
+    monkeypatch.setattr("harness.pipeline.measuring.check_calls_interpreted", failing)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     status, out, err = command("run", LLAMA_7B, "--json", "--budget", 0.01)
     assert (status, "swiglu: wrong" in err) == (1, True)

@@ -4,7 +4,7 @@ import pytest
 
 import harness
 from harness import NoFitError
-from harness.pipeline import planning_of
+from harness.pipeline.planning import planning_of
 from harness.plan.layout import Layout
 from harness.plan.search import rank
 from support import LLAMA_7B, command, op, small_llama, spec_of, write_spec

@@ -14,7 +14,7 @@ from harness.ops.call import Call
 from harness.ops.infer import infer
 from harness.ops.instance import Instance
 from harness.ops.samples import sample_operands
-from harness.pipeline import planning_of
+from harness.pipeline.planning import planning_of
 from harness.spec.schema import Spec
 from harness_kernels.check import Check, available, check_all, check_interpreted
 

@@ -11,7 +11,7 @@ from harness.graph.categories import registry_of
 from harness.measure.collectives import joined, measure_collectives
 from harness.measure.machine import machines
 from harness.measure.replay import job_of
-from harness.pipeline import benchmark_jobs
+from harness.pipeline.measuring import benchmark_jobs
 from harness.report.result import Result
 from harness.spec.schema import Spec
 

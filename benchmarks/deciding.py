@@ -1,0 +1,41 @@
+"""What measuring only what decides costs and loses: python benchmarks/deciding.py
+
+A small Llama on 8 of this machine's devices. Each run starts from an empty table, and its pick is
+priced under a table that holds every op of every layout.
+"""
+
+import tempfile
+from pathlib import Path
+
+from tabulate import tabulate
+
+import harness
+
+SPEC = """
+model = { family = "llama", layers = 8, hidden = 256, heads = 8, ffn = 768, vocab = 2048 }
+train = { seq = 128, global_batch = 32, dtype = "fp32" }
+mesh = { device = "local", devices_per_node = 8 }
+calibrate = { budget_s = 600, impls = ["eager"] }
+"""
+RUNS = 3
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        (path := Path(name, "small.toml")).write_text(SPEC)
+        spec, full, rows = harness.load_spec(path), Path(name, "full.sqlite"), []
+        everything = harness.calibrate(spec, costs=full, every_layout=True).measured
+        plans = harness.plan_layouts(spec, costs=full, top=10**6).plans
+        steps = {plan.layout: plan.step_s for plan in plans}
+        for run in range(RUNS):
+            result = harness.run(spec, costs=Path(name, f"{run}.sqlite"))
+            pick = result.plans[0].layout
+            loss = 100 * (steps[pick] / plans[0].step_s - 1)
+            rows.append((result.measured.new, result.measured.seconds, pick, loss))
+    print(tabulate(rows, ("measurements", "s", "pick", "% over the best"), "pipe", floatfmt=".1f"))
+    print(f"\nThe full table: {everything.new} measurements in {everything.seconds:.0f} s.")
+    print(f"Its best of {len(plans)} layouts: {plans[0].layout}.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,89 @@
+"""From a spec to its graph and its plans, without measuring."""
+
+import logging
+import os
+from dataclasses import replace
+
+from harness.costs.device import Device, device_of, is_local, named_device
+from harness.costs.table import CostTable
+from harness.errors import suggest
+from harness.graph.build import build_graph, padded_graph
+from harness.graph.graph import Graph
+from harness.graph.sweeps import Point, sweep_points
+from harness.measure.machine import this_machine
+from harness.ops.registry import builtin
+from harness.plan.layout import Layout, layout_space
+from harness.plan.planning import Planning
+from harness.plan.program import shard
+from harness.report.result import Planned, Result
+from harness.shard.sharded import Sharded
+from harness.spec.schema import Spec
+
+File = str | os.PathLike[str] | None
+log = logging.getLogger("harness")
+
+
+def plan_layouts(
+    spec: Spec,
+    *,
+    costs: File = None,
+    device: str | None = None,
+    top: int = 5,
+    profile: bool = True,
+    use: str | None = None,
+) -> Result:
+    """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag."""
+    table, planning = CostTable(costs), planning_of(spec, device, profile)
+    planned = planned_from(planning, table, top, use)
+    return Result(spec, table.path, planned, notes=planning.graph.warnings)
+
+
+def validate(spec: Spec) -> tuple[Sharded | None, list[Point], Device]:
+    """The graph as it is placed or, if `[plan]` narrows the layouts, under the first of them."""
+    device, sharded = _target(spec, None), None
+    if spec.model:
+        graph = _graph(spec)
+        layout = Layout(micro_batch=graph.batch)
+        if spec.plan.model_fields_set & {"dp", "tp", "pp", "sp", "micro_batch"}:
+            layout = layout_space(spec, graph)[0]
+        sharded = shard(spec, padded_graph(spec, layout.tp) if layout.tp > 1 else graph, layout)
+    return sharded, points_of(spec), device
+
+
+def planning_of(spec: Spec, device: str | None = None, profile: bool = True) -> Planning:
+    target = _target(spec, device)
+    return Planning(spec, _graph(spec), target, profile)
+
+
+def _graph(spec: Spec) -> Graph:
+    graph = build_graph(spec)
+    for warning in graph.warnings:
+        log.warning("warning: %s", warning)
+    return graph
+
+
+def points_of(spec: Spec) -> list[Point]:
+    known = [*builtin().rules, *spec.categories]
+    for name in spec.calibrate.categories or ():
+        if name not in known:
+            cause = f"no category {name!r}."
+            raise spec.error(("calibrate", "categories"), cause, suggest(name, known))
+    return sweep_points(spec)
+
+
+def _target(spec: Spec, name: str | None) -> Device:
+    """This machine's device keeps the links of the mesh's."""
+    own = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
+    if not is_local(name or spec.mesh.device):
+        return named_device(spec, name or spec.mesh.device, typed=name is not None)
+    here = device_of(this_machine())
+    links = ("link_gb_per_s", "link_latency_us", "nic_gbps")
+    return replace(here, **{key: getattr(own or here, key) for key in links})
+
+
+def planned_from(planning: Planning, table: CostTable, top: int, tag: str | None = None) -> Planned:
+    sets, rows = table.known(planning.cluster.device.name, tag, planning.spec.mesh.fabric)
+    ranking = planning.rank(rows, top)
+    return Planned(
+        planning.graph, ranking, planning.planner(rows).prices, tuple(sets), planning.assumed
+    )
