@@ -244,7 +244,8 @@ def _fused(
     calls_and_tensors = [(facts.instance(n), n.inputs, n.outputs) for n in members]
     wired, numbers = wire(calls_and_tensors, [*dict.fromkeys(inputs)])
     sizes = {"heads": (numbers[outputs[0]], slice(1, 2))} if kernel == "rope" else {}
-    labels = compose_labels(wired, *([numbers[n] for n in x] for x in (inputs, outputs)), sizes)
+    taken, given = ([numbers[name] for name in each] for each in (inputs, outputs))
+    labels = compose_labels(wired, taken, given, sizes)
     saved = Saved(
         tuple(words.index(word) for word in pattern.saves.split()),
         ((0, Fraction(4 * pattern.statistics, first.shape[-1])),) if pattern.statistics else (),

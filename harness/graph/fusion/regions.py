@@ -10,6 +10,9 @@ from harness.graph.graph import Node
 
 # Bounds the time to analyse and to compile a region, and what backward has to recompute.
 MOST_OPS = 32
+# Backward holds in registers what eager would have saved: eight elements of each to a thread, and
+# as much again for shared subexpressions, of 255.
+MOST_SAVED = 12
 
 
 @dataclass(eq=False)
@@ -41,10 +44,10 @@ def _groups(nodes: Sequence[Node], facts: Facts) -> list[list[Node]]:
         near = [g for g in sources if joinable and g.joinable and g.place >= start]
         group = _Group([node], place, joinable)
         for source in near:  # bring the node's sources down to it
-            if source.movable and len(source.nodes) + len(group.nodes) <= MOST_OPS:
+            if source.movable and _fits(source.nodes + group.nodes):
                 group.nodes += source.nodes
         latest = max(sources, key=lambda each: each.place, default=None)
-        if len(group.nodes) == 1 and latest in near and len(latest.nodes) < MOST_OPS:
+        if len(group.nodes) == 1 and latest in near and _fits([*latest.nodes, node]):
             group = latest  # or else take it up to the last of them
             group.nodes.append(node)
         groups |= dict.fromkeys(group.nodes, group)
@@ -52,6 +55,15 @@ def _groups(nodes: Sequence[Node], facts: Facts) -> list[list[Node]]:
             source.movable = False
     ordered = sorted(dict.fromkeys(groups.values()), key=lambda group: group.place)
     return [sorted(group.nodes, key=position.__getitem__) for group in ordered]
+
+
+def _fits(nodes: list[Node]) -> bool:
+    saved = {
+        (node.inputs + node.outputs)[index]
+        for node in nodes
+        for index in node.instance.saved_on_gpu.tensors
+    }
+    return len(nodes) <= MOST_OPS and len(saved) <= MOST_SAVED
 
 
 def _carve(nodes: list[Node], facts: Facts) -> Iterator[Node]:
@@ -141,25 +153,30 @@ def _fuse(members: list[Node], facts: Facts) -> Node | None:
     fused = replace(
         members[-1], op=op, instance=instance, inputs=inputs, outputs=outputs, replaces=names
     )
-    gathers = {name for node in members for name in _gathered(node, facts)}
-    lost = zip(outputs, instance.labels.outputs, strict=True)
-    if len(_gathered(fused, facts)) > len(gathers) or any(
-        dims[dim] is None and facts.graph.types[name].shape[dim] > 1
-        for name, dims in lost
-        for dim in facts.split[name]
-    ):
-        return None  # sharded, it would communicate more than its members do
-    return fused
+    return None if _communicates_more(fused, members, facts) else fused
 
 
-def _gathered(node: Node, facts: Facts) -> set[str]:
-    """The inputs that it needs whole in a dimension that may be sharded."""
-    labels = node.instance.labels
-    return {
-        name
+def _communicates_more(fused: Node, members: list[Node], facts: Facts) -> bool:
+    """Whether, once sharded, it may need more collectives than its members, or cause them later."""
+    moved, live = _moved(fused, facts)
+    if len(moved) > len({name for node in members for name in _moved(node, facts)[0]}):
+        return True
+    return any(
+        (label in live) != (dim in facts.split[name])
+        for name, dims in zip(fused.outputs, fused.instance.labels.outputs, strict=True)
+        for dim, label in enumerate(dims)
+        if facts.graph.types[name].shape[dim] > 1
+    )
+
+
+def _moved(node: Node, facts: Facts) -> tuple[set[str], set[str | None]]:
+    """The inputs that may need a collective, forward or backward, and the labels that are split."""
+    labels, types = node.instance.labels, facts.graph.types
+    held = {
+        name: {dims[dim] for dim in facts.split[name] if types[name].shape[dim] > 1}
         for index, (name, dims) in enumerate(zip(node.inputs, labels.operands, strict=True))
-        for dim in facts.split[name]
-        if dims[dim] is None
-        and facts.graph.types[name].shape[dim] > 1
-        and index not in labels.unread
+        if index not in labels.unread
     }
+    live = {label for each in held.values() for label in each} - {None}
+    moved = (n for n, own in held.items() if None in own or (types[n].requires_grad and live - own))
+    return set(moved), live

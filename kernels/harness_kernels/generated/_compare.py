@@ -18,6 +18,8 @@ from ._trace import Generated
 # A value within a rounding error of a step, such as floor's or that of ReLU's slope, may rightly
 # fall on its other side. So the worst element of every so many is let off.
 OUTLIER_EVERY = 2**14
+# Torch refuses to differentiate these steps. The kernels give them the slope of 0 that floor has.
+_FLAT = ("floor_divide", "floordiv", "rfloordiv", "heaviside")
 
 
 def errors(generated: Generated, *args: Any) -> Iterator[tuple[str, float]]:
@@ -145,6 +147,8 @@ class _Widened(TorchFunctionMode):
         target = next(self.casts) if _is_cast(function) else ...
         if not (isinstance(result, Tensor) and result.is_floating_point()):
             return result
+        if name_of(function) in _FLAT:
+            result = result.detach().requires_grad_(result.requires_grad)
         if target is not ... and (target or result.dtype != self.dtype):
             # A cast rounds the value, but not its gradient.
             wide = args[0].to(self.dtype)

@@ -90,7 +90,7 @@ class Builder:
             dim = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis", 0))
             return [self._join(args[0], dim % len(result.shape), result)]
         if name in _FILLS:
-            fill = args[1] if len(args) > 1 else kwargs.get("fill_value", _FILLS[name])
+            fill: Any = args[1] if len(args) > 1 else kwargs.get("fill_value", _FILLS[name])
             return [self._constant(torch.full((), fill, dtype=result.dtype).item(), result)]
         if name in _REFLECTED:
             name, args = name[1:], args[::-1]

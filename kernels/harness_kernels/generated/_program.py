@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -17,13 +16,15 @@ from ._terms import Term, Terms
 _MASKS = ("condition", "mask")
 
 
-class Access(NamedTuple):
+@dataclass(frozen=True)
+class Access:
     tensor: str  # in0, out0, grad_out0, grad_in0, ...
     dtype: torch.dtype
     index: Index  # in memory
 
 
-class Random(NamedTuple):
+@dataclass(frozen=True)
+class Random:
     stream: int
     index: Index
 
@@ -43,6 +44,16 @@ class Program:
     @property
     def draws(self) -> bool:
         return any(isinstance(line, Random) for line in self.lines.values())
+
+    @property
+    def most_live(self) -> int:
+        """The most values, constants aside, that are held at once."""
+        live, most = {name for _, name in self.stores}, 0
+        for name, line in reversed(self.lines.items()):
+            live.update(words(line) if isinstance(line, str) else ())
+            most = max(most, sum(each in self.lines and each[0] != "c" for each in live))
+            live.discard(name)
+        return max(most, len(self.loads))  # the compiler issues the loads together
 
     def summed(self, store: Access) -> list[int]:
         """The axes over which a broadcast operand's gradient adds up."""

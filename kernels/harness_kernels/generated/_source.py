@@ -58,6 +58,7 @@ class _Printer:
         self.program, self.grid = program, grid_of(program)
         self.axes = {axis: f"i{number}" for number, axis in enumerate(self.grid.outer)}
         self.axes |= {self.grid.rows: "rows", self.grid.columns: "columns"}
+        self.tall = self.grid.sizes[self.grid.rows] > 1
         self.tensors: dict[str, None] = {}
         self.numbers: dict[tuple[str, int], str] = {}
         self.partials: dict[str, Partials] = {}
@@ -106,7 +107,11 @@ class _Printer:
             return line
         if isinstance(line, Random):
             return self._random(line)
-        load = f"tl.load({self._pointer(line.tensor, line.index)}{self._mask(line.index)})"
+        pointer, strides = self._pointer(line.tensor, line.index), line.index.strides
+        if strides[self.grid.columns] and not strides[self.grid.rows] and self.tall:
+            # Loaded for every row, it arrives in the tile's layout and skips shared memory.
+            pointer = f"{pointer} + 0 * rows"
+        load = f"tl.load({pointer}{self._mask(line.index)})"
         if line.dtype == torch.bool:
             return f"{load} != 0"
         held = register(line.dtype)
@@ -120,8 +125,7 @@ class _Printer:
         if strides[columns] != 1 or any(
             each % 4 for each in (offset, *rest.strides, self.grid.sizes[columns])
         ):
-            position = " + ".join(self._terms(line.index)) or "0 * across"
-            return f"special.uniform(key, {line.stream}, {position})"
+            return f"special.uniform(key, {line.stream}, {self._position(line.index)})"
         start = " + ".join([*self._terms(rest), "across * COLUMNS"])
         return f"special.uniform_run(key, {line.stream}, {start}, COLUMNS)"
 
@@ -161,8 +165,12 @@ class _Printer:
         return lines
 
     def _pointer(self, tensor: str, index: Index) -> str:
-        single = ["columns"] * (self.grid.sizes[self.grid.columns] == 1)  # to have a tile's rank
-        return " + ".join([self._tensor(tensor), *self._terms(index), *single])
+        return f"{self._tensor(tensor)} + ({self._position(index)})"
+
+    def _position(self, index: Index) -> str:
+        """With a tile's rank, even where it is the same for the whole tile."""
+        uniform = not (index.strides[self.grid.rows] or index.strides[self.grid.columns])
+        return " + ".join(self._terms(index) + ["tl.zeros([1, 1], tl.int64)"] * uniform)
 
     def _mask(self, index: Index) -> str:
         return _MASKS[bool(index.strides[self.grid.rows]), bool(index.strides[self.grid.columns])]

@@ -1,14 +1,15 @@
 """Resolve a region's views and cats, which leaves arithmetic on values at known positions."""
 
+from dataclasses import dataclass
 from itertools import accumulate, combinations
 from math import gcd
-from typing import NamedTuple
 
 from ._region import Apply, Cat, Constant, Declined, Region, View, row_major
 from ._space import Index, Space
 
 
-class Term(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Term:
     """A step's value at one index. A step that is read at two, as a chunk's source is, has two."""
 
     at: int
@@ -40,9 +41,9 @@ class Terms:
     def _pull(self, output: int, indices: list[Index]) -> None:
         pending = [Term(output, index) for index in indices]
         while pending:
-            at, index = pending.pop()
-            if index not in self.reads[at]:
-                self.reads[at][index] = sources = self._sources(at, index)
+            term = pending.pop()
+            if term.index not in (reads := self.reads[term.at]):
+                reads[term.index] = sources = self._sources(term.at, term.index)
                 pending += sources
 
     def _sources(self, at: int, index: Index) -> list[Term]:

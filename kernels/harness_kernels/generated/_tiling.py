@@ -9,6 +9,8 @@ from ._program import Program
 # A program that sums a gradient down the rows walks this many, so that its fp32 partial sums,
 # written and read once, add about 2 % to the traffic of a bf16 kernel.
 SUMMED_ROWS = 64
+# So many values fit in registers at sixteen elements a thread, with their temporaries.
+FEW_VALUES = 7
 
 
 class Tile(NamedTuple):
@@ -58,13 +60,15 @@ def grid_of(program: Program) -> Grid:
     outer = tuple(axis for axis in live if axis not in (rows, columns))
 
     # Eight elements a thread are one 16-byte access to bf16; a bool or an int8 needs sixteen.
-    narrowest = min(each.dtype.itemsize for each in accesses)
-    choices = [(1024, 4), (2048, 4), (4096, 8)][narrowest == 1 :]
+    least = 16 if min(each.dtype.itemsize for each in accesses) == 1 else 8
     if summed:  # the partial sums' shape follows from the tile, so it is not tuned
-        choices = [(2048, 8 if narrowest > 1 else 4)]
-    elif len(accesses) > 8:  # their tiles have to fit in registers together
-        choices = choices[:1]
-    # A transposing tile is nearly square, so that both ways round it spans whole cache lines.
+        choices = [(2048, 64 // least)]
+    elif program.most_live > FEW_VALUES:
+        choices = [(2048, 64 // least)] if crossing else [(128 * least, 4)]
+    elif crossing:  # nearly square, so that both ways round it spans whole cache lines
+        choices = [(4096, 8), (2048, 4)]
+    else:  # as for the hand-written kernels
+        choices = [(1024, 4), (2048, 4), (4096, 8)][least > 8 :]
     widest = 64 if crossing else 256
     tiles = [
         Tile(*_shape(sizes[rows], sizes[columns], elements, widest), warps)

@@ -52,7 +52,7 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Region, bo
         torch.enable_grad(),
         torch.random.fork_rng(devices=[]),
         # Hide the trace from the caller's hooks: checkpointing counts the tensors that are saved.
-        torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: None),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
     ):
         stand_ins = [watcher.input(each) if isinstance(each, Tensor) else each for each in args]
         with watcher, warnings.catch_warnings(action="ignore"):
@@ -100,9 +100,9 @@ class _Watcher(TorchFunctionMode):
             return function(*args, **kwargs)
         if not covers(function) or kwargs.get("inplace") or "out" in kwargs:
             raise Declined(f"{name_of(function)} is not an out-of-place elementwise op or a view")
-        described = tree_map_only(Tensor, self.value, (args, kwargs))
+        values, named = tree_map_only(Tensor, self.value, (args, kwargs))
         result = function(*args, **kwargs)
         tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        values = self.builder.call(function, *described, [Kind.of(each) for each in tensors])
-        self.values.update(zip(tensors, values, strict=True))
+        made = self.builder.call(function, values, named, [Kind.of(each) for each in tensors])
+        self.values.update(zip(tensors, made, strict=True))
         return result
