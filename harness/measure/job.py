@@ -1,8 +1,8 @@
 """One thing to time, and how to set it up on real tensors."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import torch
@@ -114,9 +114,9 @@ def _on_copies(function: Function, instance: Instance, operands: list[torch.Tens
     return Trial(lambda: bound[0](), reset)
 
 
+@lru_cache(maxsize=2**16)  # a job's key and work take a while to find
 def jobs_of(
     instance: Instance, impl: str = "eager", load: Callable[[], Any] | None = None
-) -> Iterator[Job]:
-    yield (forward := Job(instance, impl=impl, load=load))
-    if instance.has_backward:
-        yield replace(forward, backward=True)
+) -> tuple[Job, ...]:
+    directions = (False, True) if instance.has_backward else (False,)
+    return tuple(Job(instance, backward, impl, load) for backward in directions)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import gcd
 from typing import Any
 
@@ -75,7 +75,9 @@ class Instance:
         """The call with these labels cut down to so many units. No meta call is needed."""
         if all(self.units[label] == count for label, count in units.items()):
             return self
+        return _resized(self, tuple(sorted(units.items())))
 
+    def _resize(self, units: Mapping[str, int]) -> "Instance":
         def scale(sizes: tuple[int, ...], dims: Dims) -> tuple[int, ...]:
             return tuple(
                 size // self.units[label] * units[label]
@@ -94,6 +96,11 @@ class Instance:
             sizes = scale(_as_tuple(value), dims)
             call = call.with_args(**{name: sizes if isinstance(value, tuple) else sizes[0]})
         return replace(self, call=call, outputs=resize(self.outputs, self.labels.outputs))
+
+
+@lru_cache(maxsize=2**16)  # layouts share most of their shards
+def _resized(instance: Instance, units: tuple[tuple[str, int], ...]) -> Instance:
+    return instance._resize(dict(units))
 
 
 def _as_tuple(value: int | tuple[int, ...]) -> tuple[int, ...]:

@@ -38,7 +38,6 @@ class Plan:
 class Ranking:
     plans: tuple[Plan, ...]  # fastest first
     searched: int
-    fitting: int
     limit_bytes: float
-    excluded: Mapping[str, int]  # why layouts cannot run, and how many
+    excluded: tuple[str, ...]  # why some layouts cannot run
     fusions: tuple[Fusion, ...]  # under the first plan

@@ -1,6 +1,6 @@
 """A spec's planning problem: its cluster, its space of layouts, and what it left to defaults."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -42,6 +42,7 @@ class Planning:
             each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
         ]
         self.refused: set[tuple[str, str]] = set()
+        self._jobs: dict[Layout, list[tuple[int, Job]]] = {}
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
@@ -61,15 +62,19 @@ class Planning:
             return []
         return [step for step in self.programs.sharded(layout, None).computes if step.node.replaces]
 
-    def counted_jobs(self, layout: Layout) -> Iterator[tuple[int, Job]]:
+    def counted_jobs(self, layout: Layout) -> list[tuple[int, Job]]:
         """All that decides this layout's time: its eager ops, and the kernels that rival them."""
-        yield from self.programs.get(layout).counted_jobs()
-        eager = {node.name: node for node in self.programs.get(layout).graph.nodes}
-        for step in self.regions(layout) if self.impls else ():
-            recipe = recipe_of(step, eager)
-            for impl in ("eager", *self.impls):
-                for job in jobs_of(step.instance, impl):
-                    yield step.node.count, replace(job, recipe=recipe)
+        if layout.local not in self._jobs:
+            program = self.programs.get(layout)
+            self._jobs[layout.local] = found = list(program.counted_jobs())
+            eager = {node.name: node for node in program.graph.nodes}
+            for step in self.regions(layout) if self.impls else ():
+                recipe = recipe_of(step, eager)
+                jobs = (
+                    job for impl in ("eager", *self.impls) for job in jobs_of(step.instance, impl)
+                )
+                found += ((step.node.count, replace(job, recipe=recipe)) for job in jobs)
+        return self._jobs[layout.local]
 
     def jobs(self, layout: Layout) -> list[Job]:
         return [job for _, job in self.counted_jobs(layout)]

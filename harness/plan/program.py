@@ -79,7 +79,7 @@ class Program:
         yield from ((piece.segment.count, use.job) for piece in self.pieces for use in piece.uses)
         yield from ((1, job) for job in self.bucket or ())
 
-    def jobs_of(self, step: Compute) -> Iterator[Job]:
+    def jobs_of(self, step: Compute) -> tuple[Job, ...]:
         return jobs_of(step.instance, self.impls.get(kernel_of(step) or "", "eager"))
 
     def _piece(self, segment: Segment) -> Piece:
@@ -121,7 +121,7 @@ def state_tensors(weight: TensorType) -> int:
 
 
 def _job(op: str, *operands: TensorType) -> Job:
-    return Job(infer(Call(builtin().op(op), operands, {})))
+    return jobs_of(infer(Call(builtin().op(op), operands, {})))[0]
 
 
 class Programs:

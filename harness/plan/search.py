@@ -1,10 +1,11 @@
 """Find the fastest layouts that fit. Schedules are simulated only where a bound allows a win."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from math import exp, hypot
+from math import exp, hypot, inf
 from typing import NamedTuple
 
 from harness.costs.prices import CannotRun, Prices
@@ -41,54 +42,77 @@ class Planner:
         self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
         self.spec, self.graph = programs.spec, programs.graph
         self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
-        self.excluded: Counter[str] = Counter()
+        self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
+        self._too_large: dict[Layout, int] = {}
         self._timing = Timing(prices, overlap=self.spec.train.overlap == "dp")
+        self._times = cache(self._stage_times)
         self._cut = cache(cut)
         self._lowered = cache(self._lower)
 
     def search(self, space: list[Layout], top: int) -> Ranking:
-        plans = self.best(bounds := self.bounds(space), top)
+        plans = self.best(space, top)
         fusions = self.fusions(plans[0].layout) if plans and self.spec.kernels != "eager" else ()
-        found = len(space), len(bounds), self.limit_bytes, dict(self.excluded), fusions
-        return Ranking(tuple(plans), *found)
+        return Ranking(tuple(plans), len(space), self.limit_bytes, tuple(self.excluded), fusions)
 
-    def best(self, bounds: list[tuple[float, Layout]], top: int) -> list[Plan]:
+    def best(self, space: list[Layout], top: int) -> list[Plan]:
         plans: list[Plan] = []
-        for bound_s, layout in bounds:
-            if len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s:
+
+        def beaten(bound_s: float) -> bool:
+            return len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s
+
+        for floor_s, alike in self.floors(space):
+            if beaten(floor_s):
                 break
-            plans = sorted([*plans, self.plan(layout)], key=rank)[:top]
+            for bound_s, layout in self.bounds(alike):
+                if beaten(bound_s):
+                    break
+                plans = sorted([*plans, self.plan(layout)], key=rank)[:top]
         return plans
 
-    def bounds(self, space: list[Layout]) -> list[tuple[float, Layout]]:
-        """Each layout that fits and can run, with the least that its step can take, in order."""
-        self.excluded.clear()
+    def floors(self, space: list[Layout]) -> list[tuple[float, list[Layout]]]:
+        """Layouts that run the same ops, with the time that those take if no device ever waits."""
+        groups: dict[Layout, list[Layout]] = defaultdict(list)
+        for layout in space:
+            groups[layout.local].append(layout)
         found = []
-        for layout in self.fitting(space):
-            try:
-                found.append((self._bound_s(layout), layout))
-            except CannotRun as reason:
-                self.excluded[str(reason)] += 1
+        for alike in groups.values():
+            with self._unless_it_cannot_run():
+                layout = alike[0]
+                busy_us = self._timing.least_us(self.program(layout), layout)
+                found.append((busy_us * layout.micro_batches(self.graph) / layout.pp / 1e6, alike))
         return sorted(found, key=lambda each: each[0])
 
-    def fitting(self, space: Iterable[Layout]) -> Iterator[Layout]:
-        """Micro-batches ascend in a space, and a larger one never takes less memory."""
-        full: set[Layout] = set()
-        for layout in space:
-            if (family := replace(layout, micro_batch=0)) in full:
-                continue
-            if stages := self.try_memory(layout):
+    def bounds(self, layouts: list[Layout]) -> list[tuple[float, Layout]]:
+        """Each layout that fits and can run, with the least that its step can take, in order."""
+        found = []
+        for layout in self.fitting(layouts):
+            with self._unless_it_cannot_run():
+                found.append((self._bound_s(layout), layout))
+        return sorted(found, key=lambda each: each[0])
+
+    def fitting(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
+        """A layout that did not fit rules out its larger micro-batches, which never take less."""
+        for layout in layouts:
+            family = replace(layout, micro_batch=0)
+            if layout.micro_batch < self._too_large.get(family, inf) and (
+                stages := self.try_memory(layout)
+            ):
                 if max(each.total for each in stages) <= self.limit_bytes:
                     yield layout
                 else:
-                    full.add(family)
+                    self._too_large[family] = layout.micro_batch
 
     def try_memory(self, layout: Layout) -> tuple[Memory, ...] | None:
-        try:
+        with self._unless_it_cannot_run():
             return self.memory(layout)
+        return None
+
+    @contextmanager
+    def _unless_it_cannot_run(self) -> Iterator[None]:
+        try:
+            yield
         except CannotRun as reason:
-            self.excluded[str(reason)] += 1
-            return None
+            self.excluded[str(reason)] = None
 
     def memory(self, layout: Layout) -> tuple[Memory, ...]:
         program = self.program(layout)
@@ -126,7 +150,7 @@ class Planner:
         pipeline_us = lower_bound(times.forward_us, times.backward_us, count)
         return (pipeline_us + ledger.total_us(times.finish)) / 1e6
 
-    def _times(self, layout: Layout) -> _Times:
+    def _stage_times(self, layout: Layout) -> _Times:
         program = self.program(layout)
         stages = self._cut(program, layout.pp)
         timed = {each: self._timing.stage(program, layout, each) for each in dict.fromkeys(stages)}

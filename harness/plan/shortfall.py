@@ -21,7 +21,7 @@ def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
     if least is None or least[1].total <= planner.limit_bytes:
         return HarnessError(
             f"{spec.source.path}: no layout can run on {cluster.device.name}: "
-            f"{planner.excluded.most_common(1)[0][0]}\n  Change the op or its dtype."
+            f"{next(iter(planner.excluded))}\n  Change the op or its dtype."
         )
     layout, memory = least
     weights = [each for each in planner.graph.parameters if each.type.requires_grad]

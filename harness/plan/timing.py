@@ -40,6 +40,18 @@ class Timing:
         self._ops = cache(self._op_ledgers)
         self._pieces = cache(self._piece_ledgers)
 
+    def least_us(self, program: Program, layout: Layout) -> float:
+        """One micro-batch through every stage: its ops and the traffic on tp, and nothing else."""
+        group, total = Group(layout.tp, 1), 0.0
+        for piece, ledgers in zip(program.pieces, self._ops(program), strict=True):
+            moved = () if program.graph.placed else piece.forward + piece.backward
+            prices = (
+                self.prices.collective(kind, group, n) for kind, axis, n in moved if axis == "tp"
+            )
+            each_us = sum(map(total_us, ledgers)) + sum(price.time_us for price in prices)
+            total += piece.segment.count * each_us
+        return total
+
     def stage(self, program: Program, layout: Layout, stage: Stage) -> StageTime:
         groups = _groups(program, layout)
         forward, backward, finish = empty(), empty(), empty()
@@ -124,7 +136,7 @@ class Timing:
             )
             for step in activations.rerun:
                 if isinstance(step, Compute):
-                    charge(again, "recompute", self.prices.op(next(program.jobs_of(step))))
+                    charge(again, "recompute", self.prices.op(program.jobs_of(step)[0]))
             found.append(
                 StageTime(
                     forward + traffic(piece.forward),

@@ -107,12 +107,14 @@ def _recommendation(best: Plan, planned: Planned) -> Iterator[str]:
 def _runners_up(planned: Planned) -> Iterator[str]:
     ranking = planned.ranking
     yield "## Runners-up"
-    yield f"Of {ranking.searched:,} layouts, {ranking.fitting:,} fit and can run. The fastest:"
+    yield f"The fastest that fit, of {ranking.searched:,} layouts:"
     slower = (f"+{percent(each.step_s / ranking.plans[0].step_s - 1)}" for each in ranking.plans)
     rows = zip(plan_rows(ranking.plans), slower, strict=True)
     yield markdown_table((*PLAN_HEADERS, "slower"), ([*row, gap] for row, gap in rows))
     if ranking.excluded:
-        yield markdown_table(("excluded because", "layouts"), ranking.excluded.items())
+        yield markdown_table(
+            ("some layouts were excluded because",), zip(ranking.excluded[:MOST_OPS])
+        )
 
 
 def _time(best: Plan) -> Iterator[str]:

@@ -72,6 +72,10 @@ def _kernels(result: Result) -> Iterator[str]:
         )
 
 
+def _part(scale: float) -> str:
+    return f"1/{scale:,.0f} of its work" if scale >= 2 else "a smaller size"
+
+
 def _price(price: Price | None) -> str:
     return f"{micros(price.time_us)}, {price.provenance}" if price else "failed"
 
@@ -94,7 +98,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
                 micros(row.time_us),
                 percent(row.spread) if row.spread is not None and row.samples > 2 else "",
                 row.samples or "",
-                f"fitted from {f'1/{row.scale:,.0f} of its work' if row.scale >= 2 else 'a smaller size'}"
+                f"fitted from {_part(row.scale)}"
                 if row.status == "fitted"
                 else ": ".join(filter(None, (row.status, row.flags, row.note))),
             )

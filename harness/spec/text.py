@@ -24,14 +24,14 @@ def read_text(path: Path) -> str:
             "  Check that it is the right file, and write repeated ops once, as a block."
         )
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(encoding_of(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text.\n  Save it as UTF-8.") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     if marked := next((name for marks, name in _MARKS.items() if data.startswith(marks)), None):
         return marked
     if b"\0" in data[:2]:  # UTF-16 with no mark: the first character is ASCII

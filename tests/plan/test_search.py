@@ -46,7 +46,7 @@ def test_the_search_equals_brute_force(memory_gib):
     fitting = sorted((each for each in plans if each.memory.total <= planner.limit_bytes), key=rank)
     found = planner.search(planning.space, 10)
     assert found.plans == tuple(fitting[:10])
-    assert (found.fitting, len(fitting) < len(plans)) == (len(fitting), memory_gib < 1)
+    assert (len(fitting) < len(plans)) == (memory_gib < 1)
     for each in plans:
         assert sum(each.parts_s.values()) == pytest.approx(each.step_s)
         assert sum(each.provenance.values()) == pytest.approx(1)
