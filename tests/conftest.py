@@ -23,9 +23,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _own_folder(tmp_path, monkeypatch):
+def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     """No test touches the user's cost table or writes into the checkout."""
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
+    monkeypatch.setenv("HARNESS_KERNELS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
     monkeypatch.chdir(tmp_path)
 
 

@@ -164,4 +164,4 @@ def cases_of(name):
         yield list(inputs), args
 
 
-NAMES = [name for name in builtin().entries if not name.startswith(("fused.", "optim."))]
+NAMES = [name for name in builtin().entries if not name.startswith("optim.")]

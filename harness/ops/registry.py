@@ -12,7 +12,6 @@ import torch
 
 from harness.errors import OpError, suggest
 from harness.ops import optimizers
-from harness_kernels import reference
 
 NAMESPACES: dict[str, Any] = {
     "torch": torch,
@@ -22,7 +21,6 @@ NAMESPACES: dict[str, Any] = {
     "torch.special": torch.special,
     "torch.linalg": torch.linalg,
     "nn": torch.nn,
-    "fused": reference,
     "optim": optimizers,
 }
 _SEARCHED = ("torch", "Tensor", "F", "operator")
@@ -40,7 +38,6 @@ class Op:
     params: tuple[str, ...] = ("input",)
     variadic: bool = False
     defaults: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    equation: str = ""
     linear: str = ""
     combine: str = ""
     random: bool = False

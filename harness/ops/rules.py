@@ -45,12 +45,6 @@ def whole(call: Call, outputs: Outputs) -> Labels:
 
 
 @rule
-def equation(call: Call, outputs: Outputs) -> Labels:
-    *operands, out = (tuple(each) for each in re.split(",|->", call.op.equation))
-    return Labels(tuple(operands), (out,), frozenset(filter(str.isupper, call.op.equation)))
-
-
-@rule
 def broadcast(call: Call, outputs: Outputs) -> Labels:
     out = numbered(outputs[0].ndim)
     operands = tuple(aligned(each.shape, outputs[0].shape, out) for each in call.operands)
@@ -289,8 +283,8 @@ def batch_norm(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def layer_norm(call: Call, outputs: Outputs) -> Labels:
-    dims = numbered(outputs[0].ndim, range(-len(call.get("normalized_shape", [0])), 0))
-    return _labels(call, outputs, dims, {"first": dims, "residual": dims})
+    dims = numbered(outputs[0].ndim, range(-len(call.get("normalized_shape")), 0))
+    return _labels(call, outputs, dims, {"first": dims})
 
 
 @rule

@@ -68,10 +68,8 @@ def benchmark_jobs(spec: Spec) -> list[Job]:
 def _point_jobs(spec: Spec, points: Iterable[Point]) -> Iterator[Job]:
     own = [list(own_kernels(spec, index)) for index in range(len(spec.sweeps))]
     for point in points:
-        instance = point.node.instance
-        impls = ["eager", "compile", *["triton"] * bool(instance.call.op.kernel)]
-        for impl, load in [*((each, None) for each in impls), *own[point.sweep]]:
-            yield from jobs_of(instance, impl, load)
+        for impl, load in [("eager", None), ("compile", None), *own[point.sweep]]:
+            yield from jobs_of(point.node.instance, impl, load)
 
 
 def _measured(

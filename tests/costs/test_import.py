@@ -50,7 +50,6 @@ def weight(*shape):
         ("torch.add", [(64, 128)] * 2, {}),
         ("F.softmax", [(64, 128)], {"dim": -1}),
         ("F.rms_norm", [(64, 128)], {"normalized_shape": [128], "weight": weight(128)}),
-        ("fused.swiglu", [(64, 128)] * 2, {}),
     ],
 )
 def test_an_imported_op_has_the_work_of_the_real_one(function, shapes, args):

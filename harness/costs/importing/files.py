@@ -1,6 +1,5 @@
 """Read a file of measurements however it was saved, and say where it is wrong."""
 
-import codecs
 import re
 import unicodedata
 from functools import lru_cache
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from harness.errors import InputError
+from harness.spec.text import encoding_of
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 2**30  # room for that many exported rows
@@ -57,7 +57,8 @@ def read_bytes(path: Path) -> bytes:
 def decoded(data: bytes) -> str:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise Refusal("it is a workbook or an archive", "Unpack it, or save the sheet as CSV.")
-    for encoding in _encodings(data[:4]):
+    found = encoding_of(data)
+    for encoding in (found, "cp1252") if found == "utf-8-sig" else (found,):  # Excel's plain "CSV"
         try:
             return data.decode(encoding)
         except UnicodeDecodeError:
@@ -74,13 +75,3 @@ def word(cell: str) -> str:
     """A name without what cannot be seen in it, so that two that look alike are one."""
     text = " ".join(unicodedata.normalize("NFKC", uncoloured(cell)).split())
     return "".join(filter(str.isprintable, text)).strip().removesuffix(".")
-
-
-def _encodings(start: bytes) -> tuple[str, ...]:
-    if start in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return ("utf-32",)
-    if start[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return ("utf-16",)
-    if 0 in start[:2]:  # an ASCII character in UTF-16
-        return ("utf-16-le" if start[0] else "utf-16-be",)
-    return "utf-8-sig", "cp1252"  # the second is Excel's plain "CSV"
