@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from harness.ops.call import TensorType
@@ -81,11 +82,11 @@ class Graph:
     assumed: Mapping[str, object] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def blocks(self) -> tuple[Block, ...]:
         return tuple(dict.fromkeys(node.block for node in self.nodes if node.block))
 
-    @property
+    @cached_property
     def parameters(self) -> tuple[Input, ...]:
         return tuple(each for each in self.inputs if each.role == "parameter")
 

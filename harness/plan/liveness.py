@@ -50,7 +50,7 @@ class Liveness:
                 held.add(self.root(segment.output))
             saved |= held
             made = {name for step in segment.steps for name in step.outputs} - self.roots.keys()
-            buffers = sum(self._buffer(step) for step in segment.steps if step not in rerun)
+            buffers = sum(map(self._buffer, set(segment.steps) - set(rerun)))
             kept = buffers + sum(self._bytes(name) for name in made & saved)
             found.append(Activations(kept, self._peak(segment, made & (saved | own)), rerun))
         return found[::-1]
@@ -109,44 +109,62 @@ class Liveness:
         ]
         lasting = kept | set(map(self.root, leaving))
         last_read = {self.root(name): step for step in steps for name in step.inputs}
-        live: dict[object, int] = {}
-        peak = 0
+        heap = _Heap()
         for step in steps:
-            live |= {name: self._bytes(name) for name in step.outputs if self.root(name) == name}
-            live[step] = self._buffer(step)
-            peak = max(peak, sum(live.values()))
+            for name in step.outputs:
+                heap.hold(name, 0 if name in self.roots else self._bytes(name))
+            heap.hold(step, self._buffer(step))
             for root in set(map(self.root, step.inputs)) - lasting:
                 if last_read[root] is step:
-                    live.pop(root, None)
+                    heap.release(root)
         for root in lasting - kept:
-            live.pop(root, None)
-        return max(peak, self._backward_peak(segment, live, leaving))
+            heap.release(root)
+        self._run_backward(segment, heap, leaving)
+        return heap.peak
 
-    def _backward_peak(self, segment: Segment, live: dict[object, int], leaving: list[str]) -> int:
+    def _run_backward(self, segment: Segment, heap: "_Heap", leaving: list[str]) -> None:
         types = self.sharded.types
         first_saver = {root: step for step in reversed(segment.steps) for root in self._saves(step)}
-        # Each gradient is (owner, bytes): one that is handed on unchanged keeps its owner.
-        grads = {name: (name, self._bytes(name)) for name in leaving if types[name].requires_grad}
-        peak = 0
+        # Each tensor's gradient, as a block of the heap. One that is handed on shares its block.
+        grads = {n: heap.hold(object(), self._bytes(n)) for n in leaving if types[n].requires_grad}
         for step in reversed(segment.steps):
-            if arrived := [grads[name] for name in step.outputs if name in grads]:
-                made = {
-                    name: arrived[0]
-                    if _hands_on(step) and self._bytes(name) == arrived[0][1]
-                    else (f"{name}\0{id(step)}", self._bytes(name))
-                    for name in step.inputs
-                    if types[name].requires_grad
-                }
-                scratch = scratch_bytes(step.instance) if isinstance(step, Compute) else 0
-                held = sum(size for _, size in {*grads.values(), *made.values()})
-                peak = max(peak, sum(live.values()) + held + scratch)
-                # A weight's gradient is added at once to the one that is held for the whole step.
-                grads = {n: g for n, g in made.items() if self.root(n) not in self.weights} | grads
-            for name in step.outputs:
-                grads.pop(name, None)
-            for freed in (step, *(root for root in self._saves(step) if first_saver[root] is step)):
-                live.pop(freed, None)
-        return peak
+            arrived = [grads.pop(name) for name in step.outputs if name in grads]
+            done = list(arrived)
+            for name in dict.fromkeys(step.inputs) if arrived else ():
+                if types[name].requires_grad:
+                    shared = _hands_on(step) and self._bytes(name) == heap.sizes[arrived[0]]
+                    block = heap.hold(arrived[0] if shared else object(), self._bytes(name))
+                    # A second gradient is added to the first, and a weight's to the step's.
+                    if name in grads or self.root(name) in self.weights:
+                        done.append(block)
+                    else:
+                        grads[name] = block
+            if arrived and isinstance(step, Compute):
+                done.append(heap.hold(object(), scratch_bytes(step.instance)))
+            for block in (*done, step, *(r for r in self._saves(step) if first_saver[r] is step)):
+                heap.release(block)
+
+
+class _Heap:
+    """Blocks of memory, each alive for as long as anything holds it."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[object, int] = {}
+        self.holders: Counter[object] = Counter()
+        self.total = self.peak = 0
+
+    def hold(self, block: object, size: int) -> object:
+        if not self.holders[block]:
+            self.sizes[block], self.total = size, self.total + size
+            self.peak = max(self.peak, self.total)
+        self.holders[block] += 1
+        return block
+
+    def release(self, block: object) -> None:
+        """What another segment made is not on this heap, and is left alone."""
+        if self.holders[block]:
+            self.holders[block] -= 1
+            self.total -= 0 if self.holders[block] else self.sizes[block]
 
 
 def _hands_on(step: Step) -> bool:

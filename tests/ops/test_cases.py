@@ -1,4 +1,4 @@
-"""Values that are easy to get wrong, worked out by hand."""
+"""Values that are easy to get wrong."""
 
 import pytest
 
