@@ -2,17 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from math import hypot, log
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from harness.costs.roofline import (
-    DATASHEET,
-    TYPICAL_GPU,
-    Cluster,
-    Group,
-    collective_time_us,
-    op_time_us,
-)
+from harness.costs.model.fit import Fit
+from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches, times_of
+from harness.costs.model.profile import Profile, profile_of
+from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
+from harness.costs.rows import collective_row
 from harness.measure.record import CostKey, Measurement
 
 if TYPE_CHECKING:
@@ -22,46 +20,95 @@ Provenance = Literal["measured", "fitted", "datasheet"]
 PROVENANCES: tuple[Provenance, ...] = ("measured", "fitted", "datasheet")
 
 # Assumed standard deviations of the logarithm of a time.
-_ONE_SAMPLE = 0.1
-_FITTED = 0.1
+_IMPORTED = 0.03  # a row that does not say how its samples spread
+_DOUBTFUL = 0.1  # one that has too few samples, is flagged, or was extrapolated
 _PER_E_FOLD = 0.06  # added for each factor of e between the op's size and the size that was timed
-_NOMINAL = 1.0
-_SMALLEST_US = 1e-3
+_ROOFLINE = 0.5
+_SMALLEST_US = 1e-3  # so that prices can be divided by
 
 
 class Price(NamedTuple):
     time_us: float
     provenance: Provenance
-    uncertainty: float
+    uncertainty: float  # the standard deviation of the logarithm of the time
 
 
 class CannotRun(Exception):
     """The op failed on this device, so nothing that needs it may be planned."""
 
 
+class _Subject(NamedTuple):
+    """What one fit is about. A user's own kernel has a fit to itself."""
+
+    kind: str
+    kernel: str
+
+    @classmethod
+    def of(cls, row: Measurement) -> "_Subject":
+        return cls(row.shape.kind, row.key.impl if "@" in row.key.impl else "")
+
+
 class Prices:
     def __init__(
-        self, cluster: Cluster, rows: Mapping[CostKey, Measurement], profile: bool = True
+        self,
+        cluster: Cluster,
+        rows: Mapping[CostKey, Measurement],
+        profile: bool | Profile = True,
     ) -> None:
-        """`rows` are measurements of the cluster's own device, and of no other."""
+        """`rows` are measurements of the cluster's own device, and of no other.
+
+        `profile` says whether to use the device's shipped profile, or is one to use in its place.
+        """
         self.cluster, self.rows = cluster, rows
-        self.profile = TYPICAL_GPU if profile else DATASHEET
-        self.slowdown = 1.0
-        self._known: dict[CostKey, Price] = {}
-        self._alike: dict[tuple[str, ...], list[tuple[float, Measurement]]] = defaultdict(list)
+        self.profile = profile_of(cluster.device) if profile is True else profile or None
+        self.slowdown = 1.0  # of matmuls under sustained load, over their time in a burst
+        self._lessons: dict[_Subject, list[Measurement]] = defaultdict(list)
+        self._collectives: dict[tuple[str, tuple[int, ...]], Measurement] = {}
         for row in rows.values():
-            if row.time_us is not None:
-                roofline_us = self._roofline(row)
-                self._alike[row.op, row.dtype, *row.key[1:]].append((roofline_us, row))
+            if row.shape.kind == "sustained" and row.status == "measured":
+                self.slowdown = max(self.slowdown, row.scale)
+            elif teaches(row, cluster.device.gpu):
+                self._lessons[_Subject.of(row)].append(row)
+                if row.shape.kind == "collective":
+                    self._collectives[row.shape[1:]] = row
+        self._fits: dict[_Subject, Fit | None] = {}
+        self._known: dict[tuple[object, ...], Price] = {}
 
     def op(self, job: "Job") -> Price:
+        """As it runs in training, under sustained load."""
         if job.key not in self._known:
-            self._known[job.key] = self.predict(job.record())
+            price = self.predict(query := job.record())
+            if self.slowdown > 1 and query.shape.kind in ("gemm", "attention"):
+                slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
+                price = price._replace(time_us=price.time_us * slower)
+            self._known[job.key] = price
         return self._known[job.key]
 
     def collective(self, kind: str, group: Group, size: float) -> Price:
-        time_us = collective_time_us(self.cluster, self.profile, kind, group, size)
-        return Price(time_us, "datasheet", self.profile.uncertainty)
+        """`size` is the whole buffer, in bytes."""
+        if (kind, group, size) not in self._known:
+            ranks, near = group.ranks, self.cluster.in_node(group)
+            query = collective_row(kind, ranks, near, size)
+            if kind == "send_recv" and ranks > 2 and query.shape[1:] not in self._collectives:
+                query = collective_row(kind, 2, 2 if near == ranks else 1, size)  # the worst pair
+            self._known[kind, group, size] = self.predict(query)
+        return self._known[kind, group, size]
+
+    def predict(self, query: Measurement) -> Price:
+        """As it would be timed alone, in a burst."""
+        return self.predict_all([query])[0]
+
+    def predict_all(self, queries: Sequence[Measurement]) -> list[Price]:
+        found, asked = {}, defaultdict(list)
+        for at, query in enumerate(queries):
+            if price := self._looked_up(query):
+                found[at] = price
+            else:
+                asked[_Subject.of(query)].append(at)
+        for subject, places in asked.items():
+            prices = self._modelled(subject, [queries[at] for at in places])
+            found.update(zip(places, prices, strict=True))
+        return [found[at] for at in range(len(queries))]
 
     def peak_tflops(self, dtype: str) -> float:
         """What MFU is a share of: without a datasheet, the best rate that was measured."""
@@ -71,37 +118,51 @@ class Prices:
             return max(rates)
         return device.fp32_tflops if dtype == "fp32" else device.tflops
 
-    def predict_all(self, queries: Sequence[Measurement]) -> list[Price]:
-        return [self.predict(query) for query in queries]
-
-    def predict(self, query: Measurement) -> Price:
-        row = self.rows.get(query.key)
-        if row and row.status == "failed":
+    def _looked_up(self, query: Measurement) -> Price | None:
+        row = self.rows.get(query.key) or self._collectives.get(query.shape[1:])
+        if row and row.status == "failed" and query.shape.kind != "collective":
             raise CannotRun(f"{row.call}, {row.key.direction}: {row.note}")
         if row and row.time_us is not None:
             measured = row.status == "measured"
             return Price(row.time_us, "measured" if measured else "fitted", _uncertainty(row))
-        if query.shape.kind == "collective":
-            ranks, near, size = query.shape.sizes
-            group = Group(ranks, max(self.cluster.node_size // near, 1) if near < ranks else 1)
-            return self.collective(query.shape.name, group, size)
-        roofline_us = self._roofline(query)
-        if alike := self._alike.get((query.op, query.dtype, *query.key[1:])):
-            # The same op at the nearest size: keep its distance from the roofline.
-            near_us, row = min(alike, key=lambda each: abs(log(each[0] / roofline_us)))
-            ratio = roofline_us / near_us
-            uncertainty = hypot(_uncertainty(row), _FITTED + _PER_E_FOLD * abs(log(ratio)))
-            return Price((row.time_us or 0) * ratio, "fitted", uncertainty)
-        nominal = self.cluster.device.nominal
-        return Price(roofline_us, "datasheet", _NOMINAL if nominal else self.profile.uncertainty)
+        if is_free(query, self.cluster.device.gpu):
+            return Price(
+                0.0 if query.shape.kind == "collective" else _SMALLEST_US, "datasheet", 0.0
+            )
+        return None
 
-    def _roofline(self, row: Measurement) -> float:
-        time_us = op_time_us(self.cluster.device, self.profile, row)
-        return max(time_us, _SMALLEST_US)
+    def _modelled(self, subject: _Subject, queries: list[Measurement]) -> list[Price]:
+        fit = self._fit(subject)
+        if fit is None and self.profile is None:
+            error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
+            times = roofline_us(self.cluster, queries)
+            return [Price(max(time_us, _SMALLEST_US), "datasheet", error) for time_us in times]
+        columns = (column.tolist() for column in times_of(self.cluster, fit, queries))
+        return [
+            Price(time_us, "fitted" if fitted else "datasheet", uncertainty)
+            for time_us, uncertainty, fitted in zip(*columns, strict=True)
+        ]
+
+    def _fit(self, subject: _Subject) -> Fit | None:
+        """Only the kinds that are asked for are fitted."""
+        if subject not in self._fits:
+            fit = (
+                self.profile.fits.get(subject.kind) if self.profile and not subject.kernel else None
+            )
+            if rows := self._lessons.get(subject):
+                fit = _fitted(self.cluster, tuple(sorted(rows, key=lambda row: row.key)), fit)
+            self._fits[subject] = fit
+        return self._fits[subject]
+
+
+# A run plans again after each round of measuring, which leaves most kinds' rows as they were.
+_fitted = lru_cache(maxsize=16)(fit_rows)
 
 
 def _uncertainty(row: Measurement) -> float:
-    noise = _ONE_SAMPLE if row.error is None else row.error
-    if row.status == "measured":
-        return noise
-    return hypot(noise, _FITTED + _PER_E_FOLD * log(max(row.scale, 1)))
+    noise = row.error
+    if noise is None:
+        noise = _DOUBTFUL if row.samples else _IMPORTED
+    if row.status != "measured":
+        return hypot(noise, _DOUBTFUL + _PER_E_FOLD * log(max(row.scale, 1)))
+    return hypot(noise, _DOUBTFUL * bool(row.flags))

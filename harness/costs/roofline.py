@@ -1,43 +1,18 @@
 """Times from a datasheet alone, for ops and for collectives."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import ceil, log2
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from harness.costs.device import Device
 from harness.measure.record import Measurement
 
-
-@dataclass(frozen=True)
-class Profile:
-    """The shares of its datasheet rates that a device reaches, and its fixed costs."""
-
-    matmul: float = 1.0
-    attention: float = 1.0
-    memory: float = 1.0
-    link: float = 1.0
-    network: float = 1.0
-    kernel_us: float = 0.0
-    collective_us: float = 0.0
-    uncertainty: float = 0.5  # the standard deviation of the logarithm of a time
-
-
-DATASHEET = Profile()
-# Typical medians over large shapes on A100, H100, H200 and B200, in the public measurements that
-# docs/costs.md credits. The network's share is assumed.
-TYPICAL_GPU = Profile(0.73, 0.53, 0.78, 0.65, 0.85, 3.0, 5.0, uncertainty=0.2)
-_NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
-
-
-def op_time_us(device: Device, profile: Profile, work: Measurement) -> float:
-    category, dtype = work.category, work.dtype
-    peak = device.tflops if dtype in ("bf16", "fp16") else device.fp32_tflops
-    share = profile.attention if category == "attention" else profile.matmul
-    rate = device.memory_gb_per_s * profile.memory
-    if category == "transfer":
-        rate = 2 * 25.0  # PCIe 4.0 x16 as reached; `bytes` counts both ends
-    busy_us = max(work.flops / (peak * share * 1e6), work.bytes / (rate * 1e3))
-    return profile.kernel_us + busy_us if busy_us else 0.0
+NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
+_HOST_GB_PER_S = 25.0  # PCIe 4.0 x16 as reached
+_TENSOR_RATES = {"bf16": 1, "fp16": 1, "fp8": 2, "int8": 2, "tf32": 0.5}  # of the 16-bit rate
 
 
 class Group(NamedTuple):
@@ -62,24 +37,58 @@ class Cluster:
         return max(1, min(group.ranks - 1, self.node_size // group.stride))
 
 
-def collective_time_us(
-    cluster: Cluster, profile: Profile, kind: str, group: Group, size: float
-) -> float:
-    """A ring's latency and bandwidth terms. `size` is the whole buffer, in bytes."""
-    ranks, near, device = group.ranks, cluster.in_node(group), cluster.device
-    if ranks == 1:
-        return 0.0
-    gb_per_s = device.link_gb_per_s * profile.link
-    latency_us = (near - 1) * device.link_latency_us
-    if near < ranks:
-        # All of a node's devices send at once, so each has an equal share of its network. A ring
-        # leaves the node once, and can use the shares of all its members; a direct send cannot.
-        own = cluster.inter_node_gbps / 8 / cluster.node_size * profile.network
-        leaving = {"send_recv": 1, "all_to_all": (ranks - near) / (ranks - 1)}.get(kind, 1 / near)
-        gb_per_s = min(gb_per_s, own / leaving)
-        latency_us += ceil(log2(ceil(ranks / near))) * _NETWORK_HOP_US  # a tree between nodes
-    if kind == "send_recv":
-        return profile.collective_us + device.link_latency_us + size / (gb_per_s * 1e3)
-    rounds = 2 if kind == "all_reduce" else 1
-    ring_us = latency_us + size * (ranks - 1) / ranks / (gb_per_s * 1e3)
-    return profile.collective_us + rounds * ring_us
+def peak_rates(device: Device, op: Measurement) -> tuple[float, float]:
+    """FLOPs and bytes in a microsecond."""
+    # Torch lets cuDNN use TF32 for fp32, but not cuBLAS.
+    dtype = "tf32" if op.dtype == "fp32" and op.category == "conv" else op.dtype
+    tflops = device.tflops * _TENSOR_RATES[dtype] if dtype in _TENSOR_RATES else device.fp32_tflops
+    to_host = device.gpu and op.category == "transfer"  # whose bytes count both ends
+    return tflops * 1e6, (2 * _HOST_GB_PER_S if to_host else device.memory_gb_per_s) * 1e3
+
+
+class Route(NamedTuple):
+    """What a collective asks of each tier, at the datasheet's rates, for the whole buffer."""
+
+    link_hops: NDArray[np.float64]
+    network_hops: NDArray[np.float64]
+    link_us_per_byte: NDArray[np.float64]
+    network_us_per_byte: NDArray[np.float64]
+
+
+def route(cluster: Cluster, kind: NDArray, ranks: NDArray, near: NDArray) -> Route:
+    """A ring within a node and a tree between nodes. `near` of the `ranks` share a node."""
+    send, direct = kind == "send_recv", kind == "all_to_all"
+    rounds = 1 + (kind == "all_reduce")
+    whole = send | (kind == "broadcast") | (kind == "reduce")
+    sent = np.where(whole, 1, rounds * (ranks - 1) / ranks)
+    # All of a node's devices send at once, so each has an equal share of its network. A ring
+    # leaves the node once, and can use the shares of all its members; a direct send cannot.
+    leaving = np.where(send, sent, np.where(direct, (ranks - near) / ranks, sent / near))
+    across = near < ranks
+    return Route(
+        np.where(send | direct, 1, rounds * (near - 1)),
+        np.where(send, across, rounds * np.ceil(np.log2(np.ceil(ranks / near)))),
+        sent * (near > 1) / (cluster.device.link_gb_per_s * 1e3),
+        leaving * across / (cluster.inter_node_gbps / 8 / cluster.node_size * 1e3),
+    )
+
+
+def roofline_us(cluster: Cluster, ops: Sequence[Measurement]) -> list[float]:
+    """`ops` are all collectives, or none is."""
+    if ops[0].shape.kind != "collective":
+        return [max(_bounds_us(cluster.device, op)) for op in ops]
+    ranks, near, size = np.array([op.shape.sizes for op in ops], float).T
+    path = route(cluster, np.array([op.shape.name for op in ops]), ranks, near)
+    latency = path.link_hops * cluster.device.link_latency_us + path.network_hops * NETWORK_HOP_US
+    return (latency + size * np.maximum(path.link_us_per_byte, path.network_us_per_byte)).tolist()
+
+
+def arithmetic_share(device: Device, op: Measurement) -> float:
+    """1 for an op that is bound by arithmetic; for another, how busy it keeps the arithmetic."""
+    arithmetic_us, memory_us = _bounds_us(device, op)
+    return arithmetic_us and arithmetic_us / max(arithmetic_us, memory_us)
+
+
+def _bounds_us(device: Device, op: Measurement) -> tuple[float, float]:
+    flops_per_us, bytes_per_us = peak_rates(device, op)
+    return op.flops / flops_per_us, op.bytes / bytes_per_us

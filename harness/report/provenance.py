@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import harness
 from harness.costs.calibration import Measured
 from harness.costs.prices import Price
-from harness.costs.roofline import DATASHEET
 from harness.plan.memory import ALLOCATOR_SLACK
 from harness.plan.timing import OVERLAP_COST
 from harness.report.result import Planned, Result
@@ -119,11 +118,13 @@ def _sources(planned: Planned) -> Iterator[str]:
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"
-    elif profile != DATASHEET:
-        sheet += (
-            f", at the shares that GPUs typically reach (matmuls {profile.matmul:.0%}, attention "
-            f"{profile.attention:.0%}, memory {profile.memory:.0%})"
-        )
+    elif profile:
+        sheet += ", with the launch costs, tiles and shares of those rates that are usual on GPUs"
+    fitted = f"a model of {device.name}, fitted to the cost table"
+    if profile and profile.credits:
+        makers = "; ".join(dict.fromkeys(profile.credits.values()))
+        fitted = f"the profile of {device.name}, fitted to measurements by {makers}"
+        fitted += ", and corrected by the cost table" * bool(planned.prices.rows)
     links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links" * (
         cluster.devices > 1
     )
@@ -131,7 +132,7 @@ def _sources(planned: Planned) -> Iterator[str]:
         links += f" and {cluster.inter_node_gbps:,g} Gbit/s between nodes"
     meanings = {
         "measured": table,
-        "fitted": "scaled from the same op on that device at another size",
+        "fitted": fitted,
         "datasheet": sheet + links,
     }
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())

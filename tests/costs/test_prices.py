@@ -19,12 +19,13 @@ def linear(batch, dtype="bf16"):
     )
 
 
-def knowing(*rows):
-    return Prices(CLUSTER, {row.key: row for row in rows})
+def knowing(*rows, profile=True):
+    return Prices(CLUSTER, {row.key: row for row in rows}, profile)
 
 
 def test_each_price_says_where_it_came_from():
-    prices = knowing(linear(1).record("measured", time_us=400.0, spread=0.01, samples=10))
+    row = linear(1).record("measured", time_us=400.0, spread=0.01, samples=10)
+    prices = knowing(row, profile=False)
     exact, near, far, other = map(prices.op, (linear(1), linear(2), linear(64), linear(1, "fp32")))
     assert [each.provenance for each in (exact, near, far, other)] == [
         "measured",
@@ -32,9 +33,11 @@ def test_each_price_says_where_it_came_from():
         "fitted",
         "datasheet",
     ]
-    assert (exact.time_us, far.time_us) == (400, pytest.approx(64 * 400, rel=0.02))
+    assert (exact.time_us, far.time_us) == (400, pytest.approx(64 * 400, rel=0.2))
     assert exact.uncertainty < near.uncertainty < far.uncertainty
-    assert prices.op(replace(linear(1), backward=True)).provenance == "datasheet"
+    backward = prices.op(replace(linear(1), backward=True))
+    assert backward.provenance == "fitted"
+    assert backward.uncertainty > exact.uncertainty
 
 
 def test_the_datasheet_alone_is_the_roofline():

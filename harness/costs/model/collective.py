@@ -1,0 +1,56 @@
+"""Collectives: latency and bandwidth on each tier, under the faster of two protocols."""
+
+import numpy as np
+
+from harness.costs.model.law import Law, Level, Prior, Terms, Values
+from harness.costs.model.ops import Array, Ops, Variant
+from harness.costs.roofline import NETWORK_HOP_US, route
+
+
+def _terms(values: Values, ops: Ops) -> Terms:
+    ranks, near, size = ops.sizes
+    device = ops.cluster.device
+    path = route(ops.cluster, ops.each([each.name for each in ops.variants]), ranks, near)
+    latency = values["launch_us"] + path.link_hops * device.link_latency_us * values["link_hop"]
+    latency = latency + path.network_hops * NETWORK_HOP_US * values["network_hop"]
+    link_us = size * path.link_us_per_byte / values["link"]
+    wire_us = np.maximum(link_us, size * path.network_us_per_byte / values["network"])
+    # Small messages carry their flags inline, which costs bandwidth. Large ones pay for a
+    # handshake instead, and reach the full rate only once there are enough chunks to pipeline.
+    inline = wire_us * (1 + values["inline"])
+    chunked = wire_us + values["handshake_us"] + values["filling"] * np.sqrt(wire_us)
+    busy = (inline**-4 + chunked**-4) ** -0.25
+
+    def features() -> list[Array]:
+        return [np.log(latency + busy), *np.log([size, near, ranks / near]), 1.0 * (near < ranks)]
+
+    return Terms(latency, busy, features)
+
+
+def _tier(variant: Variant) -> str:
+    ranks, near = map(int, variant.place.split("/"))
+    return "network" if near < ranks else "node"
+
+
+COLLECTIVE = Law(
+    _terms,
+    {
+        "launch_us": Prior(7.0, 0.7),
+        "link_hop": Prior(0.8, 0.7),
+        "network_hop": Prior(1.0, 1.0),
+        "link": Prior(0.78, 0.3),
+        "network": Prior(0.85, 0.7),
+        "inline": Prior(2.0, 0.7),
+        "handshake_us": Prior(10.0, 1.0),
+        "filling": Prior(2.0, 1.0),
+    },
+    (
+        Level(lambda each: (each.name, _tier(each)), 0.15),
+        Level(lambda each: (each.place,), 0.1),
+        Level(lambda each: (each.group,), 0.1),
+    ),
+    family=_tier,
+    lengths=(5, 4, 5, 4, 0.2),
+    error=0.35,
+    drift=0.15,
+)

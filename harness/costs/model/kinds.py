@@ -1,0 +1,95 @@
+"""From measurements of one kind to a fit, and from a fit to times."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.costs.model.attention import ATTENTION
+from harness.costs.model.collective import COLLECTIVE
+from harness.costs.model.constants import usual
+from harness.costs.model.fit import MOST_CENTRES, Fit, fit
+from harness.costs.model.gemm import GEMM, products
+from harness.costs.model.law import Law
+from harness.costs.model.ops import Array, Indices, Ops
+from harness.costs.model.pointwise import POINTWISE, on_cpu
+from harness.costs.roofline import Cluster
+from harness.measure.record import Measurement
+
+LAWS = {"gemm": GEMM, "attention": ATTENTION, "pointwise": POINTWISE, "collective": COLLECTIVE}
+NOMINAL_ERROR = 1.0  # of a time on a device with no datasheet and no measurement
+_SIZES = {"gemm": 4, "attention": 6, "pointwise": 2}
+_DOUBTED = 0.1  # the weight of a row that is flagged, or was itself extrapolated
+_CHUNK = 512  # queries at a time, which keeps their likenesses in the cache
+
+
+class Times(NamedTuple):
+    time_us: Array
+    uncertainty: Array
+    fitted: NDArray[np.bool_]
+
+
+@cache
+def law_of(kind: str, gpu: bool) -> Law:
+    return LAWS[kind] if gpu or kind == "collective" else on_cpu(LAWS[kind], _SIZES[kind])
+
+
+def teaches(row: Measurement, gpu: bool) -> bool:
+    """On a GPU, an op that moves nothing launches nothing."""
+    timed = row.time_us is not None and 0 < row.time_us < np.inf
+    return timed and row.shape.kind in LAWS and not is_free(row, gpu)
+
+
+def is_free(op: Measurement, gpu: bool) -> bool:
+    if op.shape.kind == "collective":
+        return op.shape.sizes[0] == 1
+    return gpu and not (op.flops or op.bytes)
+
+
+def fit_rows(
+    cluster: Cluster,
+    rows: Sequence[Measurement],
+    under: Fit | None = None,
+    sources: Sequence[str] = (),
+    centres: int = MOST_CENTRES,
+) -> Fit:
+    """`rows` are of one kind. `under` is the profile's fit that they correct."""
+    law = law_of(rows[0].shape.kind, cluster.device.gpu)
+    ops, owners, shares = _parts(rows[0].shape.kind, Ops.of(cluster, rows, sources))
+    times = np.array([row.time_us for row in rows], float)
+    weights = np.array([_DOUBTED if row.flags or row.status == "fitted" else 1 for row in rows])
+    # A backward's time is divided between its two products as they were expected to divide it.
+    expected = _times(law, under, ops).time_us if len(ops) > len(rows) else np.ones(len(ops))
+    times = expected * (times / np.bincount(owners, expected * shares))[owners]
+    return fit(law, ops, np.log(times), weights[owners], under, centres)
+
+
+def times_of(cluster: Cluster, found: Fit | None, queries: Sequence[Measurement]) -> Times:
+    """`queries` are of one kind. With no fit, they get the law's usual constants."""
+    kind = queries[0].shape.kind
+    law, chunks = law_of(kind, cluster.device.gpu), []
+    for start in range(0, len(queries), _CHUNK):
+        chunk = queries[start : start + _CHUNK]
+        ops, owners, shares = _parts(kind, Ops.of(cluster, chunk))
+        time_us, uncertainty, fitted = _times(law, found, ops)
+        total = np.bincount(owners, time_us * shares)
+        uncertainty = np.bincount(owners, time_us * shares * uncertainty) / total
+        chunks.append((total, uncertainty, fitted[: len(chunk)]))
+    return Times(*map(np.concatenate, zip(*chunks, strict=True)))
+
+
+def _parts(kind: str, ops: Ops) -> tuple[Ops, Indices, Array]:
+    return products(ops) if kind == "gemm" else (ops, np.arange(len(ops)), np.ones(len(ops)))
+
+
+def _times(law: Law, found: Fit | None, ops: Ops) -> Times:
+    error = NOMINAL_ERROR if ops.cluster.device.nominal else law.error
+    if found is None:
+        terms = law.terms(usual(law).values, ops)
+        return Times(terms.fixed_us + terms.busy_us, np.full(len(ops), error), ops.flops < 0)
+    log_time, near, far = found.estimate(ops)
+    fitted = ops.each([law.family(each) in found.families for each in ops.variants])
+    uncertainty = np.hypot(near, far)
+    return Times(np.exp(log_time), np.maximum(uncertainty, error * ~fitted), fitted)

@@ -1,0 +1,106 @@
+"""Ops of one kind as columns of numbers, so that a million cost little more than one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.costs.roofline import Cluster, peak_rates
+from harness.measure.record import Measurement
+
+Array = NDArray[np.float64]
+Indices = NDArray[np.intp]
+
+_ITEM_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp16": 2, "fp64": 8}
+
+
+class Variant(NamedTuple):
+    """What tells ops of equal sizes apart."""
+
+    name: str
+    direction: str
+    impl: str
+    dtype: str
+    place: str  # a collective's "RANKS/RANKS_PER_NODE"; "transfer" for a copy to or from the host
+    build: tuple[str, str] = ("", "")  # attention is compiled for each head size, and each mask
+    source: str = ""  # who measured it, while a profile is built
+
+    @property
+    def group(self) -> str:
+        return " ".join(filter(None, self[:5]))
+
+    @property
+    def fused(self) -> str:
+        return "eager" if self.impl == "eager" else "fused"
+
+
+@dataclass(frozen=True)
+class Ops:
+    cluster: Cluster
+    variants: tuple[Variant, ...]
+    which: Indices  # each op's variant
+    numbers: Array  # a column for each op: the five properties below, then its sizes
+
+    @classmethod
+    def of(cls, cluster: Cluster, rows: Sequence[Measurement], sources: Sequence[str] = ()) -> Self:
+        found: dict[Variant, int] = {}
+        which, numbers = [], []
+        for row, source in zip(rows, sources or [""] * len(rows), strict=True):
+            which.append(found.setdefault(_variant(row, cluster.device.gpu, source), len(found)))
+            rates, item_bytes = peak_rates(cluster.device, row), _ITEM_BYTES.get(row.dtype, 4)
+            numbers.append((row.flops, row.bytes, *rates, item_bytes, *row.shape.sizes))
+        return cls(cluster, tuple(found), np.array(which), np.array(numbers, float).T)
+
+    def __len__(self) -> int:
+        return len(self.which)
+
+    def __getitem__(self, chosen: Indices | slice) -> Self:
+        return replace(self, which=self.which[chosen], numbers=self.numbers[:, chosen])
+
+    def each(self, values: Sequence[object]) -> NDArray:
+        """A value for each variant becomes a value for each op."""
+        return np.asarray(values)[self.which]
+
+    @property
+    def flops(self) -> Array:
+        return self.numbers[0]
+
+    @property
+    def bytes(self) -> Array:
+        return self.numbers[1]
+
+    @property
+    def flops_per_us(self) -> Array:
+        return self.numbers[2]
+
+    @property
+    def bytes_per_us(self) -> Array:
+        return self.numbers[3]
+
+    @property
+    def item_bytes(self) -> Array:
+        return self.numbers[4]
+
+    @property
+    def sizes(self) -> Array:
+        return np.maximum(self.numbers[5:], 1)
+
+    @property
+    def last_size(self) -> Array:
+        """Unlike `sizes`, it may be zero: attention's `causal`."""
+        return self.numbers[-1]
+
+
+def _variant(row: Measurement, gpu: bool, source: str) -> Variant:
+    kind, name, sizes = row.shape
+    if kind == "collective":
+        return Variant(name, "", "", "", f"{sizes[0]}/{sizes[1]}", source=source)
+    if row.op == "F.rms_norm":  # one kernel, where others' eager "rms_norm" may be six
+        name = row.op
+    # A GPU runs both 16-bit types on the same units. A CPU may be 50 times slower in one.
+    dtype = "half" if gpu and row.dtype in ("bf16", "fp16") else row.dtype
+    place = "transfer" if row.category == "transfer" else ""
+    build = (str(sizes[4]), str(sizes[5])) if kind == "attention" else ("", "")
+    return Variant(name, row.key.direction, row.key.impl, dtype, place, build, source)

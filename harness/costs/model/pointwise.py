@@ -1,0 +1,59 @@
+"""Ops that stream through memory: every one that is not a product or a collective on a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from harness.costs.model.law import Law, Level, Prior, Terms, Values, memory_us
+from harness.costs.model.ops import Array, Ops
+
+
+def _terms(values: Values, ops: Ops) -> Terms:
+    busy = memory_us(values, ops) + ops.flops / (ops.flops_per_us * values["arithmetic"])
+
+    def features() -> list[Array]:
+        return [np.log(busy + values["launch_us"]), *np.log(ops.sizes)]
+
+    return Terms(values["launch_us"], busy, features)
+
+
+POINTWISE = Law(
+    _terms,
+    {
+        "launch_us": Prior(2.5, 0.3),
+        "arithmetic": Prior(0.7, 0.3),
+        "memory": Prior(0.82, 0.1),
+        "cache_mb": Prior(25.0, 0.3),
+        "cache_gain": Prior(1.1, 0.2),
+    },
+    (
+        Level(lambda each: (each.name, each.fused), 0.25),
+        Level(lambda each: (each.group,), 0.2),
+    ),
+    family=lambda each: each.place or each.fused,
+    lengths=(5, 12, 8),
+    error=0.35,
+    drift=0.08,
+)
+
+
+def on_cpu(law: Law, sizes: int) -> Law:
+    """A CPU has no tiles to model, but its types and passes differ up to a hundredfold."""
+    return replace(
+        law,
+        terms=_terms,
+        priors={
+            "launch_us": Prior(5.0, 1.0),
+            "arithmetic": Prior(1.0, 0.3),
+            "memory": Prior(1.0, 0.3),
+            "cache_mb": Prior(8.0, 1.0),
+            "cache_gain": Prior(2.0, 0.7),
+        },
+        levels=(
+            Level(lambda each: (each.direction, each.dtype), 0.7),
+            Level(lambda each: (each.group,), 0.9),
+        ),
+        lengths=(4, *[8] * sizes),
+        drift=0.2,
+        anchored=False,
+    )
