@@ -6,7 +6,7 @@ from harness.costs.device import device_of, named_device, shipped
 from harness.costs.prices import CannotRun, Prices
 from harness.costs.roofline import Cluster, Group
 from harness.measure.job import Job
-from harness.measure.record import Machine
+from harness.measure.record import Machine, Shape
 from support import instance_of, small_llama, spec_of
 from support import tensor as T
 
@@ -94,3 +94,13 @@ def test_device_names(written, name):
 def test_a_card_is_matched_by_its_whole_name(driver, name):
     device = device_of(Machine(driver, "cuda:0", 2**33, {}))
     assert (device.name, device.memory_bytes) == (name, 2**33)
+
+
+def test_sustained_load_slows_a_plans_matmuls_alone():
+    burst = linear(1).record("measured", time_us=200.0)
+    key, shape = burst.key._replace(signature="sustained"), Shape("sustained", "matmul", ())
+    prices = knowing(burst, replace(burst, key=key, shape=shape, scale=1.2))
+    assert (prices.slowdown, prices.predict(burst).time_us) == (1.2, 200)
+    assert prices.op(linear(1)).time_us == pytest.approx(240)
+    relu = Job(instance_of("F.relu", T(2**28)))
+    assert prices.op(relu) == prices.predict(relu.record())

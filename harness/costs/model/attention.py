@@ -93,7 +93,7 @@ ATTENTION = Law(
         "cache_gain": Prior(1.5, 0.3),
     },
     (
-        Level(lambda each: (each.name,), 0.6),
+        Level(lambda each: (each.name,), 0.25),
         Level(lambda each: (each.dtype,), 0.4),
         Level(lambda each: (each.direction,), 0.1),
         Level(lambda each: (each.group,), 0.08),

@@ -65,6 +65,11 @@ class Fit:
             )
             for each in ops.variants
         ]
+        if not self.law.anchored:  # two factors go through any two rows, and prove nothing
+            seen = dict(zip(self.groups, np.bincount(self.residual.groups).tolist(), strict=False))
+            for at, each in enumerate(ops.variants):
+                if rows := seen.get(each.group):
+                    variances[at] += (self.law.levels[-1].width / (1 + rows**2 / 2)) ** 2
         return np.sqrt(ops.each(variances))
 
 
@@ -110,7 +115,7 @@ def fit(
 def _kernel(law: Law, features: Array, codes: Indices, misses: Array, gpu: bool) -> Kernel:
     least, usual_rows, most = _TUNING_ROWS
     size = max(2 * float(np.abs(misses).mean()), 0.05)
-    start = Kernel(np.array(law.lengths, float), size, size / 4, 0.5 if gpu else 0.2)
+    start = Kernel(np.array(law.lengths, float), size, size / 4, law.shared)
     if len(misses) < least or not gpu:
         return start
     few = _sample(len(misses), int(np.clip(len(misses) // 5, usual_rows, most)))

@@ -54,6 +54,7 @@ class Law:
     lengths: tuple[float, ...]  # how far the residual usually reaches along each feature
     error: float  # of the logarithm of a time, with the usual constants on a known datasheet
     drift: float  # the error added a factor of e beyond what was measured; it grows as the root
+    shared: float = 0.5  # the usual correlation of the residual between variants
     anchored: bool = False  # a variant that was not measured is like the one measured most
 
 

@@ -22,9 +22,9 @@ POINTWISE = Law(
     {
         "launch_us": Prior(2.5, 0.3),
         "arithmetic": Prior(0.7, 0.3),
-        "memory": Prior(0.82, 0.1),
+        "memory": Prior(0.85, 0.03),
         "cache_mb": Prior(25.0, 0.3),
-        "cache_gain": Prior(1.1, 0.2),
+        "cache_gain": Prior(1.1, 0.08),
     },
     (
         Level(lambda each: (each.name, each.fused), 0.25),
@@ -34,6 +34,7 @@ POINTWISE = Law(
     lengths=(5, 12, 8),
     error=0.35,
     drift=0.08,
+    shared=0.02,
 )
 
 
@@ -55,5 +56,6 @@ def on_cpu(law: Law, sizes: int) -> Law:
         ),
         lengths=(4, *[8] * sizes),
         drift=0.2,
+        shared=0.2,
         anchored=False,
     )

@@ -106,8 +106,8 @@ def _short(values: ArrayLike) -> Any:
 
 
 def _packed(values: ArrayLike) -> str:
-    """Whole numbers, with the sign in the lowest bit and like bytes together, which deflate well."""
-    whole = np.round(values).astype(np.int64).ravel()
+    """Whole numbers. They deflate well with the sign in the lowest bit and like bytes together."""
+    whole = np.round(np.asarray(values, float)).astype(np.int64).ravel()
     folded = (2 * np.abs(whole) + (whole < 0)).astype("<u4")
     return base64.b85encode(
         zlib.compress(folded.view(np.uint8).reshape(-1, 4).T.tobytes(), 9)

@@ -49,7 +49,7 @@ def likeness(
 
 
 def nearby(like: Array, errors: Array, usual: float) -> Array:
-    """A mean over the closest neighbours, which falls back on the usual error where they are few."""
+    """A mean over the closest neighbours, or the usual error where they are few."""
     close = like * like
     close *= close
     close *= close
