@@ -43,4 +43,5 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     """What a library's exception says, without the stack that torch appends."""
-    return str(error).strip().partition("\n")[0] or type(error).__name__
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return " ".join(line.strip(" *") for line in lines[: 2 if lines[0].endswith(":") else 1])

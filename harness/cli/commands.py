@@ -9,6 +9,7 @@ import typer
 
 import harness
 from harness.cli.options import (
+    AskedOut,
     Budget,
     Costs,
     Device,
@@ -69,28 +70,42 @@ def validate(
     as_json: Json = False,
     as_mermaid: Annotated[bool, typer.Option("--mermaid", help="Print a Mermaid chart.")] = False,
     resolved: Annotated[bool, typer.Option("--resolved", help="Print the spec in full.")] = False,
+    costs: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Check this table too.")
+    ] = None,
+    out: AskedOut = None,
+    no_report: NoReport = False,
+    budget: Budget = None,
     overrides: Set = None,
+    device: Device = None,
     trust_code: TrustCode = False,
 ) -> None:
     """Print the op graph, without measuring."""
-    spec = _load(file, overrides, trust_code)
+    spec = _load(file, overrides, trust_code, budget)
+    from harness.costs.table import CostTable
     from harness.pipeline.planning import validate
     from harness.report.graph_view import graph_data, graph_table, mermaid
+    from harness.report.markdown import report_path, write_file
     from harness.spec.resolved import resolved_data, resolved_toml
 
-    sharded, points, device = validate(spec)
+    if as_mermaid and (resolved or not spec.model):
+        raise InputError("--mermaid draws a model's graph, not a spec or sweeps.\n  Leave it out.")
+    if costs:
+        CostTable(costs).sets()
+    sharded, points, target = validate(spec, device)
     if resolved:
         assumed = dict(sharded.graph.assumed) if sharded else {}
-        assumed["mesh.inter_node_gbps"] = spec.mesh.network_gbps(device.nic_gbps)
-        data = resolved_data(spec, assumed)
-        print(json.dumps(data, indent=2) if as_json else resolved_toml(data))
-    elif as_mermaid:
-        if not sharded:
-            raise spec.error((), "sweeps have no graph to draw.", "Leave out --mermaid.")
-        print(mermaid(sharded))
+        assumed["mesh.inter_node_gbps"] = spec.mesh.network_gbps(target.nic_gbps)
+        text = resolved_toml(data := resolved_data(spec, assumed))
     else:
-        data = graph_data(sharded, points, device.gpu)
-        print(json.dumps(data, indent=2) if as_json else graph_table(spec.name, data))
+        data = graph_data(sharded, points, target.gpu)
+        if sharded and as_mermaid:
+            data["mermaid"] = mermaid(sharded)
+        text = data.get("mermaid") or graph_table(spec.name, data)
+    print(json.dumps(data, indent=2) if as_json else text)
+    if out and not no_report:
+        path = report_path(spec, out)
+        write_file(path.with_name(f"{path.stem}-validated.txt"), text + "\n")
 
 
 @app.command()
@@ -100,10 +115,13 @@ def calibrate(
     ] = None,
     as_json: Json = False,
     costs: Costs = None,
+    out: AskedOut = None,
+    no_report: NoReport = False,
     budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
     devices: Devices = None,
+    no_profile: NoProfile = False,
     tag: Annotated[str, typer.Option(metavar="NAME", help="Name the set.")] = "",
     like: Annotated[
         str | None, typer.Option(metavar="TAG", help="Measure that set's ops afresh.")
@@ -145,10 +163,11 @@ def calibrate(
                 devices=_devices(devices),
                 tag=tag,
                 every_layout=every_layout,
+                profile=not no_profile,
                 progress=progress,
             )
     if result:
-        _finish(result, as_json, None)
+        _finish(result, as_json, None if no_report else out)
 
 
 @app.command()
@@ -158,6 +177,7 @@ def plan(
     costs: Costs = None,
     out: Out = Path("reports"),
     no_report: NoReport = False,
+    budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
     top: Top = 5,
@@ -166,7 +186,7 @@ def plan(
     trust_code: TrustCode = False,
 ) -> None:
     """Plan and report from what is known."""
-    spec = _load(file, overrides, trust_code)
+    spec = _load(file, overrides, trust_code, budget)
     result = harness.plan_layouts(
         spec, costs=costs, device=device, top=top, profile=not no_profile, use=use
     )

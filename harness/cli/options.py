@@ -16,6 +16,7 @@ Costs = Annotated[
     ),
 ]
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for the report.")]
+AskedOut = Annotated[Path | None, typer.Option(metavar="DIR", help="Also write the result there.")]
 NoReport = Annotated[bool, typer.Option("--no-report", help="Write no report.")]
 Budget = Annotated[
     float | None, typer.Option(metavar="SECONDS", help="Replaces calibrate.budget_s.")

@@ -106,8 +106,9 @@ def _pairs(base: list[Entry], new: list[Entry]) -> Iterator[_Pair]:
         for entry in side:
             place = tuple(value for value, kept in zip(origin(entry), shared, strict=True) if kept)
             impls = ops[place, op_of(entry.row), entry.row.key.direction][at]
-            if origin(other := impls.setdefault(entry.row.key.impl, entry)) != origin(entry):
+            if origin(other := impls.setdefault(_impl(entry), entry)) != origin(entry):
                 raise _ambiguous(("BASE", "NEW")[at], other, entry)
+            impls[_impl(entry)] = entry  # of two versions of a kernel, the later one
     impls_shared = bool(_impls(base) & _impls(new))
     for before, after in ops.values():
         yield from ((before.pop(impl), after.pop(impl)) for impl in sorted(before.keys() & after))
@@ -132,7 +133,13 @@ def _identity(base: list[Entry], new: list[Entry]) -> Callable[[Measurement], Ha
 
 
 def _impls(side: list[Entry]) -> set[str]:
-    return {each.row.key.impl for each in side}
+    return set(map(_impl, side))
+
+
+def _impl(entry: Entry) -> str:
+    """Without the hash of a user's own kernel, so that an edit is compared with what it was."""
+    name, at, _ = entry.row.key.impl.rpartition("@")
+    return name if at else entry.row.key.impl
 
 
 def _ambiguous(side: str, one: Entry, other: Entry) -> InputError:

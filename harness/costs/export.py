@@ -55,8 +55,24 @@ def _check_target(table: CostTable, path: Path, target: Path) -> None:
         raise _unwritable(path, "it is the table itself")
     if target.exists() and not target.is_file():
         raise _unwritable(path, "it is not a plain file")
+    if target.exists() and not _is_export(target):
+        raise _unwritable(path, "it exists, and is not an earlier export")
+    if path.suffix.lower() in (".json", ".toml"):
+        raise _unwritable(path, "an export is SQLite, or CSV under a name that ends in .csv")
     if read_only(target) or read_only(target.parent):
         raise _unwritable(path, "it or its folder is read-only")
+
+
+def _is_export(path: Path) -> bool:
+    with path.open("rb") as file:
+        start = file.read(1024)
+    if not start or start.startswith(",".join(COLUMNS[:3]).encode()):
+        return True
+    try:
+        CostTable(path).sets()
+    except InputError:
+        return False
+    return True
 
 
 def _unwritable(path: Path, cause: str | None) -> InputError:

@@ -1,6 +1,7 @@
 """From an op as TOML writes it to the arguments that torch takes."""
 
 import json
+import operator
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,6 +61,10 @@ def keywords(op: Op, args: dict[str, Any], find: Callable[[str], Any]) -> dict[s
     for key, value in args.items():
         if key in _REFUSED_ARGS:
             raise OpError(f"the argument {key!r} cannot be set.", _REFUSED_ARGS[key])
+        if isinstance(value, str) and value.lower() in ("true", "false") and find(value) is None:
+            raise OpError(
+                f"{key} is the text {value!r}.", f"Write {value.lower()}, with no quotes."
+            )
         if key.endswith("dtype"):
             value = torch_dtype(value)
         elif key == "memory_format" and value in _FORMATS:
@@ -70,6 +75,28 @@ def keywords(op: Op, args: dict[str, Any], find: Callable[[str], Any]) -> dict[s
             value = map_leaves(value, str, word)
         converted[key] = tuple(value) if isinstance(value, list) else value
     return converted
+
+
+def constant(name: str, args: tuple[Any, ...], written: dict[str, Any]) -> Any:
+    """Arithmetic on sizes, or one of several results. None if it is an op on tensors."""
+    values = (*args, *written.values())
+    if len(values) != 2 or not name.startswith("operator."):
+        return None
+    first, second = values
+    function = name.removeprefix("operator.")
+    try:
+        if function == "getitem" and isinstance(first, tuple) and not isinstance(second, Ref):
+            [index] = _index(str(second))
+            return first[index]
+        if function in ("add", "sub", "mul", "floordiv", "mod") and {*map(type, values)} == {int}:
+            return (
+                getattr(operator, function)(first, second)
+                if max(map(abs, values)) < 2**63
+                else None
+            )
+    except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+        raise OpError(f"{name}: {error}.") from None
+    return None
 
 
 def make_call(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Call, list[Ref]]:

@@ -38,14 +38,17 @@ def padded_graph(spec: Spec, tp: int) -> Graph:
         if problems:
             raise spec.source.error(each._replace(key=("model", *each.key)) for each in problems)
         graph = _with_batch(spec, graph)
+    if not graph.placed and {"dp", "tp", "pp"} & set(spec.mesh.axes or ()):
+        warning = "mesh.axes gives only the number of devices here. To fix a degree, use [plan]."
+        graph = replace(graph, warnings=(*graph.warnings, warning))
     check_uses(spec, (node.instance for node in graph.nodes))
     return graph
 
 
 def _with_batch(spec: Spec, graph: Graph) -> Graph:
-    """The first input leads with the batch. Unless the user placed tensors, it may be split."""
-    data = [each for each in graph.inputs if each.role == "data" and each.type.ndim]
-    batch = data[0].type.shape[0] if data else 1
+    """The first input of the highest rank leads with the batch, which a plan may split."""
+    data = [each.type for each in graph.inputs if each.role == "data" and each.type.ndim]
+    batch = max(data, key=lambda each: each.ndim).shape[0] if data else 1
     if spec.train.global_batch not in (None, batch):
         raise spec.error(
             ("train", "global_batch"),

@@ -13,6 +13,7 @@ import torch
 from harness.errors import OpError, suggest
 from harness.graph.arguments import (
     Ref,
+    constant,
     construct,
     keywords,
     make_call,
@@ -21,6 +22,7 @@ from harness.graph.arguments import (
     torch_dtype,
 )
 from harness.graph.graph import Block, Graph, Input, Node
+from harness.graph.overwriting import Overwrites
 from harness.ops.call import TensorType, leaves
 from harness.ops.infer import infer
 from harness.ops.registry import Module, Registry
@@ -42,7 +44,8 @@ def assemble(
     items: Items = [(("blocks", index), block) for index, block in enumerate(written.blocks)]
     items += [(("ops", index), op) for index, op in enumerate(written.ops)]
     builder.add_all(items, scope, None)
-    return Graph(tuple(builder.inputs), tuple(builder.nodes), builder.types), builder.problems
+    graph = Graph(tuple(builder.inputs), tuple(builder.nodes), builder.types)
+    return replace(graph, warnings=tuple(builder.overwrites.warnings[:10])), builder.problems
 
 
 class _Upstream(Exception):
@@ -61,6 +64,8 @@ class _Builder:
         self.nodes: list[Node] = []
         self.types: dict[str, TensorType] = {}
         self.problems: list[Problem] = []
+        self.weights: set[str] = set()
+        self.overwrites = Overwrites()
         self.borrowed: set[str] = set()  # blocks' outputs, whose names another block may reuse
 
     def declare(self, name: str, tensor: InputSpec, block: Block | None, key: Key) -> Ref:
@@ -72,6 +77,7 @@ class _Builder:
         kind = TensorType(tuple(tensor.shape), dtype, None, trained)
         role: Any = "parameter" if tensor.parameter or block else "data"
         self.inputs.append(Input(name, kind, role, tensor.shard, block, (*key, "shard")))
+        self.weights |= {name} if role == "parameter" else set()
         return self._define(name, kind)
 
     def add_all(self, items: Items, scope: Scope, block: Block | None) -> None:
@@ -150,6 +156,9 @@ class _Builder:
     ) -> None:
         name = f"{block.name}.{op.name}" if block else op.name
         entry, args = self.registry.find(op.op), positional(op.inputs, get)
+        if (folded := constant(entry.name, args, op.args)) is not None:
+            scope[op.name] = folded
+            return
         weights = {}
         if isinstance(entry, Module):
             kwargs = construct(entry, op.args, args, self.dtype)
@@ -163,6 +172,7 @@ class _Builder:
             ref = self._define(f"{name}.{part}", TensorType.of(weight))
             kwargs[part] = scope[f"{op.name}.{part}"] = ref
             role: Any = "parameter" if weight.requires_grad else "buffer"
+            self.weights.add(ref.name)
             shard = op.shard.get(part, {})
             self.inputs.append(Input(ref.name, ref.type, role, shard, block, (*key, "shard", part)))
 
@@ -182,7 +192,12 @@ class _Builder:
         for index, each in enumerate(outputs or leaves(result, int)):
             scope[f"{op.name}.{index}"] = each
         inputs, made = (tuple(ref.name for ref in each) for each in (refs, outputs))
-        self.nodes.append(Node(name, entry.name, instance, inputs, made, block))
+        self.overwrites.add(
+            node := Node(name, entry.name, instance, inputs, made, block), self.weights
+        )
+        self.nodes.append(node)
+        if call.in_place and isinstance(op.inputs[0], str):  # later readers see what it wrote
+            scope[op.inputs[0]] = outputs[0]
 
     def _add_block(
         self, written: BlockSpec, key: Key, outer: Scope, get: Callable[[str], Any]

@@ -7,7 +7,7 @@ from typing import Literal
 
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
-from harness.ops.work import flops
+from harness.ops.work import flops, work
 from harness.spec.source import Key
 
 # A family places its tensors on these roles, and a layout gives each role a mesh axis or none.
@@ -107,3 +107,13 @@ class Graph:
     def step_flops(self) -> int:
         """As MFU counts them: backward is twice forward, and recompute is not useful work."""
         return 3 * self.forward_flops
+
+    @cached_property
+    def useful_flops(self) -> float:
+        """`step_flops`, less the gradients that nothing asks for."""
+        total = 0.0
+        for node in self.nodes:
+            forward, backward = (work(node.instance, way).flops for way in (False, True))
+            ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
+            total += flops(node.instance) * node.count * (1 + ratio)
+        return total

@@ -35,7 +35,7 @@ def sweep_points(spec: Spec) -> list[Point]:
     for index, (sweep, grid) in enumerate(zip(spec.sweeps, grids, strict=True)):
         used = set(leaves((sweep.inputs, sweep.args), str)) - {"dtype"}
         for name in sorted(sweep.grid.keys() - used):
-            remedy = "Use it in inputs or args, or remove it; dtypes go under the sweep's dtype."
+            remedy = "Use it alone as a size or an argument, not in arithmetic, or remove it."
             raise spec.error(("sweeps", index, "grid", name), "nothing uses this name.", remedy)
         for chosen in product(*grid.values()):
             values = dict(zip(grid, chosen, strict=True))
@@ -72,12 +72,16 @@ def _node(sweep: SweepSpec, values: Mapping[str, Any], registry: Registry) -> No
         tensors[name := f"input {len(tensors)}"] = {"dtype": dtype} | written | {"shape": shape}
         return name
 
-    parameters = [*op.params, *[""] * len(sweep.inputs)]
+    # Inputs skip the parameters that args name, as a gather's `dim` between its two tensors.
+    parameters = [*(p for p in op.params if p not in sweep.args), *[""] * len(sweep.inputs)]
     inputs = [argument(filled(v), p) for v, p in zip(sweep.inputs, parameters, strict=False)]
     args = {
         key: argument(value, key) if isinstance(value, dict) else filled(value)
         for key, value in sweep.args.items()
     }
+    for at, parameter in enumerate(op.params):
+        if parameter in args and at < len(inputs) and not isinstance(entry, Module):
+            inputs.insert(at, args.pop(parameter))
     name = f"{entry.name}({', '.join(f'{key}={value}' for key, value in values.items())})"[:500]
     ops = [{"name": name, "op": sweep.op, "inputs": inputs, "args": args}]
     try:

@@ -28,7 +28,11 @@ def disagreement(call: Call, function: Function, device: str, backward: bool) ->
             return f"it gives no {name}"
         if (got.shape, got.dtype) != (usual.shape, usual.dtype):
             return f"{name} is {got.dtype} {list(got.shape)}, not {usual.dtype} {list(usual.shape)}"
-        if call.op.random or not got.numel():
+        if not got.numel():
+            continue
+        if call.op.random and (call.in_place or not name.startswith("input")):
+            if not _alike(got, usual):
+                return f"{name} has another distribution of values"
             continue
         if not got.is_floating_point():
             if not torch.equal(got, usual):
@@ -46,6 +50,18 @@ def disagreement(call: Call, function: Function, device: str, backward: bool) ->
     return None
 
 
+def _alike(got: torch.Tensor, usual: torch.Tensor) -> bool:
+    """Two draws agree in their mean, their mean size and their share of zeros."""
+    for statistic in (torch.positive, torch.abs, lambda values: (values == 0).float()):
+        ours, theirs = (statistic(each.float()) for each in (got, usual))
+        # Channel dropout draws once for many elements, so few draws are assumed.
+        draws = min(got.numel(), got.shape[:2].numel())
+        allowed = 6 * (2 * theirs.var(correction=0) / draws).sqrt() + 0.01 * theirs.abs().mean()
+        if not (ours.mean() - theirs.mean()).abs() <= allowed:
+            return draws < 32 and bool(got.isfinite().all())
+    return True
+
+
 def _errors(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     return (got - truth).abs().masked_fill((got == truth) | (got.isnan() & truth.isnan()), 0)
 
@@ -60,9 +76,10 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
 def _results(
     call: Call, function: Function, operands: list[torch.Tensor], backward: bool
 ) -> dict[str, torch.Tensor]:
-    args, kwargs = call.fill(each.clone() for each in operands)
+    args, kwargs = call.fill(copies := [each.clone() for each in operands])
     outputs = list(leaves(function(*args, **kwargs), torch.Tensor))
     found = {f"output {index}": each.detach().clone() for index, each in enumerate(outputs)}
+    found |= {f"input {i}, afterwards,": each.detach().clone() for i, each in enumerate(copies)}
     trained = [each for each in outputs if each.requires_grad]
     if backward and trained:
         needed = {f"gradient {i}": each for i, each in enumerate(operands) if each.requires_grad}

@@ -19,6 +19,7 @@ from harness.measure.peak import peak_bytes
 from harness.measure.record import DIFFERS, Machine, Measurement
 from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Timing, Trial, repeat
 from harness.ops.work import Work, footprint_bytes
+from harness.spec.code import describe
 
 GIB = 2**30
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
@@ -84,7 +85,7 @@ class Runner:
         except NoBackward:
             return job.record(note="it has no backward")
         except Exception as error:  # one op's failure must not cost the others
-            return job.record("failed", note=first_line(error))
+            return job.record("failed", note=describe(error) if job.load else first_line(error))
 
     def _measure(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:
         timer, function = self.new_timer(), job.function()

@@ -45,7 +45,7 @@ class Worker:
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": paths},
+            env={"TORCH_CPP_LOG_LEVEL": "ERROR", **os.environ, "PYTHONPATH": paths},
             start_new_session=True,  # Ctrl-C is the parent's to handle
         )
         self._replies = queue.SimpleQueue()

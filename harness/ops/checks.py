@@ -39,6 +39,12 @@ def check_view(call: Call) -> None:
 def remedy_for(call: Call) -> str:
     if call.op.name == "Tensor.view" and call.operands[0].strides is not None:
         return "The input is not contiguous: use torch.reshape, which copies it."
+    if call.op.category == "attention":
+        return (
+            "With fewer key heads than query heads, they must divide them, and enable_gqa be true."
+        )
+    if call.op.name == "Tensor.view":
+        return "Give the new shape as `size`."
     return "Check the op's inputs and args against torch's documentation."
 
 

@@ -29,6 +29,11 @@ def infer(call: Call) -> Instance:
     except OpError as error:
         raise OpError(f"{call}: {error.cause}", error.remedy) from None
     except Exception as error:  # torch refuses with half a dozen kinds of exception
+        if "data-independent" in str(error) or "nonzero" in str(error):
+            cause = f"{call}: its shape depends on the tensors' values."
+            raise OpError(
+                cause, "Use a form of fixed size, such as masked_fill or where."
+            ) from None
         raise OpError(f"{call}: {first_line(error).rstrip('.')}.", remedy_for(call)) from None
 
 

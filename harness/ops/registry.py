@@ -74,7 +74,12 @@ class Registry:
     def find(self, name: str) -> Op | Module:
         if entry := self.entries.get(short_name(name)):
             return entry
-        raise OpError(f"unknown op {name!r}.", suggest(short_name(name), self.entries))
+        remedy = suggest(short_name(name), self.entries)
+        if name.startswith(("nn.", "torch.nn.")) and "functional" not in name:
+            remedy += " Or write it with functions, or import the model through `module`."
+        elif look_up(short_name(name)):
+            remedy = "Torch has it, but harness has no rule for it: declare it under [categories]."
+        raise OpError(f"unknown op {name!r}.", remedy)
 
     def op(self, name: str) -> Op:
         entry = self.find(name)

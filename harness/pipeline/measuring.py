@@ -32,11 +32,12 @@ def calibrate(
     devices: str | None = None,
     tag: str = "",
     every_layout: bool = False,
+    profile: bool = True,
     progress: Progress | None = None,
 ) -> Result:
     """Measure what decides the spec's plan or, without a spec, survey this machine's device."""
     spec = spec or load_spec(SURVEY)
-    planning = planning_of(spec, device) if spec.model else None
+    planning = planning_of(spec, device, profile) if spec.model else None
     return _measured(spec, planning, CostTable(costs), devices, progress, tag, every_layout)
 
 
@@ -127,5 +128,7 @@ def _notes(spec: Spec, machine: Machine, target: str | None) -> Iterator[str]:
             f"The plan is for {target} and uses no time from {device}: the winner's ops are "
             f"measured here and shown apart. --device {LOCAL} plans for {device}."
         )
+    if not machine.gpu and spec.impls == ["triton"]:
+        yield "calibrate.impls asks for Triton alone, which cannot be timed without a GPU."
     if target and "triton" in spec.impls and not available():
         yield "Triton is not installed, so the fused kernels were neither checked nor timed."

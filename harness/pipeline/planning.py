@@ -11,6 +11,7 @@ from harness.graph.build import build_graph, padded_graph
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
 from harness.measure.machine import this_machine
+from harness.measure.own_kernels import own_kernels
 from harness.ops.registry import builtin
 from harness.plan.layout import Layout, layout_space
 from harness.plan.planning import Planning
@@ -38,9 +39,11 @@ def plan_layouts(
     return Result(spec, table.path, planned, notes=planning.graph.warnings)
 
 
-def validate(spec: Spec) -> tuple[Sharded | None, list[Point], Device]:
+def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:
     """The graph as it is placed or, if `[plan]` narrows the layouts, under the first of them."""
-    device, sharded = _target(spec, None), None
+    device, sharded = _target(spec, name), None
+    for index in range(len(spec.sweeps)):
+        list(own_kernels(spec, index))
     if spec.model:
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)

@@ -1,7 +1,7 @@
 """A layout, and the space of those that a model can run on a mesh."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from itertools import product
 from math import isqrt, prod
@@ -68,7 +68,9 @@ def layouts(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Layout]:
             dp = devices // (tp * pp)
             if graph.batch % dp or not _choices(pins.dp, [dp]):
                 continue
-            sequences = [False, True] if graph.seq % tp == 0 else [False]
+            # At tp 1 it does nothing, so it counts as on only if nothing else was asked for.
+            splits = graph.seq % tp == 0 if tp > 1 else pins.tp == [1] or devices == 1
+            sequences = [False, True] if splits else [False]
             for zero, sp, recompute, micro_batch in product(
                 _choices(pins.zero, range(4), matters=dp > 1 and bool(graph.parameters)),
                 _choices(pins.sp, sequences, matters=tp > 1),
@@ -99,14 +101,20 @@ def layout_space(spec: Spec, graph: Graph) -> list[Layout]:
             f"dp × tp × pp must be {devices}, dp × micro_batch must divide the global batch of "
             f"{graph.batch}, and sp needs tp to divide seq. What is left out is searched.",
         )
+    cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
+    if spec.train.global_batch:
+        remedy = f"Make the batch a multiple of {devices}, or change the mesh."
+        raise spec.error(("train", "global_batch"), cause, remedy)
     raise spec.error(
-        ("train", "global_batch"),
-        f"no layout divides a batch of {graph.batch} between {devices} devices.",
-        f"Make the batch a multiple of {devices}, or change the mesh.",
+        ("mesh",),
+        f"{cause} The batch is the first size of the input with the most dimensions.",
+        f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
     )
 
 
 def _pin_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Problem]:
+    if True in (pins.sp or ()) and not graph.tp_divides:
+        yield Problem(("plan", "sp"), "it needs a transformer family.", "Remove it.")
     mesh, batch = ("the mesh's devices", devices), ("train.global_batch", graph.batch)
     sizes = [(f"model.{name}", size) for name, size in graph.tp_divides.items()]
     divided = {"tp": [*sizes, mesh], "pp": [mesh], "dp": [mesh, batch], "micro_batch": [batch]}
@@ -126,8 +134,6 @@ def _pin_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Proble
 
 def _as_written(spec: Spec, graph: Graph) -> Layout:
     """The user's own placements. The axes that split only the batch count as dp."""
-    for key in sorted(spec.plan.model_fields_set - {"headroom", "schedule"}):
-        raise spec.error(("plan", key), "the graph's shards fix the layout.", "Remove one of them.")
     other = {
         axis
         for each in graph.inputs
@@ -136,4 +142,9 @@ def _as_written(spec: Spec, graph: Graph) -> Layout:
     }
     split = {axis for each in graph.inputs for axis in each.shard} - other
     dp = prod(size for axis, size in (spec.mesh.axes or {}).items() if axis in split)
-    return Layout(dp, spec.mesh.devices // dp, micro_batch=graph.batch // dp)
+    layout = Layout(dp, spec.mesh.devices // dp, micro_batch=graph.batch // dp)
+    for key, value in asdict(layout).items():
+        if value not in (getattr(spec.plan, key) or [value]):
+            cause = f"the graph's shards fix the layout, at {key} = {str(value).lower()}."
+            raise spec.error(("plan", key), cause, "Remove this key, or the shards.")
+    return layout

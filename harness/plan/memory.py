@@ -15,6 +15,7 @@ class Memory(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
+    inputs: float
     activations: float
     temporaries: float
     communication: float
@@ -42,6 +43,7 @@ def stage_memory(program: Program, layout: Layout, stage: Stage, index: int) -> 
         shared(stage.weight_bytes, 3),
         shared(stage.gradient_bytes, 2),
         shared(stage.state_bytes, 1),
+        in_flight * stage.input_bytes,
         in_flight * kept,
         max(peak - kept, 0),
         whole_units * max(stage.unit_bytes),

@@ -42,6 +42,7 @@ class Piece:
     forward: tuple[Collective, ...]
     backward: tuple[Collective, ...]
     weights: tuple[Input, ...]
+    data: tuple[Input, ...]
     once: tuple[Collective, ...]  # on its weights' gradients, after the last micro-batch
 
 
@@ -58,10 +59,11 @@ class Program:
         return self._activations[recompute]
 
     @cached_property
-    def couples_samples(self) -> bool:
-        """Whether an op reads across the batch, which rules out a second micro-batch."""
+    def couples_samples(self) -> str | None:
+        """The name of an op that reads across the batch, which rules out a second micro-batch."""
         moves = (step for step in self.sharded.steps if not isinstance(step, Compute))
-        return not self.graph.placed and any(c.axis == "dp" for m in moves for c in m.forward)
+        names = (step.node.name for step in moves for each in step.forward if each.axis == "dp")
+        return None if self.graph.placed else next(names, None)
 
     @cached_property
     def bucket(self) -> tuple[Job, Job] | None:
@@ -111,6 +113,11 @@ class Program:
             forward=tuple(each for step in segment.steps for each in step.forward),
             backward=tuple(each for of_weight, each in back if not of_weight),
             weights=weights,
+            data=tuple(
+                each
+                for each in self.graph.inputs
+                if each.role == "data" and (read[each.name] or each.name == segment.input)
+            ),
             once=tuple(each for of_weight, each in back if of_weight),
         )
 

@@ -20,6 +20,7 @@ from harness.plan.stages import cut
 from harness.plan.timing import StageTime, Timing
 
 STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
+ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
 Z_90 = 1.645
 
 
@@ -117,7 +118,7 @@ class Planner:
     def memory(self, layout: Layout) -> tuple[Memory, ...]:
         program = self.program(layout)
         if program.couples_samples and layout.micro_batches(self.graph) > 1:
-            raise CannotRun("an op reads across the batch, so it cannot be cut into micro-batches")
+            raise CannotRun(f"{program.couples_samples!r} {ACROSS_THE_BATCH}")
         stages = self._cut(program, layout.pp)
         return tuple(stage_memory(program, layout, each, i) for i, each in enumerate(stages))
 
@@ -136,7 +137,9 @@ class Planner:
             layout,
             step_s,
             (step_s / spread, step_s * spread),
-            mfu=self.graph.step_flops / (step_s * peak_flops * self.prices.cluster.devices),
+            mfu=min(
+                1.0, self.graph.useful_flops / (step_s * peak_flops * self.prices.cluster.devices)
+            ),
             tokens_per_s=self.graph.batch * self.graph.seq / step_s,
             provenance=ledger.shares(spent),
             parts_s={part: time_us / 1e6 for part, time_us in parts_us.items()},

@@ -7,7 +7,7 @@ from harness.errors import HarnessError, NoFitError
 from harness.plan.layout import Layout, divisors, layouts, most_stages
 from harness.plan.memory import Memory
 from harness.plan.program import state_tensors
-from harness.plan.search import Planner
+from harness.plan.search import ACROSS_THE_BATCH, Planner
 from harness.spec.fields import MAX_DEVICES
 from harness.spec.schema import PlanSpec
 
@@ -19,9 +19,12 @@ def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
     spec, cluster = planner.spec, planner.prices.cluster
     least = _least(planner, space)
     if least is None or least[1].total <= planner.limit_bytes:
+        reason = next(iter(planner.excluded))
+        if reason.endswith(ACROSS_THE_BATCH):
+            return spec.error(("plan", "micro_batch"), f"{reason}.", "Leave micro_batch out.")
         return HarnessError(
-            f"{spec.source.path}: no layout can run on {cluster.device.name}: "
-            f"{next(iter(planner.excluded))}\n  Change the op or its dtype."
+            f"{spec.source.path}: no layout can run on {cluster.device.name}: {reason}\n"
+            "  Change the op or its dtype. The next run tries it again."
         )
     layout, memory = least
     weights = [each for each in planner.graph.parameters if each.type.requires_grad]

@@ -16,6 +16,7 @@ class Stage:
     weight_bytes: int
     gradient_bytes: int
     state_bytes: int
+    input_bytes: int  # of one micro-batch
     unit_bytes: tuple[int, ...]  # the weights of one repeat of each piece, which travel together
     shared_bytes: int  # of weights that another stage holds too, as tied embeddings are
 
@@ -57,6 +58,7 @@ def _stage(program: Program, repeats: tuple[int, ...]) -> Stage:
         for each in piece.weights
     }
     trained = [(types[each.name], n) for each, n in held.items() if each.type.requires_grad]
+    data = {each for piece, count in pieces if count for each in piece.data}
     elsewhere = {each for piece, count in pieces if not count for each in piece.weights}
     return Stage(
         repeats,
@@ -65,6 +67,7 @@ def _stage(program: Program, repeats: tuple[int, ...]) -> Stage:
         weight_bytes=sum(types[each.name].nbytes * n for each, n in held.items()),
         gradient_bytes=sum(kind.nbytes * n for kind, n in trained),
         state_bytes=sum(4 * state_tensors(kind) * kind.numel * n for kind, n in trained),
+        input_bytes=sum(types[each.name].nbytes for each in data),
         unit_bytes=tuple(
             sum(types[each.name].nbytes for each in piece.weights) if count else 0
             for piece, count in pieces

@@ -61,6 +61,7 @@ def sweep_data(result: Result) -> list[dict[str, Any]]:
                     "sweep": point.sweep,
                     "op": point.node.op,
                     "point": dict(point.values),
+                    "inputs": [str(each) for each in point.node.instance.call.operands],
                     "pass": row.key.direction,
                     "impl": row.key.impl.rpartition("@")[0] or row.key.impl,
                     "speedup": base_us / row.time_us if base_us and row.time_us else None,

@@ -45,7 +45,7 @@ class Result:
     def failed_checks(self) -> list[str]:
         rows = self.measured.rows if self.measured else ()
         return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
-            f"{row.call}, {row.key.impl}: {row.note}"
+            f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager"
         ]

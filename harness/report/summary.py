@@ -88,7 +88,9 @@ def sweep_rows(result: Result) -> Iterator[list[object]]:
         rates = (row["flops"] / 1e6, row["bytes"] / 1e3)
         yield [
             row["op"],
-            ", ".join(f"{name}={value}" for name, value in row["point"].items()),
+            ", ".join(f"{name}={value}" for name, value in row["point"].items())
+            if len(row["point"]) > 1
+            else " ".join(row["inputs"]),
             *(row["pass"], row["impl"], micros(time_us)),
             f"{row['speedup']:.2f}×" if row["speedup"] and row["impl"] != "eager" else "",
             *(rate(each / time_us) if time_us and each else "" for each in rates),

@@ -157,6 +157,8 @@ class _State:
                 for name, state in zip(node.inputs, states, strict=True)
             ]
             options += continuing(node.instance, scattered, ranks, units)
+        if node.instance.call.in_place:  # other views of that memory keep their placement
+            options = [each for each in options if each.operands[0] == states[0]] or options
         return min(options, key=cost)
 
     def _move(self, node: Node, name: str, target: Placement, gradient: Placement) -> str:

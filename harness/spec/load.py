@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import tomli
 from pydantic import ValidationError
@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from harness.errors import InputError, suggest
 from harness.spec.explain import explain
 from harness.spec.fields import MAX_DEVICES, MAX_OPS
-from harness.spec.schema import MeshSpec, ModelSpec, Spec
+from harness.spec.schema import Impl, MeshSpec, ModelSpec, Spec
 from harness.spec.source import Key, Problem, Source, split_key
 from harness.spec.text import read_text
 
@@ -30,7 +30,12 @@ def load_spec(
     spec = _validate(data, source)
     if spec.model and spec.model.preset:
         spec = _validate(_over_preset(spec, spec.model, data), source)
-    if problems := [*_model_problems(spec), *_code_problems(spec), *_mesh_problems(spec.mesh)]:
+    if problems := [
+        *_model_problems(spec),
+        *_code_problems(spec),
+        *_mesh_problems(spec.mesh),
+        *_name_problems(spec),
+    ]:
         raise source.error(problems)
     return spec
 
@@ -69,6 +74,8 @@ def _override(data: dict[str, Any], text: str) -> Key:
         for table in tables:
             data = data.setdefault(table, {})
         data[last] = value
+        if value == "None":  # which TOML has no way to write
+            del data[last]
     except (ValueError, TypeError, AttributeError):
         raise InputError(
             f"--set {text}: not a key and a value.\n  Write it like --set plan.tp=2."
@@ -136,9 +143,20 @@ def _model_problems(spec: Spec) -> Iterator[Problem]:
         yield Problem(("model",), f"over {MAX_OPS:,} ops.", "Write repeated ops once, as a block.")
 
 
+def _name_problems(spec: Spec) -> Iterator[Problem]:
+    keys: list[Key] = [("devices", name) for name in spec.devices if name.lower() == "local"]
+    for index, sweep in enumerate(spec.sweeps):
+        keys += [("sweeps", index, "impls", name) for name in sweep.impls if name in get_args(Impl)]
+    return (Problem(key, "this name has a meaning already.", "Choose another.") for key in keys)
+
+
 def _mesh_problems(mesh: MeshSpec) -> Iterator[Problem]:
     if mesh.axes and mesh.nodes:
-        yield Problem(("mesh", "axes"), "nodes gives the mesh's size too.", "Remove one.")
+        yield Problem(
+            ("mesh", "axes"),
+            "nodes gives the mesh's size too.",
+            "Remove one, or --set mesh.nodes=None.",
+        )
     if mesh.devices > MAX_DEVICES:
         cause = f"{mesh.devices:,} devices are over the limit of {MAX_DEVICES:,}."
         yield Problem(("mesh", "axes" if mesh.axes else "nodes"), cause, "Use a smaller mesh.")

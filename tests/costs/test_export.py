@@ -80,10 +80,11 @@ def test_a_failed_export_leaves_the_old_file(table, monkeypatch):
     def full(_):
         raise OSError(28, "No space left on device")
 
-    Path("copy.csv").write_text("old")
+    command("costs", "export", "copy.csv")
+    Path("copy.csv").write_text(old := Path("copy.csv").read_text() + "old")
     monkeypatch.setattr(os, "fsync", full)
     assert "No space left" in command("costs", "export", "copy.csv").err
-    assert Path("copy.csv").read_text() == "old"
+    assert Path("copy.csv").read_text() == old
 
 
 def test_an_old_snapshot_does_not_undo_a_newer_measurement():

@@ -217,3 +217,63 @@ def test_a_false_category_is_refused(like, name, use, words):
     with pytest.raises(InputError, match=r"spec\.toml:\d+: categories\.own") as error:
         graph_of(X, use, categories={"own": {"like": like, "ops": [name]}})
     assert words in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("ops", "words"),
+    [
+        ([op("e", "Tensor.expand", "row", [4, 8]), op("y", "Tensor.mul_", "e", 2)], "share memory"),
+        ([op("s", "torch.split", "x", 2), op("y", "Tensor.relu_", "s.0")], "one of several views"),
+        ([op("t", "Tensor.t", "w"), op("y", "Tensor.relu_", "t")], "overwrite the weight"),
+        ([op("y", "nn.Linear", "x", bias="false", **LINEAR)], "with no quotes"),
+        (
+            [op("m", "torch.gt", "x", 0), op("y", "operator.getitem", "x", "m")],
+            "depends on the tensors' values",
+        ),
+        ([op("y", "torch.special.ndtr", "x")], "[categories]"),
+    ],
+)
+def test_what_torch_would_refuse(ops, words):
+    with pytest.raises(InputError) as error:
+        graph_of(X | {"row": T(1, 8), "w": T(8, 8, parameter=True)}, *ops)
+    assert words in str(error.value)
+
+
+def test_overwriting_what_backward_needs_is_a_warning():
+    assert not graph_of(X, op("a", "torch.neg", "x"), op("y", "Tensor.mul_", "a", 2)).warnings
+    [warning] = graph_of(X, op("a", "torch.exp", "x"), op("y", "Tensor.mul_", "a", 2)).warnings
+    assert "the backward of 'a'" in warning
+
+
+def test_later_readers_see_what_an_in_place_op_wrote():
+    ops = validated(
+        X | {"y": T(4, 8, shard={"a": 0})},
+        op("n", "torch.neg", "x"),
+        op("added", "Tensor.add_", "n", "y"),
+        op("turned", "Tensor.t_", "n"),
+        op("z", "F.relu", "n"),
+        mesh={"axes": {"a": 2}},
+    )
+    assert [each["kind"] for each in ops["added"]["collectives"]] == ["all_gather"]
+    assert ops["z"]["local_shape"] == [8, 4]
+
+
+def test_arithmetic_on_sizes():
+    graph = graph_of(
+        X,
+        op("sizes", "Tensor.size", "x"),
+        op("width", "operator.getitem", "sizes", -1),
+        op("half", "operator.floordiv", "width", 2),
+        op("parts", "torch.split", "x", "half", 1),
+        op("second", "operator.getitem", "parts", index="1"),
+        op("y", "F.relu", "second"),
+    )
+    assert (graph.nodes[-1].inputs, graph.types["y"].shape) == (("parts.1",), (4, 4))
+
+
+def test_a_sweeps_inputs_skip_the_parameters_in_its_args():
+    sweep = {"op": "torch.gather", "inputs": [[4, 8], [4, 2]], "args": {"dim": 1}}
+    assert command("validate", write_spec(sweeps=[sweep]), "--json").json["ops"][0]["shape"] == [
+        4,
+        2,
+    ]

@@ -232,3 +232,47 @@ def test_the_bench_report():
     assert bench_markdown(replace(result, rows=tuple(fast))).count("| yes") == 2
     assert "interpreter" in bench_markdown(result)
     assert torch.cuda.is_available() or command("kernels", "bench").status == 2
+
+
+def dropped(x, p):
+    return x * (torch.rand_like(x) > p) / (1 - p)
+
+
+@pytest.mark.parametrize(
+    ("function", "agrees"),
+    [
+        (dropped, True),
+        (lambda x, p: dropped(x, p) * (1 - p), False),
+        (lambda x, p: dropped(x, p / 2), False),
+        (lambda x, p: x * 1, False),
+        (lambda x, p: x * float("nan"), False),
+    ],
+)
+def test_a_random_op_is_checked_by_its_statistics(function, agrees):
+    torch.manual_seed(7)  # not the seed of the inputs
+    call = instance_of("F.dropout", T(64, 64), 0.5).call
+    assert (disagreement(call, function, "cpu", backward=True) is None) == agrees
+
+
+def test_a_kernel_may_not_spoil_its_input():
+    call = instance_of("F.relu", T(8)).call
+    assert "input 0" in disagreement(call, lambda x: (x.relu(), x.data.zero_())[0], "cpu", False)
+
+
+def test_the_gate_compares_a_kernel_across_an_edit():
+    path = write_spec(sweeps=[{"op": "F.relu", "inputs": [[8]], "impls": {"mine": "edited.py:f"}}])
+    for tag, more in [("base", []), ("new", ["--like", "base"])]:
+        Path("edited.py").write_text(f"def f(x): return x.relu()  # {tag}")
+        command("calibrate", path, "--trust-code", "--tag", tag, *more)
+    assert command("costs", "compare", "base", "new", "--threshold", "100000%").status == 0
+    assert command("costs", "export", path).status == 2
+    assert "sweeps" in Path(path).read_text()
+
+
+@pytest.mark.parametrize("verb", ["validate", "calibrate", "plan", "run"])
+def test_the_common_options(verb):
+    words = "--json --costs t.db --out o --budget 2 --set plan.dp=1 --trust-code --device local"
+    assert command(verb, write_spec(model=CHAIN), *words.split(), "--no-report").json
+    assert not Path("o").exists()
+    assert command(verb, "spec.toml", *words.split()).json
+    assert len(list(Path("o").iterdir())) == 1

@@ -65,7 +65,7 @@ def test_a_crash_a_kill_or_an_error_costs_one_op():
             "failed",
             "the worker was killed by SIGKILL, as happens when the host is out of memory",
         ),
-        "raises": ("failed", "bad launch"),
+        "raises": ("failed", "ValueError: bad launch (at own.py:8)"),
         "prints": ("measured", ""),
     }
     assert len(stored()) == 5

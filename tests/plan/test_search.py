@@ -160,6 +160,8 @@ def test_an_op_across_the_batch_allows_one_micro_batch():
     model = {"inputs": {"x": T(64, 256)}, "ops": [op("y", "F.softmax", "x", dim=0)]}
     [plan] = harness.plan_layouts(spec_of(model=model, mesh=H100S)).plans
     assert (plan.layout.micro_batch, plan.parts_s["collectives in ops"] > 0) == (8, True)
+    status, _, err = command("plan", "spec.toml", "--set", "plan.micro_batch=1")
+    assert (status, "'y' reads across the batch" in err) == (2, True)
 
 
 def test_a_placed_graph_is_priced_as_written():
@@ -172,5 +174,44 @@ def test_a_placed_graph_is_priced_as_written():
     assert (plan.layout, plan.memory.weights) == (Layout(2, 4, micro_batch=32), 128 * 256 * 4)
     assert (
         "the graph's shards fix the layout"
-        in command("plan", write_spec(**tables), "--set", "plan.tp=4").err
+        in command("plan", write_spec(**tables), "--set", "plan.tp=2").err
     )
+
+
+def test_inputs_take_memory():
+    model = {
+        "inputs": {"x": T(1, 2**20, 25600, requires_grad=False)},
+        "ops": [op("y", "torch.sum", "x")],
+    }
+    assert command("plan", write_spec(model=model, mesh={"device": "h100"})).status == 3
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "passes"), [(False, False, 1), (False, True, 2), (True, True, 3)]
+)
+def test_mfu_counts_only_the_gradients_that_are_computed(x, w, passes):
+    inputs = {
+        name: T(8192, 8192, dtype="bf16", requires_grad=grad) for name, grad in [("x", x), ("w", w)]
+    }
+    model = {"inputs": inputs, "ops": [op("y", "torch.mm", "x", "w")]}
+    spec = spec_of(model=model, mesh={"device": "h100"})
+    plan = harness.plan_layouts(spec).plans[0]
+    assert plan.mfu == pytest.approx(passes * 2 * 8192**3 / plan.step_s / 989e12)
+
+
+@pytest.mark.parametrize("call", [("Tensor.view", -1), ("Tensor.size",)])
+@pytest.mark.parametrize("options", [[], ["--no-profile"]])
+def test_a_graph_that_does_no_work(call, options):
+    model = {
+        "inputs": {"x": T(4, 8, requires_grad=False)},
+        "ops": [op("y", call[0], "x", *call[1:])],
+    }
+    [plan, *_] = command(
+        "plan", write_spec(model=model, mesh={"device": "h100"}), "--json", *options
+    ).json["plans"]
+    assert plan["step_s"] < 1e-4
+
+
+def test_pinned_sequence_parallelism_needs_tensor_parallelism():
+    plans = harness.plan_layouts(harness.load_spec(LLAMA_7B, ["plan.sp=true"])).plans
+    assert all(each.layout.sp and each.layout.tp > 1 for each in plans)
