@@ -18,7 +18,7 @@ def _terms(values: Values, ops: Ops) -> Terms:
     # Small messages carry their flags inline, which costs bandwidth. Large ones pay for a
     # handshake instead, and reach the full rate only once there are enough chunks to pipeline.
     inline = wire_us * (1 + values["inline"])
-    chunked = wire_us + values["handshake_us"] + values["filling"] * np.sqrt(wire_us)
+    chunked = wire_us + values["handshake_us"] + values["filling"] * np.sqrt(link_us)
     busy = (inline**-4 + chunked**-4) ** -0.25
 
     def features() -> list[Array]:
