@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import sqlite3
 import subprocess
 import sys
@@ -12,8 +13,9 @@ import pytest
 
 import harness
 from harness.costs.table import CostTable
+from harness.measure.pool import Pool
 from harness.measure.runner import Runner
-from support import LLAMA_7B, command, op, small_llama, write_spec
+from support import LLAMA_7B, command, op, small_llama, spec_of, write_spec
 from support import tensor as T
 
 EAGER = {"impls": ["eager"]}
@@ -47,7 +49,7 @@ def test_the_main_job():
         assert "The plan is for h100-sxm-80gb and uses no time from cpu" in err
         assert "No time was stored for them" in report
         assert sql("SELECT DISTINCT impl FROM measurements") == [("eager",)]
-        assert "100.0 % datasheet" in out
+        assert "% fitted" in out
 
 
 @pytest.mark.usefixtures("quick")
@@ -198,3 +200,42 @@ def test_ops_as_pytest_benchmark_cases():
         "-k", "silu", "--benchmark-compare", "--benchmark-compare-fail=median:90%"
     )
     assert (status != 0, "Performance has regressed" in text, "(0001_base)" in text) == (True,) * 3
+
+
+@pytest.mark.usefixtures("quick")
+def test_what_a_round_has_no_time_for_is_measured_in_the_next(monkeypatch):
+    measure_all, starved = Pool.measure_all, iter([0, 0])
+    monkeypatch.setattr(
+        Pool, "measure_all", lambda pool, jobs, s: measure_all(pool, jobs, next(starved, s))
+    )
+    result = command("run", write_spec(**small_llama(calibrate=EAGER, plan=FIXED)), "--json").json
+    assert (result["measured"]["skipped"], result["plans"][0]["provenance"]["measured"]) == (
+        0,
+        pytest.approx(1),
+    )
+
+
+@pytest.mark.usefixtures("quick")
+def test_only_what_decides_is_measured(monkeypatch):
+    """On a simulated device, where each op is up to 10 % off a smooth law."""
+
+    def measure(runner, job, seconds):
+        quirk = random.Random(job.key.signature).uniform(0.9, 1.1)
+        time_us = quirk * (8 + job.work.flops / 5e4 + job.work.bytes / 1e4)
+        return job.record("measured", time_us=time_us, spread=0.01, samples=9)
+
+    monkeypatch.setattr(Runner, "measure", measure)
+    sizes, train = (
+        {"layers": 8, "hidden": 256, "heads": 8, "ffn": 768},
+        {"seq": 128, "global_batch": 32},
+    )
+    spec = spec_of(
+        **small_llama(
+            sizes, train, mesh={"devices_per_node": 8}, calibrate=EAGER | {"budget_s": 900}
+        )
+    )
+    result = harness.run(spec, costs="some.db")
+    everything = harness.calibrate(spec, every_layout=True).measured.new
+    steps = {each.layout: each.step_s for each in harness.plan_layouts(spec, top=999).plans}
+    assert result.measured.new <= 200 < everything / 4
+    assert steps[result.plans[0].layout] <= 1.02 * min(steps.values())

@@ -75,7 +75,8 @@ class Calibration:
 
     def lacks(self, job: Job) -> bool:
         """Whether this run should still measure it. Only a larger budget betters an estimate."""
-        if job.key in self._seen or not self.wants(job):
+        seen = self._seen.get(job.key)  # a round can run out of time before the run does
+        if (seen and seen[1].note != OUT_OF_BUDGET) or not self.wants(job):
             return False
         row = self.rows.get(job.key)
         if row is None or row.time_us is None:

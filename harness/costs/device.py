@@ -24,6 +24,7 @@ class Device:
     link_gb_per_s: float  # to the node's other devices, one way
     nic_gbps: float = 100.0  # a usual cluster's network for each device, when the spec names none
     link_latency_us: float = 1.0  # for each hop of a ring
+    processors: int | None = None  # streaming multiprocessors or compute units
     aliases: tuple[str, ...] = ()
     driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
     gpu: bool = True

@@ -96,11 +96,11 @@ def _recommendation(best: Plan, planned: Planned) -> Iterator[str]:
     yield markdown_table(("", "prediction"), rows)
     if graph.placed:
         yield "The spec places its own tensors, so this one layout was priced as it is written."
-    elif best.provenance["datasheet"] > 0.5:
+    if not planned.sets:
         device = escape(planned.prices.cluster.device.name)
         yield (
-            f"Most of this time comes from the datasheet, not from measurements of {device}. To "
-            "measure its ops, run the same command on a machine with one such device."
+            f"The cost table has no measurements of {device}. To measure the ops under your own "
+            "software, use `harness run` on a machine with one such device."
         )
 
 

@@ -43,7 +43,9 @@ def summary(result: Result, report: Path | None) -> str:
     if rows := list(sweep_rows(result)):
         lines += [plain_table(SWEEP_HEADERS, rows[:_SWEEP_LINES]), ""]
         if len(rows) > _SWEEP_LINES:
-            lines.append(f"{len(rows) - _SWEEP_LINES:,} more rows are in the report and in --json.")
+            lines.append(
+                f"{len(rows) - _SWEEP_LINES:,} more rows are in --json, and in any report."
+            )
     if result.measured:
         lines.append(counts(result.measured))
     return "\n".join([*lines, *([f"Report: {report}"] if report else [])])

@@ -88,9 +88,7 @@ def result_of(graph, values):
 
 def run_once(instance):
     for job in jobs_of(instance):
-        trial = job.trial("cpu")
-        trial.reset()
-        trial.run()
+        job.trial("cpu").once()
 
 
 def forward(name, module, values):

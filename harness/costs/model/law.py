@@ -10,17 +10,6 @@ from harness.costs.model.ops import Array, Ops, Variant
 
 Values = Mapping[str, float]
 
-# Streaming multiprocessors (AMD: compute units), from the makers' specifications.
-_PROCESSORS = {
-    "a100": 108,
-    "h100-pcie": 114,
-    "h100": 132,
-    "h200": 132,
-    "b200": 148,
-    "l40s": 142,
-    "rtx-4090": 128,
-    "mi300x": 304,
-}
 _USUAL_PROCESSORS = 120
 _HEATING_US = 500.0
 
@@ -60,8 +49,7 @@ class Law:
 
 def processors(ops: Ops) -> tuple[int, bool]:
     """The count, and whether it is known."""
-    name = ops.cluster.device.name
-    known = next((count for chip, count in _PROCESSORS.items() if name.startswith(chip)), None)
+    known = ops.cluster.device.processors
     return known or _USUAL_PROCESSORS, known is not None
 
 

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ class Template:
     signature: str
     forward: str = field(compare=False)
     derivatives: tuple[str, ...] = field(compare=False)
+    numbers: bool = field(default=False, compare=False)  # all operands but the first must be
 
     @cached_property
     def name(self) -> str:
@@ -51,6 +52,8 @@ class Template:
             if name in self.operands:
                 if value is ... or value is None or isinstance(value, str | tuple | list | complex):
                     return None
+                if self.numbers and name != self.operands[0] and not isinstance(value, int | float):
+                    return None
             elif not name.startswith("_") and value != self.parameters[name]:
                 return None
         return {name: given[name] for name in self.operands if name != "u"}
@@ -69,12 +72,27 @@ def templates() -> dict[str, list[Template]]:
     """By each of torch's names for the op."""
     tables = tomllib.loads(Path(__file__).with_name("templates.toml").read_text(encoding="utf-8"))
     aliases, found = tables.pop("aliases"), defaultdict(list)
+    newer = tables.pop("open_bounds")
+    newer = newer if _has_open_bounds() else {}
     for table, lines in tables.items():
         for signature, (forward, *derivatives) in lines.items():
-            template = Template(table, signature, forward, tuple(derivatives))
-            for name in (template.name, *aliases.get(template.name, "").split()):
-                found[name].append(template)
+            forms = [Template(table, signature, forward, tuple(derivatives))]
+            if signature in newer:
+                to_numbers, *to_tensors = newer[signature]
+                forms = [
+                    replace(forms[0], derivatives=(to_numbers,), numbers=True),
+                    replace(forms[0], derivatives=tuple(to_tensors)),
+                ]
+            for name in (forms[0].name, *aliases.get(forms[0].name, "").split()):
+                found[name] += forms
     return dict(found)
+
+
+def _has_open_bounds() -> bool:
+    """Whether this torch gives `clamp` no slope at its bound, as it does from 2.14."""
+    with torch.inference_mode(False), torch.enable_grad():
+        at_bound = torch.zeros((), device="cpu", requires_grad=True)
+        return not torch.autograd.grad(at_bound.clamp(min=0), at_bound)[0]
 
 
 @cache
