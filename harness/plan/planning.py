@@ -42,12 +42,16 @@ class Planning:
             each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
         ]
         self.refused: set[tuple[str, str]] = set()
+        self._last: Planner | None = None  # which remembers much of its search
         self._jobs: dict[Layout, list[tuple[int, Job]]] = {}
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
         refused = self.refused | {(row.op.removeprefix("fused."), row.key.impl) for row in wrong}
-        return Planner(self.programs, Prices(self.cluster, rows, self.profile), self.impls, refused)
+        if not self._last or (self._last.prices.rows, self._last.refused) != (rows, refused):
+            prices = Prices(self.cluster, rows, self.profile)
+            self._last = Planner(self.programs, prices, self.impls, refused)
+        return self._last
 
     def rank(self, rows: Mapping[CostKey, Measurement], top: int) -> Ranking:
         """The fastest layouts that fit, or an error that says why none does."""

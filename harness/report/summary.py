@@ -62,7 +62,9 @@ def outlook(plan: Plan) -> str:
 
 
 def sources(plan: Plan) -> str:
-    return ", ".join(f"{percent(share)} {name}" for name, share in plan.provenance.items() if share)
+    return ", ".join(
+        f"{percent(share)} {name}" for name, share in plan.provenance.items() if share >= 5e-4
+    )
 
 
 def counts(measured: Measured) -> str:
