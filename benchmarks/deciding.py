@@ -17,7 +17,7 @@ train = { seq = 128, global_batch = 32, dtype = "fp32" }
 mesh = { device = "local", devices_per_node = 8 }
 calibrate = { budget_s = 600, impls = ["eager"] }
 """
-RUNS = 3
+RUNS = 5
 
 
 def main() -> None:

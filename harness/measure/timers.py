@@ -33,6 +33,7 @@ class Timer(Protocol):
     clock: Clock
     least_samples: int
     tolerance: float  # for the standard error of the median, as a share of it
+    least_s: float  # to sample for, however stable it looks
     patience_s: float  # to wait for that, beyond the least samples
 
     def sample(self, trial: Trial) -> Sample: ...
@@ -41,7 +42,8 @@ class Timer(Protocol):
 class CpuTimer:
     """The host's clock around the call, with caches as the previous call left them."""
 
-    least_samples, tolerance, patience_s = 5, 0.01, 0.03
+    # A host has slow spells of tens of milliseconds, within which its times are stable and wrong.
+    least_samples, least_s, tolerance, patience_s = 5, 0.07, 0.01, 0.02
     BLOCK_US = 500  # a shorter call is repeated, which hides the clock's cost and its coarseness
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
@@ -68,7 +70,7 @@ class CudaTimer:
     launch between the two events. ROCm has the same interface.
     """
 
-    least_samples, tolerance, patience_s = 10, 0.005, 0.25
+    least_samples, least_s, tolerance, patience_s = 10, 0.0, 0.005, 0.25
     FLUSH_BYTES = 2**29  # twice MI300X's cache, the largest; torch reports 4 MiB for it
     FIRST_SPIN, LONGEST_SPIN = 200_000, 50_000_000  # cycles: about 0.1 and 25 ms
 
@@ -128,7 +130,7 @@ class Timing:
 def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing:
     """Add samples until the median is stable.
 
-    Past the timer's least number of samples, a noisy op gets the timer's patience. No sample is
+    Past the timer's least samples and seconds, a noisy op gets the timer's patience. No sample is
     started that would end after the deadline.
     """
     samples, began = [first], timer.clock()
@@ -136,8 +138,9 @@ def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing
     while len(samples) < MOST_SAMPLES and timer.clock() + each_s <= give_up:
         samples.append(timer.sample(trial))
         each_s = (timer.clock() - began) / (len(samples) - 1)
-        if len(samples) == timer.least_samples:
-            give_up = min(deadline, timer.clock() + timer.patience_s)
+        if len(samples) < timer.least_samples or timer.clock() - began < timer.least_s:
+            continue
+        give_up = min(give_up, timer.clock() + timer.patience_s)
         due = len(samples) % timer.least_samples == 0
         if due and Timing(tuple(samples)).error <= timer.tolerance:
             break

@@ -22,7 +22,7 @@ GPU = replace(CPU, torch_device="cpu:0")  # anything but "cpu" passes for one
 class FakeTimer:
     """Every call takes 2 µs on the device, and every sample 10 ms of the budget."""
 
-    least_samples, tolerance, patience_s = 3, 0.01, 1.0
+    least_samples, least_s, tolerance, patience_s = 3, 0.0, 0.01, 1.0
 
     def __init__(self):
         self.now_s, self.samples = 0.0, 0
