@@ -7,7 +7,8 @@ from typing import Any
 from harness.errors import InputError
 from harness.graph.fusion import check_call, check_calls_interpreted, example_calls
 from harness.measure.job import jobs_of
-from harness.measure.kernel_bench import Bench, Case, bench, compiled, kernel_cases
+from harness.measure.kernel_bench import Bench, Case, bench, compiled
+from harness.measure.kernel_cases import kernel_cases
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
 from harness.ops.call import Call

@@ -10,7 +10,8 @@ import torch
 
 import harness_kernels
 from harness.measure import kernel_bench
-from harness.measure.kernel_bench import INTERPRETED, OUT_OF_BUDGET, Case, bench, kernel_cases
+from harness.measure.kernel_bench import INTERPRETED, OUT_OF_BUDGET, Case, bench
+from harness.measure.kernel_cases import kernel_cases
 from harness.measure.record import Machine
 from harness.measure.timers import Sample
 from harness_kernels.check import Check
