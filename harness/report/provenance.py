@@ -138,9 +138,10 @@ def _sources(planned: Planned) -> Iterator[str]:
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
     yield markdown_table(("source", "share of the step", "meaning"), rows)
     yield (
-        "The range is a 90 % interval from each source's assumed error; it has not been calibrated "
-        f"on training runs. Traffic that overlaps compute is assumed to cost {OVERLAP_COST:.0%} of "
-        f"its own time, and the allocator to reserve {ALLOCATOR_SLACK:.0%} more than is in use."
+        "The range is a 90 % interval from each source's assumed error. It has not been calibrated "
+        "on training runs, and published ones take longer than this model predicts. Traffic that "
+        f"overlaps compute is assumed to cost {OVERLAP_COST:.0%} of its own time, and the "
+        f"allocator to reserve {ALLOCATOR_SLACK:.0%} more than is in use."
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())
