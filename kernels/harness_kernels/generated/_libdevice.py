@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice as _compiled
 
-_TORCH_NAMES = {"cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1", "rint": "round"}
+_TORCH_NAMES = {"cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
 
 
 class _StandIn:

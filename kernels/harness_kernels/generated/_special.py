@@ -39,6 +39,15 @@ def trunc(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def rint(x: tl.tensor) -> tl.tensor:
+    """The nearest whole number, halves to the even one. Triton 3.6 has none for AMD."""
+    low = tl.floor(x)
+    odd = tl.floor(low * 0.5) * 2 != low
+    up = (x - low > 0.5) | ((x - low == 0.5) & odd)
+    return tl.where(up, tl.ceil(x), low)
+
+
+@triton.jit
 def rounded(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The nearest bf16 or fp16, as fp32. bf16 is rounded by hand, as the interpreter truncates."""
     if tl.bfloat16 == DTYPE:
@@ -79,7 +88,7 @@ def remainder(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def floor_divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     left, crossed = _truncated_remainder(a, b)
     if a.dtype.is_floating():
-        quotient = tl.where(b == 0, a / b, libdevice.rint(divide(a - left, b)))
+        quotient = tl.where(b == 0, a / b, rint(divide(a - left, b)))
     else:
         quotient = a // b
     return quotient - crossed.to(a.dtype)
@@ -121,7 +130,7 @@ def alpha_scale(p: tl.tensor) -> tl.tensor:
 @triton.jit
 def _sin_cos_pi(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Of πx. Whole turns go first, exactly, so that the product with π loses nothing."""
-    halves = libdevice.rint(x)
+    halves = rint(x)
     flip = 1 - 4 * (halves / 2 - tl.floor(halves / 2))
     return flip * tl.sin((x - halves) * PI), flip * tl.cos((x - halves) * PI)
 
