@@ -71,7 +71,8 @@ def substitute(expression: str, names: Mapping[str, str]) -> str:
 def templates() -> dict[str, list[Template]]:
     """By each of torch's names for the op."""
     tables = tomllib.loads(Path(__file__).with_name("templates.toml").read_text(encoding="utf-8"))
-    aliases, found = tables.pop("aliases"), defaultdict(list)
+    aliases = tables.pop("aliases")
+    found: dict[str, list[Template]] = defaultdict(list)
     newer, signed = tables.pop("open_bounds"), tables.pop("signed_zero")
     tables["float"] |= signed if torch.tensor(-0.0, device="cpu").angle() else {}
     newer = newer if _has_open_bounds() else {}
