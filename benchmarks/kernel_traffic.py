@@ -15,7 +15,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 from tabulate import tabulate
 
-from harness.measure.kernel_bench import kernel_cases
+from harness.measure.kernel_cases import kernel_cases
 from kernel_tools.traffic import count_passes
 
 

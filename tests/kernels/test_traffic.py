@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 import harness_kernels
-from harness.measure.kernel_bench import kernel_cases
+from harness.measure.kernel_cases import kernel_cases
 from harness_kernels import reference
 from kernel_tools.traffic import count_passes, count_traffic
 from kernel_tools.tunings import tuned_to
