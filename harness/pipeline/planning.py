@@ -14,8 +14,8 @@ from harness.measure.machine import this_machine
 from harness.measure.own_kernels import own_kernels
 from harness.ops.registry import builtin
 from harness.plan.layout import Layout, layout_space
+from harness.plan.placing import shard
 from harness.plan.planning import Planning
-from harness.plan.program import shard
 from harness.report.result import Planned, Result
 from harness.shard.sharded import Sharded
 from harness.spec.schema import Spec

@@ -16,7 +16,7 @@ RECOMPUTE = ("none", "selective", "full")
 
 @dataclass(frozen=True)
 class Layout:
-    """Ranks count through tp first, then dp, then pp."""
+    """How a model lies on its devices. dp × tp × pp × cp is their number."""
 
     dp: int = 1
     tp: int = 1
@@ -26,11 +26,18 @@ class Layout:
     recompute: str = "none"
     micro_batch: int = 1
     schedule: str = "1f1b"
+    vpp: int = 1
+    cp: int = 1
+    ep: int = 1
+    zero_group: int | None = None  # the ranks that one set of shards spans; by default dp × cp
+    recompute_layers: int | None = None  # of each chunk's layers, its first so many; by default all
+    stage_layers: tuple[int, ...] | None = None  # of each of the pp × vpp chunks, in model order
+    order: tuple[str, ...] = ("tp", "cp", "dp", "pp")  # as ranks count, innermost first
 
     @property
     def local(self) -> "Layout":
         """Only the settings that change an op's shape on a device."""
-        return Layout(tp=self.tp, sp=self.sp, micro_batch=self.micro_batch)
+        return Layout(tp=self.tp, sp=self.sp, micro_batch=self.micro_batch, cp=self.cp, ep=self.ep)
 
     def micro_batches(self, graph: Graph) -> int:
         return graph.batch // (self.dp * self.micro_batch)

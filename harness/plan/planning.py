@@ -22,7 +22,7 @@ from harness.spec.schema import Spec
 _DEFAULTED = {
     "train": ("dtype", "optimizer", "overlap", "framework"),
     "mesh": ("device",),
-    "plan": ("schedule", "headroom"),
+    "plan": ("headroom",),
 }
 
 

@@ -1,7 +1,7 @@
 """What one device runs for one micro-batch, before any prices or pipeline stages."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 
 from harness.graph.build import padded_graph
 from harness.graph.fusion import fuse
-from harness.graph.graph import DATA, SEQUENCE, TENSOR, Graph, Input
+from harness.graph.graph import Graph, Input
 from harness.measure.job import Job, jobs_of
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
@@ -18,8 +18,8 @@ from harness.ops.registry import builtin
 from harness.plan.kernels import Choices, kernel_of
 from harness.plan.layout import Layout
 from harness.plan.liveness import Activations, Liveness
-from harness.shard.placement import Collective, Mesh
-from harness.shard.propagate import placement_problems, propagate
+from harness.plan.placing import shard
+from harness.shard.placement import Collective
 from harness.shard.sharded import Compute, Segment, Sharded
 from harness.spec.schema import Spec
 
@@ -162,17 +162,3 @@ class Programs:
                 graph = self._graphs.setdefault((tp, used), graph)
             self._graphs[tp, kernels] = graph
         return self._graphs[tp, kernels]
-
-
-def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
-    """A micro-batch is one more shard of the batch, so the dp axis counts ranks × micro-batches."""
-    if graph.placed:
-        axes = spec.mesh.axes or {}
-        mesh = Mesh(tuple(axes), tuple(axes.values()))
-        if problems := placement_problems(graph, mesh):
-            raise spec.source.error(problems)
-        return propagate(graph, mesh)
-    sizes: Mapping[str, int] = {"dp": graph.batch // layout.micro_batch, "tp": layout.tp}
-    axes = {axis: size for axis, size in sizes.items() if size > 1}
-    roles = {DATA: "dp", TENSOR: "tp"} | ({SEQUENCE: "tp"} if layout.sp else {})
-    return propagate(graph, Mesh(tuple(axes), tuple(axes.values())), roles)

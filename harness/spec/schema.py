@@ -26,6 +26,8 @@ from harness.spec.source import Key, Problem, Source
 
 Impl = Literal["eager", "triton", "compile"]
 Recompute = Literal["none", "selective", "full"]
+Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
+Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
 
 
 class InputSpec(Table):
@@ -102,15 +104,31 @@ class SweepSpec(Table):
     impls: dict[str, Name] = {}
 
 
+class LoraSpec(Table):
+    rank: Size
+    targets: OneOrMore[Name] | None = None  # every projection
+
+
 class TrainSpec(Table):
     seq: Size | None = None  # the family's
     global_batch: Size | None = None  # one sequence a device
     dtype: TrainDtype = "bf16"
-    optimizer: Literal["adamw"] = "adamw"
+    optimizer: Literal["adamw", "adamw_8bit", "muon", "sgd"] = "adamw"
     kernels: Impl | None = None  # the fastest, region by region
     compiled: bool = False
-    overlap: Literal["none", "dp"] = "dp"
-    framework: Literal["other"] = "other"
+    attention: Attention | None = None  # the one that the device's times are of
+    overlap: Literal["none", "dp", "all"] = "dp"
+    framework: Name = "other"
+    tokens: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    lora: LoraSpec | None = None
+    frozen: OneOrMore[Name] | None = None
+    base_dtype: Literal["nf4"] | TrainDtype | None = None  # of frozen weights; train.dtype
+    matmul_dtype: Literal["fp8"] | None = None
+    grad_dtype: TrainDtype | None = None  # train.dtype
+    loss: Literal["plain", "fused"] = "plain"
+    offload: Literal["none", "optimizer"] = "none"
+    doc_len: Size | None = None  # train.seq
+    expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
 
 class MeshSpec(Table):
@@ -157,7 +175,14 @@ class PlanSpec(Table):
     sp: OneOrMore[bool] | None = None
     recompute: OneOrMore[Recompute] | None = None
     micro_batch: OneOrMore[Size] | None = None
-    schedule: OneOrMore[Literal["1f1b"]] = ["1f1b"]
+    schedule: OneOrMore[Schedule] | None = None
+    vpp: OneOrMore[Layers] | None = None
+    cp: OneOrMore[Devices] | None = None
+    ep: OneOrMore[Devices] | None = None
+    zero_group: OneOrMore[Devices] | None = None
+    recompute_layers: OneOrMore[Layers] | None = None
+    stage_layers: list[Annotated[int, Field(ge=0)]] | None = None
+    per_op: bool | None = None  # true for all but the transformer families
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08
 
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import harness
 from harness.ops.registry import builtin
 from harness.plan.layout import Layout
-from harness.plan.program import shard
+from harness.plan.placing import shard
 from harness.shard.placement import PARTIAL, WHOLE, Mesh, changes
 from harness.shard.propagate import propagate
 from op_cases import NAMES, cases_of
