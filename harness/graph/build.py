@@ -30,7 +30,10 @@ def padded_graph(spec: Spec, tp: int) -> Graph:
             raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
         batch, seq = family.sizes["batch"], family.sizes.get("seq", 1)
         graph = replace(graph, batch=batch, seq=seq, tp_divides=family.tp_divides)
-        graph = replace(graph, assumed=family.assumed, warnings=family.warnings)
+        counts = {
+            size: family.sizes[size] for size in family.sizes.keys() & ("kv_heads", "experts")
+        }
+        graph = replace(graph, **counts, assumed=family.assumed, warnings=family.warnings)
     elif model.module or model.exported:
         graph = _with_batch(spec, import_model(spec, model, registry))
     else:

@@ -81,6 +81,15 @@ class Graph:
     tp_divides: Mapping[str, int] = field(default_factory=dict)  # empty: no tensor parallelism
     assumed: Mapping[str, object] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    kv_heads: int = 1
+    experts: int = 0  # the routed ones of a layer
+
+    def splits_by(self, tp: int) -> bool:
+        """Whether trainers can run it on so many tensor-parallel ranks. Keys' heads may repeat."""
+        if not self.tp_divides:
+            return tp == 1
+        nested = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
+        return nested and all(size % tp == 0 for size in self.tp_divides.values())
 
     @cached_property
     def blocks(self) -> tuple[Block, ...]:

@@ -21,6 +21,23 @@ def graph_for(spec: Spec, key: Layout) -> Graph:
     return padded_graph(spec, key.tp)
 
 
+def expert_axes(layout: Layout) -> dict[str, int] | None:
+    """The ranks that the experts take of each axis, or None if `ep` cannot be laid out.
+
+    They take ranks innermost first: all of tp under sp, all of cp, then an axis "ep" cut from dp.
+    """
+    axes = _expert_axes(layout)
+    return None if layout.dp % axes.get("ep", 1) else axes
+
+
+def _expert_axes(layout: Layout) -> dict[str, int]:
+    axes, rest = {}, layout.ep
+    for axis, ranks in (("tp", layout.tp if layout.sp else 1), ("cp", layout.cp)):
+        if ranks > 1 and rest % ranks == 0:
+            axes[axis], rest = ranks, rest // ranks
+    return axes | ({"ep": rest} if rest > 1 else {})
+
+
 def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
     """A micro-batch is one more shard of the batch, so the dp axis counts ranks × micro-batches."""
     if graph.placed:

@@ -33,6 +33,7 @@ class Compute(Step):
     instance: Instance
     strategies: tuple[Strategy, ...]  # one for each mesh axis
     same_seed: tuple[str, ...]  # the axes whose replicas must draw the same random numbers
+    runs: int = 1  # how often it runs: once for each step of a ring, whose traffic it overlaps
 
 
 @dataclass(frozen=True, eq=False)
