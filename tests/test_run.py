@@ -7,12 +7,14 @@ import sqlite3
 import subprocess
 import sys
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import harness
 from harness.costs.table import CostTable
+from harness.measure.machine import this_machine
 from harness.measure.pool import Pool
 from harness.measure.runner import Runner
 from support import LLAMA_7B, command, op, small_llama, spec_of, write_spec
@@ -95,6 +97,16 @@ def test_times_from_one_device_never_price_another():
     assert command("run", path, "--json").json["plans"] == before
     sql("UPDATE sets SET device = 'l40s'")  # as if that machine's table had been copied here
     assert command("plan", path, "--json").json["plans"][0]["provenance"]["measured"] > 0.5
+
+
+@pytest.mark.usefixtures("quick")
+def test_a_local_plan_is_for_the_device_that_was_measured(monkeypatch):
+    """A card that is shared at one look may be free at the next, and then has another name."""
+    shared = replace(this_machine(), conditions=("shared",))
+    monkeypatch.setattr("harness.pipeline.measuring.machines", lambda _: [shared])
+    result = harness.run(spec_of(**small_llama(calibrate=EAGER, plan=FIXED)))
+    assert result.measured.device.endswith("-shared")
+    assert [each.device for each in result.planned.sets] == [result.measured.device]
 
 
 @pytest.mark.usefixtures("quick")

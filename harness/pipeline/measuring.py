@@ -15,6 +15,7 @@ from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.pipeline.planning import File, log, planned_from, planning_of, points_of
 from harness.plan.deciding import measure_deciding
+from harness.plan.layout import Layout
 from harness.plan.planning import Planning
 from harness.report.result import Result
 from harness.spec.load import load_spec
@@ -36,9 +37,11 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Result:
     """Measure what decides the spec's plan or, without a spec, survey this machine's device."""
-    spec = spec or load_spec(SURVEY)
-    planning = planning_of(spec, device, profile) if spec.model else None
-    return _measured(spec, planning, CostTable(costs), devices, progress, tag, every_layout)
+    spec, table, here = spec or load_spec(SURVEY), CostTable(costs), machines(devices)
+    if not spec.model:
+        return _measure_sweeps(spec, table, here, progress, tag)
+    planning = planning_of(spec, device, profile, here[0])
+    return _measure_model(planning, table, here, progress, tag, every_layout)
 
 
 def run(
@@ -52,9 +55,12 @@ def run(
     progress: Progress | None = None,
 ) -> Result:
     """Measure on this machine, then plan. `devices` shares the measuring out, as --devices does."""
-    table, planning = CostTable(costs), planning_of(spec, device, profile) if spec.model else None
-    result = _measured(spec, planning, table, devices, progress)
-    return replace(result, planned=planned_from(planning, table, top)) if planning else result
+    table, here = CostTable(costs), machines(devices)
+    if not spec.model:
+        return _measure_sweeps(spec, table, here, progress)
+    planning = planning_of(spec, device, profile, here[0])
+    result = _measure_model(planning, table, here, progress)
+    return replace(result, planned=planned_from(planning, table, top))
 
 
 def benchmark_jobs(spec: Spec) -> list[Job]:
@@ -73,48 +79,74 @@ def _point_jobs(spec: Spec, points: Iterable[Point]) -> Iterator[Job]:
             yield from jobs_of(point.node.instance, impl, load)
 
 
-def _measured(
-    spec: Spec,
-    planning: Planning | None,
+def _measure_sweeps(
+    spec: Spec, table: CostTable, here: list[Machine], progress: Progress | None, tag: str = ""
+) -> Result:
+    points = points_of(spec)
+    jobs, notes = list(_point_jobs(spec, points)), _announced(_notes(spec, here[0], None))
+    with Calibration(spec, table, here, tag, progress) as calibration:
+        if spec.source.path == SURVEY:
+            calibration.ensure_sustained()
+        calibration.ensure(jobs)
+        measured = calibration.summary()
+    return Result(spec, table.path, None, measured, tuple(points), notes=notes)
+
+
+def _measure_model(
+    planning: Planning,
     table: CostTable,
-    devices: str | None,
+    here: list[Machine],
     progress: Progress | None,
     tag: str = "",
     every_layout: bool = False,
 ) -> Result:
-    points, here = points_of(spec), machines(devices)
-    jobs, checks = list(_point_jobs(spec, points)), list[Check]()
-    target = planning.cluster.device.name if planning else None
-    local = target == device_of(here[0]).name
-    known = table.known(target, None, spec.mesh.fabric)[1] if target else {}
-    if planning:  # before any time is spent: it raises if nothing fits
-        first = planning.rank({} if local else known, 1).plans[0].layout
-    notes = list(_notes(spec, here[0], target))
-    for each in notes:
-        log.info(each)
-    if planning and "triton" in spec.impls and available() and not here[0].gpu:
-        calls = {step.node.op: step.instance.call for step in planning.regions(first)}
-        checks = check_calls_interpreted(calls.values())
-        planning.refused |= {(each.kernel, "triton") for each in checks if not each.passed}
+    """The spec's sweeps, and then what decides its plan or, for another device, the winner."""
+    spec, target = planning.spec, planning.cluster.device.name
+    points, local = points_of(spec), target == device_of(here[0]).name
+    jobs = list(_point_jobs(spec, points))
+    _, known = table.known(target, None, spec.mesh.fabric)
+    # Before any time is spent: this raises if nothing fits.
+    first = planning.rank({} if local else known, 1).plans[0].layout
+    notes = _announced(_notes(spec, here[0], target))
+    checks = [] if here[0].gpu else _check_kernels(planning, first)
 
     with Calibration(spec, table, here, tag, progress) as calibration:
-        if planning or spec.source.path == SURVEY:
-            calibration.ensure_sustained()
-        if planning and local:
+        calibration.ensure_sustained()
+        if local:
             calibration.ensure(jobs, share=0.5)
             # Ops from its own set, even if another was newer. Collectives have sets of their own.
             links = {key: row for key, row in known.items() if row.shape.kind == "collective"}
             measure_deciding(planning, calibration, links)
         else:
-            calibration.ensure(jobs + (planning.jobs(first) if planning else []))
-        if planning and every_layout:
-            layouts = dict.fromkeys(
-                each.local for each in planning.planner({}).fitting(planning.space)
-            )
-            calibration.ensure(job for layout in layouts for job in planning.jobs(layout))
+            calibration.ensure(jobs + planning.jobs(first))
+        if every_layout:
+            calibration.ensure(_jobs_of_every_layout(planning))
         measured = calibration.summary()
-    notes += planning.graph.warnings if planning else ()
-    return Result(spec, table.path, None, measured, tuple(points), tuple(checks), tuple(notes))
+    notes += planning.graph.warnings
+    return Result(spec, table.path, None, measured, tuple(points), tuple(checks), notes)
+
+
+def _check_kernels(planning: Planning, layout: Layout) -> list[Check]:
+    """In Triton's interpreter. The planning does without those that fail."""
+    if "triton" not in planning.spec.impls or not available():
+        return []
+    calls = {step.node.op: step.instance.call for step in planning.regions(layout)}
+    checks = check_calls_interpreted(calls.values())
+    planning.refused |= {(each.kernel, "triton") for each in checks if not each.passed}
+    return checks
+
+
+def _jobs_of_every_layout(planning: Planning) -> Iterator[Job]:
+    fitting = planning.planner({}).fitting(planning.space)
+    for layout in dict.fromkeys(each.local for each in fitting):
+        yield from planning.jobs(layout)
+
+
+def _announced(notes: Iterable[str]) -> tuple[str, ...]:
+    notes = tuple(notes)
+    for each in notes:
+        log.info(each)
+    return notes
 
 
 def _notes(spec: Spec, machine: Machine, target: str | None) -> Iterator[str]:

@@ -12,6 +12,7 @@ from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
 from harness.measure.machine import this_machine
 from harness.measure.own_kernels import own_kernels
+from harness.measure.record import Machine
 from harness.ops.registry import builtin
 from harness.plan.layout import Layout, layout_space
 from harness.plan.placing import shard
@@ -53,8 +54,11 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
     return sharded, points_of(spec), device
 
 
-def planning_of(spec: Spec, device: str | None = None, profile: bool = True) -> Planning:
-    target = _target(spec, device)
+def planning_of(
+    spec: Spec, device: str | None = None, profile: bool = True, local: Machine | None = None
+) -> Planning:
+    """`local` is what the device "local" stands for, if the caller has already looked."""
+    target = _target(spec, device, local)
     return Planning(spec, _graph(spec), target, profile)
 
 
@@ -74,12 +78,12 @@ def points_of(spec: Spec) -> list[Point]:
     return sweep_points(spec)
 
 
-def _target(spec: Spec, name: str | None) -> Device:
+def _target(spec: Spec, name: str | None, local: Machine | None = None) -> Device:
     """This machine's device keeps the links of the mesh's."""
     own = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
     if not is_local(name or spec.mesh.device):
         return named_device(spec, name or spec.mesh.device, typed=name is not None)
-    here = device_of(this_machine())
+    here = device_of(local or this_machine())
     links = ("link_gb_per_s", "link_latency_us", "nic_gbps")
     return replace(here, **{key: getattr(own or here, key) for key in links})
 
