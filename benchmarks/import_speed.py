@@ -11,9 +11,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
 
-from harness.costs.importing.files import MAX_ROWS
 from harness.costs.rows import collective_row
 from harness.costs.table import CostTable
+from harness.tabular.files import MAX_ROWS
 
 DEVICE = "h100-sxm-80gb"
 

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from harness.costs.device import device_of, shipped
 from harness.measure.record import Machine
+from harness.spec.text import squeezed
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 # nccl-tests also times these. They can be listed and compared, though no plan asks for them.
@@ -25,7 +26,3 @@ def collective_name(text: str) -> str | None:
     """`all_to_all` for `AllToAll` and `alltoall_perf`."""
     word = re.sub(r"perf(mpi)?$", "", squeezed(text))
     return next((n for n in (*COLLECTIVES, *_OTHER_COLLECTIVES) if squeezed(n) == word), None)
-
-
-def squeezed(text: str) -> str:
-    return re.sub(r"[\W_]+", "", text.lower())

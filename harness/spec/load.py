@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any, get_args
 
@@ -25,8 +26,13 @@ def load_spec(
     """
     path = Path(path)
     text = read_text(path)
-    data = _parse(path, text)
-    source = Source(path, text, {_override(data, each): each for each in overrides}, trust_code)
+    data = parse_toml(path, text)
+    keys = {_override(data, each): each for each in overrides}
+    return spec_from(data, Source(path, text, keys, trust_code))
+
+
+def spec_from(data: dict[str, Any], source: Source) -> Spec:
+    """Validate a spec's tables, wherever they were read from."""
     spec = _validate(data, source)
     if spec.model and spec.model.preset:
         spec = _validate(_over_preset(spec, spec.model, data), source)
@@ -48,7 +54,14 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
-def _parse(path: Path, text: str) -> dict[str, Any]:
+@cache
+def model_presets() -> dict[str, dict[str, Any]]:
+    """The tables of the shipped specs that define a model."""
+    shipped = {name: parse_toml(path, read_text(path)) for name, path in presets().items()}
+    return {name: preset for name, preset in shipped.items() if "model" in preset}
+
+
+def parse_toml(path: Path, text: str) -> dict[str, Any]:
     try:
         return tomli.loads(text)
     except tomli.TOMLDecodeError as error:
@@ -94,8 +107,7 @@ def _validate(data: dict[str, Any], source: Source) -> Spec:
 
 def _over_preset(spec: Spec, model: ModelSpec, data: dict[str, Any]) -> dict[str, Any]:
     """The preset gives the model and how it is trained. The cluster is the user's own."""
-    shipped = {name: _parse(path, read_text(path)) for name, path in presets().items()}
-    shipped = {name: preset for name, preset in shipped.items() if "model" in preset}
+    shipped = model_presets()
     if (name := model.preset or "") not in shipped:
         raise spec.error(("model", "preset"), f"no preset {name!r}.", suggest(name, shipped))
     if others := _definitions(model):

@@ -27,22 +27,41 @@ class Problem(NamedTuple):
     remedy: str
 
 
+class Row(NamedTuple):
+    """The row of a table whose cells give some or all of a spec's keys."""
+
+    path: Path
+    line: int
+    columns: Mapping[Key, str]  # the column that can hold each key
+    stated: frozenset[Key]  # those whose cells are filled in
+
+
 @dataclass(frozen=True)
 class Source:
     path: Path = Path("spec.toml")
     text: str = ""
     overrides: Mapping[Key, str] = field(default_factory=dict)  # each --set, as it was typed
     trust_code: bool = False
+    row: Row | None = None
 
     def error(self, problems: Iterable[Problem]) -> InputError:
         found = sorted(problems, key=lambda problem: self._line(problem.key))
         lines = [
-            f"{self._place(key)}: {dotted(key) + ': ' if key else ''}{cause}\n  {remedy}"
+            f"{self._label(key)}: {cause}\n  {remedy}"
             for key, cause, remedy in found[:MOST_PROBLEMS]
         ]
         if len(found) > MOST_PROBLEMS:
             lines.append(f"... and {len(found) - MOST_PROBLEMS} more.")
         return InputError("\n".join(lines))
+
+    def _label(self, key: Key) -> str:
+        name = f": {dotted(key)}" if key else ""
+        if not (row := self.row):
+            return self._place(key) + name
+        cell = next((each for each in (key[:3], key[:2]) if each in row.columns), None)
+        if cell and (cell in row.stated or cell not in self._lines):
+            return f"{row.path}:{row.line}: column {row.columns[cell]}"
+        return f"{row.path}:{row.line}{f': {self._place(key)}' if self.text else ''}{name}"
 
     def _place(self, key: Key) -> str:
         for overridden, text in self.overrides.items():

@@ -1,6 +1,7 @@
 """Read a text file however an editor saved it."""
 
 import codecs
+import re
 from pathlib import Path
 
 from harness.errors import InputError
@@ -37,3 +38,8 @@ def encoding_of(data: bytes) -> str:
     if b"\0" in data[:2]:  # UTF-16 with no mark: the first character is ASCII
         return "utf-16-le" if data[0] else "utf-16-be"
     return "utf-8-sig"
+
+
+def squeezed(text: str) -> str:
+    """A name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", text.lower())

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness import InputError
-from harness.costs.importing import Given, files, op_rows, read_files, read_measurements
+from harness.costs.importing import Given, op_rows, read_files, read_measurements
 from harness.costs.rows import collective_row, from_data, to_data
 from harness.costs.table import CostTable
 from harness.measure.job import jobs_of
+from harness.tabular import files
 from support import command, instance_of, tensor
 
 SAMPLES = Path(__file__).with_name("samples")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from harness.costs.importing.files import Given
+from harness.costs.importing.given import Given
 from harness.costs.importing.reading import read_files, read_queries
 from harness.measure.record import Measurement
 

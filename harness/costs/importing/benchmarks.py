@@ -3,12 +3,13 @@
 from typing import Any
 
 from harness.costs.importing.documents import member, moment, versions
-from harness.costs.importing.figures import positive
-from harness.costs.importing.files import Given, Refusal
+from harness.costs.importing.given import Given
 from harness.costs.names import device_name
 from harness.costs.rows import CASE, check, from_data
 from harness.costs.table import Entry
 from harness.measure.record import CostKey, Measurement, Shape
+from harness.tabular.figures import positive
+from harness.tabular.files import Refusal
 
 _IQR_TO_DEVIATION = 1 / 1.349  # for a normal distribution
 

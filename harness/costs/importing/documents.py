@@ -6,8 +6,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
-from harness.costs.importing.files import Refusal
 from harness.costs.table import timestamp
+from harness.tabular.files import Refusal
 
 T = TypeVar("T")
 

@@ -8,11 +8,11 @@ from typing import Any
 from harness.costs.database import FORMAT, check_sound, transaction
 from harness.costs.export import COLUMNS, NUMBERS, unquoted
 from harness.costs.importing.documents import moment, versions
-from harness.costs.importing.figures import Figures
-from harness.costs.importing.files import Refusal
-from harness.costs.importing.sheet import Cells, Sheet
 from harness.costs.rows import from_data
 from harness.costs.table import CostTable, Entry
+from harness.tabular.figures import Figures
+from harness.tabular.files import Refusal
+from harness.tabular.sheet import Cells, Sheet
 
 _MAY_BE_EMPTY = ("time_us", "spread", "launch_us", "peak_bytes", "clock_mhz")
 

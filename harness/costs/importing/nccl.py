@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from harness.costs.importing.documents import member
-from harness.costs.importing.figures import Figures, positive
-from harness.costs.importing.files import MAX_ROWS, Given, Refusal, too_many_rows, uncoloured
+from harness.costs.importing.given import Given
 from harness.costs.importing.op_tables import collective
 from harness.costs.names import COLLECTIVES, collective_name, device_name
 from harness.costs.rows import collective_row
 from harness.costs.table import Entry
+from harness.tabular.figures import Figures, positive
+from harness.tabular.files import MAX_ROWS, Refusal, too_many_rows, uncoloured
 
 _MARKER = re.compile(r"#\s{1,40}(size\s+count\s|nThread\s)")
 _LAUNCHER = re.compile(r"^(\s*\d+:|\[\d+,\d+\]<stdout>:)")  # srun --label, mpirun --tag-output

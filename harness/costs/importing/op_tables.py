@@ -3,15 +3,18 @@
 from functools import lru_cache
 from typing import Any
 
-from harness.costs.importing.files import Given, Refusal, word
+from harness.costs.importing.given import Given
 from harness.costs.importing.op_rows import ITEM_BYTES, attention_row, gemm_row, pointwise_row
-from harness.costs.importing.sheet import Cells, Sheet
-from harness.costs.names import COLLECTIVES, collective_name, device_name, squeezed
+from harness.costs.names import COLLECTIVES, collective_name, device_name
 from harness.costs.rows import BOTH, collective_row
 from harness.costs.table import Entry
 from harness.errors import suggest
 from harness.measure.record import Measurement
 from harness.spec.fields import MAX_DEVICES, dtype_name
+from harness.spec.text import squeezed
+from harness.tabular.figures import truth
+from harness.tabular.files import Refusal, word
+from harness.tabular.sheet import Cells, Sheet
 
 # The columns that each form needs, beside a device and a time.
 _FORMS = {
@@ -28,8 +31,6 @@ _SIZES = sorted(COLUMNS - _WORDS - set(_TIMES))
 
 _PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": BOTH}
 _PASSES |= {"forward": "forward", "backward": "backward", "forward+backward": BOTH, BOTH: BOTH}
-_TRUTHS = dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y"), 1)
-_TRUTHS |= dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n"), 0)
 
 
 class OpTable:
@@ -102,8 +103,7 @@ class OpTable:
                 raise Refusal("op is empty")
             return pointwise_row(op, sizes("rows", "cols"), *how, impl or "eager", **fields)
         cells.setdefault("kv_heads", cells["heads"])
-        if (causal := _TRUTHS.get(cells["causal"].lower())) is None:
-            raise Refusal(f"causal is {cells['causal'][:40]!r}", "Write 1 or 0.")
+        causal = int(truth("causal", cells["causal"]))
         shape = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
         return attention_row((*shape, causal), *how, impl or "sdpa", **fields)
 

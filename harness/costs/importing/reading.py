@@ -11,12 +11,13 @@ from pathlib import Path
 from harness.costs import export
 from harness.costs.device import shipped
 from harness.costs.importing import benchmarks, documents, exports, nccl, op_tables
-from harness.costs.importing.files import Given, Refusal, decoded, read_bytes
+from harness.costs.importing.given import Given
 from harness.costs.importing.repeats import merge_repeats
-from harness.costs.importing.sheet import Sheet
 from harness.costs.names import COLLECTIVES, collective_name, device_name
 from harness.costs.table import Entry
 from harness.errors import InputError, suggest
+from harness.tabular.files import Refusal, decoded, read_bytes
+from harness.tabular.sheet import Sheet
 
 log = logging.getLogger(__name__)
 

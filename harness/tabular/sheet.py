@@ -7,10 +7,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from harness.costs.importing import files
-from harness.costs.importing.figures import Figures, decimal_mark
-from harness.costs.importing.files import Refusal
-from harness.costs.names import squeezed
+from harness.spec.text import squeezed
+from harness.tabular import files
+from harness.tabular.figures import Figures, decimal_mark
+from harness.tabular.files import Refusal
 
 Cells = dict[str, str]
 T = TypeVar("T")
@@ -38,15 +38,27 @@ class Sheet:
 
     def read(self, convert: Callable[[Cells], T]) -> list[T]:
         """Convert each row, and give any refusal its line."""
-        self._check()
         converted = []
-        for line, cells in self._rows():
+        for line, cells, refusal in self.rows():
             try:
-                self._check_width(cells)
-                converted.append(convert({name: cells[at] for name, at in self.columns.items()}))
-            except Refusal as refusal:
-                raise refusal.at(self.path, line) from None
+                if refusal:
+                    raise refusal
+                converted.append(convert(cells))
+            except Refusal as error:
+                raise error.at(self.path, line) from None
         return converted
+
+    def rows(self) -> Iterator[tuple[int, Cells, Refusal | None]]:
+        """Each row's line and cells, with what is wrong with its shape."""
+        self._check()
+        for line, cells in self._rows():
+            cells += [""] * (len(self._header) - len(cells))
+            yield line, {name: cells[at] for name, at in self.columns.items()}, self._excess(cells)
+
+    @property
+    def unknown(self) -> list[str]:
+        """The header's other cells."""
+        return [cell.strip() for cell in self._header if cell.strip() and not self._column(cell)]
 
     def figures(self, sizes: Collection[str], times: Collection[str]) -> Figures:
         """How these columns write their numbers."""
@@ -72,12 +84,12 @@ class Sheet:
         if may_be_over and next(islice(self._rows(), files.MAX_ROWS, None), None):
             raise files.too_many_rows().at(self.path)
 
-    def _check_width(self, cells: list[str]) -> None:
+    def _excess(self, cells: list[str]) -> Refusal | None:
         width = len(self._header)
         if len(cells) > width and "".join(cells[width:]).strip():
             cause = f"the row has {len(cells)} cells, and the header has {width}"
-            raise Refusal(cause, f"Put quotes round any cell that holds {self._delimiter!r}.")
-        cells += [""] * (width - len(cells))
+            return Refusal(cause, f"Put quotes round any cell that holds {self._delimiter!r}.")
+        return None
 
     def _lines(self) -> Iterator[str]:
         return map(re.Match.group, _LINE.finditer(self._text))

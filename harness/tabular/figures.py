@@ -1,11 +1,11 @@
-"""Numbers as any locale writes them."""
+"""Numbers, and true and false, as any locale writes them."""
 
 import re
 from collections.abc import Iterable
 from decimal import Decimal
 from math import isinf, isnan
 
-from harness.costs.importing.files import Refusal
+from harness.tabular.files import Refusal
 
 _OTHER = {".": ",", ",": "."}
 _SPACES = re.compile(r"(?<=\d)[\s'’_](?=\d{3}(?!\d))")  # 1 024 and 1'024
@@ -19,6 +19,10 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _LONGEST = 100
+# A spreadsheet saves these in its own language.
+_TRUE = "1 1.0 1,0 true t yes y wahr vrai verdadero verdadeiro vero waar"
+_FALSE = "0 0.0 0,0 false f no n falsch faux falso onwaar"
+_TRUTHS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), False)
 
 
 def decimal_mark(cells: Iterable[tuple[str, bool]]) -> str | None:
@@ -47,7 +51,13 @@ class Figures:
     def size(self, name: str, cell: str) -> int:
         if len(cell) < 16 and cell.isascii() and cell.isdigit() and (whole := int(cell)):
             return whole
-        positive(name, float(text := self.plain(name, cell)))
+        positive(name, float(self.plain(name, cell)))
+        return self.whole(name, cell)
+
+    def whole(self, name: str, cell: str) -> int:
+        """Also zero, or negative."""
+        if number := abs(float(text := self.plain(name, cell))):
+            positive(name, number)
         if (value := Decimal(text)) != int(value):
             raise Refusal(f"{name} is {cell.strip()!r}, and must be a whole number")
         if "." in text and int(value.as_tuple().exponent) > 0:
@@ -77,3 +87,9 @@ def positive(name: str, value: float) -> float:
         fault = "NaN" if isnan(value) else "infinite" if isinf(value) else "negative"
         raise Refusal(f"{name} is {fault if value else 'zero'}, and must be a positive number")
     raise Refusal(f"{name} is {value:g}, which is too {'large' if value > 1 else 'small'}")
+
+
+def truth(name: str, cell: str) -> bool:
+    if (found := _TRUTHS.get(cell.lower())) is None:
+        raise Refusal(f"{name} is {cell[:40]!r}", "Write 1 or 0, or true or false.")
+    return found

@@ -1,25 +1,15 @@
-"""Read a file of measurements however it was saved, and say where it is wrong."""
+"""Read a file however it was saved, and say where it is wrong."""
 
 import re
 import unicodedata
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from harness.errors import InputError
 from harness.spec.text import encoding_of
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 2**30  # room for that many exported rows
-
-
-class Given(NamedTuple):
-    """What the command line says of the files."""
-
-    device: str | None = None
-    tag: str | None = None
-    fabric: str | None = None
-    collective: str | None = None
 
 
 class Refusal(Exception):

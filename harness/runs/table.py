@@ -1,0 +1,161 @@
+"""Read a CSV of training runs. Each row becomes a spec whose layout is pinned."""
+
+import difflib
+import logging
+import os
+from dataclasses import dataclass
+from functools import cache
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+from harness.runs.columns import COLUMNS, KEYS
+from harness.spec.load import parse_toml, spec_from
+from harness.spec.schema import MeshSpec, Spec
+from harness.spec.source import Key, Row, Source
+from harness.spec.text import read_text, squeezed
+from harness.tabular.files import Refusal, decoded, read_bytes, uncoloured
+from harness.tabular.sheet import Cells, Sheet
+
+log = logging.getLogger(__name__)
+
+_MODELS = ("family", "preset", "hf_config", "spec", "exported", "module")
+_UNSTATED = {"", "-", "–", "—", "na", "n/a", "#n/a", "null"}
+
+
+@dataclass(frozen=True)
+class Run:
+    """One of `spec` and `error` is set. The last four fields are what was measured, if stated."""
+
+    id: str
+    line: int
+    source: str = ""
+    group: str = ""
+    spec: Spec | None = None
+    error: str | None = None
+    step_s: float | None = None
+    peak_gib: float | None = None
+    peak_kind: str | None = None  # allocated, reserved or device
+    oom: bool | None = None
+
+
+def read_runs(path: str | os.PathLike[str], *, trust_code: bool = False) -> list[Run]:
+    """In the file's order. A bad row has an `error`, and the others go on."""
+    path = Path(path)
+    try:
+        sheet = Sheet(path, decoded(read_bytes(path)), COLUMNS)
+        if not any(name in sheet.columns for name in _MODELS):
+            raise Refusal(
+                "no header of a runs table was found",
+                "It needs a column that gives each run's model (family with its sizes, preset, "
+                "hf_config or spec) beside others such as device, nodes, seq, dp and tp.",
+            )
+        reader = _Reader(sheet, trust_code)
+        if not (runs := [reader.run(*row) for row in sheet.rows()]):
+            raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
+    except Refusal as refusal:
+        raise refusal.at(path) from None
+    _question_columns(sheet)
+    return runs
+
+
+class _Reader:
+    def __init__(self, sheet: Sheet, trust_code: bool) -> None:
+        self.path, self.trust_code = sheet.path, trust_code
+        sizes, times = (
+            [name for name, column in COLUMNS.items() if column.kind is kind]
+            for kind in (int, float)
+        )
+        self.figures = sheet.figures([name for name in sizes if name != "stage_layers"], times)
+        self.value, self.base = cache(self._value), cache(self._base)  # rows repeat each other
+
+    def run(self, line: int, cells: Cells, excess: Refusal | None) -> Run:
+        values: dict[str, Any] = {}
+        refusals = []
+        for name, cell in cells.items():
+            try:
+                if (value := self.value(name, cell)) is not None:
+                    values[name] = value
+            except Refusal as refusal:
+                refusals.append(Refusal(f"column {refusal.cause}", refusal.remedy))
+        own = {"id": str(line), "line": line}
+        own |= {name: values[name] for name in Run.__dataclass_fields__ if name in values}
+        own.pop("spec", None)
+        errors = [str(each.at(self.path, line)) for each in ([excess] if excess else refusals)]
+        if not errors:
+            try:
+                own["spec"] = self._spec(line, values)
+            except InputError as error:
+                errors = [str(error)]
+        return Run(**own, error="\n".join(errors) or None)  # type: ignore[arg-type]
+
+    def _value(self, name: str, cell: str) -> Any:
+        cell = uncoloured(cell).strip().strip("\u200b\ufeff")
+        if cell.lower() in _UNSTATED:
+            return None
+        return COLUMNS[name].value(name, cell, self.figures)
+
+    def _base(self, written: str) -> tuple[Path, str, dict[str, Any]]:
+        text = read_text(path := self._beside(written))
+        return path, text, parse_toml(path, text)
+
+    def _beside(self, written: str) -> Path:
+        return self.path.parent / os.path.expanduser(written.replace("\0", "?"))
+
+    def _spec(self, line: int, values: dict[str, Any]) -> Spec:
+        path, text, data = self.path, "", dict[str, Any]()
+        if "spec" in values:
+            try:
+                path, text, base = self.base(values["spec"])
+            except InputError as error:
+                raise InputError(f"{self.path}:{line}: column spec: {error}") from None
+            data = dict(base)
+            for name in ("hf_config", "exported", "module"):  # the spec may be in another folder
+                if name in values and (name != "module" or ".py:" in values[name]):
+                    values[name] = str(self._beside(values[name]).absolute())
+        cells = {COLUMNS[name].key: value for name, value in values.items() if COLUMNS[name].key}
+        row = Row(self.path, line, KEYS, frozenset(cells))
+        source = Source(path, text, trust_code=self.trust_code, row=row)
+        if not any(name in values for name in _MODELS):
+            cause, remedy = "the row names no model", "Fill in family, preset, hf_config or spec."
+            raise Refusal(cause, remedy).at(self.path, line)
+        try:
+            for key, value in cells.items():
+                _own_table(data, key[:-1])[str(key[-1])] = value
+            _complete_mesh(_own_table(data, ("mesh",)), values)
+        except Refusal as refusal:
+            raise refusal.within(f"column spec: {path}").at(self.path, line) from None
+        return spec_from(data, source)
+
+
+def _own_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
+    """A copy in its place, because other rows share the spec's."""
+    for name in map(str, key):
+        if not isinstance(table := data.get(name, {}), dict):
+            raise Refusal(f"a row needs a single [{name}] table", "Name a spec that has one.")
+        data[name] = dict(table)
+        data = data[name]
+    return data
+
+
+def _complete_mesh(mesh: dict[str, Any], values: dict[str, Any]) -> None:
+    """The source stands for the fabric, and a whole layout says how many nodes it fills."""
+    if "source" in values:
+        mesh.setdefault("fabric", values["source"][:500])
+    if "nodes" in values:
+        mesh.pop("axes", None)
+    elif "dp" in values and not mesh.keys() & {"nodes", "axes"}:
+        devices = prod(values.get(name, 1) for name in ("dp", "tp", "pp", "cp"))
+        size = mesh.get("devices_per_node", min(devices, MeshSpec().node_size))
+        if isinstance(size, int) and devices >= size > 0 == devices % size:
+            mesh |= {"nodes": devices // size, "devices_per_node": size}
+
+
+def _question_columns(sheet: Sheet) -> None:
+    """A misspelt column would leave its key unstated without a word."""
+    absent = {squeezed(name): name for name in COLUMNS if name not in sheet.columns}
+    for name in sheet.unknown[:100]:
+        if near := difflib.get_close_matches(squeezed(name[:100]), absent, n=1, cutoff=0.75):
+            message = "warning: %s:%d: the column %r is ignored. Did you mean %r?"
+            log.warning(message, sheet.path, sheet.line, name[:100], absent[near[0]])
