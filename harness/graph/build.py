@@ -29,7 +29,9 @@ def padded_graph(spec: Spec, tp: int) -> Graph:
         if problems:
             raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
         batch, seq = family.sizes["batch"], family.sizes.get("seq", 1)
-        graph = replace(graph, batch=batch, seq=seq, tp_divides=family.tp_divides)
+        graph = replace(
+            graph, batch=batch, seq=seq, tp_divides=family.tp_divides, sizes=family.sizes
+        )
         counts = {
             size: family.sizes[size] for size in family.sizes.keys() & ("kv_heads", "experts")
         }

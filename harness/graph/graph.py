@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
@@ -83,6 +83,7 @@ class Graph:
     warnings: tuple[str, ...] = ()
     kv_heads: int = 1
     experts: int = 0  # the routed ones of a layer
+    sizes: Mapping[str, Any] = field(default_factory=dict)  # a family's, with its options
 
     def splits_by(self, tp: int) -> bool:
         """Whether trainers can run it on so many tensor-parallel ranks. Keys' heads may repeat."""
