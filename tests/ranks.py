@@ -6,161 +6,50 @@ from dataclasses import replace
 from itertools import product
 
 import torch
-import torch.distributed as dist
-import torch.nn.functional as F
 
 from harness.graph.execute import execute
 from harness.ops.call import leaves
 from harness.ops.samples import sample, sample_operands
-from harness.shard.placement import PARTIAL, WHOLE, changes, gradient_of
-from harness.shard.sharded import Compute
+from harness.shard.placement import WHOLE, gradient_of
+from harness.verify.interpreter import Interpreter
+from harness.verify.links import Links, ProcessChannel
 
 
-class ThreadLinks:
-    """One rank's collectives, among threads."""
+class ThreadChannel:
+    """One rank's collectives along one axis, among threads."""
 
-    def __init__(self, at, sizes, board, barrier):
-        self.at, self.sizes, self.board, self.barrier = at, sizes, board, barrier
+    def __init__(self, at, axis, size, board, barrier):
+        self.at, self.size, self.index = at, size, at[axis]
+        self.peers = [(*at[:axis], index, *at[axis + 1 :]) for index in range(size)]
+        self.board, self.barrier = board, barrier
 
-    def all_gather(self, tensor, axis):
+    def _everyones(self, tensor):
         self.board[self.at] = tensor
         self.barrier.wait()
-        peers = ((*self.at[:axis], i, *self.at[axis + 1 :]) for i in range(self.sizes[axis]))
-        found = [self.board[peer].clone() for peer in peers]
+        found = torch.stack([self.board[peer] for peer in self.peers])
         self.barrier.wait()
         return found
 
-    def all_reduce(self, tensor, axis):
-        return torch.stack(self.all_gather(tensor, axis)).sum(0)
+    def all_reduce(self, tensor, maximum=False):
+        found = self._everyones(tensor)
+        tensor.copy_(found.amax(0) if maximum else found.sum(0))
+
+    def all_gather(self, whole, part):
+        whole.copy_(self._everyones(part).flatten())
+
+    def reduce_scatter(self, part, whole):
+        part.copy_(self._everyones(whole).sum(0).chunk(self.size)[self.index])
+
+    def all_to_all(self, received, sent):
+        received.copy_(self._everyones(sent).chunk(self.size, 1)[self.index].flatten())
+
+    def shift(self, received, sent):
+        received.copy_(self._everyones(sent)[self.index - 1])
 
 
-class GlooLinks:
-    def __init__(self):
-        self.at, self.sizes = (dist.get_rank(),), (dist.get_world_size(),)
-
-    def all_gather(self, tensor, axis):
-        found = [torch.empty(tensor.shape, dtype=tensor.dtype) for _ in range(self.sizes[0])]
-        dist.all_gather(found, tensor.contiguous())
-        return found
-
-    def all_reduce(self, tensor, axis):
-        dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
-        return total
-
-
-def reshard(tensor, source, target, links, log=None):
-    for change in changes(source, target):
-        axis, before, after = change
-        if change.kind and log is not None:
-            log.append((change.kind, axis))
-        if before == PARTIAL:
-            tensor = links.all_reduce(tensor, axis)
-        elif before >= 0:
-            tensor = torch.cat(links.all_gather(tensor, axis), before)
-        if after == PARTIAL:
-            tensor = tensor * (links.at[axis] == 0)
-        elif after >= 0:
-            tensor = tensor.chunk(links.sizes[axis], after)[links.at[axis]]
-    return tensor
-
-
-class Passage(torch.autograd.Function):
-    """One function forward and another backward."""
-
-    @staticmethod
-    def forward(ctx, tensor, forward, backward):
-        ctx.way_back = backward
-        return forward(tensor).clone(memory_format=torch.contiguous_format)
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return ctx.way_back(gradient), None, None
-
-
-def move(step, tensor, sharded, links, log):
-    source, target = (sharded.placements[name] for name in (*step.inputs, *step.outputs))
-    moved = Passage.apply(
-        tensor,
-        lambda value: reshard(value, source, target, links, log),
-        lambda gradient: reshard(gradient, step.gradient, gradient_of(source), links, log),
-    )
-    # Views that follow were checked against the strides that the tensor had.
-    kind = sharded.types[step.outputs[0]]
-    order = sorted(range(kind.ndim), key=lambda dim: -kind.layout[dim])
-    return moved.permute(order).contiguous().permute([order.index(d) for d in range(kind.ndim)])
-
-
-def compute(step, tensors, links):
-    call, labels = step.instance.call, step.instance.labels
-    split = {axis: each.label for axis, each in enumerate(step.strategies) if each.label}
-    swapping = [axis for axis, label in split.items() if label in labels.exchanges]
-
-    def total(tensor, backward_too):
-        for axis in swapping:
-
-            def add(value, axis=axis):
-                return links.all_reduce(value, axis)
-
-            tensor = Passage.apply(tensor, add, add if backward_too else lambda value: value)
-        return tensor
-
-    def own(indices, size, axes):
-        """Global indices as local ones, and which of them are this rank's."""
-        first = 0
-        for axis in axes:
-            first = first * links.sizes[axis] + links.at[axis]
-        local = indices - first * size
-        return local.clamp(0, size - 1), (local >= 0) & (local < size)
-
-    if call.op.rule == "embedding" and "v" in split.values():
-        local, mine = own(tensors[0], len(tensors[1]), [a for a in split if split[a] == "v"])
-        outputs = [F.embedding(local, tensors[1]) * mine[..., None]]
-    elif swapping and call.op.rule == "class_loss":
-        logits = tensors[0]
-        local, mine = own(tensors[1], logits.shape[1], swapping)
-        picked = logits.gather(1, local.unsqueeze(1)).squeeze(1) * mine
-        losses = total(logits.exp().sum(1), False).log() - total(picked, False)
-        reduction = call.get("reduction", "mean")
-        outputs = [losses if reduction == "none" else getattr(losses, reduction)()]
-    elif swapping:
-        named = dict(zip(call.operand_names, tensors, strict=True))
-        x = tensors[0].transpose(1, -1)
-        rows = x.reshape(-1, x.shape[-1])
-        count = total(torch.tensor(float(len(rows))), False)
-        mean, square = total(torch.stack([rows.sum(0), rows.square().sum(0)]), True) / count
-        normed = (x - mean) * (square - mean**2 + call.get("eps", 1e-5)).rsqrt()
-        outputs = [(normed * named.get("weight", 1) + named.get("bias", 0)).transpose(1, -1)]
-    else:
-        outputs = list(leaves(call.run(tensors), torch.Tensor))
-    for axis, label in split.items():
-        if label in labels.averaged:
-            outputs = [each / links.sizes[axis] for each in outputs]
-    if "squeeze" in call.op.name:  # a shard of size one must stay
-        return [outputs[0].view(step.instance.outputs[0].shape)]
-    return outputs
-
-
-def run_rank(sharded, inputs, links, log):
-    values = dict(inputs)
-    for segment in sharded.segments:
-        block = segment.block
-        for repeat in range(segment.count):
-            if block:
-                values[block.carry] = values[segment.output if repeat else segment.input]
-                own = (each.name for each in sharded.graph.inputs if each.block is block)
-                values |= {name: inputs[name][repeat] for name in own}
-            for step in segment.steps:
-                tensors = [values[name] for name in step.inputs]
-                if isinstance(step, Compute):
-                    outputs = compute(step, tensors, links)
-                else:
-                    outputs = [move(step, tensors[0], sharded, links, log)]
-                for name, each in zip(step.outputs, outputs, strict=True):
-                    assert each.shape == sharded.types[name].shape, name
-                    values[name] = each
-        if block:
-            values[block.name] = values[segment.output]
-    return values
+def gloo_links(mesh):
+    channel = ProcessChannel()
+    return Links(mesh, (channel.index,), {0: channel})
 
 
 def random_inputs(graph):
@@ -217,24 +106,27 @@ def whole_result(sharded, inputs):
 
 def check_rank(sharded, inputs, expected, links, tolerance=1e-4):
     """Assert that this rank's shards join to the whole result. Returns the collectives it ran."""
-    at, whole, log = sharded.placements, (WHOLE,) * len(links.sizes), []
+    at, whole = sharded.placements, (WHOLE,) * len(links.at)
     local = _each(
         inputs,
         lambda name, each: (
-            reshard(each.detach(), whole, at[name], links)
+            links.reshard(each.detach(), whole, at[name])
             .clone(memory_format=torch.contiguous_format)
             .requires_grad_(each.requires_grad)
         ),
     )
-    values = run_rank(sharded, _each(local, lambda _, each: each.clone()), links, log)
+    links.log.clear()
+    values = Interpreter(sharded).forward(_each(local, lambda _, each: each.clone()), links)
+    for name in (name for step in sharded.steps for name in step.outputs):
+        assert values[name].shape == sharded.types[name].shape, name
     names = sharded.graph.nodes[-1].outputs
     weights = [
-        reshard(w, whole, gradient_of(at[n]), links)
-        for n, w in zip(names, expected[1], strict=True)
+        links.reshard(w, whole, gradient_of(at[n])) for n, w in zip(names, expected[1], strict=True)
     ]
     gradients = _gradients([values[name] for name in names], weights, local) if expected[2] else []
     found = [(name, values[name].detach()) for name in names] + gradients
-    joined = [reshard(each, at[name], whole, links) for name, each in found]
+    log = list(links.log)
+    joined = [links.reshard(each.detach(), at[name], whole) for name, each in found]
     wanted = [*expected[0], *(gradient for _, gradient in expected[2])]
     for (name, _), actual, each in zip(found, joined, wanted, strict=True):
         scale = float(each.detach().double().abs().max()) if each.numel() else 0
@@ -249,10 +141,12 @@ def check_in_threads(sharded, tolerance=1e-4):
     board, barrier = {}, threading.Barrier(len(places), timeout=60)
 
     def rank(at):
+        channels = {
+            axis: ThreadChannel(at, axis, size, board, barrier) for axis, size in enumerate(sizes)
+        }
         try:
-            return check_rank(
-                sharded, inputs, expected, ThreadLinks(at, sizes, board, barrier), tolerance
-            )
+            links = Links(sharded.mesh, at, channels)
+            return check_rank(sharded, inputs, expected, links, tolerance)
         except threading.BrokenBarrierError:
             return None  # another rank says why
         except BaseException:

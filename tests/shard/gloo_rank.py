@@ -9,7 +9,7 @@ import torch.distributed as dist
 from harness.shard.placement import Mesh
 from harness.shard.propagate import propagate
 from op_cases import cases_of
-from ranks import GlooLinks, check_rank, placed, random_inputs, single_shards, whole_result
+from ranks import check_rank, gloo_links, placed, random_inputs, single_shards, whole_result
 from support import graph_of, one_op
 
 OPS = """F.gelu torch.add Tensor.view torch.mean F.softmax F.linear F.conv2d F.embedding
@@ -27,6 +27,6 @@ for name in OPS.split():
     for shards in single_shards(graph):
         sharded = propagate(placed(graph, shards), Mesh(("a",), (2,)))
         tensors = random_inputs(sharded.graph)
-        check_rank(sharded, tensors, whole_result(sharded, tensors), GlooLinks())
+        check_rank(sharded, tensors, whole_result(sharded, tensors), gloo_links(sharded.mesh))
     print(graph.nodes[-1].instance.call.op.category)
 dist.destroy_process_group()

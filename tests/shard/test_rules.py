@@ -16,6 +16,7 @@ from harness.plan.layout import Layout
 from harness.plan.placing import shard
 from harness.shard.placement import PARTIAL, WHOLE, Mesh, changes
 from harness.shard.propagate import propagate
+from harness.verify.links import volumes
 from op_cases import NAMES, cases_of
 from ranks import check_in_threads, placed, single_shards
 from support import ROOT, graph_of, one_op, op, small_llama, spec_of, tensor
@@ -150,13 +151,12 @@ def test_llama_in_shards(layout, in_a_layer, tied):
     sharded = shard(spec, harness.build_graph(spec), layout)
     ran = check_in_threads(sharded, 2e-3)
     listed = [
-        (each.kind, sharded.mesh.axes.index(each.axis))
+        each
         for segment in sharded.segments
         for step in segment.steps * segment.count
         for each in step.forward + step.backward
-        if not hasattr(step, "instance")
     ]
-    assert sorted(ran) == sorted(listed)
+    assert volumes(ran) == volumes(listed)
     weights = {each.name for each in sharded.graph.parameters}
     [layer] = [segment for segment in sharded.segments if segment.block]
     moves = [step for step in layer.steps if step.inputs[0] not in weights]
@@ -164,7 +164,8 @@ def test_llama_in_shards(layout, in_a_layer, tied):
 
 
 def test_each_category_on_two_gloo_ranks(tmp_path):
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "tests"), "OMP_NUM_THREADS": "1"}
+    paths = os.pathsep.join(map(str, (ROOT / "tests", ROOT)))
+    environment = os.environ | {"PYTHONPATH": paths, "OMP_NUM_THREADS": "1"}
     script = ROOT / "tests" / "shard" / "gloo_rank.py"
     ranks = []
     for rank in range(2):

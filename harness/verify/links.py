@@ -1,0 +1,148 @@
+"""One rank's collectives along the axes of a mesh, and the log of those that it has issued."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from harness.shard.placement import PARTIAL, WHOLE, Collective, Mesh, Placement, changes
+
+
+class Channel(Protocol):
+    """The ranks along one axis. Every tensor is flat and contiguous, and results come first."""
+
+    size: int
+    index: int
+
+    def all_reduce(self, tensor: Tensor, maximum: bool = False) -> None: ...
+    def all_gather(self, whole: Tensor, part: Tensor) -> None: ...
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None: ...
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None: ...
+    def shift(self, received: Tensor, sent: Tensor) -> None: ...
+
+
+class ProcessChannel:
+    """A group of `torch.distributed`, by default that of all ranks."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group or dist.group.WORLD
+        self.size, self.index = dist.get_world_size(group), dist.get_rank(group)
+
+    def all_reduce(self, tensor: Tensor, maximum: bool = False) -> None:
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self.group)
+
+    def all_gather(self, whole: Tensor, part: Tensor) -> None:
+        _newest("all_gather_single", "all_gather_into_tensor")(whole, part, group=self.group)
+
+    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
+        _newest("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=self.group)
+
+    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
+        dist.all_to_all_single(received, sent, group=self.group)
+
+    def shift(self, received: Tensor, sent: Tensor) -> None:
+        ranks = dist.get_process_group_ranks(self.group)
+        both = [
+            dist.P2POp(dist.isend, sent, ranks[(self.index + 1) % self.size], self.group),
+            dist.P2POp(dist.irecv, received, ranks[self.index - 1], self.group),
+        ]
+        for each in dist.batch_isend_irecv(both):
+            each.wait()
+
+
+def _newest(name: str, older: str) -> Any:
+    return getattr(dist, name, None) or getattr(dist, older)
+
+
+@dataclass(frozen=True)
+class Links:
+    """An axis is given by its position in the mesh. Without a channel, it has one rank.
+
+    An axis that also counts micro-batches is longer than its channel.
+    """
+
+    mesh: Mesh
+    at: tuple[int, ...]
+    channels: Mapping[int, Channel]
+    log: list[Collective] = field(default_factory=list)
+
+    def ranks(self, axis: int) -> int:
+        return self.channels[axis].size if axis in self.channels else 1
+
+    def all_reduce(self, tensor: Tensor, axis: int, maximum: bool = False) -> Tensor:
+        if self.ranks(axis) == 1:
+            return tensor
+        total = tensor.clone(memory_format=torch.contiguous_format)
+        self._issue("all_reduce", axis, total).all_reduce(total.view(-1), maximum)
+        return total
+
+    def all_gather(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
+        parts = tensor.new_empty(self.ranks(axis), *tensor.shape)
+        self._issue("all_gather", axis, parts).all_gather(parts.view(-1), _flat(tensor))
+        return _joined(parts, dim)
+
+    def reduce_scatter(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
+        parts = _parted(tensor, dim, self.ranks(axis))
+        part = tensor.new_empty(parts.shape[1:])
+        self._issue("reduce_scatter", axis, parts).reduce_scatter(part.view(-1), _flat(parts))
+        return part
+
+    def all_to_all(self, tensor: Tensor, axis: int, join: int, split: int) -> Tensor:
+        """Shards of dimension `join` become shards of dimension `split`."""
+        parts = _parted(tensor, split, self.ranks(axis))
+        received = tensor.new_empty(parts.shape)
+        self._issue("all_to_all", axis, parts).all_to_all(received.view(-1), _flat(parts))
+        return _joined(received, join)
+
+    def shift(self, tensor: Tensor, axis: int) -> Tensor:
+        """Send to the next rank of a ring, and return what the one before has sent."""
+        received = tensor.new_empty(tensor.shape)
+        self._issue("send_recv", axis, tensor).shift(received.view(-1), _flat(tensor))
+        return received
+
+    def reshard(self, tensor: Tensor, source: Placement, target: Placement) -> Tensor:
+        """The same value in another placement. The result may be a view of the tensor."""
+        for axis, before, after in changes(source, target):
+            if self.mesh.sizes[axis] == 1:
+                continue
+            if before == WHOLE and after == PARTIAL:
+                tensor = torch.zeros_like(tensor) if self.at[axis] else tensor
+            elif before == WHOLE:
+                tensor = tensor.chunk(self.mesh.sizes[axis], after)[self.at[axis]]
+            elif before == PARTIAL and after == WHOLE:
+                tensor = self.all_reduce(tensor, axis)
+            elif before == PARTIAL:
+                tensor = self.reduce_scatter(tensor, axis, after)
+            elif after == WHOLE:
+                tensor = self.all_gather(tensor, axis, before)
+            else:
+                tensor = self.all_to_all(tensor, axis, before, after)
+        return tensor
+
+    def _issue(self, kind: str, axis: int, whole: Tensor) -> Channel:
+        self.log.append(Collective(kind, self.mesh.axes[axis], whole.nbytes))
+        return self.channels[axis]
+
+
+def volumes(collectives: Iterable[Collective]) -> Counter[tuple[str, str]]:
+    """The bytes of each kind on each axis."""
+    found: Counter[tuple[str, str]] = Counter()
+    for kind, axis, size in collectives:
+        found[kind, axis] += size
+    return found
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.contiguous().view(-1)
+
+
+def _parted(tensor: Tensor, dim: int, parts: int) -> Tensor:
+    return tensor.unflatten(dim, (parts, tensor.shape[dim] // parts)).movedim(dim, 0)
+
+
+def _joined(parts: Tensor, dim: int) -> Tensor:
+    return parts.movedim(0, dim).flatten(dim, dim + 1)
