@@ -64,6 +64,11 @@ class Node:
         return self.block.count if self.block else 1
 
     @property
+    def kernel_name(self) -> str | None:
+        """None unless it is fused."""
+        return self.instance.call.op.kernel_name if self.replaces else None
+
+    @property
     def short_name(self) -> str:
         return self.name.removeprefix(f"{self.block.name}.") if self.block else self.name
 

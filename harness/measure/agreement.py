@@ -1,12 +1,15 @@
 """Whether another implementation of an op computes what torch does."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
 from harness.measure.job import Function
-from harness.ops.call import Call, leaves
+from harness.ops.call import Call, TensorType, leaves, map_leaves
 from harness.ops.samples import sample_operands
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]  # by position and by name
 
 # Rounding in another order may cost a few times what torch's own does, or a few ulps.
 _ERROR_RATIO, _ULPS = 4, 4
@@ -14,23 +17,39 @@ _FP32_PRECISION = 1e-5  # an approximate exp, or a long sum in another order, co
 
 
 def disagreement(call: Call, function: Function, device: str, backward: bool) -> str | None:
-    """What is wrong, if anything. The yardstick is torch's own error against a wider dtype."""
-    operands = sample_operands(call, device)
-    found, eager = (
-        _results(call, each, operands, backward) for each in (function, call.op.function)
+    """What is wrong, if anything, on valid random inputs of the call."""
+    inputs, op = call.fill(sample_operands(call, device)), call.op
+    return disagreement_on(
+        inputs, function, op.function, backward, random=op.random, in_place=call.in_place
     )
-    wide = [_widened(each) for each in operands]
-    exact = _results(call, call.op.function, wide, backward)
+
+
+def disagreement_on(
+    inputs: Inputs,
+    function: Function,
+    reference: Function,
+    backward: bool,
+    *,
+    random: bool = False,
+    in_place: bool = False,
+    drop_in: bool = True,
+) -> str | None:
+    """What is wrong, if anything. The yardstick is the reference's own error against a wider dtype.
+
+    A function that is no `drop_in` may overwrite its inputs and choose its results' dtypes.
+    """
+    found, eager = (_results(each, inputs, backward, drop_in) for each in (function, reference))
+    exact = _results(reference, map_leaves(inputs, torch.Tensor, _widened), backward, drop_in)
     for name, usual in eager.items():
         if (got := found.get(name)) is None:
             if name.startswith("gradient") and not any(k.startswith("gradient") for k in found):
                 continue  # it has no backward at all, which is said where that is timed
             return f"it gives no {name}"
-        if (got.shape, got.dtype) != (usual.shape, usual.dtype):
+        if got.shape != usual.shape or (drop_in and got.dtype != usual.dtype):
             return f"{name} is {got.dtype} {list(got.shape)}, not {usual.dtype} {list(usual.shape)}"
         if not got.numel():
             continue
-        if call.op.random and (call.in_place or not name.startswith("input")):
+        if random and (in_place or not name.startswith("input")):
             if not _alike(got, usual):
                 return f"{name} has another distribution of values"
             continue
@@ -48,6 +67,16 @@ def disagreement(call: Call, function: Function, device: str, backward: bool) ->
         if not ((errors := _errors(got, truth)) <= allowed)[got != usual].all():
             return f"{name} is off by up to {errors.max():.3g} in values of about {size.mean():.3g}"
     return None
+
+
+def fresh(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """A copy with the same strides, which autograd follows. Like an activation, it is no leaf."""
+    copy = tensor.to(dtype or tensor.dtype, copy=True)
+    if copy.stride() == tensor.stride():
+        return copy
+    offset = int(tensor.storage_offset())
+    storage = tensor.as_strided([offset + TensorType.of(tensor).extent], [1], 0)
+    return storage.to(copy.dtype, copy=True).as_strided(tensor.shape, tensor.stride(), offset)
 
 
 def _alike(got: torch.Tensor, usual: torch.Tensor) -> bool:
@@ -70,16 +99,18 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor
     dtype = torch.float32 if tensor.dtype.itemsize < 4 else torch.float64
-    return tensor.detach().to(dtype).requires_grad_(tensor.requires_grad)
+    return fresh(tensor.detach(), dtype).detach().requires_grad_(tensor.requires_grad)
 
 
 def _results(
-    call: Call, function: Function, operands: list[torch.Tensor], backward: bool
+    function: Function, inputs: Inputs, backward: bool, with_inputs: bool
 ) -> dict[str, torch.Tensor]:
-    args, kwargs = call.fill(copies := [each.clone() for each in operands])
+    operands = list(leaves(inputs, torch.Tensor))
+    args, kwargs = copies = map_leaves(inputs, torch.Tensor, fresh)
     outputs = list(leaves(function(*args, **kwargs), torch.Tensor))
     found = {f"output {index}": each.detach().clone() for index, each in enumerate(outputs)}
-    found |= {f"input {i}, afterwards,": each.detach().clone() for i, each in enumerate(copies)}
+    for index, each in enumerate(leaves(copies, torch.Tensor) if with_inputs else ()):
+        found[f"input {index}, afterwards,"] = each.detach().clone()
     trained = [each for each in outputs if each.requires_grad]
     if backward and trained:
         needed = {f"gradient {i}": each for i, each in enumerate(operands) if each.requires_grad}

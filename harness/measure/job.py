@@ -61,9 +61,7 @@ class Job:
         if self.load:
             return self.load()
         if self.impl == "compile":
-            # Regions share their code object, and after eight of them it would run eagerly.
-            torch.compiler.reset()
-            return torch.compile(op.function, dynamic=False, fullgraph=True)
+            return compiled(op.function)
         return op.kernel() if self.impl == "triton" and op.kernel else op.function
 
     def trial(self, device: str, function: Function | None = None) -> Trial:
@@ -101,6 +99,13 @@ class Job:
         if self.impl == "eager":
             return Trial(partial(grad, retain_graph=True))
         return Trial(grad, redo)  # a kernel's backward may use up what forward saved
+
+
+def compiled(function: Function) -> Function:
+    """As one graph, or an error: never eager ops under the name of torch.compile."""
+    # Regions share their code object, and dynamo compiles only eight versions of one.
+    torch.compiler.reset()
+    return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _on_copies(function: Function, instance: Instance, operands: list[torch.Tensor]) -> Trial:

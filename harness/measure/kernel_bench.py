@@ -1,6 +1,5 @@
 """Time each kernel beside its rivals, and as a share of the bandwidth of a plain copy."""
 
-import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -9,23 +8,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from harness.errors import first_line
+from harness.measure.agreement import Inputs, disagreement_on, fresh
+from harness.measure.job import Function, compiled
 from harness.measure.record import OUT_OF_BUDGET, Machine
 from harness.measure.timers import Timer, Timing, Trial, repeat
-from harness_kernels.check import Check
-
-Function = Callable[..., Any]
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+from harness.ops.call import leaves, map_leaves
+from harness_kernels.check import Check, interpreting
 
 INTERPRETED = "Triton's interpreter would run it, which says nothing of its speed"
 _COPIED_BYTES = {True: 2**28, False: 2**26}  # on a GPU, or not: about what the kernels move
 # A compilation cannot be interrupted, so none starts unless there is time for one as long as this,
 # or as the longest so far. The first torch.compile on a two-core machine takes 23 s.
 _LEAST_SETUP_S = {"compile": 30.0}
-# Of the norm of the difference from eager. bf16's rounding gives under 0.01, and another formula 1.
-_MOST_DIFFERENCE = 0.03
 
 
 @dataclass(frozen=True)
@@ -36,7 +32,7 @@ class Case:
     least_bytes: Mapping[str, int]  # for each direction to time: "forward", "backward"
     check: Callable[..., Check] | None = None  # a stricter test of "triton", given the inputs
     remark: str = ""  # what a reader must know to compare the rows
-    random: bool = False  # it draws, so only `check` can compare its values
+    random: bool = False  # it draws, so it agrees with eager only in its statistics
 
 
 @dataclass(frozen=True)
@@ -88,12 +84,12 @@ def bench(
             return _Untimed(OUT_OF_BUDGET)
         progress(f"{case.name}: {name}")
         inputs = case.make_inputs(machine.torch_device)
-        upstream, fault = _check(case, name, inputs)
+        fault = _fault(case, name, inputs)
         setup_s[name] = max(setup_s.get(name, 0), clock() - start)
         if fault:
             return _Untimed(f"failed its check: {fault}", failed=True)
         share_s = (began + budget_s - clock()) / pairs_left / len(case.least_bytes)
-        call = _Call(case.implementations[name], inputs, upstream)
+        call = _Call(case.implementations[name], inputs)
         return {way: _time(timer_factory(), call.trial(way), share_s) for way in case.least_bytes}
 
     for done, (case, name) in enumerate(pairs):
@@ -138,8 +134,7 @@ def _filled(row: Row, outcome: Mapping[str, Timing] | _Untimed, copy_gb_per_s: f
 def _interpreted(implementation: str, machine: Machine) -> bool:
     if not machine.gpu:
         return implementation in ("triton", "liger")
-    asked = os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
-    return asked and implementation != "eager"
+    return interpreting() and implementation != "eager"
 
 
 def _copy_gb_per_s(machine: Machine, timer: Timer, seconds: float) -> float:
@@ -157,91 +152,55 @@ def _time(timer: Timer, trial: Trial, seconds: float) -> Timing:
 class _Call:
     """An implementation, always run on fresh copies: many overwrite an input or a gradient."""
 
-    def __init__(self, function: Function, inputs: Inputs, upstream: Sequence[Tensor] = ()) -> None:
-        self.function, self.inputs, self.upstream = function, inputs, upstream
+    def __init__(self, function: Function, inputs: Inputs) -> None:
+        self.function, self.inputs = function, inputs
+        self.upstream: list[Tensor] = []
 
     def copy_inputs(self) -> None:
-        self.outputs: list[Tensor] = []
-        self.args, self.kwargs = tree_map_only(Tensor, _fresh, self.inputs)
+        self.outputs: Any = None
+        self.args, self.kwargs = map_leaves(self.inputs, Tensor, fresh)
 
-    def forward(self) -> list[Tensor]:
-        self.outputs = _tensors(self.function(*self.args, **self.kwargs))
-        return self.outputs
+    def forward(self) -> None:
+        self.outputs = self.function(*self.args, **self.kwargs)
 
-    def prepare_backward(self) -> list[Tensor]:
-        """Run forward, and return its outputs."""
+    def prepare_backward(self) -> None:
         self.copy_inputs()
         self.trained = _trained((self.args, self.kwargs))
-        self.differentiable = _trained(self.forward())
-        pairs = zip(self.upstream, self.differentiable, strict=False)
-        self.gradients = [gradient.to(output.dtype, copy=True) for gradient, output in pairs]
-        return self.outputs
+        self.forward()
+        self.differentiable = _trained(self.outputs)
+        # A loss gets a gradient of 1, as in training.
+        self.upstream = self.upstream or [
+            torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in self.differentiable
+        ]
+        self.gradients = [each.clone() for each in self.upstream]
 
-    def backward(self) -> Sequence[Tensor]:
-        return torch.autograd.grad(
-            self.differentiable, self.trained, self.gradients, allow_unused=True
-        )
+    def backward(self) -> None:
+        torch.autograd.grad(self.differentiable, self.trained, self.gradients, allow_unused=True)
 
     def trial(self, direction: str) -> Trial:
         if direction == "forward":
             return Trial(self.forward, self.copy_inputs)
         return Trial(self.backward, self.prepare_backward)
 
-    def results(self) -> dict[str, Tensor]:
-        found = {f"output {n}": x.detach().clone() for n, x in enumerate(self.prepare_backward())}
-        gradients = enumerate(self.backward() if self.upstream else ())
-        return found | {f"gradient {n}": x for n, x in gradients if x is not None}
 
-
-def _check(case: Case, name: str, inputs: Inputs) -> tuple[list[Tensor], str]:
-    """The gradients to send back, and what is wrong if anything is. This compiles and tunes."""
-    eager = _Call(case.implementations["eager"], inputs)
-    outputs = _trained(eager.prepare_backward()) if "backward" in case.least_bytes else []
-    # A loss gets a gradient of 1, as in training.
-    upstream = [torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in outputs]
+def _fault(case: Case, name: str, inputs: Inputs) -> str | None:
+    """What is wrong with an implementation, if anything. This compiles and tunes it."""
     if name == "eager":
-        return upstream, ""
+        return None
     if name == "triton" and case.check:
         result = case.check(*inputs[0], **inputs[1])
         if not result.passed:
-            return upstream, result.detail
-    eager.upstream = upstream
-    found = _Call(case.implementations[name], inputs, upstream).results()
-    for what, want in eager.results().items():
-        if what not in found or found[what].shape != want.shape:
-            return upstream, f"{what} does not have eager's shape, {list(want.shape)}"
-        difference = 0 if case.random else _difference(found[what], want)
-        if not difference <= _MOST_DIFFERENCE:
-            return upstream, f"{what} differs from eager's by {difference:.2g} of its norm"
-    return upstream, ""
+            return result.detail
+    pair = case.implementations[name], case.implementations["eager"]
+    backward = "backward" in case.least_bytes
+    return disagreement_on(inputs, *pair, backward, random=case.random, drop_in=False)
 
 
-def _difference(got: Tensor, want: Tensor) -> float:
-    got, want = got.float(), want.float()
-    same = (got == want) | (got.isnan() & want.isnan())
-    size = want.nan_to_num(0, 0, 0).norm() + torch.finfo(torch.float32).tiny
-    return ((got - want).masked_fill(same, 0).norm() / size).item()
+def _trained(values: Any) -> list[Tensor]:
+    return [tensor for tensor in leaves(values, Tensor) if tensor.requires_grad]
 
 
-def _fresh(tensor: Tensor) -> Tensor:
-    """A copy with the same strides. If it is dense it is no leaf, as an activation is none."""
-    copy = tensor.clone()
-    if copy.stride() == tensor.stride():
-        return copy
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    copy = tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *layout)
-    return copy.requires_grad_(tensor.requires_grad)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def _trained(tree: Any) -> list[Tensor]:
-    return [tensor for tensor in _tensors(tree) if tensor.requires_grad]
-
-
-def compiled(function: Function) -> Function:
-    """`torch.compile(function)`, put off until the first call so that the budget pays for it."""
-    build = cache(lambda: torch.compile(function, dynamic=False))
+def compiled_later(function: Function) -> Function:
+    """`compiled(function)`, put off until the first call so that the budget pays for it."""
+    build = cache(partial(compiled, function))
     return lambda *args, **kwargs: build()(*args, **kwargs)

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 import harness_kernels
-from harness.measure.kernel_bench import Case, Function, Inputs, compiled
+from harness.measure.agreement import Inputs
+from harness.measure.job import Function
+from harness.measure.kernel_bench import Case, compiled_later
 from harness_kernels import reference
 from harness_kernels.check import check
 
@@ -39,7 +41,7 @@ def kernel_cases(tokens: int = 4096, dtype: torch.dtype = torch.bfloat16) -> lis
         implementations = {
             "eager": eager,
             "triton": partial(_triton, name),
-            "compile": compiled(eager),
+            "compile": compiled_later(eager),
         }
         if name in liger:
             implementations["liger"] = liger[name]

@@ -1,6 +1,5 @@
 """Time one job in this process, within an allowance of time and within memory."""
 
-import os
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,6 +19,7 @@ from harness.measure.record import DIFFERS, Machine, Measurement
 from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Timing, Trial, repeat
 from harness.ops.work import Work, footprint_bytes
 from harness.spec.code import describe
+from harness_kernels.check import interpreting
 
 GIB = 2**30
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
@@ -195,7 +195,7 @@ class Runner:
 
 def _interpreted(job: Job, function: Function, machine: Machine) -> bool:
     if job.impl == "triton":
-        return not machine.gpu or os.environ.get("TRITON_INTERPRET", "0") not in ("", "0")
+        return not machine.gpu or interpreting()
     beside = getattr(function, "__globals__", {}).values() if job.load else ()
     kernels = [*beside, *(getattr(each, "fn", None) for each in beside if _is_tritons(each))]
     return any(_is_tritons(each) and "Interpreted" in type(each).__name__ for each in kernels)

@@ -23,6 +23,7 @@ NAMESPACES: dict[str, Any] = {
     "nn": torch.nn,
     "optim": optimizers,
 }
+FUSED = "fused."  # begins the name of an op that a kernel computes in place of several
 _SEARCHED = ("torch", "Tensor", "F", "operator")
 _LONG_FORMS = {"torch.nn.functional.": "F.", "torch.nn.": "nn.", "torch.Tensor.": "Tensor."}
 
@@ -54,6 +55,11 @@ class Op:
     # Counts a call's FLOPs, where its category has no formula for them.
     count_flops: Callable[[Any], int] | None = field(default=None, compare=False)
     declared: str = ""  # the spec's own category, if that is where the op comes from
+
+    @property
+    def kernel_name(self) -> str:
+        """Of a fused op: `rope`, for `fused.rope`."""
+        return self.name.removeprefix(FUSED)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.graph.fusion import check_call, check_calls_interpreted, example_calls
 from harness.measure.job import jobs_of
-from harness.measure.kernel_bench import Bench, Case, bench, compiled
+from harness.measure.kernel_bench import Bench, Case, bench, compiled_later
 from harness.measure.kernel_cases import kernel_cases
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
@@ -17,7 +17,7 @@ from harness.ops.instance import Instance
 from harness.ops.samples import sample_operands
 from harness.pipeline.planning import planning_of
 from harness.spec.schema import Spec
-from harness_kernels.check import Check, available, check_all, check_interpreted
+from harness_kernels.check import Check, available, check_all, pending_checks
 
 
 def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
@@ -26,8 +26,8 @@ def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
     machine = this_machine()
     calls = [each.call for each in _regions(spec)]
     if not machine.gpu:
-        own = [] if spec else check_interpreted()
-        return own + check_calls_interpreted(calls), "Triton's interpreter, at small shapes"
+        checks = check_calls_interpreted(calls, before=[] if spec else pending_checks("cpu"))
+        return checks, "Triton's interpreter, at small shapes"
     own = [] if spec else check_all(machine.torch_device)
     return own + [check_call(call, machine.torch_device) for call in calls], machine.name
 
@@ -51,8 +51,8 @@ def region_case(instance: Instance) -> Case:
         return check_call(call, args[0].device)
 
     return Case(
-        f"{op.name.removeprefix('fused.')} {call.operands[0]}",
-        {"eager": op.function, "triton": op.kernel(), "compile": compiled(op.function)},
+        f"{op.kernel_name} {call.operands[0]}",
+        {"eager": op.function, "triton": op.kernel(), "compile": compiled_later(op.function)},
         partial(_inputs, call),
         {job.key.direction: int(job.work.bytes) for job in jobs_of(instance)},
         check,

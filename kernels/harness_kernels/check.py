@@ -4,18 +4,17 @@ Importing this module imports neither torch nor Triton: `check_interpreted` need
 subprocess.
 """
 
-import json
 import math
 import os
-import subprocess
-import sys
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import harness_kernels
+
+from ._interpreter import run_interpreted
 
 __all__ = ["Check", "available", "check", "check_all", "check_interpreted"]
 
@@ -44,9 +43,17 @@ class Check:
     detail: str
 
 
+Pending = tuple[str, partial[Check]]  # a kernel's name, and its check as a function that pickles
+
+
 def available() -> bool:
     """Whether Triton is installed. Does not import it."""
     return find_spec("triton") is not None
+
+
+def interpreting() -> bool:
+    """Whether the environment asks for Triton's interpreter, read as Triton reads it."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def check(kernel: str, *args: Any, **kwargs: Any) -> Check:
@@ -59,66 +66,51 @@ def check(kernel: str, *args: Any, **kwargs: Any) -> Check:
 
     from . import _compare, reference
 
-    _names([kernel])
-    try:
+    def errors() -> Iterator[tuple[str, float]]:
         pair = getattr(harness_kernels, kernel), getattr(reference, kernel)
+        for where, error in _compare.errors(*pair, *args, **kwargs):
+            first = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+            yield f"{str(first.dtype).removeprefix('torch.')} {list(first.shape)}, {where}", error
+
+    _names([kernel])
+    return verdict(kernel, errors)
+
+
+def verdict(kernel: str, errors: Callable[[], Iterable[tuple[str, float]]]) -> Check:
+    """The worst of (what was compared, its share of the tolerance), or the exception raised."""
+    import torch
+
+    try:
         with torch.enable_grad():
-            where, error = max(_compare.errors(*pair, *args, **kwargs), key=lambda found: found[1])
+            where, error = max(errors(), key=lambda found: found[1])
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:
         return Check(kernel, False, math.inf, f"{type(failure).__name__}: {failure}")
-    first = next(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
-    case = f"{str(first.dtype).removeprefix('torch.')} {list(first.shape)}"
-    return Check(kernel, error <= 1, error, f"{case}, {where}: {error:.2f} of the tolerance")
+    return Check(kernel, error <= 1, error, f"{where}: {error:.2f} of the tolerance")
 
 
 def check_all(device: str, kernels: Iterable[str] | None = None) -> list[Check]:
     """The worst Check of each of `kernels`, or of all, over small odd shapes in three dtypes."""
-    return [
-        max(_small_checks(kernel, device), key=lambda result: result.error)
-        for kernel in _names(kernels)
-    ]
+    return [run() for _, run in pending_checks(device, kernels)]
 
 
 def check_interpreted(timeout_s: float = 60, kernels: Iterable[str] | None = None) -> list[Check]:
-    """`check_all` in Triton's interpreter. A crash or a timeout fails every kernel.
+    """`check_all` in Triton's interpreter."""
+    return in_interpreter(pending_checks("cpu", kernels), timeout_s)
 
-    It takes a fresh process, because Triton chooses between compiling and interpreting on import.
-    """
-    if not (names := _names(kernels)):
-        return []
-    if not available():
-        return _all_failed(names, "Triton is not installed")
-    # The child imports what this process would, but nothing from the working directory.
-    paths = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(".")]
-    paths.append(str(Path(__file__).parents[1]))
-    try:
-        child = subprocess.run(
-            [
-                sys.executable,
-                "-P",
-                "-c",
-                f"import {__name__} as check; check._print_checks({names})",
-            ],
-            env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(paths)},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout_s,
-        )
-    except subprocess.TimeoutExpired:
-        return _all_failed(names, f"the interpreter did not finish in {timeout_s:g} s")
-    except OSError as failure:
-        return _all_failed(names, f"the interpreter did not start: {failure}")
-    try:
-        return [Check(**fields) for fields in json.loads(child.stdout.splitlines()[-1])]
-    except (IndexError, TypeError, ValueError):
-        last_words = child.stderr.strip().rpartition("\n")[2] or "no message"
-        return _all_failed(
-            names, f"the interpreter exited with status {child.returncode}: {last_words}"
-        )
+
+def pending_checks(device: str, kernels: Iterable[str] | None = None) -> list[Pending]:
+    return [(kernel, partial(_worst_small_check, kernel, device)) for kernel in _names(kernels)]
+
+
+def in_interpreter(pending: Sequence[Pending], timeout_s: float) -> list[Check]:
+    """Run the checks in one fresh process. A crash or a timeout fails those not done by then."""
+    done, reason = list[dict[str, Any]](), "Triton is not installed"
+    if pending and available():
+        done, reason = run_interpreted([run for _, run in pending], timeout_s)
+    failed = [Check(kernel, False, math.inf, reason) for kernel, _ in pending[len(done) :]]
+    return [Check(**fields) for fields in done] + failed
 
 
 def _names(kernels: Iterable[str] | None) -> list[str]:
@@ -127,6 +119,10 @@ def _names(kernels: Iterable[str] | None) -> list[str]:
         if name not in harness_kernels.__all__:
             raise ValueError(f"no kernel {name!r}; there are {', '.join(harness_kernels.__all__)}")
     return names
+
+
+def _worst_small_check(kernel: str, device: str) -> Check:
+    return max(_small_checks(kernel, device), key=lambda result: result.error)
 
 
 def _small_checks(kernel: str, device: str) -> Iterator[Check]:
@@ -145,13 +141,3 @@ def _small_checks(kernel: str, device: str) -> Iterator[Check]:
                 args.append(torch.randint(vocab, (rows,), generator=generator).to(device))
                 args[1][0] = -100
             yield check(kernel, *args, **options)
-
-
-def _all_failed(names: list[str], detail: str) -> list[Check]:
-    return [Check(kernel, False, math.inf, detail) for kernel in names]
-
-
-def _print_checks(names: list[str]) -> None:
-    """The child's side of `check_interpreted`."""
-    print("\n" + json.dumps([asdict(result) for result in check_all("cpu", names)]), flush=True)
-    os._exit(0)  # tearing torch down would take longer than the checks did

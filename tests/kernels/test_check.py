@@ -8,7 +8,7 @@ import torch
 
 import harness_kernels
 from harness_kernels import _compare, reference
-from harness_kernels.check import available, check, check_all, check_interpreted
+from harness_kernels.check import available, check, check_all, check_interpreted, interpreting
 
 pytest.importorskip("triton")
 
@@ -182,6 +182,14 @@ def test_interpreted_in_a_directory_that_shadows_modules(monkeypatch, tmp_path):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     results = check_interpreted(kernels=NAMES[2:])
     assert [(c.kernel, c.passed) for c in results] == [(name, True) for name in NAMES[2:]], results
+
+
+@pytest.mark.parametrize("value", ["1", "True", "ON", "y", "yes", "0", "false", "off", "2", ""])
+def test_the_environment_is_read_as_triton_reads_it(monkeypatch, value):
+    import triton
+
+    monkeypatch.setenv("TRITON_INTERPRET", value)
+    assert interpreting() == triton.knobs.runtime.interpret
 
 
 def test_interpreted_timeout():

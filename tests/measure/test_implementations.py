@@ -208,7 +208,7 @@ def test_kernels_check():
 
 def test_a_kernel_that_fails_its_check_is_reported_and_never_priced(monkeypatch):
     def failing(calls):
-        names = [call.op.name.removeprefix("fused.") for call in calls]
+        names = [call.op.kernel_name for call in calls]
         return [
             harness.pipeline.measuring.Check(name, name != "swiglu", 9.0, "wrong") for name in names
         ]
@@ -252,6 +252,14 @@ def test_a_random_op_is_checked_by_its_statistics(function, agrees):
     torch.manual_seed(7)  # not the seed of the inputs
     call = instance_of("F.dropout", T(64, 64), 0.5).call
     assert (disagreement(call, function, "cpu", backward=True) is None) == agrees
+
+
+def test_a_kernel_is_checked_on_the_strides_that_it_is_timed_on():
+    call = instance_of("F.relu", T(4, 3)).call
+    call = call.with_args(input=replace(call.operands[0], strides=(6, 1)))
+    assert disagreement(call, lambda x: x.clamp(min=0), "cpu", True) is None
+    as_if_dense = disagreement(call, lambda x: x.as_strided((4, 3), (3, 1)).relu(), "cpu", True)
+    assert "output 0 is off" in as_if_dense
 
 
 def test_a_kernel_may_not_spoil_its_input():

@@ -3,6 +3,7 @@
 import json
 import sys
 from dataclasses import asdict, replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import harness_kernels
 from harness.measure import kernel_bench
-from harness.measure.kernel_bench import INTERPRETED, OUT_OF_BUDGET, Case, bench
+from harness.measure.kernel_bench import INTERPRETED, OUT_OF_BUDGET, Case, bench, compiled_later
 from harness.measure.kernel_cases import kernel_cases
 from harness.measure.record import Machine
 from harness.measure.timers import Sample
@@ -93,11 +94,12 @@ def raising(error):
     ("function", "check", "note", "failed"),
     [
         (double, lambda x: Check("double", False, 9, "too far"), "its check: too far", True),
-        (lambda x: x * 3, None, "output 0 differs from eager's by 0.5", True),
-        (lambda x: x * torch.nan, None, "output 0 differs", True),
-        (lambda x: x + x.detach(), None, "gradient 0 differs", True),
-        (lambda x: x[:1] * 2, None, "shape", True),
-        (lambda x: x.new_ones(5, 7, requires_grad=True), None, "output 0 differs", True),
+        (lambda x: x * 3, None, "output 0 is off", True),
+        (lambda x: (x * 2).index_fill(1, torch.tensor(6), 0), None, "output 0 is off", True),
+        (lambda x: x * torch.nan, None, "output 0 is off", True),
+        (lambda x: x + x.detach(), None, "gradient 0 is off", True),
+        (lambda x: x[:1] * 2, None, "[1, 7], not torch.float32 [5, 7]", True),
+        (lambda x: x.new_ones(5, 7, requires_grad=True), None, "output 0 is off", True),
         (raising(RuntimeError("no luck\nat all")), None, "no luck", True),
         (raising(torch.OutOfMemoryError()), None, "out of memory", False),
     ],
@@ -139,6 +141,45 @@ def test_compilation_counts_against_the_budget_and_goes_last(timer):
     assert 400 < result.elapsed_s <= 420
 
 
+@pytest.fixture
+def ran_compiled(monkeypatch):
+    """Dynamo itself, with a back end that only notes the shapes that reach it."""
+    shapes = set()
+
+    def backend(graph, examples):
+        return lambda *args: (shapes.add(args[0].shape), graph(*args))[1]
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    return shapes
+
+
+def test_compile_is_compiled_past_dynamos_limit(timer, ran_compiled):
+    def sized(size):
+        implementations = {"eager": double, "compile": compiled_later(double)}
+        return Case(str(size), implementations, lambda _: ((torch.ones(size),), {}), {"forward": 8})
+
+    sizes = range(2, torch._dynamo.config.recompile_limit + 4)
+    assert not any(notes(bench([*map(sized, sizes)], GPU, lambda: timer)).values())
+    assert ran_compiled == {(size,) for size in sizes}
+
+
+@pytest.mark.usefixtures("ran_compiled")
+def test_what_compiles_only_in_part_is_not_timed(timer):
+    def broken(x):
+        torch._dynamo.graph_break()
+        return x * 2
+
+    result = bench([case(compile=compiled_later(broken))], GPU, lambda: timer)
+    assert [row.failed for row in result.rows] == [False, True] * 2
+
+
+@pytest.mark.usefixtures("ran_compiled")
+def test_every_kernels_reference_compiles_whole():
+    cases = kernel_cases(tokens=2, dtype=torch.float32)
+    result = bench(cases, CPU, FakeTimer)
+    assert all(row.time_us for row in result.rows if row.implementation == "compile")
+
+
 def test_no_budget(timer):
     assert set(notes(bench([case()], GPU, lambda: timer, budget_s=0)).values()) == {OUT_OF_BUDGET}
 
@@ -160,7 +201,13 @@ def test_an_implementation_may_overwrite_its_input_and_its_gradient(timer):
             return grad.mul_(2)
 
     assert not any(notes(bench([case(liger=InPlace.apply)], GPU, lambda: timer)).values())
-    assert len(set(seen)) == 2
+    assert len(set(seen)) == 3  # the input, the check's gradient and the timed one
+
+
+def test_a_rival_may_answer_in_another_dtype(timer):
+    """As Liger's loss does."""
+    result = bench([case(liger=lambda x: (x * 2).bfloat16())], GPU, lambda: timer)
+    assert not any(notes(result).values())
 
 
 def test_strides_keywords_and_a_case_with_no_backward(timer):

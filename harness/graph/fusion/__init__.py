@@ -26,7 +26,7 @@ def fuse(graph: Graph, kernels: Collection[str] | None = None) -> Graph:
     eager, wanted = {node.name: node for node in graph.nodes}, set(kernels or ())
     nodes: list[Node] = []
     for node in _fused[graph]:
-        if node.replaces and kernels is not None and node.op.removeprefix("fused.") not in wanted:
+        if node.replaces and kernels is not None and node.kernel_name not in wanted:
             nodes += (eager[name] for name in node.replaces)
         else:
             nodes.append(node)

@@ -1,14 +1,8 @@
 """Compare a fused call's kernel with float64 torch, on a GPU or in Triton's interpreter."""
 
-import json
-import math
-import os
-import pickle
-import subprocess
-import sys
-from collections.abc import Iterable
-from contextlib import suppress
-from dataclasses import asdict, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -18,7 +12,7 @@ from harness.graph.fusion.patterns import own_arguments
 from harness.ops.call import Call
 from harness.ops.instance import Instance, Saved
 from harness.ops.samples import sample_operands
-from harness_kernels.check import Check, available, check
+from harness_kernels.check import Check, Pending, check, in_interpreter, verdict
 from harness_kernels.generated import Generated, errors
 
 # A generated kernel's reference holds every intermediate in float64, 128 MiB each at this size.
@@ -30,75 +24,33 @@ def check_call(call: Call, device: torch.device | str) -> Check:
 
     A kernel that raises gives a failed Check. `torch.OutOfMemoryError` is the caller's to handle.
     """
-    name = _name(call)
-    try:
-        if name in harness_kernels.__all__:
-            args, kwargs = call.fill(sample_operands(call, device))
-            return check(name, *own_arguments(name, *args), **kwargs)
-        call = _within(call, MOST_CHECKED_ELEMENTS)
-        kernel = call.op.kernel and call.op.kernel()
-        if not isinstance(kernel, Generated):
-            raise TypeError(f"{call.op.name} has no kernel")
-        args, _ = call.fill(sample_operands(call, device))
-        where, error = max(errors(kernel, *args), key=lambda found: found[1])
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:
-        return Check(name, False, math.inf, f"{type(failure).__name__}: {failure}")
-    detail = f"{call.operands[0]}, {where}: {error:.2f} of the tolerance"
-    return Check(name, error <= 1, error, detail)
+    name = call.op.kernel_name
+    if name in harness_kernels.__all__:
+        args, kwargs = call.fill(sample_operands(call, device))
+        return check(name, *own_arguments(name, *args), **kwargs)
+    return verdict(name, partial(_generated_errors, call, device))
 
 
-def check_calls_interpreted(calls: Iterable[Call], timeout_s: float = 120) -> list[Check]:
-    """One Check for each call, cut down to a small size, from one fresh process.
-
-    Triton chooses between compiling and interpreting on import. A crash or a timeout fails the
-    calls that were not checked by then.
-    """
+def check_calls_interpreted(
+    calls: Iterable[Call], timeout_s: float = 120, before: Sequence[Pending] = ()
+) -> list[Check]:
+    """One Check for each of `before` and then each call, cut down in size, from one process."""
     small = [_small(call) for call in calls]
     distinct = sorted(dict.fromkeys(small), key=_elements)
-    lines, reason = _run_child(distinct, timeout_s) if distinct else ([], "")
-    checks = []
-    for line in lines:
-        with suppress(TypeError, ValueError):  # a library may print too
-            checks.append(Check(**json.loads(line)))
-    found = dict(zip(distinct, checks, strict=False))
-    return [found.get(call) or Check(_name(call), False, math.inf, reason) for call in small]
+    pending = [(call.op.kernel_name, partial(check_call, call, "cpu")) for call in distinct]
+    checks = in_interpreter([*before, *pending], timeout_s)
+    found = dict(zip(distinct, checks[len(before) :], strict=True))
+    return checks[: len(before)] + [found[call] for call in small]
 
 
-def _run_child(calls: list[Call], timeout_s: float) -> tuple[list[bytes], str]:
-    """The lines that it printed, and why there are too few, if there are."""
-    if not available():
-        return [], "Triton is not installed"
-    # The child imports what this process would, but nothing else from the working directory.
-    paths = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(".")]
-    paths.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
-    try:
-        child = subprocess.run(
-            [sys.executable, "-P", "-c", f"import {__name__} as checks; checks._serve()"],
-            env=os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": os.pathsep.join(paths)},
-            input=pickle.dumps(calls),
-            capture_output=True,
-            timeout=timeout_s,
-        )
-    except subprocess.TimeoutExpired as late:
-        reason = f"the interpreter did not finish in {timeout_s:g} s"
-        return (late.stdout or b"").splitlines(), reason
-    except OSError as failure:
-        return [], f"the interpreter did not start: {failure}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
-    reason = f"the interpreter exited with status {child.returncode}: {last_words}"
-    return child.stdout.splitlines(), reason
-
-
-def _serve() -> None:
-    for call in pickle.load(sys.stdin.buffer):
-        print("\n" + json.dumps(asdict(check_call(call, "cpu"))), flush=True)
-    os._exit(0)  # tearing torch down would take longer than the checks did
-
-
-def _name(call: Call) -> str:
-    return call.op.name.removeprefix("fused.")
+def _generated_errors(call: Call, device: torch.device | str) -> Iterator[tuple[str, float]]:
+    call = _within(call, MOST_CHECKED_ELEMENTS)
+    kernel = call.op.kernel and call.op.kernel()
+    if not isinstance(kernel, Generated):
+        raise TypeError(f"{call.op.name} has no kernel")
+    args, _ = call.fill(sample_operands(call, device))
+    for where, error in errors(kernel, *args):
+        yield f"{call.operands[0]}, {where}", error
 
 
 def _elements(call: Call) -> int:
