@@ -1,7 +1,7 @@
 """The price of any op or collective on one device, and where that price came from."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from math import hypot, log
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -11,6 +11,7 @@ from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches,
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
 from harness.costs.rows import collective_row
+from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
 
 if TYPE_CHECKING:
@@ -77,22 +78,56 @@ class Prices:
     def op(self, job: "Job") -> Price:
         """As it runs in training, under sustained load."""
         if job.key not in self._known:
-            price = self.predict(query := job.record())
-            if self.slowdown > 1 and query.shape.kind in ("gemm", "attention"):
-                slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
-                price = price._replace(time_us=price.time_us * slower)
-            self._known[job.key] = price
+            self._known[job.key] = self._sustained(query := job.record(), self.predict(query))
         return self._known[job.key]
+
+    def _sustained(self, query: Measurement, price: Price) -> Price:
+        if self.slowdown > 1 and query.shape.kind in ("gemm", "attention"):
+            slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
+            return price._replace(time_us=price.time_us * slower)
+        return price
 
     def collective(self, kind: str, group: Group, size: float) -> Price:
         """`size` is the whole buffer, in bytes."""
-        if (kind, group, size) not in self._known:
-            ranks, near = group.ranks, self.cluster.in_node(group)
-            query = collective_row(kind, ranks, near, size)
-            if kind == "send_recv" and ranks > 2 and query.shape[1:] not in self._collectives:
-                query = collective_row(kind, 2, 2 if near == ranks else 1, size)  # the worst pair
-            self._known[kind, group, size] = self.predict(query)
-        return self._known[kind, group, size]
+        if (key := (kind, group, size)) not in self._known:
+            self.foresee(collectives=[key])
+        return self._known[key]
+
+    def foresee(
+        self, jobs: Iterable["Job"] = (), collectives: Iterable[tuple[str, Group, float]] = ()
+    ) -> None:
+        """Price many at once, which is far quicker than asking for them one by one."""
+        queries = {job.key: job.record() for job in jobs if job.key not in self._known}
+        rows = ((self.rows.get(key), query) for key, query in queries.items())
+        runnable = [query for row, query in rows if not row or row.status != "failed"]
+        for query, price in zip(runnable, self.predict_all(runnable), strict=True):
+            self._known[query.key] = self._sustained(query, price)
+        keys = [key for key in dict.fromkeys(collectives) if key not in self._known]
+        switched = [self._switched(*key) for key in keys]
+        if self.cluster.topology == "switched":
+            self._known.update(zip(keys, self.predict_all(switched), strict=True))
+        elif keys:
+            for key, share in zip(keys, self._reached(switched), strict=True):
+                time_us = collective_us(self.cluster, *key) / share
+                self._known[key] = Price(time_us, "datasheet", _ROOFLINE)
+
+    def _switched(self, kind: str, group: Group, size: float) -> Measurement:
+        ranks, near = group.ranks, self.cluster.in_node(group)
+        query = collective_row(kind, ranks, near, size)
+        if kind == "send_recv" and ranks > 2 and query.shape[1:] not in self._collectives:
+            return collective_row(kind, 2, 2 if near == ranks else 1, size)  # the worst pair
+        return query
+
+    def _reached(self, queries: list[Measurement]) -> list[float]:
+        """The share of the datasheet's speed that the device's library reaches behind a switch.
+
+        Only this ratio carries over to other wiring. No measured or fitted time does.
+        """
+        if self.profile is None:
+            return [1.0] * len(queries)
+        real = times_of(self.cluster, self.profile.fits.get("collective"), queries).time_us
+        pairs = zip(roofline_us(self.cluster, queries), real.tolist(), strict=True)
+        return [min(1.0, ideal_us / real_us) or 1.0 for ideal_us, real_us in pairs]
 
     def predict(self, query: Measurement) -> Price:
         """As it would be timed alone, in a burst."""

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from harness.costs.device import Device
 from harness.measure.record import Measurement
+from harness.spec.schema import MeshSpec
 
 NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
 _HOST_GB_PER_S = 25.0  # PCIe 4.0 x16 as reached
@@ -28,6 +29,19 @@ class Cluster:
     devices: int
     node_size: int
     inter_node_gbps: float
+    topology: str = "switched"
+    columns: int = 1  # of a 2-D mesh or torus
+
+    @classmethod
+    def of(cls, mesh: MeshSpec, device: Device) -> "Cluster":
+        network_gbps = mesh.network_gbps(device.nic_gbps)
+        return cls(device, mesh.devices, mesh.node_size, network_gbps, mesh.topology, mesh.columns)
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """Rows and columns. A ring is one row."""
+        columns = self.devices if self.topology == "ring" else self.columns
+        return max(1, self.devices // columns), columns
 
     def in_node(self, group: Group) -> int:
         """How many of the group's ranks share a node, for the group that is worst placed."""

@@ -169,6 +169,13 @@ def _mesh_problems(mesh: MeshSpec) -> Iterator[Problem]:
             "nodes gives the mesh's size too.",
             "Remove one, or --set mesh.nodes=None.",
         )
+    if mesh.grid and mesh.topology not in ("mesh2d", "torus2d"):
+        remedy = 'Remove it, or set topology to "mesh2d" or "torus2d".'
+        yield Problem(("mesh", "grid"), f"a {mesh.topology} mesh has no grid.", remedy)
+    elif mesh.grid and mesh.grid[0] * mesh.grid[1] != mesh.devices:
+        cause = "a grid of {:,} × {:,} does not hold the mesh's {:,} devices."
+        remedy = "Write [rows, columns], with that product."
+        yield Problem(("mesh", "grid"), cause.format(*mesh.grid, mesh.devices), remedy)
     if mesh.devices > MAX_DEVICES:
         cause = f"{mesh.devices:,} devices are over the limit of {MAX_DEVICES:,}."
         yield Problem(("mesh", "axes" if mesh.axes else "nodes"), cause, "Use a smaller mesh.")

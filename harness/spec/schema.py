@@ -1,6 +1,6 @@
 """The tables of a spec. A key is listed here only once it has an effect."""
 
-from math import prod
+from math import isqrt, prod
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
@@ -138,6 +138,8 @@ class MeshSpec(Table):
     axes: dict[str, Devices] | None = None
     inter_node_gbps: Rate | None = None
     fabric: Name | None = None
+    topology: Literal["switched", "ring", "mesh2d", "torus2d"] = "switched"
+    grid: Annotated[list[Devices], Field(min_length=2, max_length=2)] | None = None
 
     @property
     def devices(self) -> int:
@@ -148,6 +150,21 @@ class MeshSpec(Table):
     @property
     def node_size(self) -> int:
         return self.devices_per_node or 8
+
+    @property
+    def columns(self) -> int:
+        """Of a 2-D grid: the squarest that cuts no axis in two, or else has rectangular nodes."""
+        if self.grid or self.topology not in ("mesh2d", "torus2d"):
+            return self.grid[1] if self.grid else 1
+        devices, node = self.devices, min(self.node_size, self.devices)
+        sizes = [size for size in (self.axes or {}).values() if size > 1]
+        widths = [prod(sizes[first:]) for first in range(1, len(sizes))] or [
+            width
+            for low in range(1, isqrt(devices) + 1)
+            for width in (low, devices // low)
+            if devices % low == 0 and (width % node == 0 or node % width == 0 or width == devices)
+        ]
+        return min(widths, key=lambda width: (width + devices // width, -width))
 
     def network_gbps(self, nic_gbps: float) -> float:
         return self.inter_node_gbps or nic_gbps * self.node_size
