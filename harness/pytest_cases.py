@@ -23,6 +23,8 @@ class Cases:
     def __init__(self, config: pytest.Config) -> None:
         if not config.pluginmanager.hasplugin("benchmark"):
             raise pytest.UsageError("--harness needs the pytest-benchmark plugin enabled.")
+        if config.getoption("dist", "no") != "no":
+            raise pytest.UsageError("--harness times one op at a time on the device: add -n0.")
         option = config.option
         self.path = Path(option.harness).absolute()
         try:

@@ -1,5 +1,6 @@
 import os
 
+import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -17,6 +18,38 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These start first, so that no worker is left alone with a long file at the end.
+SLOW = ("tests/kernels/", "tests/measure/", "tests/verify/", "tests/test_run.py")
+MOST_WORKERS = 4  # each holds torch, and some start ranks of their own
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """The whole suite is shared among the cores, unless -n is given or tests would share a GPU."""
+    option = config.option
+    if hasattr(config, "workerinput") or not config.pluginmanager.hasplugin("xdist"):
+        return
+    chosen = option.file_or_dir or option.keyword or option.markexpr
+    alone = option.usepdb or getattr(option, "harness", None) or torch.cuda.is_available()
+    if option.numprocesses is None and not (chosen or alone) and (cores := usable_cores()) > 1:
+        option.numprocesses = min(cores, MOST_WORKERS)
+    if option.numprocesses:
+        if option.dist == "no":  # a file's tests share what it has compiled and fitted
+            option.dist, option.loadscopereorder = "loadfile", False
+        for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+            os.environ.setdefault(name, "1")
+
+
+def usable_cores():
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: not item.nodeid.startswith(SLOW))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
@@ -27,6 +60,7 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     """No test touches the user's cost table or writes into the checkout."""
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
     monkeypatch.setenv("HARNESS_KERNELS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a child would disable benchmarks
     monkeypatch.chdir(tmp_path)
 
 

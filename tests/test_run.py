@@ -214,6 +214,13 @@ def test_ops_as_pytest_benchmark_cases():
     assert (status != 0, "Performance has regressed" in text, "(0001_base)" in text) == (True,) * 3
 
 
+def test_benchmark_cases_are_not_timed_side_by_side(pytestconfig, capsys):
+    if not pytestconfig.pluginmanager.hasplugin("xdist"):
+        pytest.skip("needs pytest-xdist")
+    assert pytest.main(["--harness", str(LLAMA_7B), "-n2"]) == pytest.ExitCode.USAGE_ERROR
+    assert "add -n0" in capsys.readouterr().err
+
+
 @pytest.mark.usefixtures("quick")
 def test_what_a_round_has_no_time_for_is_measured_in_the_next(monkeypatch):
     measure_all, starved = Pool.measure_all, iter([0, 0])

@@ -19,11 +19,11 @@ import runpy
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 TARGETS = {
@@ -51,23 +51,37 @@ class Code:
     store_bytes: list[int]
 
 
+class Request(NamedTuple):
+    """The distinct launches of `function(*args)`; `args` travel as JSON."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any] = ()
+    targets: Sequence[str] = tuple(TARGETS)
+    every_choice: bool = True  # each configuration that the autotuner would try, not just the first
+
+
 def compile_ahead(
     function: Callable[..., Any],
     *args: Any,
     targets: Iterable[str] = TARGETS,
     every_choice: bool = True,
 ) -> list[Code]:
-    """The code of each distinct launch of `function(*args)`; `args` travel as JSON.
+    return compile_together({"": Request(function, args, tuple(targets), every_choice)})[""]
 
-    With `every_choice`, that includes each configuration that the autotuner would try.
-    """
-    request = [inspect.getfile(function), function.__name__, args, list(targets), every_choice]
+
+def compile_together(requests: Mapping[str, Request]) -> dict[str, list[Code]]:
+    """The code of each request, from one process: starting one takes as long as 15 kernels do."""
+    asked = {
+        key: [inspect.getfile(function), function.__name__, *rest]
+        for key, (function, *rest) in requests.items()
+    }
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     env["PYTHONPATH"] = os.pathsep.join(sys.path)
-    command = [sys.executable, "-m", __name__, json.dumps(request)]
+    command = [sys.executable, "-m", __name__, json.dumps(asked)]
     child = subprocess.run(command, env=env, capture_output=True, text=True, timeout=1800)
     assert child.returncode == 0, child.stderr
-    return [Code(**fields) for fields in json.loads(child.stdout.splitlines()[-1])]
+    found = json.loads(child.stdout.splitlines()[-1])
+    return {key: [Code(**fields) for fields in codes] for key, codes in found.items()}
 
 
 def _nvidia_facts(compiled: Any) -> dict[str, Any]:
@@ -142,7 +156,7 @@ def _compile_for(name: str, call: Callable[[], Any]) -> list[Code]:
     return list(found.values())
 
 
-def _main(path: str, name: str, args: list[Any], targets: list[str], every_choice: bool) -> None:
+def _answer(path: str, name: str, args: list[Any], targets: list[str], every_choice: bool) -> Any:
     from harness_kernels import _launch
     from kernel_tools.tunings import tuned_to
 
@@ -152,8 +166,9 @@ def _main(path: str, name: str, args: list[Any], targets: list[str], every_choic
         tuned_to(0) if every_choice else nullcontext(),
     ):
         found = [code for each in targets for code in _compile_for(each, lambda: function(*args))]
-    print("\n" + json.dumps([asdict(code) for code in found], default=str))
+    return [asdict(code) for code in found]
 
 
 if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+    answers = {key: _answer(*request) for key, request in json.loads(sys.argv[1]).items()}
+    print("\n" + json.dumps(answers, default=str))

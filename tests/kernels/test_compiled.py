@@ -2,7 +2,6 @@
 
 import runpy
 from collections import Counter
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
@@ -10,7 +9,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from kernel_tools.ahead import TARGETS, compile_ahead
+from kernel_tools.ahead import TARGETS, Request, compile_together
 
 run = runpy.run_path(str(Path(__file__).with_name("compiled_cases.py")))["run"]
 
@@ -34,17 +33,18 @@ NARROW = {
 }
 
 
-@cache
-def compiled(*cases):
+@pytest.fixture(scope="module")
+def compiled():
     """In bf16, every configuration for every target. Otherwise, the first for sm_90."""
-    if cases == ("bf16",):
-        return compile_ahead(run, *cases)
-    return compile_ahead(run, *cases, targets=["sm_90"], every_choice=False)
+    others = {name: [name] for name in ("fp32", "variants", "huge")}
+    others["extremes"] = ["ones", "widest"]
+    requests = {name: Request(run, cases, ["sm_90"], False) for name, cases in others.items()}
+    return compile_together(requests | {"bf16": Request(run, ["bf16"])})
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_configuration_compiles_without_spills(target):
-    found = [code for code in compiled("bf16") if code.target == target]
+def test_every_configuration_compiles_without_spills(compiled, target):
+    found = [code for code in compiled["bf16"] if code.target == target]
     assert Counter(code.kernel for code in found) == CONFIGURATIONS
     # Triton 3.6 spills two registers in one of softmax's configurations.
     most = 8 if target == "sm_80" and version("triton").startswith("3.6") else 0
@@ -52,9 +52,9 @@ def test_every_configuration_compiles_without_spills(target):
 
 
 @pytest.mark.parametrize("case", ["bf16", "fp32", "variants"])
-def test_sm_90_moves_full_size_tensors_16_bytes_at_a_time_without_spills(case):
+def test_sm_90_moves_full_size_tensors_16_bytes_at_a_time_without_spills(compiled, case):
     element = 4 if case == "fp32" else 2
-    for code in (code for code in compiled(case) if code.target == "sm_90"):
+    for code in (code for code in compiled[case] if code.target == "sm_90"):
         assert not code.spilled_bytes, code
         held = (
             code.constants["ROWS"] * code.constants["COLUMNS"] // code.constants["num_warps"] // 32
@@ -70,16 +70,16 @@ def test_sm_90_moves_full_size_tensors_16_bytes_at_a_time_without_spills(case):
             assert 16 * code.store_bytes.count(16) >= held * element, code
 
 
-def test_at_the_extremes_only_the_widest_norm_spills_and_only_a_few_registers():
-    for code in compiled("ones", "widest"):
+def test_at_the_extremes_only_the_widest_norm_spills_and_only_a_few_registers(compiled):
+    for code in compiled["extremes"]:
         widest = code.kernel == "_add_norm_backward" and not code.constants["HELD"]
         assert code.spilled_bytes <= (64 if widest else 0), code
 
 
-def test_offsets_are_computed_in_64_bits_at_80000_by_28672():
+def test_offsets_are_computed_in_64_bits_at_80000_by_28672(compiled):
     """In 32 bits, they would wrap at row 74,898."""
-    assert {code.kernel for code in compiled("huge")} == set(CONFIGURATIONS)
-    for code in compiled("huge") + compiled("variants"):
+    assert {code.kernel for code in compiled["huge"]} == set(CONFIGURATIONS)
+    for code in compiled["huge"] + compiled["variants"]:
         assert set(code.offset_types) == {"i64"}, code
         assert set(code.multiply_types) == {"i64"}, code
         assert code.grid[0] < 2**31

@@ -111,7 +111,10 @@ def test_an_interpreted_kernel_of_the_users_is_never_timed():
     assert [row["status"] for row in rows if row["impl"] == "f"] == ["skipped"] * 2
 
 
-def test_a_region_under_torch_compile():
+def test_a_region_under_torch_compile(monkeypatch):
+    # For two small kernels, probing the CPU's vector units and precompiling headers do not pay.
+    monkeypatch.setattr("torch._inductor.config.cpp.vec_isa_ok", False)
+    monkeypatch.setattr("torch._inductor.config.cpp_cache_precompile_headers", False)
     path = write_spec(
         model=CHAIN, train={"compiled": True}, plan={"micro_batch": 8}, calibrate={"budget_s": 600}
     )

@@ -55,6 +55,7 @@ def wait_for(condition):
 
 def test_a_crash_a_kill_or_an_error_costs_one_op():
     path = sweep_of("crashes", "is_killed", "raises", "prints")
+    earlier = set(psutil.Process().children())  # other tests' libraries keep helpers running
     status, out, _ = command("run", path, "--trust-code", "--json", "--budget", 300)
     rows = {row["impl"]: (row["status"], row["note"]) for row in json.loads(out)["sweeps"]}
     assert status == 1
@@ -69,7 +70,7 @@ def test_a_crash_a_kill_or_an_error_costs_one_op():
         "prints": ("measured", ""),
     }
     assert len(stored()) == 5
-    assert not psutil.Process().children()
+    assert set(psutil.Process().children()) <= earlier
 
 
 def test_a_hang_costs_one_op(monkeypatch):

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from harness_kernels.generated import Generated
-from kernel_tools.ahead import TARGETS, compile_ahead
+from kernel_tools.ahead import TARGETS, Request, compile_together
 
 CASES = runpy.run_path(str(Path(__file__).with_name("generated_cases.py")))
 BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "fusion_traffic.py"
@@ -77,26 +77,26 @@ def on_hopper():
 
 
 @pytest.fixture(scope="module")
-def codes():
-    return compile_ahead(everywhere)
-
-
-@pytest.fixture(scope="module")
-def hopper_codes():
-    return compile_ahead(on_hopper, targets=["sm_90"], every_choice=False)
+def compiled():
+    hopper = Request(on_hopper, targets=["sm_90"], every_choice=False)
+    return compile_together({"everywhere": Request(everywhere), "hopper": hopper})
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_every_template_and_every_configuration_compiles(codes, target):
-    found = [code for code in codes if code.target == target]
+def test_every_template_and_every_configuration_compiles(compiled, target):
+    found = [code for code in compiled["everywhere"] if code.target == target]
     names = {code.kernel.rpartition("_")[0] for code in found}
     assert names == {"ops", *CASES["REGIONS"]}
     assert sum(code.kernel == "geglu_backward" for code in found) == 3
 
 
-def test_aligned_tensors_get_16_byte_accesses_and_no_spills(codes, hopper_codes):
-    found = [code for code in codes if code.target == "sm_90" and "ops" not in code.kernel]
-    for code in found + [code for code in hopper_codes if "wide" in code.kernel]:
+def test_aligned_tensors_get_16_byte_accesses_and_no_spills(compiled):
+    found = [
+        code
+        for code in compiled["everywhere"]
+        if code.target == "sm_90" and "ops" not in code.kernel
+    ]
+    for code in found + [code for code in compiled["hopper"] if "wide" in code.kernel]:
         assert code.spilled_bytes == 0, code
         narrow_loads = [width for width in code.load_bytes if width != 16]
         assert narrow_loads == [8] * ("dropout" in code.kernel), code  # the seed
@@ -105,8 +105,8 @@ def test_aligned_tensors_get_16_byte_accesses_and_no_spills(codes, hopper_codes)
         assert len(narrow_stores) <= (2 if "STEPS" in code.constants else 0), code
 
 
-def test_offsets_are_64_bit(hopper_codes):
-    huge = [code for code in hopper_codes if "huge" in code.kernel]
+def test_offsets_are_64_bit(compiled):
+    huge = [code for code in compiled["hopper"] if "huge" in code.kernel]
     assert len(huge) == 2
     for code in huge:
         assert {*code.multiply_types, *code.offset_types} == {"i64"}
