@@ -5,7 +5,7 @@ from dataclasses import replace
 from harness.graph.arguments import torch_dtype
 from harness.graph.builder import assemble
 from harness.graph.categories import check_uses, registry_of
-from harness.graph.family import expand_family
+from harness.graph.family import Cuts, expand_family
 from harness.graph.graph import DATA, Graph
 from harness.graph.hf_config import read_config
 from harness.graph.importer import import_model
@@ -17,14 +17,16 @@ def build_graph(spec: Spec) -> Graph:
     return padded_graph(spec, tp=1)
 
 
-def padded_graph(spec: Spec, tp: int) -> Graph:
-    """The graph, with the vocabulary padded if `tp` does not divide it."""
+def padded_graph(spec: Spec, tp: int, **cuts: int) -> Graph:
+    """The graph, with sizes padded where `tp` and the other `Cuts` do not divide them."""
     if (model := spec.model) is None:
         raise spec.error((), "the spec has only sweeps.", "Add a [model], or use `harness run`.")
     registry, dtype = registry_of(spec), torch_dtype(spec.train.dtype)
     if model.family or model.hf_config:
         name, sizes = (model.family, {}) if model.family else read_config(spec, model)
-        family = expand_family(spec, name, sizes | model.sizes, tp)
+        if "dropout" in model.sizes:  # it stands for all of a config's kinds
+            sizes = {size: value for size, value in sizes.items() if not size.endswith("dropout")}
+        family = expand_family(spec, name, sizes | model.sizes, Cuts(tp, **cuts))
         graph, problems = assemble(family.graph, registry, dtype)
         if problems:
             raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")

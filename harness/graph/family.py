@@ -6,9 +6,9 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from math import gcd, sqrt
+from math import gcd, lcm, sqrt
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import tomli
 from pydantic import ValidationError
@@ -22,6 +22,20 @@ from harness.spec.source import Key, Problem
 _FOLDER = Path(__file__).with_name("families")
 _FUNCTIONS = {"min": min, "max": max, "int": int, "gcd": gcd, "sqrt": sqrt}
 _VOCAB_MULTIPLE = 128  # for each tensor-parallel rank, as Megatron-LM pads it
+
+# Parts that compute the same function, so that a trainer may prefer either.
+_ALIKE = ({"separate_qkv", "packed_qkv"}, {"gated_mlp", "packed_gated_mlp"})
+
+
+class Cuts(NamedTuple):
+    """The equal parts that a layout cuts a model into."""
+
+    tp: int = 1
+    seq_shards: int = 1
+    routing_shards: int = 1  # of a sequence, which each pick their experts alone
+
+
+UNCUT = Cuts()
 
 
 @dataclass(frozen=True)
@@ -37,24 +51,56 @@ def families() -> list[str]:
     return sorted(path.stem for path in _FOLDER.glob("*.toml"))
 
 
-def expand_family(spec: Spec, name: str, given: Mapping[str, Any], tp: int = 1) -> Expanded:
+def expand_family(spec: Spec, name: str, given: Mapping[str, Any], cuts: Cuts = UNCUT) -> Expanded:
     """`given` holds sizes, the family's options, and any `warnings` to pass on.
 
-    A vocabulary is padded if `tp` needs it.
+    Sizes are padded where `cuts` need it.
     """
     if name not in families():
         raise spec.error(("model", "family"), f"no family {name!r}.", suggest(name, families()))
     family, given = _template(name), dict(given)
     inherited = given.pop("warnings", ())
     sizes, assumed = _sizes(spec, name, given)
-    if sizes["vocab"] % tp:
-        sizes["vocab"] += -sizes["vocab"] % (_VOCAB_MULTIPLE * tp)
+    if sizes.get("heads", 1) % cuts.tp:
+        cause = f"tp = {cuts.tp} does not divide the model's heads ({sizes.get('heads', 1)})."
+        raise spec.error(("plan", "tp"), cause, "Use a divisor of them.")
+    warnings = *inherited, *warnings_of(family, sizes)
+    fixed = {size: sizes[size] for size in sizes.keys() - {*family["defaults"], *family["options"]}}
+    changed = _preferred(spec, family, sizes) | padded(sizes, cuts)
+    sizes = _filled(family, fixed | given | changed | cuts._asdict())
     try:
         graph = GraphSpec.model_validate(_written(family, sizes))
     except ValidationError:  # sizes that are each within the limit, but whose product is not
         raise spec.error(("model",), "a tensor is too large.", "Check the model's sizes.") from None
     divides = {size: sizes[size] for size in evaluate(family.get("tp_divides", []), sizes)}
-    return Expanded(graph, sizes, divides, assumed, (*inherited, *warnings_of(family, sizes)))
+    return Expanded(graph, sizes, divides, assumed, warnings)
+
+
+def padded(sizes: Mapping[str, Any], cuts: Cuts) -> dict[str, int]:
+    """The sizes that have to grow. Keys' and values' heads grow by being held several times."""
+    needed = dict.fromkeys(("ffn", "dense_ffn", "vocab"), cuts.tp) | {"seq": cuts.seq_shards}
+    steps = needed | {"vocab": _VOCAB_MULTIPLE * cuts.tp}
+    found = {
+        size: sizes[size] + -sizes[size] % steps[size]
+        for size, parts in needed.items()
+        if sizes.get(size, 0) % parts
+    }
+    if sizes.get("kv_heads", 0) % cuts.tp:
+        found["kv_heads"] = lcm(sizes["kv_heads"], cuts.tp)
+    return found
+
+
+def _preferred(spec: Spec, family: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """The trainer's options, where the spec leaves them open and the model stays what it is."""
+    wanted = getattr(getattr(spec, "framework", None), "model_options", {})
+    named = spec.train.lora or spec.train.frozen  # both go by the projections' names
+    return {
+        option: value
+        for option, value in wanted.items()
+        if option in family["options"] and option not in sizes["given"]
+        if not isinstance(value, str)
+        or (not named and any({value, sizes[option]} <= alike for alike in _ALIKE))
+    }
 
 
 def evaluate(value: Any, names: Mapping[str, Any]) -> Any:
@@ -113,16 +159,23 @@ def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any]
     if problems:
         raise spec.source.error(problems)
     batch = spec.train.global_batch or spec.mesh.devices
-    sizes = given | {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
-    for size, default in (family["defaults"] | family["options"]).items():
-        if size not in given:
-            sizes[size] = evaluate(default, sizes)
+    about = {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
+    about["unfused"] = spec.train.attention == "unfused"
+    sizes = _filled(family, given | about | UNCUT._asdict())
     for rule in family["rules"]:
         if not evaluate(rule["holds"], sizes):
             cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
             raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
     assumed = {".".join(_key(s)): sizes[s] for s in family["defaults"] if s not in given}
     return sizes, assumed | ({} if spec.train.global_batch else {"train.global_batch": batch})
+
+
+def _filled(family: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:
+    sizes = dict(known)
+    for size, default in (family["defaults"] | family["options"]).items():
+        if size not in known:
+            sizes[size] = evaluate(default, sizes)
+    return sizes
 
 
 def _key(size: str) -> tuple[str, str]:

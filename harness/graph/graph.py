@@ -10,8 +10,9 @@ from harness.ops.instance import Instance
 from harness.ops.work import flops, work
 from harness.spec.source import Key
 
-# A family places its tensors on these roles, and a layout gives each role a mesh axis or none.
-DATA, TENSOR, SEQUENCE = "data", "tensor", "sequence"
+# A family places its tensors on these roles, and a layout gives each role its mesh axes, if any.
+DATA, TENSOR, SEQUENCE, CONTEXT = "data", "tensor", "sequence", "context"
+EXPERT, EXPERT_TENSOR = "expert", "expert_tensor"  # whole experts, and slices of each
 
 
 @dataclass(frozen=True, eq=False)

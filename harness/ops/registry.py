@@ -11,7 +11,7 @@ import tomli
 import torch
 
 from harness.errors import OpError, suggest
-from harness.ops import optimizers
+from harness.ops import layers, optimizers
 
 NAMESPACES: dict[str, Any] = {
     "torch": torch,
@@ -22,6 +22,7 @@ NAMESPACES: dict[str, Any] = {
     "torch.linalg": torch.linalg,
     "nn": torch.nn,
     "optim": optimizers,
+    "layers": layers,
 }
 FUSED = "fused."  # begins the name of an op that a kernel computes in place of several
 _SEARCHED = ("torch", "Tensor", "F", "operator")

@@ -87,6 +87,13 @@ def along(call: Call, outputs: Outputs) -> Labels:
 
 
 @rule
+def masked_softmax(call: Call, outputs: Outputs) -> Labels:
+    out = numbered(outputs[0].ndim, [-1])
+    operands = tuple(aligned(each.shape, outputs[0].shape, out) for each in call.operands)
+    return Labels(operands, (out,))
+
+
+@rule
 def reduce(call: Call, outputs: Outputs) -> Labels:
     if len(call.operands) > 1:  # max(a, b)
         return broadcast(call, outputs)
@@ -201,6 +208,12 @@ def matmul(call: Call, outputs: Outputs) -> Labels:
         (*aligned(right.shape[:-2], sizes, batch), "k", *columns),
     )
     return Labels(operands, (out,), addends=frozenset(range(len(bias))))
+
+
+@rule
+def expert_matmul(call: Call, outputs: Outputs) -> Labels:
+    rows = numbered(outputs[0].ndim - 1)
+    return Labels(((*rows, "k"), (rows[0], "k", "n")), ((*rows, "n"),))
 
 
 @rule

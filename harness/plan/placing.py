@@ -1,9 +1,8 @@
 """Lay a graph on the mesh of one layout."""
 
-from collections.abc import Mapping
-
 from harness.graph.build import padded_graph
-from harness.graph.graph import DATA, SEQUENCE, TENSOR, Graph
+from harness.graph.family import Cuts, padded
+from harness.graph.graph import CONTEXT, DATA, EXPERT, EXPERT_TENSOR, SEQUENCE, TENSOR, Graph
 from harness.plan.layout import Layout
 from harness.shard.placement import Mesh
 from harness.shard.propagate import placement_problems, propagate
@@ -12,13 +11,28 @@ from harness.spec.schema import Spec
 
 
 def graph_key(graph: Graph, layout: Layout) -> Layout:
-    """Only the settings that `graph_for` reads. `Layout()` stands for the spec's own graph."""
-    return Layout() if graph.placed else Layout(tp=layout.tp)
+    """Only the settings that `graph_for` reads. `Layout()` stands for the spec's own graph.
+
+    Its `cp` counts the shards of a sequence that route alone, whichever axes make them.
+    """
+    if graph.placed or not graph.tp_divides:
+        return Layout()
+    key = Layout(tp=layout.tp, sp=layout.sp, cp=layout.cp)
+    if graph.experts and "tp" in _expert_axes(layout):
+        key = Layout(tp=layout.tp, cp=layout.cp * layout.tp)
+    if padded(graph.sizes, _cuts(key)):
+        ragged = graph.seq % _cuts(key).seq_shards > 0
+        return Layout(tp=key.tp, sp=key.sp and ragged, cp=key.cp if ragged or graph.experts else 1)
+    return Layout(cp=key.cp if graph.experts else 1)
 
 
 def graph_for(spec: Spec, key: Layout) -> Graph:
     """The graph as the layouts with this `graph_key` run it."""
-    return padded_graph(spec, key.tp)
+    return padded_graph(spec, **_cuts(key)._asdict())
+
+
+def _cuts(key: Layout) -> Cuts:
+    return Cuts(key.tp, key.cp * (key.tp if key.sp else 1), key.cp)
 
 
 def expert_axes(layout: Layout) -> dict[str, int] | None:
@@ -46,7 +60,20 @@ def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
         if problems := placement_problems(graph, mesh):
             raise spec.source.error(problems)
         return propagate(graph, mesh)
-    sizes: Mapping[str, int] = {"dp": graph.batch // layout.micro_batch, "tp": layout.tp}
+    if max(graph.experts, 1) % layout.ep:
+        cause = f"ep = {layout.ep} does not divide the model's {graph.experts} experts."
+        raise spec.error(("plan", "ep"), cause, "Use a divisor of them, or 1.")
+    experts = _expert_axes(layout)
+    ep = experts.get("ep", 1)
+    dp = graph.batch // (layout.micro_batch * ep)
+    sizes = {"dp": dp, "ep": ep, "cp": layout.cp, "tp": layout.tp}
     axes = {axis: size for axis, size in sizes.items() if size > 1}
-    roles = {DATA: "dp", TENSOR: "tp"} | ({SEQUENCE: "tp"} if layout.sp else {})
+    roles = {
+        DATA: ("dp", "ep"),
+        CONTEXT: ("cp",),
+        TENSOR: ("tp",),
+        SEQUENCE: ("tp",) * layout.sp,
+        EXPERT: tuple(experts),
+        EXPERT_TENSOR: ("tp",) * ("tp" not in experts),
+    }
     return propagate(graph, Mesh(tuple(axes), tuple(axes.values())), roles)

@@ -1,13 +1,17 @@
 """Carry the inputs' placements through a graph, moving as few bytes as each op allows."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import groupby
 from math import prod
 
 from harness.errors import suggest
-from harness.graph.graph import Block, Graph, Node
+from harness.graph.graph import CONTEXT, Block, Graph, Node
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
+from harness.ops.labels import Labels
+from harness.shard.context import TOKENS, over_tokens, ring, shard_of
+from harness.shard.gradients import Chosen, summed_late
 from harness.shard.placement import (
     PARTIAL,
     WHOLE,
@@ -18,13 +22,23 @@ from harness.shard.placement import (
     gradient_of,
 )
 from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
-from harness.shard.strategy import Strategy, continuing
+from harness.shard.strategy import Strategy, continuing, split
 from harness.spec.source import Problem
 
 
-def propagate(graph: Graph, mesh: Mesh, roles: Mapping[str, str] | None = None) -> Sharded:
-    """`roles` gives the mesh axis of each name in the graph's shards; by default, that name."""
-    state = _State(graph, mesh, {axis: axis for axis in mesh.axes} if roles is None else roles)
+def propagate(
+    graph: Graph,
+    mesh: Mesh,
+    roles: Mapping[str, str | tuple[str, ...]] | None = None,
+    chosen: Chosen | None = None,
+) -> Sharded:
+    """`roles` gives the mesh axes of each name in the graph's shards; by default, that name.
+
+    `chosen` fixes the strategies of the nodes that it holds.
+    """
+    roles = {axis: axis for axis in mesh.axes} if roles is None else roles
+    axes = {name: (each,) if isinstance(each, str) else each for name, each in roles.items()}
+    state = _State(graph, mesh, axes, chosen or {})
     for block, group in groupby(graph.nodes, lambda node: node.block):
         nodes = list(group)
         if block:
@@ -33,6 +47,8 @@ def propagate(graph: Graph, mesh: Mesh, roles: Mapping[str, str] | None = None) 
             for node in nodes:
                 state.add(node)
     state.close()
+    if chosen is None and (better := summed_late(graph, state.chosen)) != state.chosen:
+        return propagate(graph, mesh, roles, better)
     types = {name: mesh.local(state.types[name], at) for name, at in state.placements.items()}
     return Sharded(graph, mesh, tuple(state.segments), state.placements, types)
 
@@ -61,8 +77,11 @@ def _misplaced(kind: TensorType, shard: Mapping[str, int], mesh: Mesh) -> tuple[
 
 
 class _State:
-    def __init__(self, graph: Graph, mesh: Mesh, roles: Mapping[str, str]) -> None:
-        self.mesh, self.roles = mesh, roles
+    def __init__(
+        self, graph: Graph, mesh: Mesh, roles: Mapping[str, tuple[str, ...]], chosen: Chosen
+    ) -> None:
+        self.graph, self.mesh, self.roles, self.chosen = graph, mesh, roles, dict(chosen)
+        self.context = () if graph.placed else roles.get(CONTEXT, ())
         self.types = dict(graph.types)  # global
         self.placements = {each.name: self._place(each.type, each.shard) for each in graph.inputs}
         self.weights = {each.name for each in graph.parameters}
@@ -93,11 +112,17 @@ class _State:
 
     def add(self, node: Node) -> None:
         instance = node.instance
-        units, chosen = dict(instance.units), []
-        for axis, ranks in enumerate(self.mesh.sizes):
-            chosen.append(strategy := self._choose(node, axis, units))
+        units, chosen, tokens = dict(instance.units), [], None
+        for axis, (name, ranks) in enumerate(zip(self.mesh.axes, self.mesh.sizes, strict=True)):
+            if name in self.context and (labels := self._over_tokens(node, axis)):
+                chosen.append(split(replace(instance, labels=labels), TOKENS))
+                tokens = labels, name, ranks
+                continue
+            given = self.chosen.get(node)
+            chosen.append(strategy := given[axis] if given else self._choose(node, axis, units))
             if strategy.label:
                 units[strategy.label] //= ranks
+        self.chosen[node] = tuple(chosen)
         inputs = tuple(
             name
             if index in instance.labels.unread
@@ -113,6 +138,8 @@ class _State:
             self.placements[name] = tuple(each.outputs[index] for each in chosen)
 
         local, call = instance.resized(units), instance.call
+        if tokens:
+            local = shard_of(local, tokens[0], tokens[2])
         by_axis = list(zip(self.mesh.axes, self.mesh.sizes, chosen, strict=True))
         forward = tuple(
             Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
@@ -123,13 +150,21 @@ class _State:
         backward = forward if call.op.category == "batchnorm" and local.has_backward else ()
         draws = (call.op.random and call.get("training", True)) or call.get("dropout_p")
         seeded = tuple(axis for axis, n, each in by_axis if draws and n > 1 and not each.label)
-        self.steps.append(
-            Compute(node, inputs, node.outputs, forward, backward, local, tuple(chosen), seeded)
-        )
+        runs = 1
+        if tokens and call.op.category == "attention":
+            (forward, backward), runs = ring(local, *tokens[1:]), tokens[2]
+        how = local, tuple(chosen), seeded, runs
+        self.steps.append(Compute(node, inputs, node.outputs, forward, backward, *how))
 
     def _place(self, kind: TensorType, shard: Mapping[str, int]) -> Placement:
-        dims = {self.roles[name]: dim for name, dim in shard.items() if name in self.roles}
+        dims = {axis: dim for name, dim in shard.items() for axis in self.roles.get(name, ())}
         return tuple(dims[axis] % kind.ndim if axis in dims else WHOLE for axis in self.mesh.axes)
+
+    def _over_tokens(self, node: Node, axis: int) -> Labels | None:
+        if not node.inputs or (dim := self.placements[node.inputs[0]][axis]) < 0:
+            return None
+        readers = (each for each in self.graph.nodes if node.outputs[0] in each.inputs)
+        return over_tokens(node, dim, readers)
 
     def _choose(self, node: Node, axis: int, units: Mapping[str, int]) -> Strategy:
         """Weights stay where they were put, if the op can run so. Then the least traffic wins."""

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from harness.shard.sharded import Compute
 from harness.verify.links import Links
+from harness.verify.ring import ring_attention
 
 Function = Callable[..., Any]
 Exchange = Callable[[Compute, Function, list[Tensor], Links], list[Tensor]]
@@ -22,6 +23,8 @@ def exchange_for(step: Compute) -> Exchange | None:
     op = step.instance.call.op
     if op.rule == "embedding" and axes_splitting(step, ["v"]):
         return _embedding
+    if step.runs > 1:
+        return ring_attention
     if axes_splitting(step, step.instance.labels.exchanges):
         return {"loss": _class_loss, "batchnorm": _batch_norm}[op.category]
     return None

@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.measure.job import jobs_of
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
+from harness.ops import layers
 from harness.ops.call import leaves
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
@@ -20,6 +21,7 @@ from op_cases import NAMES, cases_of
 from support import ROOT, instance_of
 
 SPACES = {"torch": torch, "F": F, "nn": torch.nn, "Tensor": torch.Tensor, "operator": operator}
+SPACES["layers"] = layers
 # Torch's counter has no formula for these; tests/ops/test_cases.py has their values.
 UNCOUNTED = ("mv", "dot", "grouped_mm", "addmm_", "baddbmm_")
 ON_CPU = [name for name in NAMES if name != "Tensor.cuda"]

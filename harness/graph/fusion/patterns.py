@@ -297,14 +297,14 @@ def _as_written(kernel: str, result: TensorType) -> TensorType:
 
 
 def _with_rows(labels: Labels) -> Labels:
-    """Label the dimensions that the view merges, so that they count as rows and can be resized."""
+    """Label the dimensions that the view merges, so that they count as rows and can be split."""
     *leading, classes = labels.operands[0]
     rows = tuple(label or f"rows{dim}" for dim, label in enumerate(leading))
     return replace(
         labels,
         operands=((*rows, classes), rows),
         outputs=(rows if labels.outputs[0] else (),),
-        whole=frozenset(rows).difference(leading),
+        averaged=frozenset(rows if labels.averaged else ()),
         exchanged_over=rows,
     )
 
