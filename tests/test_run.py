@@ -45,6 +45,7 @@ def test_the_main_job():
         "## Fused kernels",
         "## Measured on this machine",
         "## Where the figures came from",
+        "## How to reproduce it",
     ]
     if CostTable().sets()[0].device.startswith("cpu"):
         assert "No GPU was found" in err

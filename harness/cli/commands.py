@@ -2,6 +2,7 @@
 
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -61,7 +62,8 @@ def run(
             profile=not no_profile,
             progress=progress,
         )
-    _finish(result, as_json, None if no_report else out)
+    options = _typed(device=device, budget=budget, top=top != 5 and top, no_profile=no_profile)
+    _finish(replace(result, options=options), as_json, None if no_report else out)
 
 
 @app.command()
@@ -84,19 +86,24 @@ def validate(
     spec = _load(file, overrides, trust_code, budget)
     from harness.costs.table import CostTable
     from harness.pipeline.planning import validate
+    from harness.report.files import report_path, write_file
     from harness.report.graph_view import graph_data, graph_table, mermaid
-    from harness.report.markdown import report_path, write_file
+    from harness.spec.meshes import each_mesh
     from harness.spec.resolved import resolved_data, resolved_toml
 
     if as_mermaid and (resolved or not spec.model):
         raise InputError("--mermaid draws a model's graph, not a spec or sweeps.\n  Leave it out.")
     if costs:
         CostTable(costs).sets()
-    sharded, points, target = validate(spec, device)
+    checked = [(each, *validate(each, device)) for each in each_mesh(spec)]
+    _, sharded, points, target = checked[0]
     if resolved:
-        assumed = dict(sharded.graph.assumed) if sharded else {}
-        assumed["mesh.inter_node_gbps"] = spec.mesh.network_gbps(target.nic_gbps)
-        text = resolved_toml(data := resolved_data(spec, assumed))
+        defaults = [
+            dict(placed.graph.assumed if placed else {})
+            | {"mesh.inter_node_gbps": each.mesh.network_gbps(its.nic_gbps)}
+            for each, placed, _, its in checked
+        ]
+        text = resolved_toml(data := resolved_data(spec, *defaults))
     else:
         data = graph_data(sharded, points, target.gpu)
         if sharded and as_mermaid:
@@ -190,7 +197,8 @@ def plan(
     result = harness.plan_layouts(
         spec, costs=costs, device=device, top=top, profile=not no_profile, use=use
     )
-    _finish(result, as_json, None if no_report else out)
+    options = _typed(device=device, use=use, top=top != 5 and top, no_profile=no_profile)
+    _finish(replace(result, options=options), as_json, None if no_report else out)
 
 
 def _load(
@@ -198,6 +206,16 @@ def _load(
 ) -> "Spec":
     spec = harness.load_spec(file, overrides or (), trust_code=trust_code)
     return spec if budget_s is None else spec.with_budget(budget_s)
+
+
+def _typed(**options: object) -> tuple[str, ...]:
+    """Options as they are typed again, for a report to show. A list stands for a repeated one."""
+    return tuple(
+        f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
+        for name, given in options.items()
+        for value in (given if isinstance(given, list) else [given])
+        if value
+    )
 
 
 def _devices(asked: str | None) -> str | None:

@@ -51,8 +51,8 @@ def bench(
 ) -> None:
     """Time the kernels on a GPU, beside eager, torch.compile and Liger-Kernel."""
     from harness.pipeline.kernels import bench_kernels
+    from harness.report.files import write_file
     from harness.report.kernels_view import bench_data, bench_markdown
-    from harness.report.markdown import write_file
     from harness.spec.fields import checked_budget
 
     spec = _load(file, overrides, trust_code)

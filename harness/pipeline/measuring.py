@@ -13,6 +13,7 @@ from harness.measure.job import Job, jobs_of
 from harness.measure.machine import machines
 from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
+from harness.pipeline.meshes import over_meshes
 from harness.pipeline.planning import File, log, planned_from, planning_of, points_of
 from harness.plan.deciding import measure_deciding
 from harness.plan.layout import Layout
@@ -58,9 +59,14 @@ def run(
     table, here = CostTable(costs), machines(devices)
     if not spec.model:
         return _measure_sweeps(spec, table, here, progress)
-    planning = planning_of(spec, device, profile, here[0])
-    result = _measure_model(planning, table, here, progress)
-    return replace(result, planned=planned_from(planning, table, top))
+
+    def run_mesh(spec: Spec) -> Result:
+        planning = planning_of(spec, device, profile, here[0])
+        result = _measure_model(planning, table, here, progress)
+        return replace(result, planned=planned_from(planning, table, top))
+
+    shared = spec.with_budget(spec.calibrate.budget_s / len(spec.meshes))
+    return over_meshes(shared, table.path, run_mesh)
 
 
 def benchmark_jobs(spec: Spec) -> list[Job]:

@@ -14,6 +14,7 @@ from harness.measure.machine import this_machine
 from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.ops.registry import builtin
+from harness.pipeline.meshes import over_meshes
 from harness.plan.layout import Layout, layout_space
 from harness.plan.placing import shard
 from harness.plan.planning import Planning
@@ -35,9 +36,14 @@ def plan_layouts(
     use: str | None = None,
 ) -> Result:
     """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag."""
-    table, planning = CostTable(costs), planning_of(spec, device, profile)
-    planned = planned_from(planning, table, top, use)
-    return Result(spec, table.path, planned, notes=planning.graph.warnings)
+    table = CostTable(costs)
+
+    def plan_mesh(spec: Spec) -> Result:
+        planning = planning_of(spec, device, profile)
+        planned = planned_from(planning, table, top, use)
+        return Result(spec, table.path, planned, notes=planning.graph.warnings)
+
+    return over_meshes(spec, table.path, plan_mesh)
 
 
 def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:
@@ -59,6 +65,8 @@ def planning_of(
 ) -> Planning:
     """`local` is what the device "local" stands for, if the caller has already looked."""
     target = _target(spec, device, local)
+    if len(spec.meshes) > 1:
+        log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
     return Planning(spec, _graph(spec), target, profile)
 
 

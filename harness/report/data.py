@@ -1,36 +1,51 @@
 """Results as JSON. Scripts depend on every key here."""
 
 from collections import defaultdict
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from harness.plan.layout import Layout
+from harness.plan.outlay import Estimate, Outlay
 from harness.plan.plan import Plan
 from harness.report.result import Result
 
+_SETTINGS = (
+    *("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "sp"),
+    *("recompute", "recompute_layers", "micro_batch", "schedule"),
+)
 _SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
-def result_data(result: Result, report: Path | None = None) -> dict[str, Any]:
-    planned, measured = result.planned, result.measured
-    data: dict[str, Any] = {
-        "device": planned.prices.cluster.device.name if planned else measured and measured.device,
+def result_data(result: Result, report: Path | None = None) -> Any:
+    """A table or, for several meshes, a list of them."""
+    if result.meshes:
+        return [result_data(each, report) for each in result.meshes]
+    planned, measured, mesh = result.planned, result.measured, result.spec.mesh
+    data: dict[str, Any] = {"mesh": mesh.name} if mesh.name else {}
+    data |= {
+        "device": result.device,
         "report": report and str(report),
         "searched": planned.ranking.searched if planned else 0,
         "assumed": dict(planned.assumed) if planned else {},
     }
+    if result.failure:
+        data["error"] = result.failure
     if measured:
         counts = ("device", "new", "reused", "skipped", "failed")
         data["measured"] = {key: getattr(measured, key) for key in counts}
     if result.points:
         data["sweeps"] = sweep_data(result)
-    return data | {"plans": [plan_data(plan) for plan in result.plans]}
+    return data | {"plans": plans_data(result)}
+
+
+def plans_data(result: Result) -> list[dict[str, Any]]:
+    return [plan_data(plan) | _outlay_data(result.outlay(plan)) for plan in result.plans]
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
     return {
-        **dict.fromkeys(("dp", "tp", "pp", "vpp", "cp", "ep"), 1),
-        **asdict(plan.layout),
+        **layout_data(plan.layout),
+        "stage_layers": list(plan.stage_layers),
         "step_s": plan.step_s,
         "step_s_range": list(plan.step_s_range),
         "peak_gib": plan.peak_gib,
@@ -38,12 +53,26 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "tokens_per_s": plan.tokens_per_s,
         "provenance": dict(plan.provenance),
         "kernels": dict(sorted(plan.program.impls.items())),
-        "stage_layers": list(plan.stage_layers),
         "parts_s": {
             part.replace(" ", "_").replace("-", "_"): s for part, s in plan.parts_s.items()
         },
         "parts_gib": {part: size / 2**30 for part, size in plan.memory._asdict().items()},
+        "stage_peak_gib": [each.total / 2**30 for each in plan.stage_memory],
     }
+
+
+def layout_data(layout: Layout) -> dict[str, Any]:
+    group = layout.zero_group or layout.dp * layout.cp
+    data = {key: getattr(layout, key) for key in _SETTINGS}
+    return data | {"zero_group": group, "order": list(layout.order)}
+
+
+def _outlay_data(outlay: Outlay) -> dict[str, Any]:
+    data: dict[str, Any] = {"steps": outlay.steps} if outlay.steps else {}
+    for key, each in outlay._asdict().items():
+        if isinstance(each, Estimate):
+            data |= {key: each.value, f"{key}_range": [each.low, each.high]}
+    return data
 
 
 def sweep_data(result: Result) -> list[dict[str, Any]]:

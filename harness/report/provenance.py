@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 
-import harness
 from harness.costs.calibration import Measured
 from harness.costs.prices import Price
 from harness.plan.memory import ALLOCATOR_SLACK
 from harness.plan.timing import OVERLAP_COST
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
-from harness.report.text import escape, markdown_table, micros, percent, size, versions
+from harness.report.text import escape, folded, markdown_table, micros, percent, size, versions
 
 _MOST_ROWS = 200
 
@@ -18,16 +17,11 @@ def provenance(result: Result) -> Iterator[str]:
     yield from _kernels(result)
     if result.measured:
         yield from _measurements(result.measured, result.planned)
-    yield "## Where the figures came from"
+    if result.notes or result.planned:
+        yield "## Where the figures came from"
     yield from map(escape, result.notes)
     if result.planned:
         yield from _sources(result.planned)
-    source = result.spec.source
-    overrides = "".join(f" --set {each}" for each in source.overrides.values())
-    yield escape(
-        f"Made by harness {harness.__version__} from {source.path}{overrides}, with the cost table "
-        f"{result.costs.name}."
-    )
 
 
 def _kernels(result: Result) -> Iterator[str]:
@@ -88,7 +82,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
         + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
     )
     rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
-    yield markdown_table(
+    table = markdown_table(
         ("call", "pass", "time", "spread", "samples", "source"),
         (
             (
@@ -104,6 +98,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
             for row in rows[:_MOST_ROWS]
         ),
     )
+    yield folded("Each measurement, slowest first", table) if planned else table
     if len(rows) > _MOST_ROWS:
         yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
 

@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from harness.costs.calibration import Measured
+from harness.costs.device import is_local, named_device
 from harness.costs.prices import Prices
 from harness.costs.table import MeasurementSet
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
+from harness.plan.outlay import Outlay, outlay
 from harness.plan.plan import Plan, Ranking
 from harness.spec.schema import Spec
 from harness_kernels.check import Check
@@ -35,6 +37,9 @@ class Result:
     points: tuple[Point, ...] = field(default=(), repr=False)
     interpreted: tuple[Check, ...] = ()  # the kernels' checks in Triton's interpreter
     notes: tuple[str, ...] = ()
+    meshes: tuple["Result", ...] = ()  # of a spec with several; they then hold all that was found
+    options: tuple[str, ...] = ()  # those of the command line that shaped it, besides --set
+    failure: str | None = None  # why one of several meshes has no plan
 
     @property
     def plans(self) -> tuple[Plan, ...]:
@@ -42,7 +47,22 @@ class Result:
         return self.planned.ranking.plans if self.planned else ()
 
     @property
+    def device(self) -> str:
+        """The one that was planned for or, without a plan, measured."""
+        if self.planned:
+            return self.planned.prices.cluster.device.name
+        if self.measured:
+            return self.measured.device
+        name = self.spec.mesh.device
+        return name if is_local(name) else named_device(self.spec, name).name
+
+    def outlay(self, plan: Plan) -> Outlay:
+        return outlay(self.spec, plan.program.graph, plan)
+
+    @property
     def failed_checks(self) -> list[str]:
+        if self.meshes:
+            return list(dict.fromkeys(each for mesh in self.meshes for each in mesh.failed_checks))
         rows = self.measured.rows if self.measured else ()
         return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
             f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"

@@ -1,64 +1,112 @@
 """The few lines that the terminal gets, and the sentences that the report shares with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 from harness.costs.calibration import Measured
+from harness.plan.layout import Layout
 from harness.plan.plan import Plan
-from harness.report.data import sweep_data
 from harness.report.result import Planned, Result
-from harness.report.text import duration, micros, percent, plain_table, printable, rate
+from harness.report.tables import meshes_table, plans_table, ranged, sweeps_table
+from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
 
-PLAN_HEADERS = (
-    "#",
-    "dp",
-    "tp",
-    "pp",
-    "ZeRO",
-    "sp",
-    "recompute",
-    "micro-batch",
-    "step",
-    "GiB",
-    "MFU",
-)
-SWEEP_HEADERS = ("op", "point", "pass", "impl", "time", "to eager", "TFLOP/s", "GB/s", "source")
 _SWEEP_LINES = 40
 
 
 def summary(result: Result, report: Path | None) -> str:
-    lines = []
-    if planned := result.planned:
-        best = result.plans[0]
-        lines += [
-            printable(title(result.spec.name, planned)),
-            f"Recommended: {best.layout}",
-            f"  {outlook(best)}; {sources(best)}",
-            "",
-            plain_table(PLAN_HEADERS, plan_rows(result.plans)),
-            "",
-        ]
-        if planned.assumed:
-            lines.append("Assumed: " + ", ".join(f"{k} = {v}" for k, v in planned.assumed.items()))
-    if rows := list(sweep_rows(result)):
-        lines += [plain_table(SWEEP_HEADERS, rows[:_SWEEP_LINES]), ""]
-        if len(rows) > _SWEEP_LINES:
-            lines.append(
-                f"{len(rows) - _SWEEP_LINES:,} more rows are in --json, and in any report."
-            )
-    if result.measured:
-        lines.append(counts(result.measured))
+    lines = list(_lines(result))
+    if result.meshes:
+        for mesh in result.meshes:
+            lines += [*_lines(mesh), ""]
+        lines += [plain_table(*meshes_table(result)), "", printable(verdict(result))]
     return "\n".join([*lines, *([f"Report: {report}"] if report else [])])
 
 
-def title(name: str, planned: Planned) -> str:
-    cluster = planned.prices.cluster
-    return f"{name} on {cluster.devices:,} × {cluster.device.name}"
+def _lines(result: Result) -> Iterator[str]:
+    if result.failure:
+        yield printable(title(result))
+        yield from map(printable, result.failure.splitlines())
+    if result.planned:
+        yield from _plan_lines(result, result.planned)
+    headers, rows = sweeps_table(result)
+    if rows:
+        yield from (plain_table(headers, rows[:_SWEEP_LINES]), "")
+    if len(rows) > _SWEEP_LINES:
+        yield f"{len(rows) - _SWEEP_LINES:,} more rows are in --json, and in any report."
+    if result.measured:
+        yield counts(result.measured)
+
+
+def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
+    best = result.plans[0]
+    yield printable(title(result))
+    yield f"Recommended: {best.layout}"
+    yield f"  {outlook(best)}; {sources(best)}"
+    if whole := whole_run(result):
+        yield f"  {whole}"
+    yield from (f"  {what}: {value}" for what, value in placement(best))
+    yield from ("", plain_table(*plans_table(result.plans)), "")
+    if planned.assumed:
+        yield printable("Assumed: " + ", ".join(f"{k} = {v}" for k, v in planned.assumed.items()))
+
+
+def title(result: Result) -> str:
+    mesh = result.spec.mesh
+    if not (result.planned or result.failure):
+        return result.spec.name
+    where = f"{mesh.devices:,} × {result.device}"
+    return f"{result.spec.name} on " + (f"{mesh.name} ({where})" if mesh.name else where)
 
 
 def outlook(plan: Plan) -> str:
     low, high = map(duration, plan.step_s_range)
     return f"{duration(plan.step_s)} a step ({low} to {high}), {plan.peak_gib:,.1f} GiB a device"
+
+
+def whole_run(result: Result) -> str:
+    """Empty unless the spec has `tokens` or a price."""
+    spent, tokens = result.outlay(result.plans[0]), result.spec.train.tokens
+    if tokens and spent.days:
+        cost = f" and {ranged(spent.usd, dollars)}" if spent.usd else ""
+        return f"{amount(tokens)} tokens take {ranged(spent.days, days)}{cost}"
+    cost_of_some = spent.usd_per_billion_tokens
+    return f"A billion tokens cost {ranged(cost_of_some, dollars)}" if cost_of_some else ""
+
+
+def placement(plan: Plan) -> Iterator[tuple[str, str]]:
+    """The settings that a layout's name leaves out."""
+    if plan.layout.pp > 1:
+        layers = plan.stage_layers
+        even = len(set(layers)) == 1
+        yield "layers in each stage", str(layers[0]) if even else _runs(layers)
+    if plan.layout.order != Layout().order:
+        yield "ranks, innermost first", ", ".join(plan.layout.order)
+
+
+def _runs(numbers: tuple[int, ...]) -> str:
+    runs = ((number, len(list(alike))) for number, alike in groupby(numbers))
+    return ", ".join(f"{n} ({k} times)" if k > 3 else ", ".join([str(n)] * k) for n, k in runs)
+
+
+def verdict(result: Result) -> str:
+    """Which of several meshes is fastest, and which is cheapest."""
+    planned = [each for each in result.meshes if each.plans]
+    fastest = max(planned, key=lambda each: each.plans[0].tokens_per_s).spec.mesh.name
+    if len(planned) == 1:
+        return f"Only {fastest} has a plan."
+    costs = {
+        each.spec.mesh.name: cost.value
+        for each in planned
+        if (cost := each.outlay(each.plans[0]).usd_per_billion_tokens)
+    }
+    if len(costs) < 2:
+        return f"The fastest is {fastest}."
+    among = " of those with a price" * (len(costs) < len(planned))
+    cheapest = min(costs, key=costs.__getitem__)
+    if cheapest == fastest:
+        return f"The fastest is {fastest}, which is also the cheapest{among}."
+    return f"The fastest is {fastest}, and the cheapest{among} is {cheapest}."
 
 
 def sources(plan: Plan) -> str:
@@ -74,31 +122,3 @@ def counts(measured: Measured) -> str:
         f"{measured.reused} reused, {measured.skipped} skipped, {measured.failed} failed"
         + (f"; {fitted} of the times are extrapolated from smaller sizes." if fitted else ".")
     )
-
-
-def plan_rows(plans: Sequence[Plan]) -> Iterator[list[object]]:
-    for place, plan in enumerate(plans, 1):
-        each = plan.layout
-        yield [
-            *(place, each.dp, each.tp, each.pp, each.zero, "yes" if each.sp else "no"),
-            *(each.recompute, each.micro_batch, duration(plan.step_s), f"{plan.peak_gib:,.1f}"),
-            percent(plan.mfu),
-        ]
-
-
-def sweep_rows(result: Result) -> Iterator[list[object]]:
-    for row in sweep_data(result):
-        time_us = row["time_us"]
-        rates = (row["flops"] / 1e6, row["bytes"] / 1e3)
-        yield [
-            row["op"],
-            ", ".join(f"{name}={value}" for name, value in row["point"].items())
-            if len(row["point"]) > 1
-            else " ".join(row["inputs"]),
-            *(row["pass"], row["impl"], micros(time_us)),
-            f"{row['speedup']:.2f}×" if row["speedup"] and row["impl"] != "eager" else "",
-            *(rate(each / time_us) if time_us and each else "" for each in rates),
-            f"{row['status']} {row['flags']}".strip()
-            if time_us is not None
-            else f"{row['status']}: {row['note']}",
-        ]

@@ -23,6 +23,25 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
+def days(count: float) -> str:
+    if count * 24 < 1:
+        return f"{count * 1440:.1f} minutes" if count * 1440 >= 1 else duration(count * 86400)
+    return f"{rate(count * 24)} hours" if count < 1 else f"{rate(count)} days"
+
+
+def dollars(usd: float) -> str:
+    """To three figures, which is more than a prediction has."""
+    unit, step = (" M", 1e6) if usd >= 999_500 else ("", 1)
+    return f"${rate(float(f'{usd / step:.3g}'))}{unit}"
+
+
+def amount(number: float) -> str:
+    """Of tokens, as in 1.4T."""
+    units = (("T", 1e12), ("B", 1e9), ("M", 1e6))
+    unit, step = next((each for each in units if number >= each[1]), ("", 1))
+    return f"{rate(number / step)}{unit}"
+
+
 def percent(share: float) -> str:
     return f"{share * 100:.1f} %"
 
@@ -47,6 +66,22 @@ def escape(text: object) -> str:
     return re.sub(r"[\\`*|$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])", r"\\\g<0>", safe)
 
 
+def fenced(text: str, language: str = "", users: str | None = None) -> str:
+    """A code block. `users` is the part of the text that a user wrote; by default, all of it.
+
+    Renderers differ in what they act on within a fence, so markup goes into HTML, as entities.
+    """
+    lines = "\n".join(map(printable, text.rstrip().split("\n")))
+    if not re.search(r"[<|$]|```|\]\(", text if users is None else users):
+        return f"```{language}\n{lines}\n```"
+    return "<pre>\n" + re.sub(r"[&<>|$`\]]", lambda m: f"&#{ord(m[0])};", lines) + "\n</pre>"
+
+
+def folded(caption: str, markdown: str) -> str:
+    """Detail that a reader opens. The caption is not a user's text."""
+    return f"<details><summary>{caption}</summary>\n\n{markdown}\n\n</details>"
+
+
 def markdown_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [[escape(cell) for cell in row] for row in rows]
     return _table(headers, cells, "pipe")
@@ -63,4 +98,4 @@ def _table(headers: Sequence[str], cells: list[list[str]], style: str) -> str:
 
 
 def _is_figure(cell: str) -> bool:
-    return bool(re.fullmatch(r"|[+-]?[\d,.]+(e[+-]\d+)? ?\S{0,3}", cell))
+    return bool(re.fullmatch(r"|[+-]?[\d,.]+(e[+-]\d+)? ?\S{0,3}|\\?\$[\d,.]+( M)?", cell))

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from harness.errors import InputError, suggest
 from harness.spec.explain import explain
 from harness.spec.fields import MAX_DEVICES, MAX_OPS
+from harness.spec.meshes import with_meshes
 from harness.spec.schema import Impl, MeshSpec, ModelSpec, Spec
 from harness.spec.source import Key, Problem, Source, split_key
 from harness.spec.text import read_text
@@ -33,6 +34,12 @@ def load_spec(
 
 def spec_from(data: dict[str, Any], source: Source) -> Spec:
     """Validate a spec's tables, wherever they were read from."""
+    if isinstance(data.get("mesh"), list):
+        return with_meshes(data, source, _spec_with_one_mesh)
+    return _spec_with_one_mesh(data, source)
+
+
+def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
     spec = _validate(data, source)
     if spec.model and spec.model.preset:
         spec = _validate(_over_preset(spec, spec.model, data), source)
@@ -84,11 +91,13 @@ def _override(data: dict[str, Any], text: str) -> Key:
         if not written:
             raise ValueError
         *tables, last = key = split_key(name)
-        for table in tables:
-            data = data.setdefault(table, {})
-        data[last] = value
-        if value == "None":  # which TOML has no way to write
-            del data[last]
+        several = tables[:1] == ["mesh"] and isinstance(data.get("mesh"), list)
+        for target in [{"mesh": each} for each in data["mesh"]] if several else [data]:
+            for table in tables:
+                target = target.setdefault(table, {})
+            target[last] = value
+            if value == "None":  # which TOML has no way to write
+                del target[last]
     except (ValueError, TypeError, AttributeError):
         raise InputError(
             f"--set {text}: not a key and a value.\n  Write it like --set plan.tp=2."

@@ -5,11 +5,22 @@ from typing import Any
 
 import tomli_w
 
+from harness.spec.meshes import each_mesh
 from harness.spec.schema import Spec
 
 
-def resolved_data(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:
-    """`assumed` holds the defaults that depend on the model or the device, by dotted key."""
+def resolved_data(spec: Spec, *assumed: Mapping[str, Any]) -> dict[str, Any]:
+    """For each mesh, `assumed` holds the defaults that depend on it or the model, by dotted key."""
+    first, *others = map(_resolved, each_mesh(spec), assumed)
+    if not others:
+        return first
+    # A default that differs between the meshes has to stay one.
+    train = first["train"].items()
+    common = {key: value for key, value in train if all(o["train"][key] == value for o in others)}
+    return first | {"train": common, "mesh": [each["mesh"] for each in (first, *others)]}
+
+
+def _resolved(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:
     data = spec.model_dump(exclude_none=True)
     data["calibrate"]["impls"] = spec.impls
     if spec.model:

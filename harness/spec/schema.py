@@ -132,12 +132,14 @@ class TrainSpec(Table):
 
 
 class MeshSpec(Table):
+    name: Name | None = None  # each of several has one
     device: Name = "local"
     nodes: Devices | None = None
     devices_per_node: Devices | None = None
     axes: dict[str, Devices] | None = None
     inter_node_gbps: Rate | None = None
     fabric: Name | None = None
+    usd_per_device_hour: Rate | None = None
     topology: Literal["switched", "ring", "mesh2d", "torus2d"] = "switched"
     grid: Annotated[list[Devices], Field(min_length=2, max_length=2)] | None = None
 
@@ -210,11 +212,16 @@ class Spec(Table):
     categories: dict[str, CategorySpec] = {}
     sweeps: list[SweepSpec] = []
     train: TrainSpec = TrainSpec()
-    mesh: MeshSpec = MeshSpec()
+    mesh: MeshSpec = MeshSpec()  # of several, the first
     devices: dict[str, DeviceSpec] = {}
     calibrate: CalibrateSpec = CalibrateSpec()
     plan: PlanSpec = PlanSpec()
     _source: Source = PrivateAttr(default_factory=Source)
+    _meshes: tuple[MeshSpec, ...] = PrivateAttr(default=())
+
+    @property
+    def meshes(self) -> tuple[MeshSpec, ...]:
+        return (self.mesh, *self._meshes[1:])
 
     @property
     def source(self) -> Source:

@@ -1,0 +1,82 @@
+"""The report's sections on a plan: the answer, and where its time and memory go."""
+
+from collections.abc import Iterator
+
+from harness.plan.plan import Plan
+from harness.report.files import Attachments
+from harness.report.result import Planned, Result
+from harness.report.summary import outlook, placement, sources, whole_run
+from harness.report.tables import label, memory_parts, plans_table, varying
+from harness.report.text import duration, escape, markdown_table, percent, rate, size
+
+_MOST_BARS, _MOST_REASONS = 5, 60
+
+
+def recommendation(result: Result, planned: Planned) -> Iterator[str]:
+    best, graph = result.plans[0], planned.graph
+    yield "## Recommended layout"
+    yield f"**{escape(best.layout)}**: {outlook(best)}. The range is a 90 % interval."
+    if whole := whole_run(result):
+        yield f"**{escape(whole)}**, without start-up, checkpoints or failures."
+    trained = f", {graph.trainable_params:,} trained" * (graph.trainable_params < graph.params)
+    rows = [
+        ("throughput", f"{rate(best.tokens_per_s)} {'tokens' if graph.seq > 1 else 'samples'}/s"),
+        ("MFU", percent(best.mfu)),
+        ("parameters", f"{graph.params:,}{trained}"),
+        ("global batch", f"{graph.batch:,}" + f" × {graph.seq:,} tokens" * (graph.seq > 1)),
+        ("micro-batches a step", f"{best.layout.micro_batches(graph):,}"),
+        *placement(best),
+        ("figures behind the time", sources(best)),
+    ]
+    yield markdown_table(("", "prediction"), rows)
+    if graph.placed:
+        yield "The spec places its own tensors, so this one layout was priced as it is written."
+    if not planned.sets:
+        yield (
+            f"The cost table has no measurements of {escape(result.device)}. To measure the ops "
+            "under your own software, use `harness run` on a machine with one such device."
+        )
+
+
+def runners_up(planned: Planned) -> Iterator[str]:
+    ranking = planned.ranking
+    yield "## Runners-up"
+    yield (
+        f"The fastest that fit, of {ranking.searched:,} layouts. A setting that is not shown is "
+        "the winner's."
+    )
+    yield markdown_table(*plans_table(ranking.plans))
+    if ranking.excluded:
+        reasons = zip(ranking.excluded[:_MOST_REASONS])
+        yield markdown_table(("some layouts were excluded because",), reasons)
+
+
+def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
+    from harness.report.plots.plans import time_plot
+
+    plans = planned.ranking.plans[:_MOST_BARS]
+    best, keys = plans[0], varying(plans)
+    bars = {f"#{at} {label(plan, keys) * bool(keys)}": plan for at, plan in enumerate(plans, 1)}
+    yield "## Where the time goes"
+    yield "One step on the busiest stage. Traffic counts only where compute does not hide it."
+    yield files.picture("The parts of a step", "time", time_plot(bars))
+    parts = [*((part, s) for part, s in best.parts_s.items() if s), ("step", best.step_s)]
+    rows = ((part, duration(s), percent(s / best.step_s)) for part, s in parts)
+    yield markdown_table(("part", "time", "share"), rows)
+
+
+def memory(best: Plan, planned: Planned, files: Attachments) -> Iterator[str]:
+    from harness.report.plots.plans import memory_plot
+
+    whole, limit = planned.prices.cluster.device.memory_bytes, planned.ranking.limit_bytes
+    peak = best.memory
+    yield "## Where the memory goes"
+    yield (
+        f"At its peak, the fullest device has {size(peak.total - peak.allocator)} allocated and "
+        f"{size(peak.total)} reserved, of {size(whole)}. A layout may fill {size(limit)}, which "
+        f"leaves a headroom of {percent(1 - limit / whole)}."
+    )
+    yield files.picture("Memory by stage", "memory", memory_plot(best, limit, whole))
+    parts = [*((part, n) for part, n in memory_parts(peak).items() if n), ("peak", peak.total)]
+    rows = ((part, size(n), percent(n / peak.total)) for part, n in parts)
+    yield markdown_table(("part", "memory", "share"), rows)

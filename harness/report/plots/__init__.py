@@ -1,0 +1,1 @@
+"""The report's pictures, as PNG. Importing any of these imports matplotlib."""

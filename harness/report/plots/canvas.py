@@ -1,0 +1,101 @@
+"""One look for every picture, whatever the user's matplotlibrc says."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from io import BytesIO
+from typing import Any, ParamSpec
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+from PIL import Image
+
+from harness.report.text import printable
+
+P = ParamSpec("P")
+
+# Paul Tol's "muted" and "light" schemes, which colour-blind readers can tell apart.
+COLOURS = (
+    *("#332288", "#88CCEE", "#44AA99", "#DDCC77", "#CC6677", "#AA4499"),
+    *("#EE8866", "#117733", "#999933", "#882255", "#77AADD", "#FFAABB"),
+)
+GREY, INK, RED = "#C8C8C8", "#333333", "#CC3311"
+WIDTH_INCHES = 8.6
+_STYLE = {
+    "text.parse_math": False,  # so that $x$ in a name stays text
+    "font.size": 9,
+    "figure.dpi": 105,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#888888",
+    "axes.axisbelow": True,
+    "axes.titlelocation": "left",
+    "axes.titlesize": 10,
+    "axes.titleweight": "bold",
+    "grid.color": "#EAEAEA",
+    "legend.frameon": False,
+    "legend.fontsize": 8.5,
+}
+
+
+def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
+    @wraps(draw)
+    def render(*args: P.args, **kwargs: P.kwargs) -> bytes:
+        style: Any = {**mpl.rcParamsDefault, **_STYLE}
+        del style["backend"]
+        with mpl.rc_context(style), warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # of letters that the font lacks
+            figure: Any = draw(*args, **kwargs).figure
+            canvas, file = FigureCanvasAgg(figure), BytesIO()
+            canvas.draw()
+        picture = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
+        picture.save(file, "PNG", compress_level=9)
+        return file.getvalue()
+
+    return render
+
+
+def axes_of(title: str, height_inches: float) -> Axes:
+    axes = Figure((WIDTH_INCHES, height_inches), layout="constrained").add_subplot()
+    axes.set_title(short(title, 90))
+    return axes
+
+
+def short(text: object, most: int = 48) -> str:
+    line = printable(text)
+    return line if len(line) <= most else line[: most - 1] + "…"
+
+
+def legend(axes: Axes, columns: int = 5) -> None:
+    """Under the picture, where it covers nothing."""
+    handles, labels = axes.get_legend_handles_labels()
+    figure: Any = axes.figure
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+
+
+def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
+    """A bar for each row, the first on top. A part keeps its colour from report to report."""
+    left = np.zeros(len(rows))
+    for index, part in enumerate(rows[0]):
+        widths = np.array([row.get(part, 0) for row in rows])
+        if widths.max() > 1e-3 * max(sum(row.values()) for row in rows):
+            colour = GREY if part == grey else COLOURS[index % len(COLOURS)]
+            axes.barh(range(len(rows)), widths, 0.7, left, color=colour, label=part)
+        left += widths
+    axes.set_ylim(len(rows) - 0.4, -0.6)
+    axes.tick_params(axis="y", length=0)
+    axes.grid(axis="x")
+
+
+def logarithmic(axis: Axis, shown: Callable[[float], str]) -> None:
+    """Plain ticks for an axis that has a log scale and its data."""
+    low, high = axis.get_view_interval()
+    steps = (1,) if high / low > 500 else (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 4, 5, 7)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=20))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: shown(value)))
+    axis.set_minor_locator(NullLocator())
