@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from harness.costs.device import Device, device_of, shipped
 from harness.costs.importing.op_rows import passes_of
+from harness.costs.model.fit import Z90
 from harness.costs.prices import PROVENANCES, Price, Prices
 from harness.costs.roofline import Cluster
 from harness.costs.rows import BOTH
@@ -18,7 +19,6 @@ from harness.errors import InputError, suggest
 from harness.measure.record import Machine, Measurement
 
 _NODE_SIZE = 8
-_Z_90 = 1.645
 
 
 class Prediction(NamedTuple):
@@ -30,7 +30,7 @@ class Prediction(NamedTuple):
     def range_us(self) -> tuple[float, float]:
         """The 90 % interval."""
         assert self.price
-        width = exp(_Z_90 * self.price.uncertainty)
+        width = exp(Z90 * self.price.uncertainty)
         return self.price.time_us / width, self.price.time_us * width
 
 

@@ -17,9 +17,10 @@ FIELDS = (*CostKey._fields, *Shape._fields, *(name for name in VALUES if name !=
 NUMBER_FIELDS = tuple(
     each.name for each in _FIELDS if each.type in (int, float, int | None, float | None)
 )
+SIZE_COUNTS = {"gemm": 4, "attention": 6, "pointwise": 2, "collective": 3}
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "fp8": 1, "int8": 1}
 
 _LARGEST = 2**62  # SQLite's integers have 64 bits
-_SIZE_COUNTS = {"gemm": 4, "attention": 6, "pointwise": 2, "collective": 3}
 
 
 def collective_row(
@@ -96,7 +97,7 @@ def check(row: Measurement) -> None:
     if row.key.direction not in DIRECTIONS:
         raise ValueError(f"direction must be one of {', '.join(DIRECTIONS)}")
     kind, _, sizes = row.shape
-    counted = len(sizes) == _SIZE_COUNTS.get(kind, len(sizes))
+    counted = len(sizes) == SIZE_COUNTS.get(kind, len(sizes))
     if not counted or not all(0 <= each < _LARGEST for each in sizes):
         raise ValueError(f"sizes {list(sizes)} are not those of a {kind}")
     for name in NUMBER_FIELDS:

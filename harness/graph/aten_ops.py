@@ -10,7 +10,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from harness.graph.arguments import Ref
 from harness.ops.call import Call, leaves
-from harness.ops.labels import Dims, Labels, aligned, numbered
+from harness.ops.labels import Labels, aligned, leading, numbered
 from harness.ops.registry import Op
 from harness.ops.rules import Outputs, rule
 
@@ -76,10 +76,7 @@ def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _counted_flops(call: Call) -> int:
-    operands = [
-        torch.empty_strided(each.shape, each.layout, dtype=each.dtype, device="meta")
-        for each in call.operands
-    ]
+    operands = [each.on_meta().detach() for each in call.operands]
     with FlopCounterMode(display=False) as counter:
         call.run(operands, "meta")
     return counter.get_total_flops()
@@ -88,7 +85,7 @@ def _counted_flops(call: Call) -> int:
 @rule
 def by_sample(call: Call, outputs: Outputs) -> Labels:
     source, *weights = call.operands
-    dims = _leading(source.ndim)
+    dims = leading(source.ndim)
     return Labels((dims, *((None,) * each.ndim for each in weights)), (dims,))
 
 
@@ -102,10 +99,6 @@ def indexed(call: Call, outputs: Outputs) -> Labels:
     sizes = outputs[0].shape[first : first + len(picked)]
     operands = (aligned(each.shape, sizes, picked) for each in indices)
     return Labels((dims, *operands), (dims[:first] + picked + dims[first + len(indices) :],))
-
-
-def _leading(ndim: int) -> Dims:
-    return numbered(ndim, range(1, ndim))
 
 
 @rule
@@ -142,57 +135,4 @@ EINSUM = Op(
     ("equation", "operands"),
     linear="one",
     count_flops=_counted_flops,
-)
-
-
-# Export writes the batch size into calls as a number, so a mask or a class token would be made
-# for the global batch on every device. These take it from a tensor that is split as the batch is.
-
-
-def _expand(source: torch.Tensor, batch: torch.Tensor, size: tuple[int, ...]) -> torch.Tensor:
-    return source.expand(size)
-
-
-def _full(batch: torch.Tensor, size: tuple[int, ...], value: Any, dtype: Any) -> torch.Tensor:
-    return batch.new_full(size, value, dtype=dtype)
-
-
-def _index(source: torch.Tensor, index: tuple[torch.Tensor, ...], ndim: int) -> torch.Tensor:
-    """Each sample looks up in its own row."""
-    rows = torch.arange(len(source), device=source.device).view(-1, *[1] * (ndim - 1))
-    return source[(rows, *index)]
-
-
-@rule
-def per_sample(call: Call, outputs: Outputs) -> Labels:
-    *sources, batch = call.operands
-    out = numbered(outputs[0].ndim)
-    operands = [aligned(each.shape, outputs[0].shape, out) for each in sources]
-    unread = frozenset({len(sources)})
-    return Labels((*operands, _leading(batch.ndim)), (out,), sizes={"size": out}, unread=unread)
-
-
-@rule
-def own_row(call: Call, outputs: Outputs) -> Labels:
-    source, *indices = call.operands
-    picked = numbered(call.get("ndim"))
-    rest: Dims = (None,) * (outputs[0].ndim - len(picked))
-    operands = (aligned(each.shape, outputs[0].shape[: len(picked)], picked) for each in indices)
-    return Labels((_leading(source.ndim), *operands), (picked + rest,))
-
-
-BATCH_EXPAND = Op(
-    "batch.expand", _expand, "reshape", "per_sample", ("input", "batch", "size"), linear="first"
-)
-BATCH_FULL = Op(
-    "batch.full", _full, "elementwise", "per_sample", ("batch", "size", "value", "dtype")
-)
-BATCH_INDEX = Op(
-    "batch.index",
-    _index,
-    "embedding",
-    "own_row",
-    ("input", "index", "ndim"),
-    linear="first",
-    domain={"index": ["input", 0]},
 )

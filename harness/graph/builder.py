@@ -57,6 +57,20 @@ class _Failed:
     """Stands in a scope for such an op."""
 
 
+def declared_input(
+    name: str, tensor: InputSpec, dtype: torch.dtype, block: Block | None, key: Key
+) -> tuple[Input, list[Problem]]:
+    """The input, and what is wrong with it. `dtype` is for one that names none."""
+    dtype, problems = torch_dtype(tensor.dtype) if tensor.dtype else dtype, []
+    trained = dtype.is_floating_point and tensor.requires_grad is not False
+    if tensor.requires_grad and not trained:
+        cause = "only floating-point tensors have gradients."
+        problems.append(Problem((*key, "requires_grad"), cause, "Remove it."))
+    kind = TensorType(tuple(tensor.shape), dtype, None, trained)
+    role: Any = "parameter" if tensor.parameter or block else "data"
+    return Input(name, kind, role, tensor.shard, block, (*key, "shard")), problems
+
+
 class _Builder:
     def __init__(self, registry: Registry, dtype: torch.dtype) -> None:
         self.registry, self.dtype = registry, dtype
@@ -69,16 +83,11 @@ class _Builder:
         self.borrowed: set[str] = set()  # blocks' outputs, whose names another block may reuse
 
     def declare(self, name: str, tensor: InputSpec, block: Block | None, key: Key) -> Ref:
-        dtype = torch_dtype(tensor.dtype) if tensor.dtype else self.dtype
-        trained = dtype.is_floating_point and tensor.requires_grad is not False
-        if tensor.requires_grad and not trained:
-            cause = "only floating-point tensors have gradients."
-            self.problems.append(Problem((*key, "requires_grad"), cause, "Remove it."))
-        kind = TensorType(tuple(tensor.shape), dtype, None, trained)
-        role: Any = "parameter" if tensor.parameter or block else "data"
-        self.inputs.append(Input(name, kind, role, tensor.shard, block, (*key, "shard")))
-        self.weights |= {name} if role == "parameter" else set()
-        return self._define(name, kind)
+        declared, problems = declared_input(name, tensor, self.dtype, block, key)
+        self.problems += problems
+        self.inputs.append(declared)
+        self.weights |= {name} if declared.role == "parameter" else set()
+        return self._define(name, declared.type)
 
     def add_all(self, items: Items, scope: Scope, block: Block | None) -> None:
         unique: dict[str, tuple[Key, OpSpec | BlockSpec]] = {}

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from harness.errors import OpError
 from harness.graph.arguments import Ref, torch_dtype
 from harness.graph.aten_ops import UNKNOWN
+from harness.graph.builder import declared_input
 from harness.graph.exporting import DATA_DEPENDENT, WRAPPED, export_module, load_program
 from harness.graph.folding import fold
 from harness.graph.graph import Graph, Input
@@ -36,15 +37,12 @@ def import_model(spec: Spec, model: ModelSpec, registry: Registry) -> Graph:
 
 
 def _declared(spec: Spec, model: ModelSpec) -> Iterator[Input]:
+    dtype = torch_dtype(spec.train.dtype)
     for name, tensor in model.inputs.items():
-        dtype = torch_dtype(tensor.dtype or spec.train.dtype)
-        if tensor.requires_grad and not dtype.is_floating_point:
-            key = "model", "inputs", name, "requires_grad"
-            raise spec.error(key, "only floating-point tensors have gradients.", "Remove it.")
-        trained = dtype.is_floating_point and tensor.requires_grad is not False
-        kind = TensorType(tuple(tensor.shape), dtype, None, trained)
-        role: Any = "parameter" if tensor.parameter else "data"
-        yield Input(name, kind, role, tensor.shard, None, ("inputs", name, "shard"))
+        declared, problems = declared_input(name, tensor, dtype, None, ("inputs", name))
+        for key, cause, remedy in problems:
+            raise spec.error(("model", *key), cause, remedy)
+        yield declared
 
 
 def _convert(program: ExportedProgram, declared: list[Input], registry: Registry) -> Graph:

@@ -10,7 +10,7 @@ import torch
 from harness.errors import OpError
 from harness.graph.arguments import Ref, make_call
 from harness.graph.aten import Spelling, given_arguments, name_of, spellings
-from harness.graph.aten_ops import BATCH_EXPAND, BATCH_FULL, BATCH_INDEX
+from harness.graph.batch_ops import BATCH_EXPAND, BATCH_FULL, BATCH_INDEX
 from harness.graph.graph import Input, Node
 from harness.ops.call import map_leaves
 from harness.ops.infer import infer

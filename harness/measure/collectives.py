@@ -16,10 +16,9 @@ import torch.distributed as dist
 
 from harness.errors import HarnessError, InputError, first_line
 from harness.measure.machine import this_machine
-from harness.measure.record import Machine
+from harness.measure.record import COLLECTIVES, Machine
 from harness.measure.timers import Sample, Timing
 
-KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 _LARGEST = {True: 30, False: 26}  # as a power of two of bytes, on GPUs or not
 _SAMPLES = 7
 _BLOCK_S = 2e-3  # short calls run back to back for this long, as nccl-tests runs them
@@ -48,7 +47,7 @@ class World:
     def points(self) -> list[tuple[int, GroupShape, str]]:
         """Each size, shape and kind, smallest first."""
         sizes = [2**power for power in range(10, _LARGEST[self.machine.gpu] + 1, 2)]
-        found = product(sizes, groups(self.size, self.node_size), KINDS)
+        found = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
         return [each for each in found if each[2] != "send_recv" or each[1].ranks == 2]
 
 

@@ -1,10 +1,12 @@
 """What a measurement is. This imports no torch, so reading a table is quick."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median
 from typing import Literal, NamedTuple
 
 Status = Literal["measured", "fitted", "skipped", "failed"]
+COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 # Notes that more than one stage acts on.
 OUT_OF_BUDGET = "the budget ran out"
 DIFFERS = "differs from torch"
@@ -69,6 +71,12 @@ class Measurement:
             if self.spread is None or self.samples < 3
             else median_error(self.spread, self.samples)
         )
+
+
+def spread_of(times: Sequence[float]) -> float:
+    """The median absolute deviation over the median, scaled to a normal distribution's."""
+    middle = median(times)
+    return 1.4826 * median(abs(each - middle) for each in times) / middle if middle else 0.0
 
 
 def median_error(spread: float, samples: int) -> float:

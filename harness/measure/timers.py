@@ -2,13 +2,14 @@
 
 import statistics
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from harness.measure.record import median_error
+from harness.measure.record import median_error, spread_of
 
 Clock = Callable[[], float]
 MOST_SAMPLES = 1000
@@ -48,17 +49,19 @@ class CpuTimer:
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
         self.clock = clock
-        self.timed, self.calls = 0, 1
+        # Weakly, so that its tensors can go. Its id would not do: the next one often gets the same.
+        self.timed: Callable[[], object] = lambda: None
+        self.calls = 1
 
     def sample(self, trial: Trial) -> Sample:
-        calls = range(self.calls if self.timed == id(trial) and not trial.reset else 1)
+        calls = range(self.calls if self.timed() is trial.run and not trial.reset else 1)
         if trial.reset:
             trial.reset()
         run, start = trial.run, self.clock()
         for _ in calls:
             run()
         time_us = (self.clock() - start) * 1e6 / len(calls)
-        self.timed, self.calls = id(trial), max(1, int(self.BLOCK_US / max(time_us, 0.5)))
+        self.timed, self.calls = weakref.ref(run), max(1, int(self.BLOCK_US / max(time_us, 0.5)))
         return Sample(time_us)
 
 
@@ -117,10 +120,7 @@ class Timing:
 
     @property
     def spread(self) -> float:
-        """The median absolute deviation, scaled to match a normal distribution's deviation."""
-        median = self.median_us
-        deviation = statistics.median(abs(each.device_us - median) for each in self.samples)
-        return 1.4826 * deviation / median if median else 0.0
+        return spread_of([each.device_us for each in self.samples])
 
     @property
     def error(self) -> float:

@@ -30,6 +30,10 @@ class TensorType:
     def of(cls, tensor: torch.Tensor) -> "TensorType":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.requires_grad)
 
+    def on_meta(self) -> torch.Tensor:
+        tensor = torch.empty_strided(self.shape, self.layout, dtype=self.dtype, device="meta")
+        return tensor.requires_grad_(self.requires_grad)
+
     @property
     def ndim(self) -> int:
         return len(self.shape)

@@ -49,12 +49,7 @@ def _check_pieces(call: Call) -> None:
 
 
 def _trace(call: Call) -> Instance:
-    operands = [
-        torch.empty_strided(
-            each.shape, each.layout, dtype=each.dtype, device="meta"
-        ).requires_grad_(each.requires_grad)
-        for each in call.operands
-    ]
+    operands = [each.on_meta() for each in call.operands]
     if call.in_place:  # autograd lets nothing overwrite a leaf
         operands[0] = operands[0].clone()
     kept: list[torch.Tensor] = []

@@ -35,3 +35,8 @@ def aligned(shape: tuple[int, ...], full: tuple[int, ...], labels: Dims) -> Dims
     pairs = zip(reversed(shape), reversed(full), reversed(labels), strict=False)
     found = [label if size == target else None for size, target, label in pairs]
     return (None,) * (len(shape) - len(found)) + tuple(reversed(found))
+
+
+def leading(ndim: int) -> Dims:
+    """Only the first dimension can be split."""
+    return numbered(ndim, range(1, ndim))

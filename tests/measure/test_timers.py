@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from harness.measure.timers import CudaTimer, Sample, Trial, repeat
+from harness.measure.timers import CpuTimer, CudaTimer, Sample, Trial, repeat
 
 
 class FakeCuda:
@@ -127,3 +127,23 @@ def test_the_deadline_and_the_patience_are_kept(cuda):
 def test_one_sample_is_all_that_no_time_buys(cuda):
     timing = repeat(cuda.timer(), Trial(pytest.fail), Sample(7.0, 1.0), deadline=0)
     assert (timing.median_us, timing.launch_us) == (7, 1)
+
+
+def test_the_cpu_repeats_a_short_call_but_not_the_next_trials():
+    clock, counts = [0.0], []
+    timer = CpuTimer(lambda: clock[0])
+
+    def trial_of(seconds):
+        def run():
+            clock[0] += seconds
+            counts[-1] += 1
+
+        return Trial(run)
+
+    for seconds in [2**-16, 1] * 5:
+        trial = trial_of(seconds)
+        for _ in range(2):
+            counts.append(0)
+            assert timer.sample(trial).device_us == seconds * 1e6
+        del trial  # as the runner does, which frees its address for the next
+    assert counts == [1, 32, 1, 1] * 5

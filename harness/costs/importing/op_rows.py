@@ -3,9 +3,9 @@
 from functools import partial
 from typing import Any
 
+from harness.costs.rows import ITEM_BYTES
 from harness.measure.record import CostKey, Measurement, Shape
 
-ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "fp8": 1, "int8": 1}
 _STAT_BYTES = 4  # attention and the norms keep fp32 statistics for each row
 
 # The category, then how many [rows, cols] tensors forward and backward read or write.

@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from harness.costs.importing.given import Given
-from harness.costs.importing.op_rows import ITEM_BYTES, attention_row, gemm_row, pointwise_row
+from harness.costs.importing.op_rows import attention_row, gemm_row, pointwise_row
 from harness.costs.names import COLLECTIVES, collective_name, device_name
-from harness.costs.rows import BOTH, collective_row
+from harness.costs.rows import BOTH, ITEM_BYTES, collective_row
 from harness.costs.table import Entry
 from harness.errors import suggest
 from harness.measure.record import Measurement

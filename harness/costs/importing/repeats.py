@@ -6,8 +6,7 @@ from dataclasses import replace
 from statistics import median
 
 from harness.costs.table import Entry, set_key
-
-_MAD_TO_DEVIATION = 1.4826  # for a normal distribution
+from harness.measure.record import spread_of
 
 
 def merge_repeats(entries: Iterable[Entry]) -> list[Entry]:
@@ -27,12 +26,10 @@ def _merged(group: list[Entry]) -> Entry:
         return newest
     samples = sum(max(each.row.samples, 1) for each in timed)
     times = [each.row.time_us or 0.0 for each in timed]
-    middle = median(times)
-    between = _MAD_TO_DEVIATION * median(abs(each - middle) for each in times) / (middle or 1)
     row = replace(
         newest.row,
-        time_us=middle,
-        spread=max(between, median(each.row.spread or 0.0 for each in timed)),
+        time_us=median(times),
+        spread=max(spread_of(times), median(each.row.spread or 0.0 for each in timed)),
         samples=min(samples, 2**31) if samples > 2 else newest.row.samples,
     )
     return newest._replace(row=row)

@@ -16,11 +16,11 @@ from harness.costs.model.law import Law
 from harness.costs.model.ops import Array, Indices, Ops
 from harness.costs.model.pointwise import POINTWISE, on_cpu
 from harness.costs.roofline import Cluster
+from harness.costs.rows import SIZE_COUNTS
 from harness.measure.record import Measurement
 
 LAWS = {"gemm": GEMM, "attention": ATTENTION, "pointwise": POINTWISE, "collective": COLLECTIVE}
 NOMINAL_ERROR = 1.0  # of a time on a device with no datasheet and no measurement
-_SIZES = {"gemm": 4, "attention": 6, "pointwise": 2}
 _DOUBTED = 0.1  # the weight of a row that is flagged, or was itself extrapolated
 _CHUNK = 512  # queries at a time, which keeps their likenesses in the cache
 
@@ -33,7 +33,7 @@ class Times(NamedTuple):
 
 @cache
 def law_of(kind: str, gpu: bool) -> Law:
-    return LAWS[kind] if gpu or kind == "collective" else on_cpu(LAWS[kind], _SIZES[kind])
+    return LAWS[kind] if gpu or kind == "collective" else on_cpu(LAWS[kind], SIZE_COUNTS[kind])
 
 
 def teaches(row: Measurement, gpu: bool) -> bool:

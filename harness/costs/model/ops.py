@@ -8,12 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.roofline import Cluster, peak_rates
+from harness.costs.rows import ITEM_BYTES
 from harness.measure.record import Measurement
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
-
-_ITEM_BYTES = {"fp8": 1, "int8": 1, "bf16": 2, "fp16": 2, "fp64": 8}
 
 
 class Variant(NamedTuple):
@@ -49,7 +48,7 @@ class Ops:
         which, numbers = [], []
         for row, source in zip(rows, sources or [""] * len(rows), strict=True):
             which.append(found.setdefault(_variant(row, cluster.device.gpu, source), len(found)))
-            rates, item_bytes = peak_rates(cluster.device, row), _ITEM_BYTES.get(row.dtype, 4)
+            rates, item_bytes = peak_rates(cluster.device, row), ITEM_BYTES.get(row.dtype, 4)
             numbers.append((row.flops, row.bytes, *rates, item_bytes, *row.shape.sizes))
         return cls(cluster, tuple(found), np.array(which), np.array(numbers, float).T)
 

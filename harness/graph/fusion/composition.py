@@ -12,7 +12,7 @@ from harness.graph.fusion.domains import valid_domains
 from harness.graph.fusion.fused_op import FusedOp, Member, compose_labels
 from harness.ops.call import Call, TensorType, map_leaves
 from harness.ops.instance import Instance, Saved
-from harness.ops.registry import builtin
+from harness.ops.registry import FUSED, builtin
 from harness_kernels.generated import Builder, Declined, Generated, Kernel, Kind, covers, name_of
 
 # More would not fit in registers: a thread holds eight elements or more of each at once.
@@ -93,7 +93,7 @@ def compose(
     names = tuple(f"x{number}" for number in range(len(operands)))
     domains = zip(names, valid_domains(members, operands), strict=True)
     op = FusedOp(
-        f"fused.{composition.name}",
+        FUSED + composition.name,
         composition,
         "elementwise",
         "fused",

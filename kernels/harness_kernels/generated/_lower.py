@@ -33,6 +33,7 @@ _JOINS = {"cat", "concat", "stack"}
 _FILLS = {"zeros_like": 0, "ones_like": 1, "full_like": None}
 _REFLECTED = {"radd", "rsub", "rmul", "rdiv", "rtruediv", "rfloordiv", "rmod", "rpow"}
 _REFLECTED |= {"rand", "ror", "rxor"}
+_SCALED = {"add", "sub", "addcmul", "addcdiv"}
 # These show in the result's kind.
 _SETTLED = {"dtype", "memory_format"}
 # The ops that draw once for each channel, and the rank up to which their input has no batch.
@@ -169,6 +170,8 @@ class Builder:
         options = candidates(name, result.dtype)
         if kwargs.pop("inplace", False):
             raise Declined(f"{name} works in place")
+        if name in _SCALED and args[2:] and isinstance(args[1], int | float):
+            raise Declined(f"{name} has its factor second, in torch's deprecated order")
         if options and options[0].name == "copy":
             args, kwargs = args[:1], {}
         elif name == "prelu" and len(args) == 2:  # its weight lines up with dimension 1

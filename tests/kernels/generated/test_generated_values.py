@@ -136,6 +136,7 @@ DECLINED = {
     "with a list": lambda x: x[[0, 2]],
     "must be an argument": lambda x, other=torch.ones(6): x + other,  # noqa: B008
     "no template covers round": lambda x: x.round(decimals=2),
+    "deprecated order": lambda x: torch.addcdiv(x, 0.5, x, x.detach()),
     "another dtype": lambda x: x.view(torch.int32),
 }
 
