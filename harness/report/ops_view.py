@@ -68,7 +68,8 @@ def _roofline(
 ) -> Iterator[str]:
     from harness.report.plots.ops import roofline_plot
 
-    if shown := [r for r in rows if r.flops and r.bytes and (r.time_us or 0) > _NO_TIME_US]:
+    ops = (row for row in rows if row.shape.kind not in ("collective", "sustained"))
+    if shown := [r for r in ops if r.bytes and (r.time_us or 0) > _NO_TIME_US]:
         yield files.picture("Ops on the roofline", "roofline", roofline_plot(title, shown, device))
 
 

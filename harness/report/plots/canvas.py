@@ -25,11 +25,13 @@ COLOURS = (
     *("#EE8866", "#117733", "#999933", "#882255", "#77AADD", "#FFAABB"),
 )
 GREY, INK, RED = "#C8C8C8", "#333333", "#CC3311"
-WIDTH_INCHES = 8.6
+_WIDTH_INCHES = 8.6
 _STYLE = {
     "text.parse_math": False,  # so that $x$ in a name stays text
     "font.size": 9,
     "figure.dpi": 105,
+    "figure.constrained_layout.h_pad": 0.08,
+    "figure.constrained_layout.w_pad": 0.08,
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.edgecolor": "#888888",
@@ -54,16 +56,18 @@ def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
             canvas, file = FigureCanvasAgg(figure), BytesIO()
             canvas.draw()
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
-        picture.save(file, "PNG", compress_level=9)
+        picture.save(file, "PNG")
         return file.getvalue()
 
     return render
 
 
-def axes_of(title: str, height_inches: float) -> Axes:
-    axes = Figure((WIDTH_INCHES, height_inches), layout="constrained").add_subplot()
-    axes.set_title(short(title, 90))
-    return axes
+def panels(titles: Sequence[str], height_inches: float, sharey: bool = False) -> list[Axes]:
+    figure = Figure((_WIDTH_INCHES, height_inches), layout="constrained")
+    row = figure.subplots(1, len(titles), sharey=sharey, squeeze=False)[0]
+    for axes, title in zip(row, titles, strict=True):
+        axes.set_title(short(title, 90 // len(titles)))
+    return list(row)
 
 
 def short(text: object, most: int = 48) -> str:
@@ -71,11 +75,14 @@ def short(text: object, most: int = 48) -> str:
     return line if len(line) <= most else line[: most - 1] + "…"
 
 
-def legend(axes: Axes, columns: int = 5) -> None:
-    """Under the picture, where it covers nothing."""
-    handles, labels = axes.get_legend_handles_labels()
+def legend(axes: Axes, columns: int = 5, last: Sequence[str] = ()) -> None:
+    """Under the picture, where it covers nothing, and in the order of reading."""
     figure: Any = axes.figure
-    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
+    pairs = (zip(*each.get_legend_handles_labels(), strict=True) for each in figure.axes)
+    handles = {label: handle for each in pairs for handle, label in each}
+    labels = sorted(handles, key=lambda label: label in last)
+    labels = [label for column in range(columns) for label in labels[column::columns]]
+    figure.legend(map(handles.get, labels), labels, loc="outside lower center", ncols=columns)
 
 
 def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
@@ -92,10 +99,11 @@ def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
     axes.grid(axis="x")
 
 
-def logarithmic(axis: Axis, shown: Callable[[float], str]) -> None:
+def logarithmic(axis: Axis, shown: Callable[[float], str], sparse: bool = False) -> None:
     """Plain ticks for an axis that has a log scale and its data."""
     low, high = axis.get_view_interval()
-    steps = (1,) if high / low > 500 else (1, 2, 5) if high / low > 5 else (1, 1.5, 2, 3, 4, 5, 7)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=20))
+    decades = np.log10(high / low) * (1 + sparse)
+    steps = (1,) if decades > 2.3 else (1, 2, 5) if decades > 0.7 else (1, 1.5, 2, 3, 4, 5, 7)
+    axis.set_major_locator(LogLocator(subs=steps, numticks=7 if sparse else 12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: shown(value)))
     axis.set_minor_locator(NullLocator())

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from numpy.typing import NDArray
 
 from harness.costs.device import Device
 from harness.measure.record import Measurement
-from harness.report.plots.canvas import COLOURS, INK, axes_of, legend, logarithmic, png, short
+from harness.report.plots.canvas import COLOURS, INK, legend, logarithmic, panels, png, short
 from harness.report.text import micros, rate
 
 _KINDS = {"gemm": "matmuls", "attention": "attention"}
@@ -18,31 +19,58 @@ _DARK = [COLOURS[index] for index in (0, 4, 2, 6, 5, 10, 7, 8)]
 
 @png
 def roofline_plot(title: str, rows: Sequence[Measurement], device: Device) -> Axes:
-    """Each row has a time, FLOPs and bytes. Without a datasheet, the roof is the best of them."""
+    """Each row has a time and bytes. Ops with no FLOPs to count are set against bandwidth alone.
+
+    For a device without a datasheet, the roof is the best of the rows.
+    """
     flops, moved, time_us = np.array([(r.flops, r.bytes, r.time_us) for r in rows], float).T
-    intensity, tflops = flops / moved, flops / time_us / 1e6
-    peak = device.fp32_tflops if all(row.dtype == "fp32" for row in rows) else device.tflops
-    bandwidth, source = device.memory_gb_per_s, "datasheet"
+    tflops, gb_per_s, counted = flops / time_us / 1e6, moved / time_us / 1e3, flops > 0
+    dtypes = {row.dtype for row in rows if row.flops}
+    peak = device.fp32_tflops if dtypes == {"fp32"} else device.tflops * (1 + ("fp8" in dtypes))
+    bandwidth, source = device.memory_gb_per_s, "the datasheet"
     if device.nominal:
-        peak, bandwidth, source = tflops.max(), (moved / time_us / 1e3).max(), "best measured"
-    axes, ridge = axes_of(title, 3.7), peak * 1e3 / bandwidth
-    roof = np.array([min(intensity.min(), ridge) / 2, ridge, max(intensity.max(), ridge) * 2])
-    name = f"{source}: {rate(bandwidth)} GB/s, {rate(peak)} TFLOP/s"
-    axes.loglog(roof, np.minimum(roof * bandwidth / 1e3, peak), color=INK, linewidth=1, label=name)
-    kinds = np.array([_KINDS.get(row.shape.kind, "other ops") for row in rows])
-    backward = np.array([row.key.direction == "backward" for row in rows])
-    for kind, colour in zip((*_KINDS.values(), "other ops"), _DARK, strict=False):
-        for way, marker in ((False, "o"), (True, "^")):
-            if (chosen := (kinds == kind) & (backward == way)).any():
-                name = f"{kind}, {'backward' if way else 'forward'}"
-                points = intensity[chosen], tflops[chosen]
-                axes.plot(*points, marker, color=colour, alpha=0.75, markersize=5.5, label=name)
-    axes.set(xlabel="FLOPs for each byte moved", ylabel="TFLOP/s")
-    for axis in (axes.xaxis, axes.yaxis):
-        logarithmic(axis, rate)
-    axes.grid()
-    legend(axes, 4)
+        peak, bandwidth, source = tflops.max(), gb_per_s.max(), "the best measured"
+    titles = ["Products"] * bool(counted.any()) + ["Other ops"] * (not counted.all())
+    row_of_axes = panels(titles, 3.8)
+    if counted.any():
+        axes, intensity, ridge = row_of_axes[0], flops / moved, peak * 1e3 / bandwidth
+        least, most = min(intensity[counted].min() / 2, ridge / 10), max(intensity.max(), ridge) * 3
+        roof = np.array([least, ridge, most])
+        axes.loglog(roof, np.minimum(roof * bandwidth / 1e3, peak), color=INK, label=source)
+        _points(axes, rows, counted, intensity, tflops)
+        axes.set(xlabel="FLOPs for each byte moved", ylabel=f"TFLOP/s, of {rate(peak)}")
+        logarithmic(axes.xaxis, rate)
+    if not counted.all():
+        axes, span = row_of_axes[-1], [moved[~counted].min() / 2, moved[~counted].max() * 2]
+        axes.loglog(span, [bandwidth] * 2, color=INK, label=source)
+        _points(axes, rows, ~counted, moved, gb_per_s)
+        axes.set(xlabel="bytes moved", ylabel=f"GB/s, of {rate(bandwidth)}")
+        axes.set_ylim(bottom=min(gb_per_s[~counted].min() / 1.5, bandwidth / 10))
+        logarithmic(axes.xaxis, _bytes, sparse=True)
+    for axes in row_of_axes:
+        logarithmic(axes.yaxis, rate)
+        axes.grid()
+    axes.figure.suptitle(short(title, 90), x=0.01, ha="left", fontsize=11, fontweight="bold")
+    legend(axes, 4, last=[source])
     return axes
+
+
+def _points(
+    axes: Axes, rows: Sequence[Measurement], shown: NDArray, x: NDArray, y: NDArray
+) -> None:
+    kinds = np.array([_KINDS.get(row.shape.kind, "other ops") for row in rows])
+    ways = np.array([row.key.direction for row in rows])
+    for kind, colour in zip((*_KINDS.values(), "other ops"), _DARK, strict=False):
+        for way, marker in (("forward", "o"), ("backward", "^")):
+            if (chosen := shown & (kinds == kind) & (ways == way)).any():
+                name = f"{kind}, {way}"
+                axes.plot(x[chosen], y[chosen], marker, color=colour, alpha=0.7, label=name)
+
+
+def _bytes(count: float) -> str:
+    units = (("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
+    unit, step = next((each for each in units if count >= each[1]), ("B", 1))
+    return f"{count / step:g} {unit}"
 
 
 @png
@@ -51,19 +79,24 @@ def sweep_plot(rows: Sequence[Mapping[str, Any]], along: str) -> Axes:
     cases = [{**row["point"], "": row["impl"]} for row in rows]
     others = [k for k in cases[0] if k != along and len({repr(each[k]) for each in cases}) > 1]
     curves: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-    for row, case in zip(rows, cases, strict=True):
-        name = ", ".join(f"{key}={case[key]}".lstrip("=") for key in others)
-        curves[name][row["pass"]].append((case[along], row["time_us"]))
+    names = [", ".join(f"{key}={case[key]}".lstrip("=") for key in others) for case in cases]
+    for row, name in zip(rows, names, strict=True):
+        curves[name][row["pass"]].append((row["point"][along], row["time_us"]))
     some = f" (the first {len(_DARK)} of {len(curves):,} cases)" * (len(curves) > len(_DARK))
-    axes = axes_of(f"{short(rows[0]['op'])}{some}", 3.6)
-    for (name, passes), colour in zip(curves.items(), _DARK, strict=False):
-        for way, points in passes.items():
+    [axes] = panels([f"{short(rows[0]['op'])}{some}"], 3.7)
+    drawn = dict(zip(curves, _DARK, strict=False))
+    for name, colour in drawn.items():
+        for way, points in curves[name].items():
             style = "o-" if way == "forward" else "^--"
             axes.loglog(*zip(*sorted(points), strict=True), style, color=colour, markersize=4)
         if name:  # a space first, or matplotlib would hide a name that begins with "_"
             axes.plot([], [], color=colour, linewidth=3, label=f" {short(name, 36)}")
+    rows = [row for row, name in zip(rows, names, strict=True) if name in drawn]
     for way in dict.fromkeys(row["pass"] for row in rows):
         axes.plot([], [], "o-" if way == "forward" else "^--", color=INK, markersize=4, label=way)
+    if guessed := [(r["point"][along], r["time_us"]) for r in rows if r["status"] != "measured"]:
+        x, y = zip(*guessed, strict=True)
+        axes.plot(x, y, "o", color=INK, fillstyle="none", markersize=9, label="extrapolated")
     axes.set(xlabel=short(along), ylabel="time")
     logarithmic(axes.yaxis, micros)
     logarithmic(axes.xaxis, rate)

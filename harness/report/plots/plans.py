@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from textwrap import fill
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from harness.plan.outlay import Estimate
@@ -13,9 +12,8 @@ from harness.report.plots.canvas import (
     COLOURS,
     INK,
     RED,
-    WIDTH_INCHES,
-    axes_of,
     legend,
+    panels,
     png,
     short,
     stack,
@@ -35,7 +33,7 @@ def _unit(seconds: float) -> tuple[str, float]:
 def time_plot(plans: Mapping[str, Plan]) -> Axes:
     longest = max(plan.step_s for plan in plans.values())
     unit, step = _unit(longest)
-    axes = axes_of("Where a step's time goes", 1.45 + 0.4 * len(plans))
+    [axes] = panels(["Where a step's time goes"], 1.6 + 0.36 * len(plans))
     parts = [{part: s / step for part, s in plan.parts_s.items()} for plan in plans.values()]
     stack(axes, parts, grey="pipeline bubble")
     axes.set_yticks(range(len(plans)), [fill(each, 46) for each in plans], fontsize=8.5)
@@ -49,17 +47,17 @@ def time_plot(plans: Mapping[str, Plan]) -> Axes:
 @png
 def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
     stages = plan.stage_memory
-    axes = axes_of("Peak memory of a device, by stage", 1.65 + min(0.26 * len(stages), 3.6))
+    [axes] = panels(["Peak memory of a device, by stage"], 1.8 + min(0.26 * len(stages), 3.6))
     rows = [{part: n / GIB for part, n in memory_parts(each).items()} for each in stages]
     stack(axes, rows, grey=[*rows[0]][-1])
     limit, whole, fullest = limit_bytes / GIB, device_bytes / GIB, plan.peak_gib
     if fullest > whole / 20:  # or the bars would be too short to see
         axes.axvspan(limit, whole, color=RED, alpha=0.12, linewidth=0, label="headroom")
-        axes.axvline(whole, color=RED, linewidth=1.2, label=f"the device: {whole:,.1f} GiB")
+        axes.axvline(whole, color=RED, linewidth=1.2, label="the device's memory")
         axes.set_xlim(0, whole * 1.02)
     axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
     axes.set(xlabel="GiB", ylabel="stage")
-    legend(axes, 4)
+    legend(axes, 5, last=("headroom", "the device's memory"))
     return axes
 
 
@@ -69,22 +67,21 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
     spent = [each.outlay(each.plans[0]) for each in results]
     costs = [each.usd or each.usd_per_billion_tokens for each in spent]
     if spent[0].days:
-        panels = [("Time to train", "days", [each.days for each in spent], days)]
+        charts = [("Time to train", "days", [each.days for each in spent], days)]
     else:
-        panels = [("Throughput", "tokens/s", [_speed(each.plans[0]) for each in results], rate)]
+        charts = [("Throughput", "tokens/s", [_speed(each.plans[0]) for each in results], rate)]
     if any(costs):
-        panels.append(("Cost" if spent[0].days else "Cost of a billion tokens", "", costs, dollars))
-    figure = Figure((WIDTH_INCHES, 1.0 + 0.42 * len(results)), layout="constrained")
-    row_of_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
-    for axes, (title, unit, figures, shown), colour in zip(
-        row_of_axes, panels, COLOURS[1:], strict=False
+        charts.append(("Cost" if spent[0].days else "Cost of a billion tokens", "", costs, dollars))
+    row_of_axes = panels([each[0] for each in charts], 1.1 + 0.42 * len(results), sharey=True)
+    for axes, (_, unit, figures, shown), colour in zip(
+        row_of_axes, charts, COLOURS[1:], strict=False
     ):
         for row, each in enumerate(figures):
             if each:
                 errors = [[each.value - each.low], [each.high - each.value]]
                 axes.barh(row, each.value, 0.6, color=colour, xerr=errors, ecolor=INK, capsize=3)
                 axes.text(each.high, row, f"  {shown(each.value)}", va="center")
-        axes.set(title=title, xlim=(0, 1.35 * max(each.high for each in figures if each)))
+        axes.set(xlim=(0, 1.35 * max(each.high for each in figures if each)))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(lambda x, _, show=rate if unit else dollars: show(x))
         axes.set_xlabel(f"{unit or 'US dollars'}, with the 90 % interval")
