@@ -25,6 +25,7 @@ class Device:
     nic_gbps: float = 100.0  # a usual cluster's network for each device, when the spec names none
     link_latency_us: float = 1.0  # for each hop of a ring
     processors: int | None = None  # streaming multiprocessors or compute units
+    architecture: str = ""
     aliases: tuple[str, ...] = ()
     driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
     gpu: bool = True

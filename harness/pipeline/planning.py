@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from harness.costs.device import Device, device_of, is_local, named_device
+from harness.costs.roofline import Cluster
 from harness.costs.table import CostTable
 from harness.errors import suggest
 from harness.graph.build import build_graph, padded_graph
@@ -15,7 +16,8 @@ from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.ops.registry import builtin
 from harness.pipeline.meshes import over_meshes
-from harness.plan.layout import Layout, layout_space
+from harness.plan.layout import Layout
+from harness.plan.pins import layout_space
 from harness.plan.placing import shard
 from harness.plan.planning import Planning
 from harness.report.result import Planned, Result
@@ -55,7 +57,7 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
         if spec.plan.model_fields_set & {"dp", "tp", "pp", "sp", "micro_batch"}:
-            layout = layout_space(spec, graph)[0]
+            layout = layout_space(spec, graph, Cluster.of(spec.mesh, device))[0]
         sharded = shard(spec, padded_graph(spec, layout.tp) if layout.tp > 1 else graph, layout)
     return sharded, points_of(spec), device
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from math import exp, hypot
+from math import exp, hypot, inf
 
 from harness.costs.calibration import Calibration
 from harness.costs.prices import CannotRun
@@ -12,7 +12,8 @@ from harness.measure.record import CostKey, Measurement
 from harness.plan.layout import Layout
 from harness.plan.plan import Plan
 from harness.plan.planning import Planning
-from harness.plan.search import Z_90, Planner
+from harness.plan.pricer import Z_90
+from harness.plan.search import Planner, grids_of
 
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring
@@ -27,7 +28,7 @@ Lacks = Callable[[Job], bool]
 
 def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
     """Ends when the winner is measured whole and no rival could overtake it, or out of time."""
-    alone = len({layout.local for layout in planning.space}) == 1
+    alone = len({layout.local for layout in grids_of(planning.space)}) == 1
     while True:
         planner = planning.planner({**links, **calibration.rows})
         if not (plans := planner.best(planning.space, 1)):
@@ -58,8 +59,9 @@ def _urgent(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) ->
         step_s = winner.step_s
         if alike[0].local != winner.layout.local:
             needed_s = winner.step_s * (1 - TIE)
-            bounds = planner.bounds(alike) if floor_s * luck < needed_s else []
-            if not bounds or (step_s := bounds[0][0]) - floor_s * (1 - luck) >= needed_s:
+            rivals = planner.candidates(planning.space, alike) if floor_s * luck < needed_s else ()
+            step_s = next((bound_s for bound_s, _ in rivals), inf)
+            if step_s - floor_s * (1 - luck) >= needed_s:
                 continue
         for key, (share, job) in doubts.items():
             weight = share * floor_s / step_s * (winner.step_s / step_s) ** _PREFERENCE

@@ -37,10 +37,6 @@ class Fusion:
         return min(usable, key=usable.__getitem__, default=None)
 
 
-def kernel_of(step: Compute) -> str | None:
-    return step.node.op.removeprefix("fused.") if step.node.replaces else None
-
-
 def compare(
     eager: Sharded,
     fused: Sharded,
@@ -52,7 +48,7 @@ def compare(
     by_name = {step.node.name: step for step in eager.computes}
     places: dict[str, list[Compute]] = defaultdict(list)
     for step in fused.computes:
-        if kernel := kernel_of(step):
+        if kernel := step.node.kernel_name:
             places[kernel].append(step)
     for kernel, steps in places.items():
         members = [by_name[name] for step in steps for name in step.node.replaces]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from harness.ops.work import scratch_bytes
 from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
+from harness.spec.framework import Framework
 
 _COSTLY = ("linear", "conv", "attention")
 
@@ -22,8 +23,8 @@ class Activations:
 class Liveness:
     """A tensor is charged to the segment that makes it, whichever segment saves it."""
 
-    def __init__(self, sharded: Sharded, gpu: bool) -> None:
-        self.sharded, self.gpu = sharded, gpu
+    def __init__(self, sharded: Sharded, gpu: bool, framework: Framework) -> None:
+        self.sharded, self.gpu, self.framework = sharded, gpu, framework
         self.weights = {each.name for each in sharded.graph.inputs if each.role != "data"}
         self.roots: dict[str, str] = {}  # for a view, the tensor that owns its memory
         for step in sharded.steps:
@@ -82,21 +83,29 @@ class Liveness:
         return self.sharded.types[name].nbytes
 
     def _rerun(self, segment: Segment, saved: set[str], mode: str) -> tuple[Step, ...]:
-        """Selective keeps what products and reductions across devices give, and redoes the rest."""
-        if mode != "selective":
-            return segment.steps if mode == "full" else ()
-        wanted, found = set(saved), []
+        """What is not kept, and is needed to bring back what backward reads."""
+        if mode == "full" and not self.framework.stops_early:
+            return segment.steps
+        dropped, wanted, found = self._dropped(segment, mode), set(saved), []
         for step in reversed(segment.steps):
-            if isinstance(step, Compute):
-                costly = step.instance.call.op.category in _COSTLY
-            else:
-                costly = any(each.kind != "all_gather" for each in step.forward)
             needed = self._buffer(step) or wanted & set(map(self.root, step.outputs))
             writes = _overwrites(step) or any(self.root(name) == name for name in step.outputs)
-            if needed and writes and not costly:
+            if needed and writes and step in dropped:
                 found.append(step)
                 wanted |= set(map(self.root, step.inputs))
         return tuple(reversed(found))
+
+    def _dropped(self, segment: Segment, mode: str) -> set[Step]:
+        """The steps whose results are not kept."""
+        steps, style = segment.steps, self.framework.selective if mode == "selective" else mode
+        found = {step for step in steps if self.framework.regathers and _gathers_sequence(step)}
+        if style == "core":
+            return found | {step for step in steps if in_core(step)}
+        if style == "alternate":
+            found.update([step for step in steps if _category(step) == "linear"][1::2])
+        return found | {
+            step for step in steps if style != "none" and (style == "full" or _cheap(step))
+        }
 
     def _peak(self, segment: Segment, kept: set[str]) -> int:
         steps = segment.steps
@@ -165,6 +174,28 @@ class _Heap:
         if self.holders[block]:
             self.holders[block] -= 1
             self.total -= 0 if self.holders[block] else self.sizes[block]
+
+
+def in_core(step: Step) -> bool:
+    """Whether it is attention, or one of the ops that unfused attention is made of."""
+    return isinstance(step, Compute) and (
+        _category(step) == "attention" or "core" in step.node.name.split(".")
+    )
+
+
+def _category(step: Step) -> str | None:
+    return step.instance.call.op.category if isinstance(step, Compute) else None
+
+
+def _cheap(step: Step) -> bool:
+    """It is neither a product nor a reduction across devices."""
+    if isinstance(step, Compute):
+        return _category(step) not in _COSTLY
+    return all(each.kind == "all_gather" for each in step.forward)
+
+
+def _gathers_sequence(step: Step) -> bool:
+    return isinstance(step, Move) and [each[:2] for each in step.forward] == [("all_gather", "tp")]
 
 
 def _hands_on(step: Step) -> bool:

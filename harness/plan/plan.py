@@ -7,6 +7,9 @@ from harness.plan.kernels import Fusion
 from harness.plan.layout import Layout
 from harness.plan.memory import Memory
 from harness.plan.program import Program
+from harness.plan.schedule import Span, timeline
+from harness.plan.stages import Chunk
+from harness.plan.timing import Step
 
 
 @dataclass(frozen=True)
@@ -18,11 +21,23 @@ class Plan:
     step_s_range: tuple[float, float]  # a 90 % interval
     mfu: float
     tokens_per_s: float
-    provenance: Mapping[str, float]  # shares of the time, outside the bubble
+    provenance: Mapping[str, float]  # shares of the time, outside the bubble and the waits
     parts_s: Mapping[str, float]  # on the busiest stage
-    stage_layers: tuple[int, ...]
-    stage_memory: tuple[Memory, ...]
+    chunks: tuple[Chunk, ...]  # pp × vpp of them, in the model's order
+    stage_memory: tuple[Memory, ...]  # of each pipeline rank
     program: Program = field(repr=False, compare=False)
+    step: Step = field(repr=False, compare=False)
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        return tuple(chunk.layers for chunk in self.chunks)
+
+    def timeline(self) -> list[Span]:
+        """The simulated step. Of very many micro-batches it shows only the simulated ones."""
+        spans = timeline(self.layout, self.step.times / 1e6, self.step.demand.micro_batches)
+        end_s = max(span.end_s for span in spans)
+        finishes = enumerate((self.step.finish / 1e6).tolist())
+        return spans + [Span(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes]
 
     @property
     def memory(self) -> Memory:

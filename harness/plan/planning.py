@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from harness.costs.device import Device
@@ -11,16 +12,17 @@ from harness.graph.graph import Graph
 from harness.measure.job import Job, jobs_of
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
-from harness.plan.layout import Layout, layout_space
+from harness.plan.layout import Layout
+from harness.plan.pins import layout_space
 from harness.plan.plan import Ranking
 from harness.plan.program import Programs
-from harness.plan.search import Planner
+from harness.plan.search import Layouts, Planner
 from harness.plan.shortfall import no_plan
 from harness.shard.sharded import Compute
 from harness.spec.schema import Spec
 
 _DEFAULTED = {
-    "train": ("dtype", "optimizer", "overlap", "framework"),
+    "train": ("dtype", "optimizer", "overlap", "framework", "grad_dtype", "attention"),
     "mesh": ("device",),
     "plan": ("headroom",),
 }
@@ -29,10 +31,10 @@ _DEFAULTED = {
 class Planning:
     def __init__(self, spec: Spec, graph: Graph, device: Device, profile: bool = True) -> None:
         self.spec, self.graph, self.profile = spec, graph, profile
-        mesh = spec.mesh
-        network_gbps = mesh.network_gbps(device.nic_gbps)
-        self.cluster = Cluster(device, mesh.devices, mesh.node_size, network_gbps)
-        self.space = layout_space(spec, graph)
+        self.cluster = Cluster.of(spec.mesh, device)
+        if spec.train.attention == "flash3" and device.architecture not in ("hopper", ""):
+            cause = f"flash3 runs only on Hopper GPUs, and the plan is for {device.name}."
+            raise spec.error(("train", "attention"), cause, 'Use "flash2" or "cudnn".')
         self.programs = Programs(spec, graph, device.gpu)
         if spec.kernels == "triton" and not device.gpu:
             cause = f"Triton kernels need a GPU, and the plan is for {device.name}."
@@ -43,7 +45,11 @@ class Planning:
         ]
         self.refused: set[tuple[str, str]] = set()
         self._last: Planner | None = None  # which remembers much of its search
-        self._jobs: dict[Layout, list[tuple[int, Job]]] = {}
+        self._jobs: dict[Layout, list[tuple[float, Job]]] = {}
+
+    @cached_property
+    def space(self) -> Layouts:
+        return layout_space(self.spec, self.graph, self.cluster)
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
@@ -66,7 +72,7 @@ class Planning:
             return []
         return [step for step in self.programs.sharded(layout, None).computes if step.node.replaces]
 
-    def counted_jobs(self, layout: Layout) -> list[tuple[int, Job]]:
+    def counted_jobs(self, layout: Layout) -> list[tuple[float, Job]]:
         """All that decides this layout's time: its eager ops, and the kernels that rival them."""
         if layout.local not in self._jobs:
             program = self.programs.get(layout)
@@ -89,11 +95,12 @@ class Planning:
         for name, keys in _DEFAULTED.items():
             table = getattr(self.spec, name)
             for key in keys:
-                if key not in table.model_fields_set:
-                    value = getattr(table, key)
-                    found[f"{name}.{key}"] = value[0] if isinstance(value, list) else value
+                if key not in table.model_fields_set and getattr(table, key) is not None:
+                    found[f"{name}.{key}"] = getattr(table, key)
         if not self.spec.train.kernels:
             fastest = "the fastest in each region" if self.impls else "eager"
+            if self.impls and self.spec.framework.fuses is not None:
+                fastest = f"as {self.spec.framework.name} fuses them"
             found["train.kernels"] = self.spec.kernels or fastest
         mesh = self.spec.mesh
         if mesh.devices > 1 and not mesh.devices_per_node:

@@ -1,36 +1,33 @@
 """What one device runs for one micro-batch, before any prices or pipeline stages."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
-import torch
-
-from harness.graph.build import padded_graph
 from harness.graph.fusion import fuse
 from harness.graph.graph import Graph, Input
 from harness.measure.job import Job, jobs_of
-from harness.ops.call import Call, TensorType
-from harness.ops.infer import infer
-from harness.ops.registry import builtin
-from harness.plan.kernels import Choices, kernel_of
-from harness.plan.layout import Layout
+from harness.ops.call import TensorType
+from harness.plan.kernels import Choices
+from harness.plan.layout import MICRO, Layout
 from harness.plan.liveness import Activations, Liveness
-from harness.plan.placing import shard
-from harness.shard.placement import Collective
+from harness.plan.optimizer import Optimizer, job_of
+from harness.plan.placing import graph_for, graph_key, shard
 from harness.shard.sharded import Compute, Segment, Sharded
 from harness.spec.schema import Spec
 
 Kernels = frozenset[str] | None  # those to fuse; None for all
-BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
+REPLICA_AXES = ("dp", "ep", "cp")  # whose ranks hold the same weights, but for the experts'
 
 
 class Use(NamedTuple):
     name: str
     job: Job
     in_backward: bool
+    step: Compute | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,17 +36,29 @@ class Piece:
 
     segment: Segment
     uses: tuple[Use, ...]
-    forward: tuple[Collective, ...]
-    backward: tuple[Collective, ...]
     weights: tuple[Input, ...]
     data: tuple[Input, ...]
-    once: tuple[Collective, ...]  # on its weights' gradients, after the last micro-batch
+
+
+class Holding(NamedTuple):
+    """Weights of one piece that travel together, at one device's shapes."""
+
+    piece: int
+    first: int  # the first piece that reads them: an earlier one, as with tied embeddings
+    repeated: bool  # each repeat has its own
+    spread: int  # the ranks of dp × cp that share them out, as they do experts
+    weights: tuple[TensorType, ...]
+
+    @property
+    def trained(self) -> list[TensorType]:
+        return [each for each in self.weights if each.requires_grad]
 
 
 class Program:
-    def __init__(self, sharded: Sharded, gpu: bool, choices: Choices) -> None:
+    def __init__(self, spec: Spec, sharded: Sharded, gpu: bool, choices: Choices) -> None:
         self.sharded, self.graph, self.impls = sharded, sharded.graph, dict(choices)
-        self._liveness = Liveness(sharded, gpu)
+        self.framework, self.optimizer = spec.framework, Optimizer(spec, self.graph)
+        self._liveness = Liveness(sharded, gpu, spec.framework)
         self._activations: dict[str, list[Activations]] = {}
         self.pieces = tuple(self._piece(segment) for segment in sharded.segments)
 
@@ -62,31 +71,40 @@ class Program:
     def couples_samples(self) -> str | None:
         """The name of an op that reads across the batch, which rules out a second micro-batch."""
         moves = (step for step in self.sharded.steps if not isinstance(step, Compute))
-        names = (step.node.name for step in moves for each in step.forward if each.axis == "dp")
-        return None if self.graph.placed else next(names, None)
+        axis = MICRO if self.graph.placed else "dp"
+        return next((s.node.name for s in moves for each in s.forward if each.axis == axis), None)
 
     @cached_property
-    def bucket(self) -> tuple[Job, Job] | None:
-        """The optimizer's update of one bucket, and the adding of a gradient to one."""
-        trained = [each.type for each in self.graph.parameters if each.type.requires_grad]
-        if not trained:
-            return None
-        size = min(BUCKET, 1 << (self.graph.trainable_params - 1).bit_length())
-        flat = TensorType((size,), max(trained, key=lambda each: each.numel).dtype)
-        state = [TensorType((size,), torch.float32)] * state_tensors(flat)
-        return _job("optim.adamw", flat, flat, *state), _job("torch.add", flat, flat)
+    def holdings(self) -> tuple[Holding, ...]:
+        mesh, found = self.sharded.mesh, defaultdict(list)
+        firsts: dict[Input, int] = {}
+        for index, piece in enumerate(self.pieces):
+            for each in piece.weights:
+                axes = zip(mesh.axes, mesh.sizes, self.sharded.placements[each.name], strict=True)
+                spread = prod(size for axis, size, dim in axes if dim >= 0 and axis in REPLICA_AXES)
+                key = index, firsts.setdefault(each, index), bool(each.block), spread
+                found[key].append(self.sharded.types[each.name])
+        return tuple(Holding(*key, tuple(weights)) for key, weights in found.items())
 
-    def counted_jobs(self) -> Iterator[tuple[int, Job]]:
+    def counted_jobs(self) -> Iterator[tuple[float, Job]]:
         """Each with how often one micro-batch runs it."""
-        yield from ((piece.segment.count, use.job) for piece in self.pieces for use in piece.uses)
-        yield from ((1, job) for job in self.bucket or ())
+        for piece in self.pieces:
+            for use in piece.uses:
+                yield piece.segment.count * (use.step.runs if use.step else 1), use.job
+        updates = (
+            job
+            for each in self.holdings
+            for calls in (self.optimizer.update, self.optimizer.accumulation)
+            for _, job in calls(each.trained)
+        )
+        yield from ((1, job) for job in {job.key: job for job in updates}.values())
 
     def jobs_of(self, step: Compute) -> tuple[Job, ...]:
-        return jobs_of(step.instance, self.impls.get(kernel_of(step) or "", "eager"))
+        return jobs_of(step.instance, self.impls.get(step.node.kernel_name or "", "eager"))
 
     def _piece(self, segment: Segment) -> Piece:
         uses = [
-            Use(step.node.name, job, job.backward)
+            Use(step.node.name, job, job.backward, step)
             for step in segment.steps
             if isinstance(step, Compute)
             for job in self.jobs_of(step)
@@ -94,41 +112,15 @@ class Program:
         for name in self._liveness.summed_gradients(segment):
             kind = TensorType(self.sharded.types[name].shape, self.sharded.types[name].dtype)
             prefix = f"{segment.block.name}." if segment.block else ""
-            uses.append(Use(f"{prefix}(sum of gradients)", _job("torch.add", kind, kind), True))
+            uses.append(Use(f"{prefix}(sum of gradients)", job_of("torch.add", kind, kind), True))
         read = Counter(name for step in segment.steps for name in step.inputs)
-        weights = tuple(
-            each for each in self.graph.inputs if each.role != "data" and read[each.name]
-        )
-        names = {each.name for each in weights}
-        back = [
-            (step.inputs[0] in names, each)
-            for step in segment.steps
-            for each in step.backward
-            # Summing gradients over dp is priced apart, by the ZeRO stage.
-            if self.graph.placed or each[:2] != ("all_reduce", "dp") or isinstance(step, Compute)
-        ]
+        used = [each for each in self.graph.inputs if read[each.name] or each.name == segment.input]
         return Piece(
             segment,
             tuple(uses),
-            forward=tuple(each for step in segment.steps for each in step.forward),
-            backward=tuple(each for of_weight, each in back if not of_weight),
-            weights=weights,
-            data=tuple(
-                each
-                for each in self.graph.inputs
-                if each.role == "data" and (read[each.name] or each.name == segment.input)
-            ),
-            once=tuple(each for of_weight, each in back if of_weight),
+            weights=tuple(each for each in used if each.role != "data" and read[each.name]),
+            data=tuple(each for each in used if each.role == "data"),
         )
-
-
-def state_tensors(weight: TensorType) -> int:
-    """AdamW keeps two fp32 moments, and an fp32 master of a weight that is not fp32 itself."""
-    return 2 if weight.dtype == torch.float32 else 3
-
-
-def _job(op: str, *operands: TensorType) -> Job:
-    return jobs_of(infer(Call(builtin().op(op), operands, {})))[0]
 
 
 class Programs:
@@ -136,29 +128,34 @@ class Programs:
 
     def __init__(self, spec: Spec, graph: Graph, gpu: bool) -> None:
         self.spec, self.graph, self.gpu = spec, graph, gpu
-        self._graphs: dict[tuple[int, Kernels], Graph] = {(1, frozenset()): graph}
+        self._graphs: dict[tuple[Layout, Kernels], Graph] = {(Layout(), frozenset()): graph}
         self._sharded: dict[tuple[Layout, Graph], Sharded] = {}
         self._programs: dict[tuple[Layout, Choices], Program] = {}
 
     def get(self, layout: Layout, choices: Choices = frozenset()) -> Program:
         if (key := (layout.local, choices)) not in self._programs:
             sharded = self.sharded(layout, frozenset(kernel for kernel, _ in choices))
-            self._programs[key] = Program(sharded, self.gpu, choices)
+            self._programs[key] = Program(self.spec, sharded, self.gpu, choices)
         return self._programs[key]
 
     def sharded(self, layout: Layout, kernels: Kernels) -> Sharded:
-        graph = self._graph(1 if self.graph.placed else layout.tp, kernels)
+        if layout.sharded:
+            return layout.sharded
+        graph = self.graph_of(layout, kernels)
         if (key := (layout.local, graph)) not in self._sharded:
             self._sharded[key] = shard(self.spec, graph, layout)
         return self._sharded[key]
 
-    def _graph(self, tp: int, kernels: Kernels) -> Graph:
-        if (tp, kernels) not in self._graphs:
+    def graph_of(self, layout: Layout, kernels: Kernels) -> Graph:
+        return self._graph(graph_key(self.graph, layout), kernels)
+
+    def _graph(self, key: Layout, kernels: Kernels) -> Graph:
+        if (key, kernels) not in self._graphs:
             if kernels == frozenset():
-                graph = padded_graph(self.spec, tp)
+                graph = graph_for(self.spec, key)
             else:
-                graph = fuse(self._graph(tp, frozenset()), kernels)
-                used = frozenset(n.op.removeprefix("fused.") for n in graph.nodes if n.replaces)
-                graph = self._graphs.setdefault((tp, used), graph)
-            self._graphs[tp, kernels] = graph
-        return self._graphs[tp, kernels]
+                graph = fuse(self._graph(key, frozenset()), kernels)
+                used = frozenset(filter(None, (node.kernel_name for node in graph.nodes)))
+                graph = self._graphs.setdefault((key, used), graph)
+            self._graphs[key, kernels] = graph
+        return self._graphs[key, kernels]

@@ -1,37 +1,34 @@
-"""Find the fastest layouts that fit. Schedules are simulated only where a bound allows a win."""
+"""Find the fastest layouts that fit. A branch is opened only while its bound allows a win."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
-from math import exp, hypot, inf
+from functools import cache, partial
+from heapq import heappop, heappush
+from itertools import count
+from math import inf
 from typing import NamedTuple
 
 from harness.costs.prices import CannotRun, Prices
-from harness.plan import ledger
-from harness.plan.kernels import Fusion, compare
 from harness.plan.layout import Layout
-from harness.plan.memory import Memory, stage_memory
+from harness.plan.memory import Memory
 from harness.plan.plan import Plan, Ranking
-from harness.plan.program import Program, Programs
-from harness.plan.schedule import lower_bound, one_f_one_b
-from harness.plan.stages import cut
-from harness.plan.timing import StageTime, Timing
+from harness.plan.pricer import Pricer
+from harness.plan.program import Programs
+from harness.plan.space import RECOMPUTE, Space
 
-STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
-ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
-Z_90 = 1.645
+Layouts = Space | list[Layout]
 
 
-class _Times(NamedTuple):
-    stages: list[StageTime]
-    forward_us: list[float]
-    backward_us: list[float]
-    finish: ledger.Ledger  # of the stage that needs longest
+class Branch(NamedTuple):
+    bound_s: float  # no layout on it is faster
+    layout: Layout
+    opened: Callable[[], Iterable["Branch"]] | None = None  # None for a layout that fits
 
 
-class Planner:
+class Planner(Pricer):
     def __init__(
         self,
         programs: Programs,
@@ -39,74 +36,122 @@ class Planner:
         impls: Collection[str],
         refused: Collection[tuple[str, str]],
     ) -> None:
-        """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
-        self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
-        self.spec, self.graph = programs.spec, programs.graph
-        self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
+        super().__init__(programs, prices, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
-        self._too_large: dict[Layout, int] = {}
-        self._timing = Timing(prices, overlap=self.spec.train.overlap == "dp")
-        self._times = cache(self._stage_times)
-        self._cut = cache(cut)
-        self._lowered = cache(self._lower)
+        self.fits = cache(self.fits)  # type: ignore[method-assign]
 
-    def search(self, space: list[Layout], top: int) -> Ranking:
+    def search(self, space: Layouts, top: int) -> Ranking:
         plans = self.best(space, top)
         fusions = self.fusions(plans[0].layout) if plans and self.spec.kernels != "eager" else ()
         return Ranking(tuple(plans), len(space), self.limit_bytes, tuple(self.excluded), fusions)
 
-    def best(self, space: list[Layout], top: int) -> list[Plan]:
+    def best(self, space: Layouts, top: int) -> list[Plan]:
+        """The best of each kind, fastest first."""
+        best: dict[Layout, Plan] = {}
         plans: list[Plan] = []
 
         def beaten(bound_s: float) -> bool:
             return len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s
 
-        for floor_s, alike in self.floors(space):
-            if beaten(floor_s):
-                break
-            for bound_s, layout in self.bounds(alike):
-                if beaten(bound_s):
-                    break
-                plans = sorted([*plans, self.plan(layout)], key=rank)[:top]
+        for bound_s, layout in self.candidates(space, beaten=beaten):
+            rival = best.get(kind := self.kind(layout))
+            if rival and bound_s * (1 - 1e-9) > rival.step_s:
+                continue
+            if not beaten(self.step(layout).total_us / 1e6):
+                best[kind] = min(filter(None, (rival, self.plan(layout))), key=rank)
+                plans = sorted(best.values(), key=rank)[:top]
         return plans
 
-    def floors(self, space: list[Layout]) -> list[tuple[float, list[Layout]]]:
-        """Layouts that run the same ops, with the time that those take if no device ever waits."""
+    def kind(self, layout: Layout) -> Layout:
+        """Layouts that differ only in finer settings that the spec leaves open are of one kind."""
+        pins = self.spec.plan
+        return replace(
+            layout,
+            stage_layers=None,
+            order=(),
+            zero_group=layout.zero_group if pins.zero_group else None,
+            recompute_layers=layout.recompute_layers if pins.recompute_layers else None,
+        )
+
+    def candidates(
+        self,
+        space: Layouts,
+        grids: list[Layout] | None = None,
+        beaten: Callable[[float], bool] = lambda _: False,
+    ) -> Iterator[tuple[float, Layout]]:
+        """The layouts that fit and can run, in the order of the least that their steps can take."""
+        heap: list[tuple[float, int, Branch]] = []
+        arrivals = count()
+
+        def add(branches: Callable[[], Iterable[Branch]]) -> None:
+            with self._unless_it_cannot_run():
+                for each in branches():
+                    heappush(heap, (each.bound_s, next(arrivals), each))
+
+        if isinstance(space, Space):
+            for chain in _by_micro_batch(space.grids if grids is None else grids):
+                add(partial(self._grid, space, chain))
+        else:
+            for layout in space if grids is None else grids:
+                add(partial(self._leaf, layout))
+        while heap and not beaten(heap[0][0]):
+            bound_s, _, branch = heappop(heap)
+            if branch.opened:
+                add(branch.opened)
+            else:
+                yield bound_s, branch.layout
+
+    def floors(self, space: Layouts) -> list[tuple[float, list[Layout]]]:
+        """Grids that run the same ops, with the time that those take if no device ever waits."""
         groups: dict[Layout, list[Layout]] = defaultdict(list)
-        for layout in space:
-            groups[layout.local].append(layout)
+        for grid in self.fitting(space):
+            groups[grid.local].append(grid)
         found = []
         for alike in groups.values():
             with self._unless_it_cannot_run():
-                layout = alike[0]
-                busy_us = self._timing.least_us(self.program(layout), layout)
-                found.append((busy_us * layout.micro_batches(self.graph) / layout.pp / 1e6, alike))
+                found.append((self.floor_s(alike[0]), alike))
         return sorted(found, key=lambda each: each[0])
 
-    def bounds(self, layouts: list[Layout]) -> list[tuple[float, Layout]]:
-        """Each layout that fits and can run, with the least that its step can take, in order."""
-        found = []
-        for layout in self.fitting(layouts):
-            with self._unless_it_cannot_run():
-                found.append((self._bound_s(layout), layout))
-        return sorted(found, key=lambda each: each[0])
-
-    def fitting(self, layouts: Iterable[Layout]) -> Iterator[Layout]:
-        """A layout that did not fit rules out its larger micro-batches, which never take less."""
-        for layout in layouts:
-            family = replace(layout, micro_batch=0)
-            if layout.micro_batch < self._too_large.get(family, inf) and (
-                stages := self.try_memory(layout)
-            ):
-                if max(each.total for each in stages) <= self.limit_bytes:
-                    yield layout
-                else:
-                    self._too_large[family] = layout.micro_batch
+    def fitting(self, space: Layouts) -> Iterator[Layout]:
+        """The grids on which some layout fits."""
+        chains = _by_micro_batch(space.grids) if isinstance(space, Space) else [[e] for e in space]
+        for chain in chains:
+            for grid in chain:
+                with self._unless_it_cannot_run():
+                    if not any(map(self.fits, smallest(space, grid))):
+                        break  # a larger micro-batch never takes less
+                    yield grid
 
     def try_memory(self, layout: Layout) -> tuple[Memory, ...] | None:
         with self._unless_it_cannot_run():
             return self.memory(layout)
         return None
+
+    def _grid(self, space: Space, chain: list[Layout]) -> Iterator[Branch]:
+        for grid in chain:
+            with self._unless_it_cannot_run():
+                if not any(map(self.fits, smallest(space, grid))):
+                    return
+                yield Branch(self.floor_s(grid), grid, partial(self._shapes, space, grid))
+
+    def _shapes(self, space: Space, grid: Layout) -> Iterator[Branch]:
+        for shape in space.shapes(grid):
+            bound_s = self.step(shape, weights=False).bound_us / 1e6
+            yield Branch(bound_s, shape, partial(self._variants, space, shape))
+
+    def _variants(self, space: Space, shape: Layout) -> Iterator[Branch]:
+        """Recomputing only some layers is offered where recomputing none does not fit."""
+        for layout in filter(self.fits, space.variants(shape)):
+            partials = space.partials(layout)
+            if partials and not self.fits(replace(layout, recompute="none")):
+                fewer = partial(replace, layout)
+                at = bisect_left(partials, True, key=lambda n: self.fits(fewer(recompute_layers=n)))
+                layout = fewer(recompute_layers=partials[at]) if at < len(partials) else layout
+            yield from self._leaf(layout)
+
+    def _leaf(self, layout: Layout) -> Iterator[Branch]:
+        if self.fits(layout):
+            yield Branch(self.step(layout).bound_us / 1e6, layout)
 
     @contextmanager
     def _unless_it_cannot_run(self) -> Iterator[None]:
@@ -115,71 +160,35 @@ class Planner:
         except CannotRun as reason:
             self.excluded[str(reason)] = None
 
-    def memory(self, layout: Layout) -> tuple[Memory, ...]:
-        program = self.program(layout)
-        if program.couples_samples and layout.micro_batches(self.graph) > 1:
-            raise CannotRun(f"{program.couples_samples!r} {ACROSS_THE_BATCH}")
-        stages = self._cut(program, layout.pp)
-        return tuple(stage_memory(program, layout, each, i) for i, each in enumerate(stages))
 
-    def plan(self, layout: Layout) -> Plan:
-        program, times = self.program(layout), self._times(layout)
-        count = layout.micro_batches(self.graph)
-        pipeline_us = one_f_one_b(times.forward_us, times.backward_us, count)
-        busy = max((count * (t.forward + t.backward) for t in times.stages), key=ledger.total_us)
-        bubble_us = max(pipeline_us - ledger.total_us(busy), 0.0) if layout.pp > 1 else 0.0
-        spent = busy + times.finish
-        parts_us = ledger.parts_us(spent) | {"pipeline bubble": bubble_us}
-        step_s = sum(parts_us.values()) / 1e6
-        spread = exp(Z_90 * hypot(STEP_UNCERTAINTY, ledger.uncertainty(spent)))
-        peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
-        return Plan(
-            layout,
-            step_s,
-            (step_s / spread, step_s * spread),
-            mfu=min(
-                1.0, self.graph.useful_flops / (step_s * peak_flops * self.prices.cluster.devices)
-            ),
-            tokens_per_s=self.graph.batch * self.graph.seq / step_s,
-            provenance=ledger.shares(spent),
-            parts_s={part: time_us / 1e6 for part, time_us in parts_us.items()},
-            stage_layers=tuple(each.layers for each in self._cut(program, layout.pp)),
-            stage_memory=self.memory(layout),
-            program=program,
-        )
+def grids_of(space: Layouts) -> list[Layout]:
+    return space.grids if isinstance(space, Space) else space
 
-    def _bound_s(self, layout: Layout) -> float:
-        times, count = self._times(layout), layout.micro_batches(self.graph)
-        pipeline_us = lower_bound(times.forward_us, times.backward_us, count)
-        return (pipeline_us + ledger.total_us(times.finish)) / 1e6
 
-    def _stage_times(self, layout: Layout) -> _Times:
-        program = self.program(layout)
-        stages = self._cut(program, layout.pp)
-        timed = {each: self._timing.stage(program, layout, each) for each in dict.fromkeys(stages)}
-        totals = {each: tuple(map(ledger.total_us, time)) for each, time in timed.items()}
-        return _Times(
-            [timed[each] for each in stages],
-            [totals[each][0] for each in stages],
-            [totals[each][1] for each in stages],
-            timed[max(totals, key=lambda each: totals[each][2])].finish,
-        )
+def smallest(space: Layouts, grid: Layout) -> Iterator[Layout]:
+    """Layouts on the grid, among which is the one that takes least memory."""
+    if not isinstance(space, Space):
+        yield grid
+        return
+    shapes = space.shapes(grid)
+    # No schedule holds fewer micro-batches than 1F1B.
+    for shape in [each for each in shapes if each.schedule == "1f1b"] or shapes:
+        by_stage: dict[int, Layout] = {}
+        for each in sorted(space.variants(shape), key=_thrift, reverse=True):
+            by_stage.setdefault(each.zero, each)
+        yield from by_stage.values()
 
-    def program(self, layout: Layout) -> Program:
-        return self._lowered(layout.local)
 
-    def fusions(self, layout: Layout) -> tuple[Fusion, ...]:
-        eager, fused = (
-            self.programs.sharded(layout, kernels) for kernels in (frozenset[str](), None)
-        )
-        return tuple(compare(eager, fused, self.prices, self.impls, self.refused))
+def _thrift(layout: Layout) -> tuple[float, ...]:
+    layers, group = layout.recompute_layers or inf, layout.zero_group or inf
+    return layout.zero, RECOMPUTE.index(layout.recompute), layers, group
 
-    def _lower(self, layout: Layout) -> Program:
-        forced = self.spec.kernels is not None
-        chosen = (
-            (f.kernel, f.choice(forced)) for f in (self.fusions(layout) if self.impls else ())
-        )
-        return self.programs.get(layout, frozenset((name, impl) for name, impl in chosen if impl))
+
+def _by_micro_batch(grids: list[Layout]) -> list[list[Layout]]:
+    chains: dict[Layout, list[Layout]] = defaultdict(list)
+    for grid in grids:
+        chains[replace(grid, micro_batch=0)].append(grid)
+    return list(chains.values())
 
 
 def rank(plan: Plan) -> tuple[float, float]:

@@ -1,20 +1,23 @@
 """When nothing fits: by how much, and what would."""
 
+from dataclasses import replace
 from itertools import product
-from math import gcd
+from math import gcd, prod
 
 from harness.errors import HarnessError, NoFitError
-from harness.plan.layout import Layout, divisors, layouts, most_stages
+from harness.plan.layout import Layout
 from harness.plan.memory import Memory
-from harness.plan.program import state_tensors
-from harness.plan.search import ACROSS_THE_BATCH, Planner
+from harness.plan.optimizer import Optimizer
+from harness.plan.pricer import ACROSS_THE_BATCH
+from harness.plan.search import Layouts, Planner, grids_of, smallest
+from harness.plan.space import Space, divisors, most_stages
 from harness.spec.fields import MAX_DEVICES
 from harness.spec.schema import PlanSpec
 
 GIB = 2**30
 
 
-def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
+def no_plan(planner: Planner, space: Layouts) -> HarnessError:
     """Why the search of this space gave nothing."""
     spec, cluster = planner.spec, planner.prices.cluster
     least = _least(planner, space)
@@ -28,9 +31,15 @@ def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
         )
     layout, memory = least
     weights = [each for each in planner.graph.parameters if each.type.requires_grad]
+    optimizer = Optimizer(spec, planner.graph)
     state = sum(
-        each.count * (2 * each.type.nbytes + 4 * state_tensors(each.type) * each.type.numel)
+        each.count * part
         for each in weights
+        for part in (
+            each.type.nbytes,
+            optimizer.gradient_bytes(each.type),
+            optimizer.state_bytes(each.type),
+        )
     )
     lines = [
         f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
@@ -46,14 +55,18 @@ def no_plan(planner: Planner, space: list[Layout]) -> HarnessError:
     return NoFitError(str(spec.error(("mesh",), " ".join(lines), _remedy(planner, state))))
 
 
-def _least(planner: Planner, space: list[Layout]) -> tuple[Layout, Memory] | None:
-    """The layout that takes least memory: the first of some family that can run."""
-    found: dict[tuple[object, ...], tuple[Layout, Memory]] = {}
-    for each in space:
-        family = each.dp, each.tp, each.zero, each.sp, each.recompute
-        if family not in found and (stages := planner.try_memory(each)):
-            found[family] = each, max(stages, key=lambda memory: memory.total)
-    return min(found.values(), key=lambda pair: pair[1].total, default=None)
+def _least(planner: Planner, space: Layouts) -> tuple[Layout, Memory] | None:
+    """The layout that takes least memory: on some grid, at the first micro-batch that can run."""
+    found: dict[Layout, list[tuple[Layout, Memory]]] = {}
+    for grid in grids_of(space):
+        if not found.get(family := replace(grid, micro_batch=0)):
+            found[family] = [
+                (each, max(ranks, key=lambda memory: memory.total))
+                for each in smallest(space, grid)
+                if (ranks := planner.try_memory(each))
+            ]
+    pairs = (pair for each in found.values() for pair in each)
+    return min(pairs, key=lambda pair: pair[1].total, default=None)
 
 
 def _remedy(planner: Planner, state_bytes: int) -> str:
@@ -62,7 +75,9 @@ def _remedy(planner: Planner, state_bytes: int) -> str:
         return "Shard its tensors over more devices, or use a device with more memory."
 
     def fit(devices: int, pins: PlanSpec) -> Layout | None:
-        return next(planner.fitting(layouts(graph, pins, devices)), None)
+        space = Space(graph, pins, planner.spec.framework, replace(cluster, devices=devices))
+        layouts = (each for grid in planner.fitting(space) for each in smallest(space, grid))
+        return next(filter(planner.fits, layouts), None)
 
     unpinned = ""
     if free := fit(cluster.devices, PlanSpec()):
@@ -72,11 +87,12 @@ def _remedy(planner: Planner, state_bytes: int) -> str:
         divisors(graph.batch),
         pins.tp or divisors(gcd(*graph.tp_divides.values()) or 1),
         pins.pp or range(1, most_stages(graph) + 1),
+        pins.cp or [1],
     )
     node = cluster.node_size
     counts = sorted(
         count
-        for count in {dp * tp * pp for dp, tp, pp in product(*degrees)}
+        for count in set(map(prod, product(*degrees)))
         if cluster.devices < count <= MAX_DEVICES
         and (count <= node or count % node == 0)
         and count * planner.limit_bytes >= state_bytes

@@ -1,76 +1,107 @@
-"""Cut a program into pipeline stages."""
+"""Cut a model's layers into the chunks of a pipeline."""
 
 from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from math import floor
+from typing import NamedTuple
 
-from harness.graph.graph import Input
-from harness.plan.program import Program, state_tensors
+from harness.graph.graph import Graph
+from harness.ops.work import flops
+from harness.plan.layout import Layout
+from harness.shard.sharded import Sharded
 
 
-@dataclass(frozen=True, eq=False)
-class Stage:
-    """Sizes are for one device, before ZeRO divides them."""
-
+@dataclass(frozen=True)
+class Chunk:
     repeats: tuple[int, ...]  # of each of the program's pieces
+    recomputed: tuple[int, ...]  # how many of those, from the first
     layers: int
-    trained: int  # parameters
-    weight_bytes: int
-    gradient_bytes: int
-    state_bytes: int
-    input_bytes: int  # of one micro-batch
-    unit_bytes: tuple[int, ...]  # the weights of one repeat of each piece, which travel together
-    shared_bytes: int  # of weights that another stage holds too, as tied embeddings are
 
 
-def layer_counts(layers: int, stages: int) -> list[int]:
+class Ends(NamedTuple):
+    """What follows the last layer, in units of one layer."""
+
+    flops: float
+    weights: float
+
+
+def layers_of(graph: Graph) -> int:
+    return sum(block.count for block in graph.blocks)
+
+
+def layer_counts(layers: int, chunks: int) -> tuple[int, ...]:
     """As equal as possible. The ends hold the embedding and the loss, so they take extras last."""
-    base, extra = divmod(layers, stages)
-    takers = {*[*range(1, stages - 1), 0][:extra]}
-    return [base + (stage in takers) for stage in range(stages)]
+    base, extra = divmod(layers, chunks)
+    takers = {*[*range(1, chunks - 1), 0][:extra]}
+    return tuple(base + (chunk in takers) for chunk in range(chunks))
 
 
-def cut(program: Program, stages: int) -> list[Stage]:
-    """Equal stages are one object."""
-    segments = program.sharded.segments
-    counts = layer_counts(sum(each.count for each in segments if each.block), stages)
-    table, start = [], 0
-    for count in counts:
-        repeats, before = [], 0
-        for segment in segments:
-            if segment.block:
-                repeats.append(
-                    max(0, min(start + count, before + segment.count) - max(start, before))
-                )
-                before += segment.count
-            else:  # with the layer before it, or else with the first
-                repeats.append(int(start < before <= start + count or start == before == 0))
-        table.append(tuple(repeats))
-        start += count
-    made = {repeats: _stage(program, repeats) for repeats in set(table)}
-    return [made[repeats] for repeats in table]
-
-
-def _stage(program: Program, repeats: tuple[int, ...]) -> Stage:
-    types, pieces = program.sharded.types, list(zip(program.pieces, repeats, strict=True))
-    held: dict[Input, int] = {
-        each: count if each.block else 1
-        for piece, count in pieces
-        if count
-        for each in piece.weights
-    }
-    trained = [(types[each.name], n) for each, n in held.items() if each.type.requires_grad]
-    data = {each for piece, count in pieces if count for each in piece.data}
-    elsewhere = {each for piece, count in pieces if not count for each in piece.weights}
-    return Stage(
-        repeats,
-        layers=sum(count for piece, count in pieces if piece.segment.block),
-        trained=sum(kind.numel * n for kind, n in trained),
-        weight_bytes=sum(types[each.name].nbytes * n for each, n in held.items()),
-        gradient_bytes=sum(kind.nbytes * n for kind, n in trained),
-        state_bytes=sum(4 * state_tensors(kind) * kind.numel * n for kind, n in trained),
-        input_bytes=sum(types[each.name].nbytes for each in data),
-        unit_bytes=tuple(
-            sum(types[each.name].nbytes for each in piece.weights) if count else 0
-            for piece, count in pieces
-        ),
-        shared_bytes=sum(types[each.name].nbytes for each in held.keys() & elsewhere),
+def balanced_counts(graph: Graph, chunks: int) -> tuple[int, ...]:
+    """The last chunk gives up layers for as long as that makes the slowest chunk faster."""
+    layers, head = layers_of(graph), _ends(graph).flops
+    even = layer_counts(layers, chunks)
+    if chunks == 1:
+        return even
+    last = min(
+        range(even[-1], -1, -1), key=lambda n: max(n + head, -((n - layers) // (chunks - 1)))
     )
+    base, extra = divmod(layers - last, chunks - 1)
+    # Early chunks hold more micro-batches, so the later ones take the extras.
+    counts = (*(base + (chunk >= chunks - 1 - extra) for chunk in range(chunks - 1)), last)
+    return even if last == even[-1] else counts
+
+
+def counts_by_weights(graph: Graph, chunks: int) -> tuple[int, ...]:
+    """A chunk ends with the layer that takes it past its share of the matmuls' weights."""
+    layers = layers_of(graph)
+    share = (layers + _ends(graph).weights) / chunks
+    shares = (floor(share * chunk) + 1 for chunk in range(1, chunks))
+    cuts = accumulate([0, *shares], lambda before, cut: min(max(cut, before + 1), layers))
+    return tuple(end - start for start, end in pairwise([*cuts, layers]))
+
+
+@lru_cache(maxsize=64)
+def _ends(graph: Graph) -> Ends:
+    layer, head = [0.0, 0.0], [0.0, 0.0]
+    for node in graph.nodes:
+        totals, work = layer if node.block else head, node.count * flops(node.instance)
+        totals[0] += work
+        totals[1] += work * (not {"core"} & {*node.name.split(".")})
+    return Ends(*(layers_of(graph) * h / (each or 1) for h, each in zip(head, layer, strict=True)))
+
+
+def cut(sharded: Sharded, layout: Layout) -> tuple[Chunk, ...]:
+    blocks = tuple(
+        segment.block
+        and (
+            segment.count,
+            layout.recompute != "none"
+            and (layout.recompute_blocks is None or segment.block.name in layout.recompute_blocks),
+        )
+        for segment in sharded.segments
+    )
+    counts = layout.stage_layers or layer_counts(layers_of(sharded.graph), layout.chunks)
+    return _cut(blocks, counts, layout.recompute_layers)
+
+
+@lru_cache(maxsize=2**12)
+def _cut(
+    blocks: tuple[tuple[int, bool] | None, ...], counts: tuple[int, ...], most: int | None
+) -> tuple[Chunk, ...]:
+    found, layers = [], sum(counts)
+    for index, (start, end) in enumerate(pairwise(accumulate(counts, initial=0))):
+        repeats, recomputed, before = [], [], 0
+        for block in blocks:
+            count, recomputes = block or (0, False)
+            if block:
+                repeats.append(max(0, min(end, before + count) - max(start, before)))
+            elif before in (0, layers):
+                repeats.append(int(index == (len(counts) - 1 if before else 0)))
+            else:  # with the layer before it
+                repeats.append(int(start < before <= end))
+            left = layers if most is None else most - sum(recomputed)
+            recomputed.append(min(repeats[-1], left) * recomputes)
+            before += count
+        found.append(Chunk(tuple(repeats), tuple(recomputed), end - start))
+    return tuple(found)

@@ -1,156 +1,174 @@
-"""What each pipeline stage spends in one step."""
+"""From a layout's demand to its step: what overlaps, what waits, and what the schedule adds."""
 
-from collections.abc import Iterable, Mapping
-from functools import cache
-from math import prod
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cached_property
+from math import log2
 
-from harness.costs.prices import Prices
-from harness.costs.roofline import Group
-from harness.plan.layout import Layout
-from harness.plan.ledger import Ledger, charge, empty, part_of, total_us
-from harness.plan.program import Program
-from harness.plan.stages import Stage
-from harness.shard.placement import Collective
-from harness.shard.sharded import Compute
+import numpy as np
 
-# Assumed: traffic that runs beside compute takes its cores and memory bandwidth for this share of
-# the traffic's own time.
-OVERLAP_COST = 0.15
+from harness.costs.prices import PROVENANCES
+from harness.plan import schedule
+from harness.plan.demand import (
+    ACCUMULATE,
+    ATTENTION,
+    BACKWARD,
+    BESIDE_ATTENTION,
+    BESIDE_MATMUL,
+    BLOCKING,
+    CALLS,
+    DATA,
+    DOUBT,
+    FORWARD,
+    MATMUL,
+    ONCE,
+    OTHER,
+    RECOMPUTE,
+    ROWS,
+    SEND,
+    SOURCES,
+    TIED,
+    TIERS,
+    UPDATE,
+    WEIGHT_GRADIENTS,
+    Demand,
+)
+from harness.plan.schedule import Array, by_rank
 
-# For each ZeRO stage, the collectives on each unit of weights: in every forward, in every
-# backward, with the last backward, and with the next step's first forward.
-_ZERO: dict[int, tuple[tuple[str, ...], ...]] = {
-    0: ((), (), ("all_reduce",), ()),
-    1: ((), (), ("reduce_scatter",), ("all_gather",)),
-    2: ((), ("reduce_scatter",), (), ("all_gather",)),
-    3: (("all_gather",), ("all_gather", "reduce_scatter"), (), ()),
+Constants = Mapping[str, float]  # see constants.py
+
+_PASSES = FORWARD, BACKWARD, RECOMPUTE
+_IN_OPS = BLOCKING, BESIDE_MATMUL, BESIDE_ATTENTION
+_PARTS = {
+    "matmuls": [FORWARD + MATMUL, BACKWARD + MATMUL],
+    "attention": [FORWARD + ATTENTION, BACKWARD + ATTENTION],
+    "other ops": [FORWARD + OTHER, BACKWARD + OTHER],
+    "recompute": [RECOMPUTE + kind for kind in (MATMUL, ATTENTION, OTHER)],
+    "collectives in ops": [ONCE, *(start + kind for start in _PASSES for kind in _IN_OPS)],
+    "pipeline sends": [SEND, TIED],
+    "data-parallel traffic": [*range(DATA, DATA + 4)],
+    "optimizer": [UPDATE, ACCUMULATE],
 }
+# How often each row runs in a micro-batch's forward, in its backward, and after the last one.
+_WHEN = np.zeros((ROWS, 3))
+_WHEN[[*range(FORWARD, BACKWARD), DATA, SEND], 0] = 1
+_WHEN[[*range(BACKWARD, DATA), DATA + 1, SEND, ACCUMULATE], 1] = 1
+_WHEN[[DATA + 2, DATA + 3, TIED, ONCE, UPDATE], 2] = 1
+_NODES = 2.0 ** np.arange(TIERS)
+_SHARPNESS = 4  # of the turn from a pass that the device limits to one that the host limits
 
 
-class StageTime(NamedTuple):
-    forward: Ledger  # of one micro-batch
-    backward: Ledger
-    finish: Ledger  # once a step
+def least_us(line: Array, constants: Constants) -> float:
+    """What a line of ops takes if nothing ever waits."""
+    return float((line[:DATA, 0] * _rates(constants)[:DATA]).sum())
 
 
-class Timing:
-    def __init__(self, prices: Prices, overlap: bool) -> None:
-        self.prices, self.overlap = prices, overlap
-        self._ops = cache(self._op_ledgers)
-        self._pieces = cache(self._piece_ledgers)
-
-    def least_us(self, program: Program, layout: Layout) -> float:
-        """One micro-batch through every stage: its ops and the traffic on tp, and nothing else."""
-        group, total = Group(layout.tp, 1), 0.0
-        for piece, ledgers in zip(program.pieces, self._ops(program), strict=True):
-            moved = () if program.graph.placed else piece.forward + piece.backward
-            prices = (
-                self.prices.collective(kind, group, n) for kind, axis, n in moved if axis == "tp"
-            )
-            each_us = sum(map(total_us, ledgers)) + sum(price.time_us for price in prices)
-            total += piece.segment.count * each_us
-        return total
-
-    def stage(self, program: Program, layout: Layout, stage: Stage) -> StageTime:
-        groups = _groups(program, layout)
-        forward, backward, finish = empty(), empty(), empty()
-        pieces = self._pieces(program, layout.recompute, tuple(groups.items()))
-        for count, piece in zip(stage.repeats, pieces, strict=True):
-            forward += count * piece.forward
-            backward += count * piece.backward
-            finish += count * piece.finish
-
-        windows = total_us(forward), total_us(backward)
-        if not program.graph.placed and layout.dp > 1:
-            ledgers = forward, backward, finish, finish
-            for ledger, kinds, window in zip(
-                ledgers, _ZERO[layout.zero], (*windows, *windows[::-1]), strict=True
-            ):
-                if kinds:
-                    ledger += self._exposed(kinds, groups["dp"], stage, window)
-        if layout.pp > 1:
-            self._add_sends(program, layout, stage, StageTime(forward, backward, finish))
-        if program.bucket:
-            update, accumulate = map(self.prices.op, program.bucket)
-            buckets = stage.trained / program.bucket[0].instance.outputs[0].numel
-            charge(finish, "optimizer", update, buckets / (layout.dp if layout.zero else 1))
-            # Every backward but the first adds its gradients to those that are held.
-            later = 1 - 1 / layout.micro_batches(program.graph)
-            held = buckets / (layout.dp if layout.zero >= 2 else 1)
-            charge(backward, "optimizer", accumulate, held * later)
-        return StageTime(forward, backward, finish)
-
-    def _exposed(
-        self, kinds: Iterable[str], group: Group, stage: Stage, window_us: float
-    ) -> Ledger:
-        """What is left of the traffic on a stage's weights after it overlaps with compute."""
-        traffic, units = empty(), 0
-        for count, size in zip(stage.repeats, stage.unit_bytes, strict=True):
-            if size:
-                units += count
-                for kind in kinds:
-                    price = self.prices.collective(kind, group, size)
-                    charge(traffic, "data-parallel traffic", price, count)
-        if not (self.overlap and units):
-            return traffic
-        # One unit has no compute to hide behind: the first to be gathered, the last to be reduced.
-        hidden = (1 - 1 / units) * min(1.0, window_us / total_us(traffic))
-        return traffic * (1 - hidden * (1 - OVERLAP_COST))
-
-    def _add_sends(self, program: Program, layout: Layout, stage: Stage, time: StageTime) -> None:
-        """Sends block the stage. An end stage has one neighbour, but it waits to receive too."""
-        carry = program.sharded.types[program.graph.blocks[0].carry]
-        pipeline = Group(layout.pp, layout.dp * layout.tp)
-        send = self.prices.collective("send_recv", pipeline, carry.nbytes)
-        charge(time.forward, "pipeline sends", send)
-        charge(time.backward, "pipeline sends", send)
-        if stage.shared_bytes:
-            ends = Group(2, pipeline.stride * (layout.pp - 1))
-            tied = self.prices.collective("all_reduce", ends, stage.shared_bytes)
-            charge(time.finish, "pipeline sends", tied)
-
-    def _op_ledgers(self, program: Program) -> list[tuple[Ledger, Ledger]]:
-        found = [(empty(), empty()) for _ in program.pieces]
-        for piece, ledgers in zip(program.pieces, found, strict=True):
-            for _, job, in_backward in piece.uses:
-                part = part_of(job.instance.call.op.category)
-                charge(ledgers[in_backward], part, self.prices.op(job))
-        return found
-
-    def _piece_ledgers(
-        self, program: Program, recompute: str, groups: tuple[tuple[str, Group], ...]
-    ) -> list[StageTime]:
-        def traffic(collectives: Iterable[Collective], part: str = "collectives in ops") -> Ledger:
-            ledger = empty()
-            for kind, axis, size in collectives:
-                charge(ledger, part, self.prices.collective(kind, dict(groups)[axis], size))
-            return ledger
-
-        found = []
-        for piece, (forward, backward), activations in zip(
-            program.pieces, self._ops(program), program.activations(recompute), strict=True
-        ):
-            again = traffic(
-                (each for step in activations.rerun for each in step.forward), "recompute"
-            )
-            for step in activations.rerun:
-                if isinstance(step, Compute):
-                    charge(again, "recompute", self.prices.op(program.jobs_of(step)[0]))
-            found.append(
-                StageTime(
-                    forward + traffic(piece.forward),
-                    backward + traffic(piece.backward) + again,
-                    traffic(piece.once),
-                )
-            )
-        return found
+def _rates(constants: Constants) -> Array:
+    """Time in training over time in a benchmark, for each row."""
+    rates = np.ones(ROWS)
+    rates[MATMUL:DATA:6] = rates[WEIGHT_GRADIENTS] = constants["matmul"]
+    rates[ATTENTION:DATA:6] = constants["attention"] * constants["matmul"]
+    rates[OTHER:DATA:6] = rates[ACCUMULATE] = constants["pointwise"]
+    rates[UPDATE] = constants["optimizer"]
+    return rates
 
 
-def _groups(program: Program, layout: Layout) -> Mapping[str, Group]:
-    if not program.graph.placed:
-        return {"dp": Group(layout.dp, layout.tp), "tp": Group(layout.tp, 1)}
-    mesh = program.sharded.mesh
-    return {
-        axis: Group(mesh.sizes[i], prod(mesh.sizes[i + 1 :])) for i, axis in enumerate(mesh.axes)
-    }
+def _tiers(constants: Constants) -> Array:
+    """The fabric's curve: traffic's time over its price, by the nodes that it spans."""
+    found = constants["network"] * (
+        1 + (_NODES / constants["network_knee"]) ** constants["network_fall"]
+    )
+    found[0] = constants["link"]
+    return found
+
+
+class Step:
+    """Times are microseconds. Arrays have a row for each chunk."""
+
+    def __init__(self, demand: Demand, constants: Constants) -> None:
+        self.demand, self.constants = demand, constants
+        layout, lines, count = demand.layout, demand.lines, demand.micro_batches
+        calls = demand.counts @ lines[:, :, CALLS]
+        traffic = (
+            lines[:, :, :TIERS] @ _tiers(constants) + lines[:, :, CALLS] * constants["sync_us"]
+        )
+        spent = demand.counts @ np.where(_IS_TRAFFIC, traffic, lines[:, :, 0] * _rates(constants))
+        for beside, work in ((BESIDE_MATMUL, MATMUL), (BESIDE_ATTENTION, ATTENTION)):
+            hidden = np.minimum(spent[:, beside:DATA:6], spent[:, work:DATA:6])
+            spent[:, beside:DATA:6] -= hidden * max(1 - constants["tensor_overlap_cost"], 0)
+        spent[:, ACCUMULATE] *= 1 - 1 / count  # the first gradients have nothing to be added to
+
+        device = spent[:, :DATA] @ _WHEN[:DATA, :2]
+        host = calls[:, :DATA] @ _WHEN[:DATA, :2] * constants["launch_us"]
+        self._waits = (device**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS) - device
+        self._waits = np.maximum(self._waits, 0) * (host > 0)
+        if demand.overlaps_data:
+            self._hide_data(spent, device + self._waits)
+        self._spent = spent
+
+        times = spent @ _WHEN
+        self.finish = by_rank(layout, times[:, 2]) + constants["step_us"]
+        times[:, :2] += self._waits
+        times[:, 2] = spent[:, WEIGHT_GRADIENTS] * (layout.schedule == "zero_bubble")
+        times[:, 1] -= times[:, 2]
+        self.times = times * stragglers(constants, layout.dp * layout.tp * layout.cp)
+
+    def _hide_data(self, spent: Array, passes: Array) -> None:
+        """One unit has no compute to hide behind: the first to be gathered, the last reduced."""
+        demand, layout = self.demand, self.demand.layout
+        moved = by_rank(layout, spent[:, DATA : DATA + 4])
+        units = by_rank(layout, demand.counts @ (demand.lines[:, DATA : DATA + 4, CALLS] > 0))
+        # An interleaved rank takes pp micro-batches through a chunk before it needs the next.
+        turns = min(layout.pp, demand.micro_batches) if layout.vpp > 1 else 1
+        windows = by_rank(layout, passes)
+        windows = np.hstack([windows, windows * turns])
+        hidden = (1 - 1 / np.maximum(units, 1)) * np.minimum(1, windows / np.maximum(moved, 1e-9))
+        exposed = 1 - hidden * max(1 - self.constants["overlap_cost"], 0)
+        spent[:, DATA : DATA + 4] *= np.tile(exposed, (layout.vpp, 1))
+
+    @property
+    def bound_us(self) -> float:
+        least = schedule.lower_bound(self.demand.layout, self.times, self.demand.micro_batches)
+        return least + float(self.finish.max())
+
+    @cached_property
+    def total_us(self) -> float:
+        pipeline = schedule.simulate(self.demand.layout, self.times, self.demand.micro_batches)
+        return pipeline + float(self.finish.max())
+
+    def parts_us(self) -> dict[str, float]:
+        """Of the busiest rank. They add up to the total."""
+        layout, rows = self.demand.layout, self._rows(self._spent)
+        parts = {part: float(rows[chosen].sum()) for part, chosen in _PARTS.items()}
+        busy = self.demand.micro_batches * by_rank(layout, self.times).sum(1).max()
+        busy = float(busy + self.finish.max())
+        parts["pipeline bubble"] = max(self.total_us - busy, 0.0) if layout.pp > 1 else 0.0
+        waiting = busy - float(rows.sum())
+        return parts | {"host and stragglers": waiting if waiting > 1e-9 * busy else 0.0}
+
+    def sources(self) -> tuple[dict[str, float], float]:
+        """Each provenance's share of the priced time, and the prices' relative uncertainty."""
+        figures = np.tensordot(self.demand.counts, self.demand.lines[:, :, SOURCES : DOUBT + 1], 1)
+        priced = np.maximum(figures[:, :, :-1].sum(2), 1e-30)
+        totals = [
+            self._rows(self._spent * each / priced).sum() for each in figures.transpose(2, 0, 1)
+        ]
+        *shares, doubt = (float(each / sum(totals[:-1])) for each in totals)
+        return dict(zip(PROVENANCES, shares, strict=True)), doubt
+
+    def _rows(self, spent: Array) -> Array:
+        """One step's total of each row: the busiest rank's passes, and the longest finish."""
+        layout = self.demand.layout
+        ranks, busiest = by_rank(layout, spent), by_rank(layout, self.times).sum(1).argmax()
+        passes = self.demand.micro_batches * ranks[busiest] * _WHEN[:, :2].sum(1)
+        return passes + ranks[self.finish.argmax()] * _WHEN[:, 2]
+
+
+def stragglers(constants: Constants, ranks: int) -> float:
+    """Ranks that work in step go at the pace of the slowest, which falls with their number."""
+    return 1 + constants["stragglers"] * log2(ranks)
+
+
+_IS_TRAFFIC = np.isin(
+    np.arange(ROWS),
+    [*_PARTS["collectives in ops"], *_PARTS["pipeline sends"], *_PARTS["data-parallel traffic"]],
+)

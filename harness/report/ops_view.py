@@ -80,7 +80,7 @@ def priced_ops(best: Plan, planned: Planned) -> Iterator[str]:
     prices: dict[str, dict[bool, tuple[float, str]]] = defaultdict(dict)
     shown = {}
     for piece in best.program.pieces:
-        for name, job, _ in piece.uses:
+        for name, job, *_ in piece.uses:
             price, key = planned.prices.op(job), job.key.signature
             prices[key][job.backward], shown[key] = price[:2], job.instance.call
             if not job.backward:

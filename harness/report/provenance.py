@@ -4,8 +4,6 @@ from collections.abc import Iterator
 
 from harness.costs.calibration import Measured
 from harness.costs.prices import Price
-from harness.plan.memory import ALLOCATOR_SLACK
-from harness.plan.timing import OVERLAP_COST
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
 from harness.report.text import escape, folded, markdown_table, micros, percent, size, versions
@@ -135,8 +133,8 @@ def _sources(planned: Planned) -> Iterator[str]:
     yield (
         "The range is a 90 % interval from each source's assumed error. It has not been calibrated "
         "on training runs, and published ones take longer than this model predicts. Traffic that "
-        f"overlaps compute is assumed to cost {OVERLAP_COST:.0%} of its own time, and the "
-        f"allocator to reserve {ALLOCATOR_SLACK:.0%} more than is in use."
+        f"overlaps compute is assumed to cost {planned.ranking.plans[0].step.constants['overlap_cost']:.0%} of its own time, and the "
+        f"allocator to reserve {planned.ranking.plans[0].step.constants['allocator']:.0%} more than is in use."
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from harness.errors import InputError, suggest
 from harness.spec.explain import explain
 from harness.spec.fields import MAX_DEVICES, MAX_OPS
+from harness.spec.framework import shipped_frameworks
 from harness.spec.meshes import with_meshes
 from harness.spec.schema import Impl, MeshSpec, ModelSpec, Spec
 from harness.spec.source import Key, Problem, Source, split_key
@@ -48,9 +49,10 @@ def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
         *_code_problems(spec),
         *_mesh_problems(spec.mesh),
         *_name_problems(spec),
+        *_framework_problems(spec),
     ]:
         raise source.error(problems)
-    return spec
+    return _with_framework_defaults(spec)
 
 
 def presets() -> dict[str, Path]:
@@ -162,6 +164,27 @@ def _model_problems(spec: Spec) -> Iterator[Problem]:
         yield Problem(("model", "inputs"), f"{given[0]} gives the inputs.", "Remove them.")
     if len(model.ops) + sum(len(block.ops) for block in model.blocks) > MAX_OPS:
         yield Problem(("model",), f"over {MAX_OPS:,} ops.", "Write repeated ops once, as a block.")
+
+
+def _framework_problems(spec: Spec) -> Iterator[Problem]:
+    shipped, name = shipped_frameworks(), spec.train.framework
+    if name not in spec.frameworks and name.lower() not in shipped:
+        remedy = (
+            suggest(name, [*shipped, *spec.frameworks]) + " Or declare it under [frameworks.NAME]."
+        )
+        yield Problem(("train", "framework"), f"no framework {name!r}.", remedy)
+    for name, own in spec.frameworks.items():
+        if own.like not in (None, *shipped):
+            cause, remedy = f"no shipped framework {own.like!r}.", suggest(own.like or "", shipped)
+            yield Problem(("frameworks", name, "like"), cause, remedy)
+
+
+def _with_framework_defaults(spec: Spec) -> Spec:
+    """The keys that it fills in still count as left out."""
+    given = set(spec.train.model_fields_set)
+    defaults = spec.framework.train.model_dump(exclude=given, exclude_none=True)
+    train = spec.train.model_construct(given, **dict(spec.train) | defaults)
+    return spec.model_copy(update={"train": train})
 
 
 def _name_problems(spec: Spec) -> Iterator[Problem]:

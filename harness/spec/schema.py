@@ -22,12 +22,18 @@ from harness.spec.fields import (
     TrainDtype,
     checked_budget,
 )
+from harness.spec.framework import (
+    Attention,
+    Framework,
+    Overlap,
+    Recompute,
+    Schedule,
+    declared_framework,
+    shipped_frameworks,
+)
 from harness.spec.source import Key, Problem, Source
 
 Impl = Literal["eager", "triton", "compile"]
-Recompute = Literal["none", "selective", "full"]
-Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
-Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
 
 
 class InputSpec(Table):
@@ -117,7 +123,7 @@ class TrainSpec(Table):
     kernels: Impl | None = None  # the fastest, region by region
     compiled: bool = False
     attention: Attention | None = None  # the one that the device's times are of
-    overlap: Literal["none", "dp", "all"] = "dp"
+    overlap: Overlap = "dp"
     framework: Name = "other"
     tokens: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     lora: LoraSpec | None = None
@@ -214,6 +220,7 @@ class Spec(Table):
     train: TrainSpec = TrainSpec()
     mesh: MeshSpec = MeshSpec()  # of several, the first
     devices: dict[str, DeviceSpec] = {}
+    frameworks: dict[str, Framework] = {}
     calibrate: CalibrateSpec = CalibrateSpec()
     plan: PlanSpec = PlanSpec()
     _source: Source = PrivateAttr(default_factory=Source)
@@ -230,6 +237,13 @@ class Spec(Table):
     @property
     def name(self) -> str:
         return (self.model and self.model.name) or self.source.path.stem
+
+    @property
+    def framework(self) -> Framework:
+        name = self.train.framework
+        if name in self.frameworks:
+            return declared_framework(name, self.frameworks[name])
+        return shipped_frameworks()[name.lower()]
 
     @property
     def kernels(self) -> Impl | None:

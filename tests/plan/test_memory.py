@@ -11,9 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from harness.ops.call import leaves
 from harness.plan.layout import Layout
-from harness.plan.memory import stage_memory
+from harness.plan.memory import rank_memory
 from harness.plan.program import Programs
-from harness.plan.stages import cut
 from ranks import random_inputs
 from support import LLAMA_7B, small_llama, spec_of
 
@@ -79,7 +78,7 @@ def test_activations_match_real_training(sizes, dtype, recompute):
     spec = spec_of(**small_llama(sizes, {"seq": 64, "global_batch": 4, "dtype": dtype}))
     graph, layout = harness.build_graph(spec), Layout(micro_batch=4, recompute=recompute)
     program = Programs(spec, graph, gpu=False).get(layout)
-    memory = stage_memory(program, layout, *cut(program, 1), 0)
+    [memory] = rank_memory(program, layout, 0)
 
     inputs = random_inputs(graph)
     tensors = list(leaves(inputs, torch.Tensor))
@@ -102,7 +101,7 @@ def memory_of():
 
     def memory_of(stage=0, **settings):
         program = programs.get(layout := Layout(**settings))
-        return stage_memory(program, layout, cut(program, layout.pp)[stage], stage)
+        return next(rank_memory(program, layout, 0, [stage]))
 
     return memory_of
 

@@ -1,4 +1,5 @@
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -26,28 +27,37 @@ def pinned(dp, tp, pp, **more):
         "sp": "false",
         "recompute": "none",
         "micro_batch": 1,
+        "schedule": "1f1b",
     }
     return [f"plan.{key}={value}" for key, value in (settings | more).items()]
 
 
-@pytest.mark.parametrize("memory_gib", [80, 0.35])
-def test_the_search_equals_brute_force(memory_gib):
+@pytest.mark.parametrize(("memory_gib", "framework"), [(80, "megatron"), (0.3, "other")])
+def test_the_search_equals_brute_force(memory_gib, framework):
     chip = {"tflops": 100, "memory_gib": memory_gib, "memory_gb_per_s": 1000}
-    sizes = {"layers": 6, "hidden": 512, "ffn": 2048, "vocab": 8191}
+    sizes = {"layers": 4, "hidden": 512, "ffn": 2048, "vocab": 4095}
     tables = small_llama(
         sizes,
-        {"seq": 512, "global_batch": 24},
-        mesh=H100S | {"device": "chip"},
+        {"seq": 1024, "global_batch": 4, "framework": framework},
+        mesh={"device": "chip", "nodes": 2, "devices_per_node": 2},
         devices={"chip": chip},
     )
     planning = planning_of(spec_of(**tables))
     planner = planning.planner({})
-    plans = [planner.plan(layout) for layout in planning.space]
-    fitting = sorted((each for each in plans if each.memory.total <= planner.limit_bytes), key=rank)
-    found = planner.search(planning.space, 10)
-    assert found.plans == tuple(fitting[:10])
+    plans = {layout: planner.plan(layout) for layout in planning.space}
+    assert len(plans) == len(planning.space)
+    fitting = {key: each for key, each in plans.items() if each.memory.total <= planner.limit_bytes}
+    kinds = {}
+    for each in sorted(fitting.values(), key=rank):
+        # Recomputing some layers is no answer where recomputing none fits.
+        without = replace(each.layout, recompute="none", recompute_layers=None)
+        if not (each.layout.recompute_layers and without in fitting):
+            kinds.setdefault(planner.kind(each.layout), each)
+    for top in (1, 10, 10**6):
+        found = planner.search(planning.space, top).plans
+        assert list(map(rank, found)) == list(map(rank, kinds.values()))[:top]
     assert (len(fitting) < len(plans)) == (memory_gib < 1)
-    for each in plans:
+    for each in plans.values():
         assert sum(each.parts_s.values()) == pytest.approx(each.step_s)
         assert sum(each.provenance.values()) == pytest.approx(1)
         assert each.step_s_range[0] < each.step_s < each.step_s_range[1]

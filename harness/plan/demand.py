@@ -1,0 +1,233 @@
+"""What a layout asks of its devices and links, at the cost table's prices.
+
+Nothing here knows what overlaps or waits: `timing` makes a step of it.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+from math import ceil, log2, prod
+
+import numpy as np
+
+from harness.costs.prices import PROVENANCES, Price, Prices
+from harness.costs.roofline import Group
+from harness.plan import zero
+from harness.plan.layout import MICRO, Layout
+from harness.plan.liveness import in_core
+from harness.plan.program import REPLICA_AXES, Program
+from harness.plan.schedule import Array
+from harness.plan.stages import cut
+from harness.shard.placement import Collective
+from harness.shard.sharded import Compute, Step
+from harness.spec.schema import Spec
+
+# A row is a kind of work. Each pass has one for each of its six kinds.
+FORWARD, BACKWARD, RECOMPUTE = 0, 6, 12
+MATMUL, ATTENTION, OTHER, BLOCKING, BESIDE_MATMUL, BESIDE_ATTENTION = range(6)
+DATA = 18  # and the next three, by `zero.Moment`
+WEIGHT_GRADIENTS = 22  # the part of backward's matmuls that a schedule may put off
+SEND, TIED, ONCE, UPDATE, ACCUMULATE, ROWS = range(23, 29)
+
+# A row's columns. Its microseconds stand twice: by how many doublings of one node they span, and
+# by provenance. Errors are added, not added in quadrature: a wrong model is wrong in every layer.
+TIERS = 12
+CALLS, SOURCES, DOUBT, COLUMNS = TIERS, TIERS + 1, TIERS + 4, TIERS + 5
+
+Groups = tuple[tuple[str, Group], ...]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """Work comes in lines, such as a layer's ops or the traffic on its weights."""
+
+    layout: Layout
+    micro_batches: int
+    lines: Array  # by line, row and column
+    counts: Array  # by chunk and line
+    overlaps_data: bool
+
+
+class Demands:
+    def __init__(self, spec: Spec, prices: Prices, batch: int) -> None:
+        self.spec, self.prices, self.batch = spec, prices, batch
+        self._ops = cache(self._op_lines)
+        self._pieces = cache(self._piece_lines)
+        self._weights = cache(self._weight_lines)
+
+    def least(self, program: Program, layout: Layout) -> Array:
+        """One micro-batch's ops through every stage, as one line."""
+        return np.tensordot(
+            [piece.segment.count for piece in program.pieces], self._ops(program), 1
+        )
+
+    def of(self, program: Program, layout: Layout, weights: bool = True) -> Demand:
+        """Without `weights`, it leaves out their traffic and their update."""
+        chunks, groups = cut(program.sharded, layout), _groups(program, layout)
+        repeats = np.array([each.repeats for each in chunks])
+        recomputed = np.array([each.recomputed for each in chunks])
+        lines = [self._pieces(program, mode, groups) for mode in ("none", layout.recompute)]
+        counts = [repeats - recomputed, recomputed]
+        if layout.pp > 1:
+            lines.append(self._sends(program, layout))
+            counts.append(np.ones((len(chunks), 1)))
+        if weights:
+            alike = Layout(
+                layout.dp,
+                layout.tp,
+                layout.pp,
+                layout.zero,
+                cp=layout.cp,
+                zero_group=layout.zero_group,
+                order=layout.order,
+            )
+            lines.append(self._weights(program, alike))
+            counts.append(zero.holding_counts(program, layout, chunks))
+        overlaps = layout.pp == 1 or self.spec.framework.overlaps_with_pp
+        return Demand(
+            layout,
+            self.batch // (layout.dp * layout.micro_batch),
+            np.concatenate(lines),
+            np.hstack(counts, dtype=float),
+            overlaps and self.spec.train.overlap != "none",
+        )
+
+    def _op_lines(self, program: Program) -> Array:
+        lines = np.zeros((len(program.pieces), ROWS, COLUMNS))
+        for piece, line in zip(program.pieces, lines, strict=True):
+            trained = {each.name for each in piece.weights if each.type.requires_grad}
+            for _, job, in_backward, step in piece.uses:
+                price, kind, runs = self.prices.op(job), _kind(step), step.runs if step else 1
+                row = (BACKWARD if in_backward else FORWARD) + kind
+                _charge(line[row], price, runs, calls=job.touches_data)
+                if step and row == BACKWARD + MATMUL and trained & set(map(_source, step.inputs)):
+                    operands = step.instance.call.operands
+                    products = sum(each.requires_grad and each.ndim > 1 for each in operands)
+                    _charge(line[WEIGHT_GRADIENTS], price, runs / max(products, 1))
+        return lines
+
+    def _piece_lines(self, program: Program, recompute: str, groups: Groups) -> Array:
+        lines, by_axis = self._ops(program).copy(), dict(groups)
+        hides_all = self.spec.train.overlap == "all"
+        hides_backward = self.spec.framework.hides_backward_tp
+
+        def move(
+            line: Array, start: int, step: Step, found: Iterable[Collective], early: bool
+        ) -> None:
+            for kind, group, size, axis in _joined(found, by_axis):
+                # Only the gradient of a linear's input can travel while that of its weight is made.
+                hidden = hides_all or (
+                    hides_backward and early and (start == RECOMPUTE or kind != "all_gather")
+                )
+                row = (
+                    BESIDE_MATMUL if hidden and axis == "tp" and kind != "all_to_all" else BLOCKING
+                )
+                row = BESIDE_ATTENTION if isinstance(step, Compute) and step.runs > 1 else row
+                self._traffic(line[start + row], kind, group, size)
+
+        for piece, line, activations in zip(
+            program.pieces, lines, program.activations(recompute), strict=True
+        ):
+            weights = {each.name for each in piece.weights}
+            for step in piece.segment.steps:
+                move(line, FORWARD, step, step.forward, early=False)
+                back = [each for each in step.backward if not _summed_apart(program, step, each)]
+                if step.inputs and step.inputs[0] in weights:
+                    for kind, group, size, _ in _joined(back, by_axis):
+                        self._traffic(line[ONCE], kind, group, size)
+                else:
+                    move(line, BACKWARD, step, back, early=True)
+            for step in activations.rerun:
+                move(line, RECOMPUTE, step, step.forward, early=recompute != "full")
+                if isinstance(step, Compute):
+                    job = program.jobs_of(step)[0]
+                    _charge(
+                        line[RECOMPUTE + _kind(step)],
+                        self.prices.op(job),
+                        step.runs,
+                        calls=job.touches_data,
+                    )
+        return lines
+
+    def _weight_lines(self, program: Program, layout: Layout) -> Array:
+        lines, optimizer = np.zeros((len(program.holdings), ROWS, COLUMNS)), program.optimizer
+        for holding, line in zip(program.holdings, lines, strict=True):
+            for moment, *collective in zero.traffic(program, layout, holding):
+                self._traffic(line[DATA + moment], *collective)  # type: ignore[arg-type]
+            parts = zero.shards(program, layout, holding)
+            for times, job in optimizer.update(holding.trained):
+                _charge(line[UPDATE], self.prices.op(job), times / parts.state)
+            for times, job in optimizer.accumulation(holding.trained):
+                if not self.spec.framework.fuses_accumulation:
+                    _charge(line[ACCUMULATE], self.prices.op(job), times / parts.gradients)
+            if holding.first != holding.piece and holding.trained and layout.pp > 1:
+                ends = Group(2, layout.stride("pp") * (layout.pp - 1))
+                size = sum(map(optimizer.gradient_bytes, holding.trained))
+                self._traffic(line[TIED], "all_reduce", ends, size)
+        return lines
+
+    def _sends(self, program: Program, layout: Layout) -> Array:
+        """An end chunk has one neighbour, but it waits to receive too."""
+        line = np.zeros((1, ROWS, COLUMNS))
+        size: float = program.sharded.types[program.graph.blocks[0].carry].nbytes
+        if self.spec.framework.scatters_sends and layout.tp > 1 and not layout.sp:
+            self._traffic(line[0, SEND], "all_gather", Group(layout.tp, layout.stride("tp")), size)
+            size /= layout.tp
+        self._traffic(line[0, SEND], "send_recv", Group(layout.pp, layout.stride("pp")), size)
+        return line
+
+    def _traffic(self, row: Array, kind: str, group: Group, size: float) -> None:
+        nodes = group.ranks / self.prices.cluster.in_node(group)
+        tier = min(ceil(log2(min(nodes, 2) if kind == "send_recv" else nodes)), TIERS - 1)
+        _charge(row, self.prices.collective(kind, group, size), tier=tier, calls=group.ranks > 1)
+
+
+def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: bool = False) -> None:
+    time_us = price.time_us * times
+    row[tier] += time_us
+    row[CALLS] += calls * times
+    row[SOURCES + PROVENANCES.index(price.provenance)] += time_us
+    row[DOUBT] += time_us * price.uncertainty
+
+
+def _kind(step: Compute | None) -> int:
+    if step is None:
+        return OTHER
+    category = step.instance.call.op.category
+    return ATTENTION if in_core(step) else MATMUL if category in ("linear", "conv") else OTHER
+
+
+def _source(name: str) -> str:
+    """The tensor that this one is, in whatever placement."""
+    return name.partition("\0")[0]
+
+
+def _summed_apart(program: Program, step: Step, collective: Collective) -> bool:
+    """Summing gradients over the replicas is priced by the ZeRO stage."""
+    replicated = collective.axis in REPLICA_AXES and collective.kind == "all_reduce"
+    return replicated and not program.graph.placed and not isinstance(step, Compute)
+
+
+def _joined(
+    collectives: Iterable[Collective], groups: dict[str, Group]
+) -> list[tuple[str, Group, int, str]]:
+    """All-to-alls on one axis after another are run as one, among all their ranks."""
+    found: list[tuple[str, Group, int, str]] = []
+    for kind, axis, size in collectives:
+        group = groups[axis]
+        if found and found[-1][0] == kind == "all_to_all":
+            last = found.pop()[1]
+            group = Group(last.ranks * group.ranks, min(last.stride, group.stride))
+        found.append((kind, group, size, axis))
+    return found
+
+
+def _groups(program: Program, layout: Layout) -> Groups:
+    mesh = program.sharded.mesh
+    if program.graph.placed:
+        sizes = [1 if axis == MICRO else n for axis, n in zip(mesh.axes, mesh.sizes, strict=True)]
+        return tuple((a, Group(sizes[i], prod(sizes[i + 1 :]))) for i, a in enumerate(mesh.axes))
+    found = {axis: Group(getattr(layout, axis), layout.stride(axis)) for axis in ("dp", "tp", "cp")}
+    if "ep" in mesh.axes:  # the innermost of dp's ranks
+        found["ep"] = Group(mesh.sizes[mesh.axes.index("ep")], layout.stride("dp"))
+    return tuple(found.items())

@@ -1,0 +1,131 @@
+"""A spec's space of layouts, or what in its `[plan]` rules them all out."""
+
+from collections.abc import Iterator
+from math import prod
+
+from harness.costs.roofline import Cluster
+from harness.graph.graph import Graph
+from harness.plan import rules
+from harness.plan.layout import Layout
+from harness.plan.space import Space, divisors, most_stages
+from harness.spec.framework import Framework
+from harness.spec.schema import PlanSpec, Spec
+from harness.spec.source import Problem
+
+
+def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Layout]:
+    if graph.placed:
+        return [_as_written(spec, graph)]
+    devices = cluster.devices
+    if problems := [
+        *_degree_problems(graph, spec.plan, devices),
+        *stage_problems(graph, spec.plan),
+    ]:
+        raise spec.source.error(problems)
+    if (found := Space(graph, spec.plan, spec.framework, cluster)).grids:
+        return found
+    if (any_trainer := Space(graph, spec.plan, Framework(), cluster)).grids:
+        tried = (list(rules.broken(spec.framework, graph, each)) for each in _samples(any_trainer))
+        key, reason = min(filter(None, tried), key=len, default=[("pp", "cannot split it so")])[0]
+        blamed = ("plan", key) if getattr(spec.plan, key) else ("train", "framework")
+        remedy = (
+            "Change the settings under [plan], the mesh or the batch, or use another framework."
+        )
+        raise spec.error(blamed, f"{spec.framework.name} {reason}.", remedy)
+    if Space(graph, PlanSpec(), Framework(), cluster).grids:
+        raise spec.error(
+            ("plan",),
+            f"no layout has all of these settings on {devices} devices.",
+            f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch of "
+            f"{graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × cp, and so "
+            "does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved schedule, "
+            "which needs pp above 1 and a multiple of pp micro-batches. What is left out is searched.",
+        )
+    cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
+    if spec.train.global_batch:
+        remedy = f"Make the batch a multiple of {devices}, or change the mesh."
+        raise spec.error(("train", "global_batch"), cause, remedy)
+    raise spec.error(
+        ("mesh",),
+        f"{cause} The batch is the first size of the input with the most dimensions.",
+        f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
+    )
+
+
+def _samples(space: Space) -> Iterator[Layout]:
+    for grid in space.grids[:200]:
+        yield from space.variants(space.shapes(grid)[0])
+
+
+def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Problem]:
+    if True in (pins.sp or ()) and not graph.tp_divides:
+        yield Problem(("plan", "sp"), "it needs a transformer family.", "Remove it.")
+    mesh, batch = ("the mesh's devices", devices), ("train.global_batch", graph.batch)
+    sizes = [(f"model.{name}", size) for name, size in graph.tp_divides.items()]
+    divided = {
+        "tp": [*sizes, mesh],
+        "pp": [mesh],
+        "dp": [mesh, batch],
+        "cp": [mesh, ("half of train.seq", graph.seq // 2 if graph.seq % 2 == 0 else 1)],
+        "ep": [("model.experts", graph.experts or 1), mesh],
+        "zero_group": [mesh],
+        "micro_batch": [batch],
+    }
+
+    def cause(key: str, value: int) -> str | None:
+        if value > 1 and key in ("tp", "pp", "cp") and not graph.tp_divides:
+            return "needs a transformer family"
+        if value > 1 and key == "ep" and not graph.experts:
+            return "needs a model with experts"
+        if key == "pp" and value > most_stages(graph):
+            return f"is more than the model's {most_stages(graph)} layers"
+        for name, size in divided[key]:
+            if size % value:
+                return f"does not divide {name} ({size})"
+        if key == "tp" and not graph.splits_by(value):
+            return f"neither divides model.kv_heads ({graph.kv_heads}) nor is a multiple of it"
+        return None
+
+    for key, targets in divided.items():
+        for value in getattr(pins, key) or []:
+            if why := cause(key, value):
+                legal = [str(n) for n in divisors(targets[0][1]) if not cause(key, n)]
+                yield Problem(
+                    ("plan", key), f"{key} = {value} {why}.", f"Use one of {', '.join(legal[:12])}."
+                )
+
+
+def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:
+    layers = most_stages(graph)
+    if pins.stage_layers is not None and sum(pins.stage_layers) != layers:
+        cause = f"its stages have {sum(pins.stage_layers)} layers, but the model has {layers}."
+        cause = cause if graph.tp_divides else "it needs a transformer family."
+        yield Problem(
+            ("plan", "stage_layers"), cause, "Give the layers of each of the pp × vpp stages."
+        )
+    if (least := min(pins.pp or [2]) * min(pins.vpp or [0])) > layers + 2 and pins.vpp != [1]:
+        cause = f"pp × vpp = {least} is more than the model's {layers} layers, with its two ends."
+        yield Problem(("plan", "vpp"), cause, "Lower vpp.")
+    if (most := max(pins.recompute_layers or [0])) > (count := sum(b.count for b in graph.blocks)):
+        cause = f"recompute_layers = {most} is more than the model's {count} layers."
+        yield Problem(("plan", "recompute_layers"), cause, "It counts the layers of one stage.")
+    elif most and pins.recompute == ["none"]:
+        yield Problem(("plan", "recompute_layers"), 'recompute is "none".', "Remove one of them.")
+
+
+def _as_written(spec: Spec, graph: Graph) -> Layout:
+    """The user's own placements. The axes that split only the batch count as dp."""
+    other = {
+        axis
+        for each in graph.inputs
+        for axis, dim in each.shard.items()
+        if dim or each.role != "data" or each.type.shape[0] != graph.batch
+    }
+    split = {axis for each in graph.inputs for axis in each.shard} - other
+    dp = prod(size for axis, size in (spec.mesh.axes or {}).items() if axis in split)
+    layout = Layout(dp, spec.mesh.devices // dp, micro_batch=graph.batch // dp)
+    for key, value in vars(layout).items():
+        if value not in (getattr(spec.plan, key, None) or [value]):
+            cause = f"the graph's shards fix the layout, at {key} = {str(value).lower()}."
+            raise spec.error(("plan", key), cause, "Remove this key, or the shards.")
+    return layout

@@ -1,0 +1,106 @@
+"""Price any one layout: its memory, the least that its step can take, and the step itself."""
+
+from collections.abc import Collection, Iterable
+from fnmatch import fnmatchcase
+from functools import cache
+from math import exp, hypot
+
+from harness.costs.prices import CannotRun, Prices
+from harness.plan.constants import setting_of, shipped_factors
+from harness.plan.demand import Demands
+from harness.plan.kernels import Fusion, compare
+from harness.plan.layout import Layout
+from harness.plan.memory import Memory, rank_memory
+from harness.plan.plan import Plan
+from harness.plan.program import Program, Programs
+from harness.plan.stages import cut
+from harness.plan.timing import Step, least_us
+
+STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
+ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
+Z_90 = 1.645
+
+
+class Pricer:
+    def __init__(
+        self,
+        programs: Programs,
+        prices: Prices,
+        impls: Collection[str],
+        refused: Collection[tuple[str, str]],
+    ) -> None:
+        """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
+        self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
+        self.spec, self.graph = programs.spec, programs.graph
+        self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
+        self.setting = setting_of(self.spec, prices)
+        self.constants = self.setting.constants(shipped_factors())
+        self.demands = Demands(self.spec, prices, self.graph.batch)
+        self._lowered = cache(self._lower)
+
+    def plan(self, layout: Layout) -> Plan:
+        program, step = self.program(layout), self.step(layout)
+        parts_s = {part: time_us / 1e6 for part, time_us in step.parts_us().items()}
+        step_s, (provenance, doubt) = step.total_us / 1e6, step.sources()
+        spread = exp(Z_90 * hypot(STEP_UNCERTAINTY, doubt))
+        peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
+        return Plan(
+            layout,
+            step_s,
+            (step_s / spread, step_s * spread),
+            mfu=min(
+                1.0, self.graph.useful_flops / (step_s * peak_flops * self.prices.cluster.devices)
+            ),
+            tokens_per_s=self.graph.batch * self.graph.seq / step_s,
+            provenance=provenance,
+            parts_s=parts_s,
+            chunks=cut(program.sharded, layout),
+            stage_memory=self.memory(layout, range(layout.pp)),
+            program=program,
+            step=step,
+        )
+
+    def step(self, layout: Layout, weights: bool = True) -> Step:
+        return Step(self.demands.of(self.program(layout), layout, weights), self.constants)
+
+    def floor_s(self, layout: Layout) -> float:
+        """The time that its ops take if no device ever waits."""
+        busy_us = least_us(self.demands.least(self.program(layout), layout), self.constants)
+        return busy_us * layout.micro_batches(self.graph) / layout.pp / 1e6
+
+    def memory(self, layout: Layout, ranks: Iterable[int] | None = None) -> tuple[Memory, ...]:
+        """By default, of only those pipeline ranks that may be the fullest."""
+        program = self.program(layout)
+        if program.couples_samples and layout.micro_batches(self.graph) > 1:
+            raise CannotRun(f"{program.couples_samples!r} {ACROSS_THE_BATCH}")
+        return tuple(rank_memory(program, layout, self.constants["allocator"], ranks))
+
+    def fits(self, layout: Layout) -> bool:
+        return max(each.total for each in self.memory(layout)) <= self.limit_bytes
+
+    def program(self, layout: Layout) -> Program:
+        return self._lowered(layout.local)
+
+    def fusions(self, layout: Layout) -> tuple[Fusion, ...]:
+        eager, fused = (
+            self.programs.sharded(layout, kernels) for kernels in (frozenset[str](), None)
+        )
+        return tuple(compare(eager, fused, self.prices, self.impls, self.refused))
+
+    def _lower(self, layout: Layout) -> Program:
+        forced, own = self.spec.kernels is not None, self.spec.framework.fuses
+        chosen: Iterable[tuple[str, str | None]] = ()
+        if own is not None and not forced:
+            # Our kernels stand in for the trainer's, which fuse the same ops.
+            names = filter(
+                None, (node.kernel_name for node in self.programs.graph_of(layout, None).nodes)
+            )
+            chosen = (
+                (name, "triton")
+                for name in (names if "triton" in self.impls else ())
+                if any(fnmatchcase(name, each) for each in own)
+                and (name, "triton") not in self.refused
+            )
+        elif self.impls:
+            chosen = ((each.kernel, each.choice(forced)) for each in self.fusions(layout))
+        return self.programs.get(layout, frozenset((name, impl) for name, impl in chosen if impl))

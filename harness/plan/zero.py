@@ -1,0 +1,76 @@
+"""ZeRO: what the replicas of a weight share out, and the traffic that this takes."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.costs.roofline import Group
+from harness.plan.layout import Layout
+from harness.plan.program import Holding, Program
+from harness.plan.schedule import Array
+from harness.plan.stages import Chunk
+
+
+class Moment(IntEnum):
+    EACH_FORWARD = 0
+    EACH_BACKWARD = 1
+    FIRST_FORWARD = 2
+    LAST_BACKWARD = 3
+
+
+class Shards(NamedTuple):
+    """Into how many parts each is divided."""
+
+    weights: int
+    gradients: int
+    state: int
+
+
+def replicas(program: Program, layout: Layout, holding: Holding) -> Group:
+    ranks = 1 if program.graph.placed else layout.dp * layout.cp // holding.spread
+    stride = min(layout.stride(axis) for axis in ("dp", "cp")[: 1 + (layout.cp > 1)])
+    return Group(ranks, stride * holding.spread)
+
+
+def shards(program: Program, layout: Layout, holding: Holding) -> Shards:
+    ranks = replicas(program, layout, holding).ranks
+    parts = max(min(ranks, (layout.zero_group or 2**62) // holding.spread), 1)
+    kept = layout.pp > 1 and program.framework.pp_keeps_gradients
+    stages = layout.zero == 3, layout.zero >= 2 and not kept, layout.zero >= 1
+    return Shards(*(parts if divided else 1 for divided in stages))
+
+
+def traffic(
+    program: Program, layout: Layout, holding: Holding
+) -> Iterator[tuple[Moment, str, Group, float]]:
+    """Each collective on one repeat's weights, with its bytes."""
+    everyone, parts = replicas(program, layout, holding), shards(program, layout, holding)
+    group = Group(parts.state, everyone.stride)
+    reduced = updated = sum(each.nbytes for each in holding.trained)
+    if not program.framework.reduces_in_16_bits:
+        reduced = sum(map(program.optimizer.gradient_bytes, holding.trained))
+    if parts.weights > 1:
+        for moment in (Moment.EACH_FORWARD, Moment.EACH_BACKWARD):
+            yield moment, "all_gather", group, sum(each.nbytes for each in holding.weights)
+    elif parts.state > 1 and updated:
+        yield Moment.FIRST_FORWARD, "all_gather", group, updated
+    if parts.state > 1 and reduced:
+        moment = Moment.EACH_BACKWARD if parts.gradients > 1 else Moment.LAST_BACKWARD
+        yield moment, "reduce_scatter", group, reduced
+    if everyone.ranks > parts.state and reduced:
+        copies = Group(everyone.ranks // parts.state, everyone.stride * parts.state)
+        yield Moment.LAST_BACKWARD, "all_reduce", copies, reduced / parts.state
+
+
+def holding_counts(program: Program, layout: Layout, chunks: tuple[Chunk, ...]) -> Array:
+    """How many of each holding each chunk has. A rank holds a shared weight once."""
+    repeats = np.array([chunk.repeats for chunk in chunks])
+    found = np.zeros((len(chunks), len(program.holdings)))
+    for column, each in enumerate(program.holdings):
+        found[:, column] = repeats[:, each.piece] if each.repeated else repeats[:, each.piece] > 0
+        if each.first != each.piece:
+            held = repeats[:, each.first].reshape(layout.vpp, layout.pp).any(0)
+            found[:, column] *= ~np.tile(held, layout.vpp)
+    return found

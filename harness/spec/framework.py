@@ -1,0 +1,80 @@
+"""Trainers as data. Each file in `frameworks/` is one, and a spec may declare others."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+import tomli
+from pydantic import Field
+
+from harness.spec.fields import Name, Table, TrainDtype
+
+Recompute = Literal["none", "selective", "full"]
+Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
+Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
+Overlap = Literal["none", "dp", "all"]
+Zero = Literal[0, 1, 2, 3]
+
+
+class TrainDefaults(Table):
+    """What a trainer does where a spec's [train] is silent."""
+
+    overlap: Overlap | None = None
+    grad_dtype: TrainDtype | None = None
+    attention: Attention | None = None
+
+
+class Framework(Table):
+    """The defaults describe `other`: a trainer that can run every layout, and wastes nothing."""
+
+    name: Name = "other"
+    like: Name | None = None  # a shipped trainer, which gives all that is left out
+
+    # What it can run.
+    axes: list[Literal["tp", "pp", "cp", "ep"]] = ["tp", "pp", "cp", "ep"]
+    zero: list[Zero] = [0, 1, 2, 3]
+    zero_with_pp: list[Zero] = [0, 1, 2, 3]
+    hybrid_zero: list[Zero] = [1, 2, 3]
+    sp: list[bool] = [False, True]  # with tp
+    schedules: list[Schedule] = ["1f1b", "interleaved", "gpipe", "zero_bubble"]
+    recompute: list[Recompute] = ["none", "selective", "full"]
+    partial_recompute: bool = True
+    uneven_stages: bool = True
+    tied_with_pp: bool = True
+    tp_above_kv_heads: bool = True
+    experts_need_sp: bool = False  # with tp
+    ep_covers_tp: bool = False
+    fills_pipeline: bool = False  # it needs a micro-batch for each stage
+
+    # How it runs that.
+    train: TrainDefaults = TrainDefaults()
+    model_options: dict[str, Any] = Field(default_factory=dict)  # of the families
+    fuses: list[str] | None = None  # patterns of kernel names; by default, whatever is fastest
+    stages: Literal["layers", "weights"] = "layers"  # what it shares out, if it is not told
+    # What selective recompute reruns: all but the products, attention's core, or every other matmul
+    selective: Literal["cheap", "core", "alternate"] = "cheap"
+    stops_early: bool = False  # recompute ends at the last tensor that backward reads
+    regathers: bool = False  # under sp it saves a linear's input as a shard, and gathers it again
+    hides_backward_tp: bool = False  # behind the weights' gradients, whatever `overlap` is
+    scatters_sends: bool = False  # each tp rank sends a share of what passes between stages
+    overlaps_with_pp: bool = True  # whether data-parallel traffic overlaps a pipeline
+    pp_keeps_gradients: bool = False  # a pipeline reduces once a step, whatever the ZeRO stage
+    fuses_accumulation: bool = False  # a weight's gradient is added to the step's by its matmul
+    reduces_in_16_bits: bool = False  # though gradients are kept in fp32
+    gathers_from_master: bool = False  # ZeRO-3 keeps no 16-bit shard beside the fp32 one
+    buckets_gradients: bool = False  # torch's DDP holds a second, 16-bit copy of the gradients
+
+
+@cache
+def shipped_frameworks() -> dict[str, Framework]:
+    found = {"other": Framework()}
+    for path in sorted(Path(__file__).with_name("frameworks").glob("*.toml")):
+        fields = tomli.loads(path.read_text(encoding="utf-8"))
+        found[path.stem] = Framework.model_validate(fields | {"name": path.stem})
+    return found
+
+
+def declared_framework(name: str, own: Framework) -> Framework:
+    base = shipped_frameworks()[own.like or "other"]
+    changes = {key: getattr(own, key) for key in own.model_fields_set}
+    return base.model_copy(update=changes | {"name": name, "like": base.name})
