@@ -166,4 +166,4 @@ def cases_of(name):
         yield list(inputs), args
 
 
-NAMES = [name for name in builtin().entries if not name.startswith("optim.")]
+NAMES = [name for name in builtin().entries if not name.startswith(("optim.", "recipe."))]

@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from math import hypot, log
+from math import exp, hypot, log
+from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from harness.costs.composite import kernels_of
 from harness.costs.model.fit import Fit
 from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches, times_of
 from harness.costs.model.profile import Profile, profile_of
@@ -68,11 +70,14 @@ class Prices:
         for row in rows.values():
             if row.shape.kind == "sustained" and row.status == "measured":
                 self.slowdown = max(self.slowdown, row.scale)
+            elif row.shape.kind == "composite" and row.time_us:
+                self._lessons[_Subject.of(row)].append(row)
             elif teaches(row, cluster.device.gpu):
                 self._lessons[_Subject.of(row)].append(row)
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
         self._fits: dict[_Subject, Fit | None] = {}
+        self._sums: dict[CostKey, Price] = {}
         self._known: dict[tuple[object, ...], Price] = {}
 
     def op(self, job: "Job") -> Price:
@@ -82,7 +87,7 @@ class Prices:
         return self._known[job.key]
 
     def _sustained(self, query: Measurement, price: Price) -> Price:
-        if self.slowdown > 1 and query.shape.kind in ("gemm", "attention"):
+        if self.slowdown > 1 and query.shape.kind in ("gemm", "attention", "composite"):
             slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
             return price._replace(time_us=price.time_us * slower)
         return price
@@ -167,6 +172,8 @@ class Prices:
         return None
 
     def _modelled(self, subject: _Subject, queries: list[Measurement]) -> list[Price]:
+        if subject.kind == "composite":
+            return [self._composite(subject, query) for query in queries]
         fit = self._fit(subject)
         if fit is None and self.profile is None:
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
@@ -177,6 +184,33 @@ class Prices:
             Price(time_us, "fitted" if fitted else "datasheet", uncertainty)
             for time_us, uncertainty, fitted in zip(*columns, strict=True)
         ]
+
+    def _composite(self, subject: _Subject, query: Measurement) -> Price:
+        """The sum of its kernels, corrected as that sum was for other sizes of the same op."""
+        price = self._summed(query)
+        errors = [
+            log(row.time_us / self._summed(row).time_us)
+            for row in self._lessons.get(subject, ())
+            if row.time_us and (row.op, row.dtype, row.key[1:]) == (query.op, query.dtype, query.key[1:])
+        ]
+        if not errors:
+            return price
+        return Price(price.time_us * exp(fmean(errors)), "fitted", hypot(pstdev(errors), _DOUBTFUL))
+
+    def _summed(self, op: Measurement) -> Price:
+        """Under the provenance that most of the time has."""
+        if op.key not in self._sums:
+            kernels = list(kernels_of(op))
+            prices = self.predict_all([kernel for _, kernel in kernels])
+            times = [runs * price.time_us for (runs, _), price in zip(kernels, prices, strict=True)]
+            time_us = max(sum(times), _SMALLEST_US)
+            pairs = list(zip(times, prices, strict=True))
+            fitted = sum(time for time, price in pairs if price.provenance != "datasheet")
+            uncertainty = sum(time * price.uncertainty for time, price in pairs) / time_us
+            # No ratio of other types' times stands in for a product in FP8.
+            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in kernels)
+            self._sums[op.key] = Price(time_us, "fitted" if known else "datasheet", uncertainty)
+        return self._sums[op.key]
 
     def _fit(self, subject: _Subject) -> Fit | None:
         """Only the kinds that are asked for are fitted."""

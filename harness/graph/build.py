@@ -9,6 +9,7 @@ from harness.graph.family import Cuts, expand_family
 from harness.graph.graph import DATA, Graph
 from harness.graph.hf_config import read_config
 from harness.graph.importer import import_model
+from harness.graph.recipes import apply_recipes
 from harness.spec.schema import Spec
 
 
@@ -49,7 +50,7 @@ def padded_graph(spec: Spec, tp: int, **cuts: int) -> Graph:
         warning = "mesh.axes gives only the number of devices here. To fix a degree, use [plan]."
         graph = replace(graph, warnings=(*graph.warnings, warning))
     check_uses(spec, (node.instance for node in graph.nodes))
-    return graph
+    return apply_recipes(spec, graph, tp)
 
 
 def _with_batch(spec: Spec, graph: Graph) -> Graph:

@@ -42,6 +42,7 @@ class Input:
     shard: Mapping[str, int] = field(default_factory=dict)
     block: Block | None = None  # each of its repeats has one of its own
     key: Key = ()  # where its `shard` was written
+    packed: int = 1  # values in each element: a byte holds two of 4 bits
 
     @property
     def count(self) -> int:
@@ -108,7 +109,7 @@ class Graph:
 
     @property
     def params(self) -> int:
-        return sum(each.type.numel * each.count for each in self.parameters)
+        return sum(each.type.numel * each.packed * each.count for each in self.parameters)
 
     @property
     def trainable_params(self) -> int:
@@ -131,5 +132,7 @@ class Graph:
         for node in self.nodes:
             forward, backward = (work(node.instance, way).flops for way in (False, True))
             ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
+            if node.instance.call.op.composite:  # whose forward may take the gradients
+                ratio = sum(each.requires_grad for each in node.instance.call.operands[:2])
             total += flops(node.instance) * node.count * (1 + ratio)
         return total

@@ -73,7 +73,7 @@ def _trace(call: Call) -> Instance:
         aliases,
         RULES[call.op.rule](call, outputs),
         # On meta, attention takes the seq² path. The CPU has a flash kernel, as GPUs do.
-        saved_on_cpu=declared if call.op.category == "attention" else traced,
+        saved_on_cpu=declared if call.op.category == "attention" or call.op.composite else traced,
         saved_on_gpu=declared,
         constant=None if results else result,
     )
@@ -115,7 +115,12 @@ def _declared_saves(call: Call, tensors: tuple[TensorType, ...]) -> Saved:
     saves, out = call.op.saves or (), len(call.operands)
     names = [*call.operand_names, "out", "out1"]
     rates = {"stat": Fraction(4, max((1, *tensors[out].shape[-1:]))), "mask": Fraction(1)}
+    gradients = (
+        (index, Fraction(each.dtype.itemsize))
+        for index, each in enumerate(call.operands)
+        if each.requires_grad and f"{names[index]}.grad" in saves
+    )
     return Saved(
         tuple(index for index, name in enumerate(names) if name in saves),
-        tuple((out, rate) for name, rate in rates.items() if name in saves),
+        (*((out, rate) for name, rate in rates.items() if name in saves), *gradients),
     )

@@ -11,7 +11,7 @@ import tomli
 import torch
 
 from harness.errors import OpError, suggest
-from harness.ops import layers, optimizers
+from harness.ops import layers, optimizers, recipes
 
 NAMESPACES: dict[str, Any] = {
     "torch": torch,
@@ -23,6 +23,7 @@ NAMESPACES: dict[str, Any] = {
     "nn": torch.nn,
     "optim": optimizers,
     "layers": layers,
+    "recipe": recipes,
 }
 FUSED = "fused."  # begins the name of an op that a kernel computes in place of several
 _SEARCHED = ("torch", "Tensor", "F", "operator")
@@ -51,6 +52,7 @@ class Op:
     scratch: int = 0
     traffic: float = 1.0
     overwrites: bool = False
+    composite: bool = False
     # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
     kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
     # Counts a call's FLOPs, where its category has no formula for them.

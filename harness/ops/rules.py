@@ -217,6 +217,17 @@ def expert_matmul(call: Call, outputs: Outputs) -> Labels:
 
 
 @rule
+def projection(call: Call, outputs: Outputs) -> Labels:
+    """A linear whose weight may be transposed, packed beside its scales, or one for each expert."""
+    rows = numbered(call.operands[0].ndim - 1)
+    weight = (*rows[: call.get("weight").ndim - 2], *("kn" if call.get("transposed") else "nk"))
+    named = {"first": (*rows, "k"), "weight": weight, "scales": weight}
+    if bias := call.get("bias"):
+        named["bias"] = aligned(bias.shape, outputs[0].shape, (*rows, "n"))
+    return _labels(call, outputs, (*rows, "n"), named)
+
+
+@rule
 def grouped_mm(call: Call, outputs: Outputs) -> Labels:
     """Offsets count rows from the start, so rows that they divide stay whole."""
     ranks = call.operands[0].ndim, call.operands[1].ndim
@@ -374,3 +385,13 @@ def class_loss(call: Call, outputs: Outputs) -> Labels:
     return _labels(
         call, outputs, out, named, averaged=averaged, exchanges=exchanges, exchanged_over=rows
     )
+
+
+@rule
+def linear_loss(call: Call, outputs: Outputs) -> Labels:
+    """A linear and its `class_loss` as one."""
+    rows = numbered(call.operands[0].ndim - 1)
+    out, averaged = _reduced(call, outputs, rows)
+    named = {"first": (*rows, "k"), "weight": ("classes", "k"), "target": rows}
+    labels = _labels(call, outputs, out, named | {"bias": ("classes",)}, averaged=averaged)
+    return replace(labels, whole=frozenset("k"), exchanges={"classes": 3}, exchanged_over=rows)

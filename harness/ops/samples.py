@@ -57,6 +57,8 @@ def _resolve(call: Call, domain: Any) -> Any:
         divided = left.shape[0] if left.ndim < right.ndim else right.shape[left.ndim - 2]
         groups = call.get("offs").numel
         return torch.arange(1, groups + 1) * divided // groups
+    if domain == "bytes":
+        return range(256)
     if not isinstance(domain, list):
         return domain
     indexed, dim = call.get(domain[0]), domain[1]

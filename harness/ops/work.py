@@ -3,6 +3,7 @@
 from math import prod
 from typing import NamedTuple
 
+from harness.ops import composite
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
 
@@ -19,6 +20,8 @@ def flops(instance: Instance) -> int:
     call = instance.call
     if call.op.count_flops:
         return call.op.count_flops(call)
+    if call.op.composite:
+        return 2 * prod(composite.product_of(call)[:4])
     if call.op.category == "linear":
         left, right = call.operands[-2:] if call.op.rule == "matmul" else call.operands[:2]
         if call.op.rule == "grouped_mm" and left.ndim == right.ndim == 2:
@@ -36,6 +39,9 @@ def flops(instance: Instance) -> int:
 def work(instance: Instance, backward: bool) -> Work:
     """What a good GPU kernel executes and moves."""
     call, executed = instance.call, float(flops(instance))
+    if call.op.composite:
+        parts = composite.parts(call, backward)
+        return Work(sum(p.runs * p.flops for p in parts), sum(p.runs * p.bytes for p in parts))
     if call.op.category == "attention":
         # Flash kernels skip masked blocks. Backward has five products to forward's two.
         executed *= (0.5 if call.get("is_causal") else 1) * (2.5 if backward else 1)
@@ -55,6 +61,8 @@ def footprint_bytes(instance: Instance, gpu: bool) -> int:
 
 def scratch_bytes(instance: Instance) -> int:
     call = instance.call
+    if call.op.composite:
+        return composite.scratch(call)
     return call.op.scratch and call.op.scratch * call.operands[0].nbytes
 
 

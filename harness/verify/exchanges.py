@@ -25,6 +25,8 @@ def exchange_for(step: Compute) -> Exchange | None:
         return _embedding
     if step.runs > 1:
         return ring_attention
+    if op.rule == "linear_loss" and axes_splitting(step, ["classes"]):
+        return _linear_loss
     if axes_splitting(step, step.instance.labels.exchanges):
         return {"loss": _class_loss, "batchnorm": _batch_norm}[op.category]
     return None
@@ -36,11 +38,15 @@ def axes_splitting(step: Compute, labels: Iterable[str]) -> list[int]:
 
 def _own(indices: Tensor, size: int, axes: list[int], links: Links) -> tuple[Tensor, Tensor]:
     """Global indices as local ones, and which of them are another rank's."""
-    first = 0
-    for axis in axes:
-        first = first * links.mesh.sizes[axis] + links.at[axis]
-    local = indices - first * size
+    local = indices - _shard_number(axes, links) * size
     return local.clamp(0, size - 1), (local < 0) | (local >= size)
+
+
+def _shard_number(axes: list[int], links: Links) -> int:
+    number = 0
+    for axis in axes:
+        number = number * links.mesh.sizes[axis] + links.at[axis]
+    return number
 
 
 def _total(tensor: Tensor, axes: list[int], links: Links, maximum: bool = False) -> Tensor:
@@ -79,6 +85,18 @@ def _class_loss(
     if reduction != "none":
         losses = losses.sum() / ((~ignored).sum() if reduction == "mean" else 1)
     return [losses.to(step.instance.outputs[0].dtype)]
+
+
+def _linear_loss(
+    step: Compute, function: Function, tensors: list[Tensor], links: Links
+) -> list[Tensor]:
+    axes, (args, kwargs) = axes_splitting(step, ["classes"]), step.instance.call.fill(tensors)
+
+    def reduce(tensor: Tensor, how: str) -> Tensor:
+        return _total(tensor, axes, links, maximum=how == "max")
+
+    first = _shard_number(axes, links) * len(tensors[1])
+    return [function(*args, **kwargs, first_class=first, reduce=reduce)]
 
 
 class _Pick(torch.autograd.Function):

@@ -1,0 +1,22 @@
+"""Training recipes, each a rewrite of the graph. What comes later knows only the result."""
+
+from harness.graph.graph import Graph
+from harness.graph.recipes.freezing import freeze
+from harness.graph.recipes.fused_loss import with_fused_loss
+from harness.graph.recipes.lora import with_adapters
+from harness.graph.recipes.precision import in_base_dtype, in_fp8
+from harness.spec.schema import Spec
+
+
+def apply_recipes(spec: Spec, graph: Graph, tp: int = 1) -> Graph:
+    """`tp` is the most parts that a weight's features will be split into."""
+    train = spec.train
+    if train.frozen:
+        graph = freeze(spec, graph, train.frozen)
+    if train.lora:
+        graph = with_adapters(spec, graph, train.lora)
+    if train.base_dtype not in (None, train.dtype):
+        graph = in_base_dtype(spec, graph, tp)
+    if train.matmul_dtype:
+        graph = in_fp8(spec, graph)
+    return with_fused_loss(spec, graph) if train.loss == "fused" else graph

@@ -1,0 +1,129 @@
+"""Frozen weights, by name. A block whose repeats differ in what is frozen becomes several."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from itertools import groupby
+
+from harness.errors import suggest
+from harness.graph.graph import Block, Graph, Input, Node
+from harness.graph.recipes.rewriting import rewritten, untrained
+from harness.spec.fields import MAX_OPS
+from harness.spec.schema import Spec
+
+_RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
+_KEY = "train", "frozen"
+Run = tuple[int, int, frozenset[str]]  # the first repeat's number, how many, and what they freeze
+
+
+def freeze(spec: Spec, graph: Graph, patterns: Sequence[str]) -> Graph:
+    numbering, unused = _numbering(graph), dict.fromkeys(patterns)
+
+    def frozen(weight: Input, repeat: int) -> bool:
+        names = {weight.name, _spelled(weight, numbering, repeat)}
+        found = [each for each in patterns if any(matches(each, name) for name in names)]
+        for each in found:
+            unused.pop(each, None)
+        return bool(found)
+
+    def runs_of(block: Block) -> Iterator[Run]:
+        own, first = [each for each in graph.parameters if each.block is block], numbering[block][1]
+        sets = (frozenset(w.name for w in own if frozen(w, at)) for at in range(block.count))
+        for names, run in groupby(sets):
+            yield first, (count := len(list(run))), names
+            first += count
+
+    runs = {block: list(runs_of(block)) for block in graph.blocks}
+    names = {each.name for each in graph.parameters if not each.block and frozen(each, 0)}
+    for pattern in unused:
+        raise spec.error(_KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, numbering))
+    if sum(len(runs[node.block]) if node.block else 1 for node in graph.nodes) > MAX_OPS:
+        cause = f"the layers differ so often that the graph has over {MAX_OPS:,} ops."
+        raise spec.error(_KEY, cause, "Freeze ranges of layers, as in 'layers.0-15'.")
+    graph = _split(graph, runs, numbering, names)
+    graph = rewritten(graph, (untrained(w) if w.name in names else w for w in graph.inputs), {})
+    if not graph.trainable_params:
+        raise spec.error(_KEY, "every weight is frozen.", "Leave some to train, or use `lora` alone.")
+    return graph
+
+
+def matches(pattern: str, name: str) -> bool:
+    """Whether the pattern is a run of the name's dotted words. `*` is any text, `0-3` a range.
+
+    Hugging Face's leading `model.` is optional.
+    """
+    words, wanted = name.split("."), pattern.removeprefix("model.")
+    for low, high in (m.groups() for word in wanted.split(".") if (m := _RANGE.fullmatch(word))):
+        inside = (word.isdecimal() and int(low) <= int(word) <= int(high) for word in words)
+        words = [f"{low}-{high}" if yes else word for word, yes in zip(words, inside, strict=True)]
+    return any(fnmatchcase(f".{'.'.join(each)}.", f"*.{wanted}.*") for each in (words, [name]))
+
+
+def _numbering(graph: Graph) -> dict[Block, tuple[str, int]]:
+    """The list that each block's repeats are in, and the first one's number there.
+
+    An imported block is named for its range. A family's `dense_layers` are the first `layers`.
+    """
+    found: dict[Block, tuple[str, int]] = {}
+    for block in graph.blocks:
+        stem, _, last = block.name.rpartition(".")
+        numbers = _RANGE.fullmatch(last)
+        found[block] = (stem, int(numbers[1])) if numbers else (block.name, 0)
+        for before in found:
+            if before.name == block.input and before.name.endswith(f"_{block.name}"):
+                found[before], found[block] = (block.name, 0), (block.name, before.count)
+    return found
+
+
+def _spelled(weight: Input, numbering: dict[Block, tuple[str, int]], repeat: int) -> str:
+    """Its name in a model that holds every repeat."""
+    if not weight.block:
+        return weight.name
+    stem, first = numbering[weight.block]
+    return f"{stem}.{first + repeat}{weight.name.removeprefix(weight.block.name)}"
+
+
+def _remedy(pattern: str, graph: Graph, numbering: dict[Block, tuple[str, int]]) -> str:
+    names = [_spelled(each, numbering, 0).removesuffix(".weight") for each in graph.parameters]
+    words = dict.fromkeys(word for name in names for word in name.split("."))
+    for word in pattern.removeprefix("model.").split("."):
+        if word.isidentifier() and word not in words:
+            return suggest(word, [each for each in words if not each.isdecimal()])
+    spans = (f"{stem}.{at}-{at + block.count - 1}" for block, (stem, at) in numbering.items())
+    return f"The model has {', '.join([*spans, *names[:3]][:8]) or 'no weights'}."
+
+
+def _split(
+    graph: Graph,
+    runs: dict[Block, list[Run]],
+    numbering: dict[Block, tuple[str, int]],
+    frozen: set[str],
+) -> Graph:
+    """One block for each run. Adds the names of their frozen weights to `frozen`."""
+    inputs = [each for each in graph.inputs if not each.block]
+    types, nodes, results = dict(graph.types), list[Node](), dict[str, str]()
+    for old, group in groupby(graph.nodes, lambda node: node.block):
+        body = [_renamed(node, results) for node in group]
+        if not old:
+            nodes += body
+            continue
+        weights, source = [w for w in graph.inputs if w.block is old], results.get(old.input, old.input)
+        own = {old.carry, *(w.name for w in weights)}
+        own |= {name for node in body for name in (node.name, *node.outputs)}
+        for first, count, names in runs[old]:
+            stem = f"{numbering[old][0]}.{first}" + f"-{first + count - 1}" * (count > 1)
+            stem = stem if runs[old][1:] else old.name
+            new = {name: stem + name.removeprefix(old.name) for name in own}
+            block = replace(old, name=stem, count=count, input=source, output=new[old.output])
+            inputs += (replace(each, name=new[each.name], block=block) for each in weights)
+            nodes += (replace(_renamed(node, new), block=block) for node in body)
+            types[block.carry] = types[old.carry]
+            frozen.update(new[name] for name in names)
+            results[old.name] = source = stem
+    return replace(graph, inputs=tuple(inputs), nodes=tuple(nodes), types=types)
+
+
+def _renamed(node: Node, new: Mapping[str, str]) -> Node:
+    inputs, outputs = (tuple(new.get(n, n) for n in names) for names in (node.inputs, node.outputs))
+    return replace(node, name=new.get(node.name, node.name), inputs=inputs, outputs=outputs)

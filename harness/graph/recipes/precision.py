@@ -1,0 +1,72 @@
+"""Projections in narrower types: frozen weights stored in `base_dtype`, and products in FP8."""
+
+from dataclasses import replace
+from functools import partial
+from math import gcd, prod
+
+import torch
+
+from harness.graph.arguments import torch_dtype
+from harness.graph.graph import Graph, Input, Node
+from harness.graph.recipes.projections import Projection, projections
+from harness.graph.recipes.rewriting import Rewriter, rewritten
+from harness.ops.call import TensorType
+from harness.ops.recipes.fp8 import ALIGNMENT
+from harness.ops.recipes.unpacking import NF4_BLOCK
+from harness.spec.schema import Spec
+
+
+def in_base_dtype(spec: Spec, graph: Graph, tp: int) -> Graph:
+    stored: dict[str, list[Input]] = {}
+    rewrites = {}
+    for each in projections(graph):
+        weight = each.weight
+        if each.inner and not weight.type.requires_grad and (kept := _stored(spec, weight, tp)):
+            stored[weight.name] = kept
+            rewrites[each.node] = partial(_swap, "recipe.unpacking_matmul", each, kept)
+    if not rewrites:
+        cause = "it is the type of frozen projections, and the model has none that can take it."
+        raise spec.error(("train", "base_dtype"), cause, "Add `lora` or `frozen`, or remove it.")
+    inputs = (kept for each in graph.inputs for kept in stored.get(each.name, [each]))
+    return rewritten(graph, inputs, rewrites)
+
+
+def in_fp8(spec: Spec, graph: Graph) -> Graph:
+    """Adapters are too thin to gain from it."""
+    key = "train", "matmul_dtype"
+    if spec.train.base_dtype not in (None, spec.train.dtype):
+        cause = f"weights stored in {spec.train.base_dtype} are multiplied in {spec.train.dtype}."
+        raise spec.error(key, cause, "Remove matmul_dtype or base_dtype.")
+    rewrites = {
+        each.node: partial(_swap, "recipe.fp8_matmul", each, [each.weight])
+        for each in projections(graph)
+        if each.inner and not each.module.endswith((".lora_A", ".lora_B"))
+        if not any(size % ALIGNMENT for size in each.weight.type.shape[-2:])
+    }
+    if not rewrites:
+        cause = f"the model has no projection whose sizes are multiples of {ALIGNMENT}."
+        raise spec.error(key, cause, "FP8 kernels need that. Change the sizes, or remove it.")
+    return rewritten(graph, graph.inputs, rewrites)
+
+
+def _stored(spec: Spec, weight: Input, tp: int) -> list[Input]:
+    """The weight as it is kept, then its scales. Nothing, if its rows do not fill whole bytes."""
+    if spec.train.base_dtype != "nf4":
+        return [replace(weight, type=replace(weight.type, dtype=torch_dtype(spec.train.base_dtype)))]
+    *leading, last = weight.type.shape
+    axes = [axis for axis, dim in weight.shard.items() if dim % weight.type.ndim == len(leading)]
+    shards = prod((spec.mesh.axes or {}).get(axis, tp) for axis in axes)
+    block = gcd(NF4_BLOCK, last // gcd(last, shards))  # no block lies across two shards
+    if block == 1:
+        return []
+    scales = TensorType((*leading, last // block), torch.float32)
+    return [
+        replace(weight, type=TensorType((*leading, last // 2), torch.uint8), packed=2),
+        replace(weight, name=f"{weight.name}.absmax", type=scales, role="buffer"),
+    ]
+
+
+def _swap(op: str, old: Projection, weights: list[Input], writer: Rewriter, node: Node) -> None:
+    operands = map(writer.ref, (old.input, *(each.name for each in weights)))
+    settings = {"bias": writer.ref(old.bias), "transposed": old.transposed or None}
+    writer.add(node, node.name, op, *operands, out=node.outputs[0], **settings)

@@ -1,0 +1,74 @@
+"""The products of an activation with a weight, which adapters and narrow types apply to."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from harness.graph.graph import Graph, Input, Node
+
+_PRODUCTS = ("linear", "conv", "attention")
+
+
+@dataclass(frozen=True)
+class Projection:
+    node: Node
+    input: str
+    weight: Input  # a leading third dimension counts experts
+    bias: str | None
+    transposed: bool  # the weight is [inputs, outputs], the other way round from `F.linear`'s
+    # False for the head and for routers, which recipes leave alone: errors there change decisions.
+    inner: bool
+
+    @property
+    def module(self) -> str:
+        return self.weight.name.removesuffix(".weight")
+
+
+def readers_of(graph: Graph) -> Mapping[str, list[Node]]:
+    readers: dict[str, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    return readers
+
+
+def projections(graph: Graph) -> Iterator[Projection]:
+    """Those whose weight nothing else reads, as an embedding reads a tied head's."""
+    weights, readers = {each.name: each for each in graph.parameters}, readers_of(graph)
+    deciding = _deciding(graph)
+    for node in graph.nodes:
+        if not (operands := product_operands(node)):
+            continue
+        source, name, bias, transposed = operands
+        if not (weight := weights.get(name)) or len(readers[name]) > 1 or source in weights:
+            continue
+        shape, rows = weight.type.shape, graph.types[source].shape
+        lined_up = len(rows) == 3 or node.instance.call.op.rule == "expert_matmul"
+        experts = len(shape) == 3 and lined_up and shape[0] == rows[0]
+        if experts or (len(shape) == 2 and len(rows) > 1):
+            inner = node.outputs[0] not in deciding and "lm_head" not in name.split(".")
+            yield Projection(node, source, weight, bias, transposed, inner)
+
+
+def product_operands(node: Node) -> tuple[str, str, str | None, bool] | None:
+    """The input, the weight, the bias, and whether the weight is transposed."""
+    call = node.instance.call
+    if call.op.category != "linear" or call.in_place:
+        return None
+    named = dict(zip(call.operand_names, node.inputs, strict=True))
+    if call.op.rule == "linear":
+        return node.inputs[0], named["weight"], named.get("bias"), False
+    if call.op.rule in ("matmul", "expert_matmul") and len(call.named) == len(node.inputs):
+        return node.inputs[-2], node.inputs[-1], named.get("bias"), True
+    return None
+
+
+def _deciding(graph: Graph) -> set[str]:
+    """The tensors that reach a choice of classes or of experts through no further product."""
+    found: set[str] = set()
+    for node in reversed(graph.nodes):
+        op = node.instance.call.op
+        chooses = op.rule == "class_loss" or op.name.endswith(".topk")
+        if chooses or (op.category not in _PRODUCTS and not found.isdisjoint(node.outputs)):
+            found.update(node.inputs)
+    return found

@@ -1,0 +1,7 @@
+"""The ops that training recipes put in a graph: `recipe.NAME` in `ops.toml`."""
+
+from harness.ops.recipes.fp8 import fp8_matmul
+from harness.ops.recipes.loss import linear_cross_entropy
+from harness.ops.recipes.unpacking import unpacking_matmul
+
+__all__ = ["fp8_matmul", "linear_cross_entropy", "unpacking_matmul"]

@@ -1,0 +1,70 @@
+"""A projection whose frozen weight is stored in another type, and is unpacked for each use."""
+
+from functools import cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from harness.ops.recipes.compiling import fused_on_gpu
+
+NF4_BLOCK = 64  # values that share one fp32 scale, as in bitsandbytes
+
+
+def unpacking_matmul(
+    input: Tensor,
+    weight: Tensor,
+    scales: Tensor | None = None,
+    bias: Tensor | None = None,
+    transposed: bool = False,
+) -> Tensor:
+    """`F.linear`, or `input @ weight + bias` if `transposed`. A third dimension counts experts.
+
+    With `scales`, each byte of the weight holds two NF4 values of its last dimension.
+    """
+    result = _Unpacking.apply(input, weight, scales, transposed)
+    return result if bias is None else result + bias
+
+
+class _Unpacking(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        input, weight, scales, ctx.transposed = arguments
+        ctx.save_for_backward(weight, scales)
+        values = unpack(weight, scales, input.dtype)
+        return times(input, values if ctx.transposed else values.mT)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        weight, scales = ctx.saved_tensors
+        values = unpack(weight, scales, grads[0].dtype)
+        return times(grads[0], values.mT if ctx.transposed else values), None, None, None
+
+
+def times(input: Tensor, weight: Tensor) -> Tensor:
+    """[..., k] by [k, n], or [experts, ..., k] by [experts, k, n]."""
+    if weight.ndim == 2:
+        return input @ weight
+    return torch.bmm(input.flatten(1, -2), weight).view(*input.shape[:-1], -1)
+
+
+def unpack(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if scales is None:
+        return weight.to(dtype)
+    return _looked_up(weight, scales, _pairs(weight.device, dtype))
+
+
+@fused_on_gpu
+def _looked_up(weight: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
+    blocks = F.embedding(weight.int(), pairs).view(*scales.shape, -1)
+    return blocks.mul_(scales[..., None]).flatten(-2)
+
+
+@cache
+def _pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """The two values of each byte. NF4's are quantiles of a normal distribution, around a zero."""
+    outermost = 1 - (1 / 30 + 1 / 32) / 2
+    low, high = (torch.special.ndtri(torch.linspace(outermost, 0.5, n)) for n in (8, 9))
+    levels = torch.cat([-low[:-1], high.flip(0)]) / high[0]
+    return torch.cartesian_prod(levels, levels).to(device, dtype)
