@@ -191,7 +191,8 @@ class Prices:
         errors = [
             log(row.time_us / self._summed(row).time_us)
             for row in self._lessons.get(subject, ())
-            if row.time_us and (row.op, row.dtype, row.key[1:]) == (query.op, query.dtype, query.key[1:])
+            if row.time_us
+            and (row.op, row.dtype, row.key[1:]) == (query.op, query.dtype, query.key[1:])
         ]
         if not errors:
             return price

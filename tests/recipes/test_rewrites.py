@@ -72,7 +72,11 @@ def test_patterns(pattern, name, found):
 
 def test_frozen_layers_split_the_block_and_keep_the_function():
     whole, graph = built(), built(frozen=["embed_tokens", "layers.0-1", "layers.3.mlp"])
-    assert {b.name: b.count for b in graph.blocks} == {"layers.0-1": 2, "layers.2": 1, "layers.3": 1}
+    assert {b.name: b.count for b in graph.blocks} == {
+        "layers.0-1": 2,
+        "layers.2": 1,
+        "layers.3": 1,
+    }
     layer = 4 * 64 * 64 + 3 * 64 * 128 + 2 * 64
     assert graph.params == whole.params
     assert graph.trainable_params == 2 * layer - 3 * 64 * 128 + 64 + 256 * 64
@@ -96,7 +100,10 @@ def test_gradients_flow_where_autograd_sends_them(recipe):
     values = execute(graph, random_inputs(graph))
     for node in graph.nodes:
         for name, kind in zip(node.outputs, node.instance.outputs, strict=True):
-            assert (values[name].requires_grad, values[name].dtype) == (kind.requires_grad, kind.dtype)
+            assert (values[name].requires_grad, values[name].dtype) == (
+                kind.requires_grad,
+                kind.dtype,
+            )
     assert fuse(graph).trainable_params == graph.trainable_params
 
 
@@ -152,7 +159,9 @@ def test_a_capped_tied_head_is_fused():
     )
     plain, fused = (
         harness.build_graph(
-            spec_of(model={"hf_config": "config.json"}, train={"seq": 8, "dtype": "fp32", "loss": x})
+            spec_of(
+                model={"hf_config": "config.json"}, train={"seq": 8, "dtype": "fp32", "loss": x}
+            )
         )
         for x in ("plain", "fused")
     )

@@ -37,14 +37,18 @@ def freeze(spec: Spec, graph: Graph, patterns: Sequence[str]) -> Graph:
     runs = {block: list(runs_of(block)) for block in graph.blocks}
     names = {each.name for each in graph.parameters if not each.block and frozen(each, 0)}
     for pattern in unused:
-        raise spec.error(_KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, numbering))
+        raise spec.error(
+            _KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, numbering)
+        )
     if sum(len(runs[node.block]) if node.block else 1 for node in graph.nodes) > MAX_OPS:
         cause = f"the layers differ so often that the graph has over {MAX_OPS:,} ops."
         raise spec.error(_KEY, cause, "Freeze ranges of layers, as in 'layers.0-15'.")
     graph = _split(graph, runs, numbering, names)
     graph = rewritten(graph, (untrained(w) if w.name in names else w for w in graph.inputs), {})
     if not graph.trainable_params:
-        raise spec.error(_KEY, "every weight is frozen.", "Leave some to train, or use `lora` alone.")
+        raise spec.error(
+            _KEY, "every weight is frozen.", "Leave some to train, or use `lora` alone."
+        )
     return graph
 
 
@@ -108,7 +112,10 @@ def _split(
         if not old:
             nodes += body
             continue
-        weights, source = [w for w in graph.inputs if w.block is old], results.get(old.input, old.input)
+        weights, source = (
+            [w for w in graph.inputs if w.block is old],
+            results.get(old.input, old.input),
+        )
         own = {old.carry, *(w.name for w in weights)}
         own |= {name for node in body for name in (node.name, *node.outputs)}
         for first, count, names in runs[old]:

@@ -49,7 +49,11 @@ def _settings(node: Node) -> dict[str, Any] | None:
         return None
     given = dict(list(call.named.items())[2:])
     plain = not any(value for name, value in given.items() if name not in _USUAL)
-    if not plain or [each.ndim for each in call.operands] != [2, 1] or call.get("reduction") == "none":
+    if (
+        not plain
+        or [each.ndim for each in call.operands] != [2, 1]
+        or call.get("reduction") == "none"
+    ):
         return None
     return {name: given[name] for name, usual in _USUAL.items() if given.get(name, usual) != usual}
 
@@ -65,7 +69,11 @@ def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], 
     """The loss and the ops before it that keep each row of logits, and the bound on those."""
     found, cap = [loss], 0.0
     while node := private.get(found[-1].inputs[0]):
-        before, after, function = node.instance.tensors[0], node.instance.outputs[0], _function(node)
+        before, after, function = (
+            node.instance.tensors[0],
+            node.instance.outputs[0],
+            _function(node),
+        )
         if (function == "regroup" and before.shape[-1:] == after.shape[-1:]) or (
             function in _COPIES and before.shape == after.shape and len(node.inputs) == 1
         ):

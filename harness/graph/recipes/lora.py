@@ -22,7 +22,9 @@ def with_adapters(spec: Spec, graph: Graph, lora: LoraSpec) -> Graph:
         chosen = [each for each in chosen if each.weight.type.requires_grad]
     if not chosen:
         cause = "`frozen` names every target." if spec.train.frozen else "no projection to adapt."
-        remedy = "Adapters go beside linear layers and matmuls with a weight that is not in `frozen`."
+        remedy = (
+            "Adapters go beside linear layers and matmuls with a weight that is not in `frozen`."
+        )
         raise spec.error(("train", "lora"), cause, remedy)
     pairs = {each.node: (each, *_adapter(each, lora.rank)) for each in chosen}
     inputs = [untrained(each) if each.role == "parameter" else each for each in graph.inputs]
@@ -75,4 +77,6 @@ def _adapt(projection: Projection, a: Input, b: Input, writer: Rewriter, node: N
     low = writer.add(node, f"{name}.lora_A", product, *map(writer.ref, (projection.input, a.name)))
     update = writer.add(node, f"{name}.lora_B", product, low, writer.ref(b.name))
     scaled = writer.add(node, f"{name}.lora_scaled", "torch.mul", update, _SCALE)
-    writer.add(node, f"{name}.lora_added", "torch.add", writer.ref(base), scaled, out=node.outputs[0])
+    writer.add(
+        node, f"{name}.lora_added", "torch.add", writer.ref(base), scaled, out=node.outputs[0]
+    )

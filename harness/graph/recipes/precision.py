@@ -52,7 +52,9 @@ def in_fp8(spec: Spec, graph: Graph) -> Graph:
 def _stored(spec: Spec, weight: Input, tp: int) -> list[Input]:
     """The weight as it is kept, then its scales. Nothing, if its rows do not fill whole bytes."""
     if spec.train.base_dtype != "nf4":
-        return [replace(weight, type=replace(weight.type, dtype=torch_dtype(spec.train.base_dtype)))]
+        return [
+            replace(weight, type=replace(weight.type, dtype=torch_dtype(spec.train.base_dtype)))
+        ]
     *leading, last = weight.type.shape
     axes = [axis for axis, dim in weight.shard.items() if dim % weight.type.ndim == len(leading)]
     shards = prod((spec.mesh.axes or {}).get(axis, tp) for axis in axes)
