@@ -66,10 +66,6 @@ def fused_nodes(graph):
     return [node for node in fuse(graph).nodes if node.replaces]
 
 
-def kernel_name(node):
-    return node.op.removeprefix("fused.")
-
-
 def with_kernels(graph):
     """The fused graph, with each fused op running its Triton kernel."""
 
@@ -169,6 +165,7 @@ GRAPHS = {
         VECTORS,
         ["add_layer_norm: a b"],
     ),
+    "a scaled sum": ("a = add x 2 y; b = F.rms_norm a [8] w", {"w": tensor(8)}, []),
     "a norm yields": ("n = neg x; a = add n y; b = F.layer_norm a [8] w v", VECTORS, ["n a"]),
     "rope": (ROPE, TABLES, ["rope: h d s n c m o"]),
     "rope, trained": (ROPE, TABLES | {"cos": tensor(6, 8)}, ["h d s n c m o"]),
@@ -188,12 +185,29 @@ def test_what_is_fused_and_that_it_gives_the_same(name):
     text, inputs, expected = GRAPHS[name]
     graph = written(text, **inputs)
     found = [
-        f"{kernel_name(node)}: " * (kernel_name(node) in PATTERNS) + " ".join(node.replaces)
+        f"{node.kernel_name}: " * (node.kernel_name in PATTERNS) + " ".join(node.replaces)
         for node in fused_nodes(graph)
     ]
     assert found == expected
     if name != "domains":  # the graph's own random inputs are outside them
         assert_same_results(graph)
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize(
+    ("args", "fused"),
+    [
+        ({"label_smoothing": 0.0, "reduction": "sum"}, True),
+        ({"label_smoothing": 0.1}, False),
+        ({"size_average": False}, False),
+        ({"reduce": False}, False),
+    ],
+)
+def test_a_loss_is_fused_only_with_settings_that_the_kernel_has(args, fused):
+    inputs = {"x": tensor(6, 11), "t": tensor(6, dtype="int64")}
+    graph = graph_of(inputs, op("loss", "F.cross_entropy", "x", "t", **args))
+    assert bool(fused_nodes(graph)) == fused
+    assert_same_results(graph)
 
 
 @pytest.mark.parametrize("name", [name for name, case in GRAPHS.items() if case[2]])
@@ -211,6 +225,23 @@ def test_a_fused_instance_is_true_at_any_size(name):
             assert infer(call).outputs == instance.outputs
             if available():
                 assert (result := check_call(call, DEVICE)).passed, result
+
+
+@pytest.mark.filterwarnings("ignore:size_average and reduce")
+@pytest.mark.parametrize(
+    ("args", "fused"),
+    [
+        ({"label_smoothing": 0.0, "reduction": "sum"}, True),
+        ({"label_smoothing": 0.1}, False),
+        ({"size_average": False}, False),
+        ({"reduce": False}, False),
+    ],
+)
+def test_a_loss_is_fused_only_with_settings_that_the_kernel_has(args, fused):
+    inputs = {"x": tensor(6, 11), "t": tensor(6, dtype="int64")}
+    graph = graph_of(inputs, op("loss", "F.cross_entropy", "x", "t", **args))
+    assert bool(fused_nodes(graph)) == fused
+    assert_same_results(graph)
 
 
 @pytest.mark.parametrize("name", [name for name, case in GRAPHS.items() if case[2]])
@@ -253,10 +284,10 @@ def test_a_random_graph(seed):
         names.append(f"n{number}")
     graph = written(";".join(steps), x=tensor(4, 4, 6), y=tensor(4, 4, 6), w=tensor(6))
     assert_same_results(graph)
-    kernels = sorted({kernel_name(node) for node in fused_nodes(graph)})[::2]
+    kernels = sorted({node.kernel_name for node in fused_nodes(graph)})[::2]
     some = fuse(graph, kernels)
     assert [n for n in some.nodes if n.replaces] == [
-        node for node in fused_nodes(graph) if kernel_name(node) in kernels
+        node for node in fused_nodes(graph) if node.kernel_name in kernels
     ]
     execute(some, random_inputs(graph))
 
@@ -271,7 +302,7 @@ def test_a_random_graph(seed):
 def test_a_transformer_leaves_no_fusable_neighbours(name, kernels):
     graph = family(name, "bf16")
     fused = fuse(graph)
-    found = [re.sub("_[0-9a-f]{8}$", "", kernel_name(n)) for n in fused.nodes if n.replaces]
+    found = [re.sub("_[0-9a-f]{8}$", "", n.kernel_name) for n in fused.nodes if n.replaces]
     assert found == kernels.split()
 
     # Through any views, the work that feeds a fusable op is in its kernel or is not fusable. The
@@ -378,7 +409,7 @@ def test_calls_are_checked_in_one_interpreter():
     broken = replace(calls[0], op=replace(calls[0].op, name="fused.broken", kernel=None))
     *checks, failed = check_calls_interpreted([*calls, broken])
     assert [(each.kernel, each.passed) for each in checks] == [
-        (call.op.name.removeprefix("fused."), True) for call in calls
+        (call.op.kernel_name, True) for call in calls
     ]
     assert (failed.kernel, failed.passed) == ("broken", False)
     [late] = check_calls_interpreted(calls[:1], timeout_s=0.01)

@@ -7,7 +7,8 @@ from weakref import WeakKeyDictionary
 from harness.graph.fusion.checks import check_call, check_calls_interpreted
 from harness.graph.fusion.examples import example_calls
 from harness.graph.fusion.facts import Facts
-from harness.graph.fusion.patterns import PATTERNS, matches
+from harness.graph.fusion.matching import matches
+from harness.graph.fusion.patterns import PATTERNS
 from harness.graph.fusion.regions import fused_regions
 from harness.graph.graph import Graph, Node
 
