@@ -30,14 +30,20 @@ class OpError(Exception):
         self.cause, self.remedy = cause, remedy
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A remedy for an unknown name: the nearest known one, or the list when it is short."""
+def nearest(word: str, known: Iterable[str]) -> str | None:
     names = {name.lower(): name for name in known}
     # Comparing is quadratic in the length, and a long word is no misspelling.
-    if near := difflib.get_close_matches(word[:100].lower(), names, n=1):
-        return f"Did you mean {names[near[0]]!r}?"
+    near = difflib.get_close_matches(word[:100].lower(), names, n=1)
+    return names[near[0]] if near else None
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A remedy for an unknown name: the nearest known one, or the list when it is short."""
+    names = list(dict.fromkeys(known))
+    if near := nearest(word, names):
+        return f"Did you mean {near!r}?"
     if 0 < len(names) <= 24:
-        return f"Use one of: {', '.join(names.values())}."
+        return f"Use one of: {', '.join(names)}."
     return "Check the spelling."
 
 

@@ -7,11 +7,12 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, costs, kernels
+from harness.cli import commands, costs, kernels, starting
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, **STYLE)
+app = typer.Typer(pretty_exceptions_enable=False, **STYLE)
+app.add_typer(starting.app)
 app.add_typer(commands.app)
 app.add_typer(costs.app, name="costs")
 app.add_typer(kernels.app, name="kernels")
@@ -42,5 +43,12 @@ def main() -> None:
     try:
         app(prog_name="harness")
     except HarnessError as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {_in_full(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
+
+
+def _in_full(error: HarnessError) -> HarnessError:
+    from harness.pipeline.checking import with_the_rest
+    from harness.spec.source import SpecError
+
+    return with_the_rest(error) if isinstance(error, SpecError) else error

@@ -63,6 +63,7 @@ def import_costs(
 ) -> None:
     """Add the files' measurements: all of them, or none."""
     from harness.costs.importing import Given, read_files
+    from harness.costs.importing.doubts import question, too_fast
     from harness.costs.table import CostTable
     from harness.report.costs_view import import_data, import_text
 
@@ -70,8 +71,10 @@ def import_costs(
     if fabric and all(each.row.shape.kind != "collective" for each in entries):
         log.warning("warning: --fabric is for collectives, and the files hold none.")
     merged = CostTable(costs).merge(entries)
+    if doubted := too_fast(entries):
+        log.warning("warning: %s", question(doubted))
     if as_json:
-        _print_json(import_data(merged))
+        _print_json(import_data(merged) | {"too_fast": len(doubted)})
     else:
         print(import_text(merged))
 

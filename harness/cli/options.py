@@ -1,11 +1,31 @@
 """The options that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
+
+
+def completing(kind: str) -> Callable[[str], list[str]]:
+    """Shell completion of the names that `harness list` gives."""
+
+    def names(incomplete: str) -> list[str]:
+        from harness.report.catalogue import CATALOGUES
+
+        return [row["name"] for row in CATALOGUES[kind]() if row["name"].startswith(incomplete)]
+
+    return names
+
+
+def _spec_keys(incomplete: str) -> list[str]:
+    from harness.runs.columns import KEYS
+
+    keys = (f"{'.'.join(map(str, key))}=" for key in KEYS)
+    return [key for key in keys if key.startswith(incomplete)]
+
 
 SpecFile = Annotated[Path, typer.Argument(metavar="SPEC", help="A TOML spec.", show_default=False)]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -23,11 +43,20 @@ Budget = Annotated[
 ]
 Set = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Replace a key, as in plan.tp=2."),
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Replace a key, as in plan.tp=2.",
+        autocompletion=_spec_keys,
+    ),
 ]
 Device = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Plan for this device; 'local' is this machine's."),
+    typer.Option(
+        metavar="NAME",
+        help="Plan for this device; 'local' is this machine's.",
+        autocompletion=completing("devices"),
+    ),
 ]
 Devices = Annotated[
     str | None,

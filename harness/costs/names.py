@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from harness.costs.device import device_of, shipped
 from harness.measure.record import Machine
-from harness.spec.text import squeezed
+from harness.spec.keys import squeezed
 
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 # nccl-tests also times these. They can be listed and compared, though no plan asks for them.

@@ -13,7 +13,8 @@ import tomli
 
 from harness.errors import InputError
 from harness.graph.family import evaluate, inherit, warnings_of
-from harness.spec.fields import MAX_LAYERS
+from harness.spec.fields import MAX_LAYERS, whole
+from harness.spec.keys import spelled
 from harness.spec.schema import ModelSpec, Spec
 from harness.spec.text import read_text
 
@@ -70,7 +71,8 @@ def _load(path: Path) -> _Config:
                 raise _Config(path, text, found).error(key[:80], "has two values.", "Keep one.")
         return found
 
-    text = read_text(path)
+    if not (text := read_text(path)).strip():
+        raise InputError(f"{path}:1: not valid JSON: the file is empty.\n  {_AS_SAVED}")
     try:
         values = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
@@ -90,7 +92,7 @@ def _load(path: Path) -> _Config:
 def _architecture(config: _Config) -> dict[str, Any]:
     if "model_type" not in config.values:
         raise config.error("model_type", "this key is required.", _AS_SAVED)
-    if (name := config.values["model_type"]) not in model_types():
+    if (name := spelled(config.values["model_type"], model_types())) not in model_types():
         remedy = f"These are: {', '.join(model_types())}. {_OTHER_WAYS}."
         raise config.error("model_type", f"{_shown(name)} is not supported.", remedy)
     architecture = _entry(name)
@@ -109,6 +111,8 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
     for key, covered in architecture["only"].items():
         written = _spelling(config, architecture, key)
         if key not in read and (value := config.values.get(written)) not in (None, covered):
+            if value == json.dumps(covered):
+                raise config.error(written, f"{_shown(value)} is text.", "Remove its quotes.")
             remedy = f"{_OTHER_WAYS}, or remove this key to price it as {json.dumps(covered)}."
             raise config.error(written, f"{_shown(value)} is not supported.", remedy)
     for key in read:
@@ -118,6 +122,10 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
             yield key, defaults[key]
             continue
         value, kind = config.values[written], _kind(key)
+        if isinstance(value, str):
+            value = spelled(value, _data()["activations"])
+        elif not kind.holds(value):
+            value = whole(value)
         nullable = defaults.get(key, 0) is None or key in _data()["kinds"]["nullable"].split()
         if not (nullable if value is None else kind.holds(value)):
             raise config.error(written, f"{_shown(value)} is not {kind.wanted}.", kind.remedy)
@@ -136,7 +144,7 @@ def _spelling(config: _Config, architecture: Mapping[str, Any], key: str) -> str
 class _Kind(NamedTuple):
     holds: Callable[[Any], bool]
     wanted: str
-    remedy: str = "Correct it, with no quotes, and with no decimal point in a whole number."
+    remedy: str = "Correct it, and write it with no quotes."
 
 
 def _within(low: float, high: float, *types: type) -> Callable[[Any], bool]:

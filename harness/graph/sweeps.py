@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from itertools import product
+from itertools import islice, product
 from math import prod
 from typing import Any
 
@@ -17,6 +17,7 @@ from harness.ops.call import leaves
 from harness.ops.registry import Module, Registry
 from harness.spec.fields import MAX_SWEEP_POINTS
 from harness.spec.schema import GraphSpec, Spec, SweepSpec
+from harness.spec.source import Problem
 
 
 @dataclass(frozen=True)
@@ -31,18 +32,23 @@ def sweep_points(spec: Spec) -> list[Point]:
     if (count := sum(prod(map(len, grid.values())) for grid in grids)) > MAX_SWEEP_POINTS:
         cause = f"{count:,} points are over the limit of {MAX_SWEEP_POINTS:,}."
         raise spec.error(("sweeps",), cause, "Use fewer values in the grids.")
-    registry, points = registry_of(spec), []
+    registry, points, problems = registry_of(spec), [], []
     for index, (sweep, grid) in enumerate(zip(spec.sweeps, grids, strict=True)):
         used = set(leaves((sweep.inputs, sweep.args), str)) - {"dtype"}
         for name in sorted(sweep.grid.keys() - used):
+            key = "sweeps", index, "grid", name
             remedy = "Use it alone as a size or an argument, not in arithmetic, or remove it."
-            raise spec.error(("sweeps", index, "grid", name), "nothing uses this name.", remedy)
-        for chosen in product(*grid.values()):
+            problems.append(Problem(key, "nothing uses this name.", remedy))
+        # With a problem, the other sweeps are only tried.
+        for chosen in islice(product(*grid.values()), 1 if problems else None):
             values = dict(zip(grid, chosen, strict=True))
             try:
                 points.append(Point(index, values, _node(sweep, values, registry)))
             except OpError as error:
-                raise spec.error(("sweeps", index), error.cause, error.remedy) from None
+                problems.append(Problem(("sweeps", index), error.cause, error.remedy))
+                break
+    if problems:
+        raise spec.source.error(problems)
     check_uses(spec, (point.node.instance for point in points))
     return points
 

@@ -11,10 +11,12 @@ from typing import Any
 
 from harness.errors import InputError
 from harness.runs.columns import COLUMNS, KEYS
-from harness.spec.load import parse_toml, spec_from
+from harness.spec.keys import squeezed
+from harness.spec.load import spec_from
 from harness.spec.schema import MeshSpec, Spec
 from harness.spec.source import Key, Row, Source
-from harness.spec.text import read_text, squeezed
+from harness.spec.syntax import parse_toml
+from harness.spec.text import read_text
 from harness.tabular.files import Refusal, decoded, read_bytes, uncoloured
 from harness.tabular.sheet import Cells, Sheet
 

@@ -2,13 +2,12 @@
 
 import re
 import reprlib
-from collections.abc import Iterator
-from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from harness.errors import suggest
+from harness.errors import nearest, suggest
+from harness.spec.keys import tables
 from harness.spec.source import Key, Problem
 
 _EXPECTED = {
@@ -21,40 +20,60 @@ _EXPECTED = {
     "dict_type": ("a table", "Write it like { name = value }."),
     "model_type": ("a table", "Write it as one [table], or like { name = value }."),
 }
+_EXPLAINED = 1_000  # a suggestion takes time, and nobody reads as many
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> list[Problem]:
-    return [_problem(details, root) for details in error.errors()]
+    found = error.errors(include_url=False)
+    problems = [_problem(details, root) for details in found[:_EXPLAINED]]
+    return problems + [Problem(each["loc"], f"{each['msg']}.", "") for each in found[_EXPLAINED:]]
 
 
 def _problem(details: ErrorDetails, root: type[BaseModel]) -> Problem:
     key, kind, got = details["loc"], details["type"], reprlib.repr(details["input"])
+    context = details.get("ctx", {})
     if kind == "extra_forbidden":
         return Problem(key, "unknown key.", _nearest(root, key))
     if kind == "missing":
         return Problem(key, "this key is required.", f"Add {key[-1]!r}.")
     if kind == "literal_error":
-        choices = re.findall(r"'(.*?)'", details["ctx"]["expected"])
+        choices = re.findall(r"(?!or\b)\b\w+", context["expected"])
         return Problem(key, f"{got} is not supported.", suggest(str(details["input"]), choices))
+    if kind == "value_error":
+        return Problem(key, f"cannot read {got}.", str(context["error"]))
+    if kind in ("string_too_short", "too_short") and not details["input"]:
+        return Problem(key, "it is empty.", "Fill it in, or remove the key.")
+    if kind == "too_long":
+        cause = f"{len(details['input']):,} items are over the limit of {context['max_length']:,}."
+        remedy = "Write repeated ops once, as a block." if key[-1] == "ops" else "Use fewer."
+        return Problem(key, cause, remedy)
     if kind in _EXPECTED:
         expected, remedy = _EXPECTED[kind]
         return Problem(key, f"expected {expected}, got {got}.", remedy)
+    if kind == "less_than_equal" and context["le"] >= 1000:
+        return Problem(key, f"{got} is out of range.", f"The limit is {context['le']:,.0f}.")
     return Problem(key, f"{got} is out of range.", details["msg"].replace("Input", "It") + ".")
 
 
+def meant(root: type[BaseModel], key: Key) -> Key | None:
+    """The key that an unknown one most likely stands for: misplaced, or misspelt."""
+    name = str(key[-1])
+    for home, field in root.model_fields.items():
+        if any(name in other.model_fields for other in tables(field.annotation)):
+            return home, name
+    near = nearest(name, _table_of(root, key).model_fields)
+    return (*key[:-1], near) if near else None
+
+
 def _nearest(root: type[BaseModel], key: Key) -> str:
-    table, name = root, str(key[-1])
+    if (other := meant(root, key)) and other[-1] == key[-1]:
+        return f"It belongs under [{other[0]}]."
+    return suggest(str(key[-1]), _table_of(root, key).model_fields)
+
+
+def _table_of(root: type[BaseModel], key: Key) -> type[BaseModel]:
+    table = root
     for part in key[:-1]:  # indices and users' own names leave the table as it is
         if isinstance(part, str) and part in table.model_fields:
-            table = next(_tables(table.model_fields[part].annotation), table)
-    for home, field in root.model_fields.items():
-        if any(name in other.model_fields for other in _tables(field.annotation)):
-            return f"It belongs under [{home}]."
-    return suggest(name, table.model_fields)
-
-
-def _tables(annotation: Any) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        yield annotation
-    for argument in get_args(annotation):
-        yield from _tables(argument)
+            table = next(tables(table.model_fields[part].annotation), table)
+    return table

@@ -1,10 +1,13 @@
 """The kinds of value that a spec holds, and their limits."""
 
+import re
+from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from harness.errors import InputError
+from harness.spec.keys import choices, spelled
 
 MAX_SPEC_BYTES = 16 * 2**20
 MAX_OPS = 200_000
@@ -23,18 +26,23 @@ DTYPES = {
 }
 _DTYPE_NAMES = {long: short for short, long in DTYPES.items()} | {
     "half": "fp16",
+    "f16": "fp16",
+    "f32": "fp32",
     "float": "fp32",
     "double": "fp64",
     "long": "int64",
     "int": "int32",
 }
+COUNT = r"([0-9]+\.?[0-9]*(?:[eE]\+?[0-9]+)?) ?([A-Za-z]*)"
+_POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
+_POWERS |= {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
 def dtype_name(value: Any) -> Any:
     """`bf16` for `BF16`, `bfloat16` and `torch.bfloat16`. Anything unknown is left as it is."""
     if not isinstance(value, str):
         return value
-    name = value.lower().removeprefix("torch.")
+    name = value.strip().lower().removeprefix("torch.")
     return name if name in DTYPES else _DTYPE_NAMES.get(name, value)
 
 
@@ -46,22 +54,58 @@ def checked_budget(seconds: float) -> float:
 
 
 class Table(BaseModel):
-    """A TOML table. TOML has types of its own, so none is converted into another."""
+    """A TOML table. TOML has types of its own, so text is never taken for a number."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_spelled(cls, data: Any) -> Any:
+        """`AdamW` is `adamw`, and `zero-bubble` is `zero_bubble`."""
+        if not (known := _choices(cls)) or not isinstance(data, dict):
+            return data
+        return data | {key: spelled(data[key], known[key]) for key in known.keys() & data.keys()}
+
+
+@cache
+def _choices(table: type[BaseModel]) -> dict[str, list[str]]:
+    found = {key: choices(field.annotation) for key, field in table.model_fields.items()}
+    return {key: names for key, names in found.items() if names}
+
+
+def listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+def whole(value: Any) -> Any:
+    """TOML takes 1e3 for a float."""
+    exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
+    return int(value) if exact else value
+
+
+def counted(value: Any) -> Any:
+    """2e12 for "2T", "2 trillion" and "2e12"."""
+    if not isinstance(value, str):
+        return value
+    found = re.fullmatch(COUNT, value[:100].strip().lower())
+    if not found or found[2] not in _POWERS:
+        raise ValueError('Write it like 1e12, "2T" or "300B", with "." before any decimals.')
+    return float(found[1]) * 10 ** _POWERS[found[2]]
 
 
 T = TypeVar("T")
 OneOrMore = Annotated[
     list[T],
     Field(min_length=1),
-    BeforeValidator(lambda value: value if isinstance(value, list) else [value]),
+    BeforeValidator(listed),
     AfterValidator(lambda values: list({repr(each): each for each in values}.values())),
 ]
 Name = Annotated[str, Field(min_length=1, max_length=500)]
-Size = Annotated[int, Field(gt=0, lt=2**40)]
-Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS)]
-Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES)]
+Lower = Annotated[Name, AfterValidator(lambda name: name.strip(" .").lower() or name)]
+Size = Annotated[int, Field(gt=0, lt=2**40), BeforeValidator(whole)]
+Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(whole)]
+Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES), BeforeValidator(whole)]
+Tokens = Annotated[float, Field(ge=1, le=1e24), BeforeValidator(counted)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12)]
 Shape = Annotated[list[Size], Field(max_length=16)]
 Shard = dict[str, int]  # mesh axis to tensor dimension

@@ -1,6 +1,8 @@
 """What the schema says of each key, for whatever is derived from it."""
 
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Iterable, Iterator
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel
@@ -30,3 +32,20 @@ def tables(annotation: Any) -> Iterator[type[BaseModel]]:
         yield annotation
     for argument in get_args(annotation):
         yield from tables(argument)
+
+
+def squeezed(text: str) -> str:
+    """A name without its letter case, spaces and punctuation."""
+    return re.sub(r"[\W_]+", "", unicodedata.normalize("NFKC", text).lower())
+
+
+def spelled(value: Any, known: Iterable[str]) -> Any:
+    """The known name that a text stands for, or those of a list. Anything else is left as it is."""
+    names = list(known)
+
+    def one(text: Any) -> Any:
+        if not isinstance(text, str) or text in names or not re.match(r"\s*\w.{0,500}\Z", text):
+            return text
+        return next((name for name in names if squeezed(name) == squeezed(text)), text)
+
+    return list(map(one, value)) if isinstance(value, list) else one(value)

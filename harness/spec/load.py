@@ -13,9 +13,11 @@ from harness.errors import InputError, suggest
 from harness.spec.explain import explain
 from harness.spec.fields import MAX_DEVICES, MAX_OPS
 from harness.spec.framework import shipped_frameworks
+from harness.spec.keys import spelled
 from harness.spec.meshes import with_meshes
 from harness.spec.schema import Impl, MeshSpec, ModelSpec, Spec
 from harness.spec.source import Key, Problem, Source, split_key
+from harness.spec.syntax import parse_toml
 from harness.spec.text import read_text
 
 
@@ -31,6 +33,14 @@ def load_spec(
     data = parse_toml(path, text)
     keys = {_override(data, each): each for each in overrides}
     return spec_from(data, Source(path, text, keys, trust_code))
+
+
+def tables_of(source: Source) -> dict[str, Any]:
+    """What `load_spec` validated."""
+    data = parse_toml(source.path, source.text)
+    for each in source.overrides.values():
+        _override(data, each)
+    return data
 
 
 def spec_from(data: dict[str, Any], source: Source) -> Spec:
@@ -70,19 +80,6 @@ def model_presets() -> dict[str, dict[str, Any]]:
     return {name: preset for name, preset in shipped.items() if "model" in preset}
 
 
-def parse_toml(path: Path, text: str) -> dict[str, Any]:
-    try:
-        return tomli.loads(text)
-    except tomli.TOMLDecodeError as error:
-        place, cause = f"{path}:{error.lineno}", f"{error.msg} (column {error.colno})"
-    except (RecursionError, ValueError):
-        place, cause = str(path), "a value is too long or nested too deeply"
-    raise InputError(
-        f"{place}: not valid TOML: {cause}.\n"
-        '  Write each key once, as key = value, with text in straight "quotes".'
-    )
-
-
 def _override(data: dict[str, Any], text: str) -> Key:
     name, _, written = (part.strip() for part in text.partition("="))
     try:
@@ -119,7 +116,7 @@ def _validate(data: dict[str, Any], source: Source) -> Spec:
 def _over_preset(spec: Spec, model: ModelSpec, data: dict[str, Any]) -> dict[str, Any]:
     """The preset gives the model and how it is trained. The cluster is the user's own."""
     shipped = model_presets()
-    if (name := model.preset or "") not in shipped:
+    if (name := spelled(model.preset, shipped)) not in shipped:
         raise spec.error(("model", "preset"), f"no preset {name!r}.", suggest(name, shipped))
     if others := _definitions(model):
         raise spec.error(("model", others[0]), "the preset defines the model.", "Remove one.")

@@ -1,14 +1,11 @@
 """`[[mesh]]`: several meshes in a spec. Each is checked, and later planned, as if it were alone."""
 
-import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from harness.errors import InputError
 from harness.spec.schema import Spec
-from harness.spec.source import Key, Problem, Source
+from harness.spec.source import MOST_PROBLEMS, Problem, Source, SpecError
 
 MAX_MESHES = 32
 
@@ -24,11 +21,14 @@ class _MeshSource(Source):
         own = {name: getattr(source, name) for name in Source.__dataclass_fields__}
         return cls(**own, index=index)
 
-    @cached_property
-    def _lines(self) -> dict[Key, int]:
-        lines = super()._lines
-        own = {("mesh", *key[2:]): lines[key] for key in lines if key[:2] == ("mesh", self.index)}
-        return lines | own
+    def error(self, problems: Iterable[Problem]) -> SpecError:
+        whole = Source(**{name: getattr(self, name) for name in Source.__dataclass_fields__})
+        return whole.error(
+            each._replace(key=("mesh", self.index, *each.key[1:]))
+            if each.key[:1] == ("mesh",)
+            else each
+            for each in problems
+        )
 
 
 def with_meshes(
@@ -39,15 +39,16 @@ def with_meshes(
     if not 0 < len(meshes) <= MAX_MESHES:
         cause, remedy = f"{len(meshes):,} meshes.", f"Declare from 1 to {MAX_MESHES}."
         raise source.error([Problem(("mesh",), cause, remedy)])
-    errors = [source.error(problems)] if (problems := list(_name_problems(meshes))) else []
+    problems = list(_name_problems(meshes))
     for index, mesh in enumerate(meshes):
         try:
             specs.append(check(data | {"mesh": mesh}, _MeshSource.of(source, index)))
-        except InputError as error:
-            errors.append(error)
-    if errors:  # what is wrong outside the meshes was found once for each
-        messages = (each for error in errors for each in re.split(r"\n(?=\S)", str(error)))
-        raise InputError("\n".join(dict.fromkeys(messages)))
+        except SpecError as error:
+            problems += error.problems
+            if len(problems) > MOST_PROBLEMS * MAX_MESHES:
+                break
+    if problems:
+        raise source.error(problems)
     specs[0]._meshes = tuple(each.mesh for each in specs)
     return specs[0]
 

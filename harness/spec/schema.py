@@ -12,6 +12,7 @@ from harness.spec.fields import (
     Devices,
     Dtype,
     Layers,
+    Lower,
     Name,
     OneOrMore,
     Rate,
@@ -19,6 +20,7 @@ from harness.spec.fields import (
     Shard,
     Size,
     Table,
+    Tokens,
     TrainDtype,
     checked_budget,
 )
@@ -85,7 +87,7 @@ class Sizes(Table):
 
 class ModelSpec(GraphSpec, Sizes):
     name: Name | None = None  # the spec's file name
-    family: Name | None = None
+    family: Lower | None = None
     preset: Name | None = None
     hf_config: Name | None = None
     exported: Name | None = None
@@ -125,7 +127,7 @@ class TrainSpec(Table):
     attention: Attention | None = None  # the one that the device's times are of
     overlap: Overlap = "dp"
     framework: Name = "other"
-    tokens: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+    tokens: Tokens | None = None
     lora: LoraSpec | None = None
     frozen: OneOrMore[Name] | None = None
     base_dtype: Literal["nf4"] | TrainDtype | None = None  # of frozen weights; train.dtype

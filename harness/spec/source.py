@@ -14,6 +14,7 @@ from harness.errors import InputError
 Key = tuple[str | int, ...]
 
 MOST_PROBLEMS = 30
+_DEEPEST = 10  # of the keys that have a line of their own
 _TOKEN = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|\#[^\n]*'''
     r"""|[\[\]{},=\n]|[^\s\[\]{},=#"']+""",
@@ -44,15 +45,17 @@ class Source:
     trust_code: bool = False
     row: Row | None = None
 
-    def error(self, problems: Iterable[Problem]) -> InputError:
-        found = sorted(problems, key=lambda problem: self._line(problem.key))
+    def error(self, problems: Iterable[Problem]) -> "SpecError":
+        found = sorted(dict.fromkeys(problems), key=lambda problem: self._line(problem.key))
         lines = [
             f"{self._label(key)}: {cause}\n  {remedy}"
             for key, cause, remedy in found[:MOST_PROBLEMS]
         ]
-        if len(found) > MOST_PROBLEMS:
-            lines.append(f"... and {len(found) - MOST_PROBLEMS} more.")
-        return InputError("\n".join(lines))
+        if more := len(found) - len(lines):
+            lines.append(f"... and {more:,} more.")
+        error = SpecError("\n".join(lines))
+        error.source, error.problems = self, found
+        return error
 
     def _label(self, key: Key) -> str:
         name = f": {dotted(key)}" if key else ""
@@ -64,8 +67,10 @@ class Source:
         return f"{row.path}:{row.line}{f': {self._place(key)}' if self.text else ''}{name}"
 
     def _place(self, key: Key) -> str:
+        bare = tuple(part for part in key if key[0] != "mesh" or isinstance(part, str))  # [[mesh]]
         for overridden, text in self.overrides.items():
-            if key and key[: len(overridden)] == overridden[: len(key)] and key not in self._tables:
+            shared = bare and bare[: len(overridden)] == overridden[: len(bare)]
+            if shared and key not in self._tables:
                 return f"--set {text}"
         line = self._line(key)
         return f"{self.path}:{line}" if line else str(self.path)
@@ -79,7 +84,7 @@ class Source:
     def _lines(self) -> dict[Key, int]:
         lines: dict[Key, int] = {}
         for key, line in _keys(self.text):
-            for length in range(1, len(key) + 1):
+            for length in range(1, min(len(key), _DEEPEST) + 1):
                 lines.setdefault(key[:length], line)
         return lines
 
@@ -88,8 +93,15 @@ class Source:
         return {key[:-1] for key in self._lines} - set(self.overrides)
 
 
+class SpecError(InputError):
+    """It keeps its problems, so that those of several checks can be told together."""
+
+    source: Source
+    problems: list[Problem]
+
+
 def dotted(key: Key) -> str:
-    return "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)[1:]
+    return "".join(f"[{p}]" if isinstance(p, int) else f".{p[:100]}" for p in key)[1:]
 
 
 def split_key(text: str) -> tuple[str, ...]:

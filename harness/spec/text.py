@@ -29,7 +29,14 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text.\n  Save it as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _unfenced(text: str) -> str:
+    """Pasted from markdown. The lines keep their numbers."""
+    if (fence := re.match(r"(\s*)```\w* *\n", text)) and text.rstrip().endswith("\n```"):
+        return fence[1] + text.rstrip()[fence.end() - 1 : -3]
+    return text
 
 
 def encoding_of(data: bytes) -> str:
@@ -38,8 +45,3 @@ def encoding_of(data: bytes) -> str:
     if b"\0" in data[:2]:  # UTF-16 with no mark: the first character is ASCII
         return "utf-16-le" if data[0] else "utf-16-be"
     return "utf-8-sig"
-
-
-def squeezed(text: str) -> str:
-    """A name without its letter case, spaces and punctuation."""
-    return re.sub(r"[\W_]+", "", text.lower())

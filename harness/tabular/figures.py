@@ -19,6 +19,7 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _LONGEST = 100
+_ASCII = {ord("−"): "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-.,"}  # full width
 # A spreadsheet saves these in its own language.
 _TRUE = "1 1.0 1,0 true t yes y wahr vrai verdadero verdadeiro vero waar"
 _FALSE = "0 0.0 0,0 false f no n falsch faux falso onwaar"
@@ -67,7 +68,7 @@ class Figures:
 
     def plain(self, name: str, cell: str) -> str:
         """As Python writes it."""
-        text = _SPACES.sub("", cell.strip()).replace("−", "-")
+        text = _SPACES.sub("", cell.strip().translate(_ASCII))
         if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
             return text
         if len(text) > _LONGEST or not _NUMBER[self.mark].fullmatch(text):

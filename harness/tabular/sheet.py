@@ -7,7 +7,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from harness.spec.text import squeezed
+from harness.spec.keys import squeezed
 from harness.tabular import files
 from harness.tabular.figures import Figures, decimal_mark
 from harness.tabular.files import Refusal

@@ -281,3 +281,23 @@ def test_a_mutated_file_is_read_or_refused(name):
         )
 
     check()
+
+
+@pytest.mark.parametrize(
+    ("text", "doubted"),
+    [
+        (f"{HEADER}h100,bf16,8192,8192,8192,1500\n", 0),  # 733 TFLOP/s
+        (f"{HEADER}h100,bf16,8192,8192,8192,1.5\n", 1),  # in ms
+        (f"{HEADER}h100,fp32,8192,8192,8192,3000\n", 0),  # as TF32
+        (f"{HEADER}a100,bf16,8192,8192,8192,1500\n", 1),  # another device's
+        (f"{HEADER}abacus,bf16,8192,8192,8192,1.5\n", 0),
+        ("device,dtype,op,rows,cols,time_us\nh100,bf16,add,65536,16384,500\n", 1),  # 12.9 TB/s
+        (
+            "device,collective,ranks,ranks_per_node,bytes,time_us\nh100,all_gather,8,8,999000000,900\n",
+            1,
+        ),
+    ],
+)
+def test_times_faster_than_the_datasheet_are_questioned(text, doubted):
+    outcome = command("costs", "import", saved(text), "--json")
+    assert outcome.json["too_fast"] == doubted == ("faster than the device's" in outcome.err)

@@ -30,7 +30,7 @@ def test_each_mesh_is_planned_as_if_it_were_alone():
     assert [each["mesh"] for each in together] == ["old", "full", "new"]
     assert together[::2] == [planned(spec(mesh)).json for mesh in (A100, [H100])]
     assert together[1]["plans"] == []
-    assert together[1]["error"].partition(" ")[2] in planned(spec(FULL)).err
+    assert together[1]["error"].split("mesh[1]: ")[1] in planned(spec(FULL)).err
 
 
 def test_days_and_cost_follow_from_the_step():

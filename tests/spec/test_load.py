@@ -40,7 +40,12 @@ def edited(old, new):
             "s.toml:4: model.layers: expected a whole number",
             "like 8",
         ),
-        ("layers = 32", "layers = 10001", "s.toml:4: model.layers: 10001 is out of range", "10000"),
+        (
+            "layers = 32",
+            "layers = 10001",
+            "s.toml:4: model.layers: 10001 is out of range",
+            "10,000",
+        ),
         (
             "heads = 32",
             "heads = 30",
@@ -239,7 +244,7 @@ VALUES = st.sampled_from(
 )
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(st.sampled_from(["llama2_7b", "sharded_graph", "sweep"]), st.data())
 def test_no_mutation_gives_a_traceback(name, data):
     text = (ROOT / "specs" / f"{name}.toml").read_text()

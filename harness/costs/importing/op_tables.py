@@ -11,7 +11,7 @@ from harness.costs.table import Entry
 from harness.errors import suggest
 from harness.measure.record import Measurement
 from harness.spec.fields import MAX_DEVICES, dtype_name
-from harness.spec.text import squeezed
+from harness.spec.keys import squeezed
 from harness.tabular.figures import truth
 from harness.tabular.files import Refusal, word
 from harness.tabular.sheet import Cells, Sheet

@@ -1,0 +1,50 @@
+"""Times that their device cannot have reached: often a wrong unit, or a missing synchronisation."""
+
+from collections.abc import Iterable
+
+from harness.costs.device import Device, shipped
+from harness.costs.roofline import peak_rates
+from harness.costs.table import Entry
+from harness.measure.record import Measurement
+
+_MARGIN = 1.15  # cards boost past the clock that the datasheet assumes
+_CACHE_BYTES = 2**28  # the largest last-level cache, MI300X's
+_CACHE_SPEED = 5  # over the memory's; generous for an L2
+_SHOWN = 3
+
+
+def too_fast(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
+    """Each such row with the least time in µs that its datasheet allows, the worst first."""
+    found = []
+    for each in entries:
+        if each.row.time_us and (device := shipped().get(each.device)):
+            least_us = _least_us(device, each.row)
+            found += [(each, least_us)] * (each.row.time_us * _MARGIN < least_us)
+    return sorted(found, key=lambda pair: (pair[0].row.time_us or 0) / pair[1])
+
+
+def question(doubted: list[tuple[Entry, float]]) -> str:
+    lines = [
+        f"  {each.row.key.signature[:120]} on {each.device}: {each.row.time_us:.4g} µs, "
+        f"and it needs at least {least_us:.4g}"
+        for each, least_us in doubted[:_SHOWN]
+    ]
+    return "\n".join(
+        [
+            f"{len(doubted):,} of the times are faster than the device's datasheet allows:",
+            *lines,
+            "  They are imported. Check that they are in µs, of this device, and synchronised.",
+        ]
+    )
+
+
+def _least_us(device: Device, row: Measurement) -> float:
+    if row.shape.kind == "collective":  # a rank sends or receives all but its own share
+        ranks, _, size = row.shape.sizes
+        fastest = max(device.link_gb_per_s, 2 * device.nic_gbps / 8)
+        return size * (ranks - 1) / ranks / (fastest * 1e3)
+    flops_per_us, bytes_per_us = peak_rates(device, row)
+    if row.dtype == "fp32":  # it may have run in TF32
+        flops_per_us = max(flops_per_us, device.tflops * 0.5e6)
+    moved = max(row.bytes - _CACHE_BYTES, row.bytes / _CACHE_SPEED)
+    return max(row.flops / flops_per_us, moved / bytes_per_us)

@@ -1,0 +1,88 @@
+"""What harness ships, for `harness list`. Each list imports only what it needs."""
+
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any
+
+from harness.report.text import plain_table
+
+Rows = list[dict[str, Any]]
+
+
+def _ops() -> Rows:
+    from harness.ops.registry import builtin
+
+    registry = builtin()
+    return [{"name": n, "category": registry.op(n).category} for n in sorted(registry.entries)]
+
+
+def _presets() -> Rows:
+    from harness.spec.load import load_spec, presets
+
+    specs = {name: load_spec(path, trust_code=True) for name, path in presets().items()}
+    return [
+        {
+            "name": name,
+            "model": spec.model and spec.name,
+            "kind": (spec.model.family or "ops") if spec.model else "sweeps",
+            "device": spec.mesh.device,
+            "devices": spec.mesh.devices,
+        }
+        for name, spec in specs.items()
+    ]
+
+
+def _devices() -> Rows:
+    from harness.costs.device import shipped
+
+    return [
+        {
+            "name": each.name,
+            "aliases": list(each.aliases),
+            "tflops": each.tflops,
+            "memory_gib": round(each.memory_mib / 1024, 1),
+            "memory_gb_per_s": each.memory_gb_per_s,
+            "link_gb_per_s": each.link_gb_per_s,
+            "nic_gbps": each.nic_gbps,
+        }
+        for each in shipped().values()
+    ]
+
+
+def _frameworks() -> Rows:
+    from harness.spec.framework import shipped_frameworks
+
+    shown = {"name", "axes", "zero", "schedules", "recompute"}
+    return [each.model_dump(include=shown) for each in shipped_frameworks().values()]
+
+
+def _architectures() -> Rows:
+    from harness.graph.hf_config import model_types
+
+    return [{"name": name} for name in model_types()]
+
+
+CATALOGUES: dict[str, Callable[[], Rows]] = {
+    "ops": _ops,
+    "presets": _presets,
+    "devices": _devices,
+    "frameworks": _frameworks,
+    "architectures": _architectures,
+}
+
+
+def catalogue_text(kind: str, rows: Rows) -> str:
+    if kind != "ops":
+        return plain_table(list(rows[0]), [list(map(_cell, row.values())) for row in rows])
+    names = defaultdict(list)
+    for row in rows:
+        names[row["category"]].append(row["name"])
+    return "\n\n".join(
+        f"{category}\n{textwrap.indent(textwrap.fill(' '.join(ops), 96), '  ')}"
+        for category, ops in sorted(names.items())
+    )
+
+
+def _cell(value: Any) -> str:
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value or "")

@@ -1,0 +1,73 @@
+"""The spec's keys with their meanings, as a JSON Schema for editors."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import tomli
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+from pydantic_core import core_schema
+
+from harness.spec.fields import COUNT, counted, listed
+from harness.spec.meshes import MAX_MESHES
+from harness.spec.schema import Spec
+
+
+class Description(NamedTuple):
+    example: str  # in TOML, if there is one
+    meaning: str
+
+
+@cache
+def _descriptions() -> dict[str, Any]:
+    return tomli.loads(Path(__file__).with_name("descriptions.toml").read_text(encoding="utf-8"))
+
+
+def described(table: type[BaseModel]) -> dict[str, Description]:
+    return {
+        key: Description("", each) if isinstance(each, str) else Description(*each)
+        for key, each in _descriptions().get(table.__name__, {}).items()
+        if key in table.model_fields
+    }
+
+
+def json_schema() -> dict[str, Any]:
+    schema = Spec.model_json_schema(schema_generator=_ForToml)
+    mesh = schema["properties"]["mesh"]
+    several = {"type": "array", "items": {"$ref": mesh.pop("$ref")}, "minItems": 1}
+    mesh["anyOf"] = [several["items"], several | {"maxItems": MAX_MESHES}]
+    about = {"title": "harness spec", "description": "A model, its training and its cluster."}
+    return {"$schema": _ForToml.schema_dialect} | schema | about
+
+
+class _ForToml(GenerateJsonSchema):
+    """Editors suggest each name in its usual spelling, though others are read too."""
+
+    def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])  # TOML has no null
+
+    def default_schema(self, schema: core_schema.WithDefaultSchema) -> JsonSchemaValue:
+        default = schema.get("default")
+        if default in (None, [], {}) or isinstance(default, BaseModel):
+            return self.generate_inner(schema["schema"])
+        return super().default_schema(schema)
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+    def function_before_schema(
+        self, schema: core_schema.BeforeValidatorFunctionSchema
+    ) -> JsonSchemaValue:
+        inner, function = super().function_before_schema(schema), schema["function"]["function"]
+        if function is listed:
+            return {"anyOf": [inner["items"], inner]}
+        if function is counted:
+            return {"anyOf": [inner, {"type": "string", "pattern": f"^{COUNT}$"}]}
+        return inner
+
+    def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
+        found = super().model_schema(schema)
+        for key, each in described(schema["cls"]).items():
+            found["properties"][key]["description"] = each.meaning
+        return found

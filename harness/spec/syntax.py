@@ -1,0 +1,61 @@
+"""Parse TOML, and say what is wrong with each line that is not."""
+
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any
+
+import tomli
+
+from harness.errors import InputError
+from harness.spec.source import MOST_PROBLEMS
+
+_RETRIED = 100_000  # characters; each further error costs another parse
+_ONE_LINE = re.compile(r"""\s*[\w."-]+\s*=\s*(?P<value>[^\s#\[{][^#]*?)\s*(#.*)?""")
+
+
+def parse_toml(path: Path, text: str) -> dict[str, Any]:
+    errors: list[str] = []
+    while len(errors) < MOST_PROBLEMS:
+        try:
+            data = tomli.loads(text)
+        except tomli.TOMLDecodeError as error:
+            lines = text.split("\n")
+            line = lines[error.lineno - 1][:1000]
+            errors.append(
+                f"{path}:{error.lineno}: not valid TOML: {error.msg} (column {error.colno}).\n"
+                f"  {_remedy(line, error.colno)}"
+            )
+            if (
+                len(text) > _RETRIED
+                or not _ONE_LINE.fullmatch(line)
+                or re.search("'''|\"\"\"", text)
+            ):
+                break  # what follows may be wrong only because of this
+            lines[error.lineno - 1] = ""
+            text = "\n".join(lines)
+        except (RecursionError, ValueError):
+            cause = "a value or a key is too long or nested too deeply"
+            errors.append(f"{path}: not valid TOML: {cause}.\n  Check that it is the right file.")
+            break
+        else:
+            if not errors:
+                return data
+            break
+    raise InputError("\n".join(errors))
+
+
+def _remedy(line: str, column: int) -> str:
+    found, at = _ONE_LINE.fullmatch(line), line[column - 1 : column]
+    value = found["value"] if found else ""
+    if not at.isascii() and not at.isalnum():
+        return f"It has a {unicodedata.name(at, 'special character').lower()} there. Retype it."
+    if value.lower() in ("true", "false") and not value.islower():
+        return f"Write {value.lower()}, in lower case."
+    if re.fullmatch(r"[A-Za-z][\w./-]{0,60}|[\d.]+ ?[A-Za-z]\w*", value) and not re.fullmatch(
+        "true|false", value
+    ):
+        return f'Put text in quotes: "{value}".'
+    if re.match(r"['\"]?[A-Za-z.]*:?\\\w", value):
+        return "Write a path with / between its folders, or in 'single quotes'."
+    return 'Write each key once, as key = value, with bare numbers and text in straight "quotes".'
