@@ -4,10 +4,9 @@ import re
 from functools import lru_cache
 
 from harness.costs.device import device_of, shipped
-from harness.measure.record import Machine
+from harness.measure.record import COLLECTIVES, Machine
 from harness.spec.keys import squeezed
 
-COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 # nccl-tests also times these. They can be listed and compared, though no plan asks for them.
 _OTHER_COLLECTIVES = ("broadcast", "reduce", "gather", "scatter", "hypercube")
 

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 from harness.costs.importing.documents import member
 from harness.costs.importing.given import Given
 from harness.costs.importing.op_tables import collective
-from harness.costs.names import COLLECTIVES, collective_name, device_name
+from harness.costs.names import collective_name, device_name
 from harness.costs.rows import collective_row
 from harness.costs.table import Entry
+from harness.measure.record import COLLECTIVES
 from harness.tabular.figures import Figures, positive
 from harness.tabular.files import MAX_ROWS, Refusal, too_many_rows, uncoloured
 

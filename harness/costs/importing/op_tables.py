@@ -5,11 +5,11 @@ from typing import Any
 
 from harness.costs.importing.given import Given
 from harness.costs.importing.op_rows import attention_row, gemm_row, pointwise_row
-from harness.costs.names import COLLECTIVES, collective_name, device_name
+from harness.costs.names import collective_name, device_name
 from harness.costs.rows import BOTH, ITEM_BYTES, collective_row
 from harness.costs.table import Entry
 from harness.errors import suggest
-from harness.measure.record import Measurement
+from harness.measure.record import COLLECTIVES, Measurement
 from harness.spec.fields import MAX_DEVICES, dtype_name
 from harness.spec.keys import squeezed
 from harness.tabular.figures import truth

@@ -13,9 +13,10 @@ from harness.costs.device import shipped
 from harness.costs.importing import benchmarks, documents, exports, nccl, op_tables
 from harness.costs.importing.given import Given
 from harness.costs.importing.repeats import merge_repeats
-from harness.costs.names import COLLECTIVES, collective_name, device_name
+from harness.costs.names import collective_name, device_name
 from harness.costs.table import Entry
 from harness.errors import InputError, suggest
+from harness.measure.record import COLLECTIVES
 from harness.tabular.files import Refusal, decoded, read_bytes
 from harness.tabular.sheet import Sheet
 
