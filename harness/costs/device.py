@@ -25,6 +25,8 @@ class Device:
     nic_gbps: float = 100.0  # a usual cluster's network for each device, when the spec names none
     link_latency_us: float = 1.0  # for each hop of a ring
     processors: int | None = None  # streaming multiprocessors or compute units
+    fp8_tflops: float | None = None  # dense; None if it has no FP8
+    host_gb_per_s: float = 25.0  # to the host, one way, as reached: PCIe 4.0 x16 by default
     architecture: str = ""
     aliases: tuple[str, ...] = ()
     driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
@@ -62,6 +64,8 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
             memory_gb_per_s=each.memory_gb_per_s,
             link_gb_per_s=each.link_gb_per_s,
             link_latency_us=each.link_latency_us,
+            fp8_tflops=each.fp8_tflops,
+            host_gb_per_s=each.host_gb_per_s,
         )
         for own, each in spec.devices.items()
     }
@@ -93,7 +97,8 @@ def _by_name(machine: Machine, memory_mib: float) -> Device:
         if machine.name in device.driver_names:
             return replace(device, memory_mib=memory_mib)
     if machine.gpu:
-        return Device(_plain(machine.name), 100, 20, memory_mib, 800, 32, nominal=True)
+        device = Device(_plain(machine.name), 100, 20, memory_mib, 800, 32, nominal=True)
+        return replace(device, fp8_tflops=200) if machine.fp8 else device
     name = _plain(f"cpu {machine.name}")
     return Device(name, 0.1, 0.1, memory_mib, 20, 4, link_latency_us=50, gpu=False, nominal=True)
 

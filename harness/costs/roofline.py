@@ -12,7 +12,9 @@ from harness.measure.record import Measurement
 from harness.spec.schema import MeshSpec
 
 NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
-_HOST_GB_PER_S = 25.0  # PCIe 4.0 x16 as reached
+# Assumed: one device's share of what the host's cores reach of their memory, be that a
+# workstation's with two cards or a server's with eight.
+_HOST_MEMORY_GB_PER_S = 35.0
 _TENSOR_RATES = {"bf16": 1, "fp16": 1, "fp8": 2, "int8": 2, "tf32": 0.5}  # of the 16-bit rate
 
 
@@ -56,8 +58,12 @@ def peak_rates(device: Device, op: Measurement) -> tuple[float, float]:
     # Torch lets cuDNN use TF32 for fp32, but not cuBLAS.
     dtype = "tf32" if op.dtype == "fp32" and op.category == "conv" else op.dtype
     tflops = device.tflops * _TENSOR_RATES[dtype] if dtype in _TENSOR_RATES else device.fp32_tflops
-    to_host = device.gpu and op.category == "transfer"  # whose bytes count both ends
-    return tflops * 1e6, (2 * _HOST_GB_PER_S if to_host else device.memory_gb_per_s) * 1e3
+    if dtype == "fp8" and device.fp8_tflops:
+        tflops = device.fp8_tflops
+    # A transfer's bytes count both ends.
+    off_device = {"transfer": 2 * device.host_gb_per_s, "host": _HOST_MEMORY_GB_PER_S}
+    rate = off_device.get(op.category) if device.gpu else None
+    return tflops * 1e6, (rate or device.memory_gb_per_s) * 1e3
 
 
 class Route(NamedTuple):

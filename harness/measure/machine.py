@@ -34,7 +34,8 @@ def this_machine(index: int | None = None, threads: int | None = None) -> Machin
     monitor = open_card(f"cuda:{index}")
     own_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
     conditions = monitor.conditions(card.total_memory, own_context) if monitor else ()
-    return Machine(card.name, f"cuda:{index}", card.total_memory, software, conditions)
+    fp8 = (card.major, card.minor) >= ((9, 4) if torch.version.hip else (8, 9))
+    return Machine(card.name, f"cuda:{index}", card.total_memory, software, conditions, fp8)
 
 
 def machines(devices: str | None) -> list[Machine]:

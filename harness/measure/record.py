@@ -29,6 +29,7 @@ class Shape(NamedTuple):
     | attention  | the back end                   | batch, heads, kv_heads, seq, head_dim, causal |
     | pointwise  | the function, such as rms_norm | rows, cols                                    |
     | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
+    | composite  | the function                   | those that `harness.ops.parts` takes apart    |
     | sustained  | "matmul"                       | none; `scale` is its time over its burst time |
     """
 
@@ -93,6 +94,7 @@ class Machine:
     memory_bytes: int
     software: Mapping[str, str]
     conditions: tuple[str, ...] = ()  # why it is not a healthy device of its name
+    fp8: bool = False  # it has units for FP8 products
 
     @property
     def gpu(self) -> bool:

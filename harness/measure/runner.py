@@ -63,6 +63,8 @@ class Runner:
             return job.record(note=_too_large(needed, free))
         if job.instance.call.op.name == "Tensor.cuda" and not gpu:
             return job.record(note="it needs a GPU")
+        if job.instance.call.op.name == "recipe.fp8_matmul" and gpu and not self.machine.fp8:
+            return job.record(note="this GPU has no FP8")  # a CPU emulates it
         room = free // 2 if gpu else min(free // 4, _CPU_BYTES)  # kernels have workspaces too
         room = room if job.impl == "eager" else min(room, free // (2 * _CHECK_COPIES))
 

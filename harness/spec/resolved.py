@@ -1,6 +1,8 @@
 """A spec written out again with every default filled in."""
 
 from collections.abc import Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import tomli_w
@@ -29,8 +31,8 @@ def _resolved(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:
         nodes = spec.mesh.nodes or 1
         data["mesh"] |= {"nodes": nodes, "devices_per_node": spec.mesh.devices // nodes}
     for key, value in assumed.items():
-        table, name = key.split(".")
-        data[table].setdefault(name, value)
+        *tables, name = key.split(".")
+        reduce(getitem, tables, data).setdefault(name, value)
     return {table: values for table, values in data.items() if values}
 
 

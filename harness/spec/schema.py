@@ -83,6 +83,7 @@ class Sizes(Table):
     experts: Size | None = None
     top_k: Size | None = None
     tied_embeddings: bool | None = None
+    qk_norm: bool | None = None
 
 
 class ModelSpec(GraphSpec, Sizes):
@@ -186,6 +187,8 @@ class DeviceSpec(Table):
     memory_gb_per_s: Rate
     link_gb_per_s: Rate = 32.0  # PCIe 4.0 x16, one way
     link_latency_us: Rate = 2.0
+    fp8_tflops: Rate | None = None  # it has no FP8
+    host_gb_per_s: Rate = 25.0  # PCIe 4.0 x16 as reached, one way
 
 
 class CalibrateSpec(Table):

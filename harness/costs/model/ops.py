@@ -22,7 +22,9 @@ class Variant(NamedTuple):
     direction: str
     impl: str
     dtype: str
-    place: str  # a collective's "RANKS/RANKS_PER_NODE"; "transfer" for a copy to or from the host
+    place: (
+        str  # a collective's "RANKS/RANKS_PER_NODE"; "transfer" or "host" for an op off the device
+    )
     build: tuple[str, str] = ("", "")  # attention is compiled for each head size, and each mask
     source: str = ""  # who measured it, while a profile is built
 
@@ -100,6 +102,6 @@ def _variant(row: Measurement, gpu: bool, source: str) -> Variant:
         name = row.op
     # A GPU runs both 16-bit types on the same units. A CPU may be 50 times slower in one.
     dtype = "half" if gpu and row.dtype in ("bf16", "fp16") else row.dtype
-    place = "transfer" if row.category == "transfer" else ""
+    place = row.category if row.category in ("transfer", "host") else ""
     build = (str(sizes[4]), str(sizes[5])) if kind == "attention" else ("", "")
     return Variant(name, row.key.direction, row.key.impl, dtype, place, build, source)
