@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from harness.graph.build import build_graph
     from harness.pipeline.measuring import calibrate, run
     from harness.pipeline.planning import plan_layouts
+    from harness.pipeline.verifying import verify_plans
     from harness.report.markdown import write_report
     from harness.spec.load import load_spec
 
@@ -26,6 +27,7 @@ __all__ = [
     "load_spec",
     "plan_layouts",
     "run",
+    "verify_plans",
     "write_report",
 ]
 
@@ -35,6 +37,7 @@ _HOMES = {
     "calibrate": "pipeline.measuring",
     "plan_layouts": "pipeline.planning",
     "run": "pipeline.measuring",
+    "verify_plans": "pipeline.verifying",
     "write_report": "report.markdown",
 }
 

@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, costs, kernels, starting
+from harness.cli import commands, costs, kernels, starting, verify
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
 
 app = typer.Typer(pretty_exceptions_enable=False, **STYLE)
 app.add_typer(starting.app)
 app.add_typer(commands.app)
+app.add_typer(verify.app)
 app.add_typer(costs.app, name="costs")
 app.add_typer(kernels.app, name="kernels")
 

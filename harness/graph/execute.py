@@ -10,7 +10,9 @@ from harness.graph.graph import Graph
 from harness.ops.call import leaves
 
 
-def execute(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
+def execute(
+    graph: Graph, inputs: Mapping[str, Any], device: str = "cpu"
+) -> dict[str, torch.Tensor]:
     """Every tensor by name. An input that belongs to a block is a list, one for each repeat."""
     values = dict(inputs)
     for block, group in groupby(graph.nodes, lambda node: node.block):
@@ -21,7 +23,7 @@ def execute(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, torch.Tensor]:
                 values[block.carry] = values[block.output if repeat else block.input]
             values |= {name: inputs[name][repeat] for name in own}
             for node in nodes:
-                result = node.instance.call.run(values[name] for name in node.inputs)
+                result = node.instance.call.run((values[name] for name in node.inputs), device)
                 values.update(zip(node.outputs, leaves(result, torch.Tensor), strict=True))
         if block:
             values[block.name] = values[block.output]

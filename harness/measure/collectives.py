@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import timedelta
@@ -29,6 +29,9 @@ class GroupShape(NamedTuple):
     per_node: int
 
 
+Point = tuple[int, GroupShape, str]  # a size, a shape and a kind
+
+
 class Timed(NamedTuple):
     kind: str
     shape: GroupShape
@@ -44,8 +47,8 @@ class World:
     machine: Machine
 
     @property
-    def points(self) -> list[tuple[int, GroupShape, str]]:
-        """Each size, shape and kind, smallest first."""
+    def points(self) -> list[Point]:
+        """Smallest first."""
         sizes = [2**power for power in range(10, _LARGEST[self.machine.gpu] + 1, 2)]
         found = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
         return [each for each in found if each[2] != "send_recv" or each[1].ranks == 2]
@@ -83,12 +86,7 @@ def joined() -> Iterator[World]:
         )
     try:
         machine = this_machine(int(os.environ.get("LOCAL_RANK", 0)))
-        backend = "gloo"
-        if machine.gpu:
-            torch.cuda.set_device(machine.torch_device)
-            backend = f"nccl {'.'.join(map(str, torch.cuda.nccl.version()))}"
-        dist.init_process_group(backend.split()[0], timeout=timedelta(minutes=5))
-        machine = replace(machine, software={**machine.software, "collectives": backend})
+        connect(machine, timedelta(minutes=5))
         yield World(dist.get_rank(), size, node_size, machine)
     except (RuntimeError, AssertionError) as error:
         raise HarnessError(f"the collectives failed: {first_line(error)}") from None
@@ -97,7 +95,25 @@ def joined() -> Iterator[World]:
             dist.destroy_process_group()
 
 
-def measure_collectives(world: World, seconds: float) -> Iterator[Timed]:
+def connect(machine: Machine, timeout: timedelta, **where: Any) -> None:
+    if machine.gpu:
+        torch.cuda.set_device(machine.torch_device)
+    dist.init_process_group("nccl" if machine.gpu else "gloo", timeout=timeout, **where)
+
+
+def with_links(machine: Machine, fabric: str | None) -> Machine:
+    """The record that its collectives are filed under."""
+    backend = f"nccl {'.'.join(map(str, torch.cuda.nccl.version()))}" if machine.gpu else "gloo"
+    named = {"collectives": backend} | ({"fabric": fabric} if fabric else {})
+    return replace(machine, software={**machine.software, **named})
+
+
+def whole_bytes(size: int, ranks: int) -> int:
+    """About that size, in equal and aligned parts."""
+    return size - size % (16 * ranks) or 16 * ranks
+
+
+def measure_collectives(world: World, points: Iterable[Point], seconds: float) -> Iterator[Timed]:
     """Every rank must read this to its end. Sizes ascend until the budget would be passed."""
     device, began = world.machine.torch_device, time.monotonic()
     own = {
@@ -119,11 +135,11 @@ def measure_collectives(world: World, seconds: float) -> Iterator[Timed]:
         return (time.perf_counter() - start) / calls
 
     last_s: dict[tuple[str, GroupShape], float] = {}
-    for size, shape, kind in world.points:
+    for size, shape, kind in points:
         expected_s = 4 * (_SAMPLES + 2) * last_s.get((kind, shape), 0)
         if slowest(time.monotonic() - began)[0] + expected_s > seconds:
             continue
-        whole = size - size % (16 * shape.ranks) or 16 * shape.ranks
+        whole = whole_bytes(size, shape.ranks)
         with warnings.catch_warnings(action="ignore"):
             run = _collective(kind, own[shape], whole, device)
             block(run, 1)  # the warm-up connects the ranks
@@ -148,13 +164,11 @@ def _collective(kind: str, group: Any, size: int, device: str) -> Callable[[], A
             dist.P2POp(dist.irecv, other, peer, group),
         ]
         return lambda: [each.wait() for each in dist.batch_isend_irecv(both)]
-    function, tensors = {
-        "all_reduce": ("all_reduce", (whole,)),
-        "all_gather": ("all_gather_into_tensor", (whole, other)),
-        "reduce_scatter": ("reduce_scatter_tensor", (other, whole)),
-        "all_to_all": ("all_to_all_single", (other, whole)),
-    }[kind]
-    # Newer releases of torch call the two halves of an all-reduce by other names.
-    return partial(
-        getattr(dist, f"{kind}_single", None) or getattr(dist, function), *tensors, group=group
-    )
+    tensors = {"all_reduce": (whole,), "all_gather": (whole, other)}.get(kind, (other, whole))
+    return partial(collective(kind), *tensors, group=group)
+
+
+def collective(kind: str) -> Callable[..., Any]:
+    """Torch's function on flat tensors. Newer releases rename the two halves of an all-reduce."""
+    older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
+    return getattr(dist, f"{kind}_single", None) or getattr(dist, older.get(kind, kind))

@@ -1,7 +1,8 @@
 """The most memory that one call holds at once, beyond its inputs."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -14,11 +15,27 @@ def peak_bytes(run: Callable[[], Any], device: str) -> int:
         before = torch.cuda.memory_allocated(device)
         run()
         return torch.cuda.max_memory_allocated(device) - before
+    with host_changes(device) as changes:
+        run()
+    return changes.peak
+
+
+class Changes(list[int]):
+    """In bytes, in order."""
+
+    @property
+    def peak(self) -> int:
+        return max(accumulate(self, initial=0))
+
+
+@contextmanager
+def host_changes(device: str) -> Iterator[Changes]:
+    """Afterwards, what this thread has allocated and freed on that device, if it is the CPU."""
+    changes = Changes()
     # The CPU allocator keeps no statistics, but it tells the profiler, which would log each use.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    profiler = torch.autograd.profiler.profile(profile_memory=True)
-    with profiler:
-        run()
-    events: list[Any] = profiler.kineto_results.events() if profiler.kineto_results else []
-    changes = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    return int(max(accumulate((size for _, size in changes), initial=0)))
+    with torch.autograd.profiler.profile(device == "cpu", profile_memory=True) as profiler:
+        yield changes
+    events: list[Any] = profiler.kineto_results.events() if profiler else []
+    found = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
+    changes += (size for _, size in found)

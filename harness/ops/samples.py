@@ -17,11 +17,14 @@ UNREAD = "unread"  # the domain of a tensor whose values nothing looks at
 
 def sample_operands(call: Call, device: torch.device | str, seed: int = 0) -> list[torch.Tensor]:
     generator = torch.Generator(device).manual_seed(seed)
+    pairs = zip(call.operands, domains_of(call), strict=True)
+    return [sample(operand, generator, domain) for operand, domain in pairs]
+
+
+def domains_of(call: Call) -> list[Any]:
+    """For each operand, as `sample` takes them."""
     domains = call.op.domain
-    return [
-        sample(operand, generator, _resolve(call, domains.get(name, domains.get("*"))))
-        for name, operand in zip(call.operand_names, call.operands, strict=True)
-    ]
+    return [_resolve(call, domains.get(name, domains.get("*"))) for name in call.operand_names]
 
 
 def sample(kind: TensorType, generator: torch.Generator, domain: Any = None) -> torch.Tensor:

@@ -2,14 +2,23 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from harness.costs.calibration import Calibration, Progress
 from harness.costs.rows import collective_row
 from harness.costs.table import CostTable
 from harness.errors import InputError, suggest
 from harness.graph.categories import registry_of
-from harness.measure.collectives import joined, measure_collectives
+from harness.measure.collectives import (
+    GroupShape,
+    Timed,
+    joined,
+    measure_collectives,
+    whole_bytes,
+    with_links,
+)
 from harness.measure.machine import machines
+from harness.measure.record import Machine, Measurement
 from harness.measure.replay import job_of
 from harness.pipeline.measuring import benchmark_jobs
 from harness.report.result import Result
@@ -67,19 +76,28 @@ def calibrate_collectives(
 ) -> Result | None:
     """Every rank calls this. The first writes the table and gets the result."""
     with joined() as world:
-        timed = measure_collectives(world, spec.calibrate.budget_s)
+        timed = measure_collectives(world, world.points, spec.calibrate.budget_s)
         if world.rank:
             list(timed)
             return None
         total = len(world.points)
-        fabric = {"fabric": spec.mesh.fabric} if spec.mesh.fabric else {}
-        machine = replace(world.machine, software={**world.machine.software, **fabric})
-        with Calibration(spec, table, [machine], tag) as calibration:
-            for done, (kind, shape, size, timing) in enumerate(timed):
-                row = collective_row(
-                    kind, shape.ranks, shape.per_node, size, time_us=timing.median_us
-                )
-                calibration.record(replace(row, spread=timing.spread, samples=len(timing.samples)))
+        with links_calibration(spec, table, world.machine, tag) as calibration:
+            for done, each in enumerate(timed):
+                calibration.record(timed_row(each))
                 if progress:
                     progress(done + 1, total, max(calibration.left_s, 0))
             return Result(spec, table.path, measured=calibration.summary())
+
+
+def links_calibration(spec: Spec, table: CostTable, machine: Machine, tag: str = "") -> Calibration:
+    return Calibration(spec, table, [with_links(machine, spec.mesh.fabric)], tag)
+
+
+def point_row(size: int, shape: GroupShape, kind: str, **figures: Any) -> Measurement:
+    return collective_row(kind, *shape, whole_bytes(size, shape.ranks), **figures)
+
+
+def timed_row(timed: Timed) -> Measurement:
+    kind, shape, size, timing = timed
+    row = point_row(size, shape, kind, time_us=timing.median_us)
+    return replace(row, spread=timing.spread, samples=len(timing.samples))

@@ -8,25 +8,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from harness.ops.call import TensorType, leaves
-from harness.shard.placement import gradient_of
+from harness.ops.call import Call, TensorType, leaves
 from harness.shard.sharded import Compute, Move, Sharded, Step
 from harness.verify.exchanges import Function, axes_splitting, exchange_for
 from harness.verify.links import Links
+from harness.verify.summing import Summing
 
 Action = Callable[[list[Tensor], Links], list[Tensor]]
 
 
 class Interpreter:
-    """`functions` replaces an op's own function, as a fused kernel does."""
+    """`prepare` may give a step another function or other arguments. By default, no sum waits."""
 
     def __init__(
         self,
         sharded: Sharded,
         device: str = "cpu",
-        functions: Mapping[Step, Function] | None = None,
+        prepare: Callable[[Compute], Compute] = lambda step: step,
+        summing: Summing | None = None,
     ) -> None:
-        self.sharded, self.device, self.functions = sharded, device, functions or {}
+        self.sharded, self.device, self.prepare = sharded, device, prepare
+        self.summing = summing or Summing(sharded)
         self.actions = {step: self._action(step) for step in sharded.steps}
 
     def forward(self, inputs: Mapping[str, Any], links: Links) -> dict[str, Tensor]:
@@ -48,13 +50,21 @@ class Interpreter:
 
     def _action(self, step: Step) -> Action:
         if isinstance(step, Move):
-            return partial(self._move, step)
+            return self._move(step)
         assert isinstance(step, Compute)
+        action = self._compute(self.prepare(step))
+        copies = [self.summing.copies(step, index) for index in range(len(step.inputs))]
+        if max(copies, default=1) == 1:
+            return action
+        return lambda tensors, links: action(list(map(_shared, tensors, copies)), links)
+
+    def _compute(self, step: Compute) -> Action:
         call, labels = step.instance.call, step.instance.labels
-        function = self.functions.get(step, call.op.function)
+        function = call.op.function
         if call.op.factory:
             function = partial(function, device=self.device)
-        action = partial(exchange_for(step) or _plain, step, function)
+        exchange = exchange_for(step)
+        action = partial(exchange, step, function) if exchange else _plain(call, function)
         if "squeeze" in call.op.name:  # a shard of size one must stay
             shape = step.instance.outputs[0].shape
             return lambda tensors, links: [action(tensors, links)[0].view(shape)]
@@ -63,19 +73,28 @@ class Interpreter:
             return lambda tensors, links: [each / shares for each in action(tensors, links)]
         return action
 
-    def _move(self, step: Move, tensors: list[Tensor], links: Links) -> list[Tensor]:
+    def _move(self, step: Move) -> Action:
         source, target = (self.sharded.placements[name] for name in (*step.inputs, *step.outputs))
-        kind = self.sharded.types[step.outputs[0]]
+        kind, route = self.sharded.types[step.outputs[0]], self.summing.route(step)
+        if source == target and route.is_empty:
+            return lambda tensors, _: tensors
 
-        def forward(value: Tensor) -> Tensor:
+        def forward(links: Links, value: Tensor) -> Tensor:
             if source == target:
                 return value.detach()
             return laid_out(links.reshard(value, source, target), kind)
 
-        def backward(gradient: Tensor) -> Tensor:
-            return links.reshard(gradient, step.gradient, gradient_of(source))
+        def backward(links: Links, gradient: Tensor) -> Tensor:
+            gradient = links.reshard(gradient, route.source, route.target)
+            for axis in route.padded:
+                parts = [torch.zeros_like(gradient)] * links.mesh.sizes[axis]
+                parts[links.at[axis]] = gradient
+                gradient = torch.cat(parts, route.target[axis])
+            return gradient / route.divisor if route.divisor > 1 else gradient
 
-        return [Passage.apply(tensors[0], forward, backward)]
+        return lambda tensors, links: [
+            Passage.apply(tensors[0], partial(forward, links), partial(backward, links))
+        ]
 
 
 class Passage(torch.autograd.Function):
@@ -100,6 +119,20 @@ def laid_out(tensor: Tensor, kind: TensorType) -> Tensor:
     return dense.permute([order.index(dim) for dim in range(kind.ndim)]).detach()
 
 
-def _plain(step: Compute, function: Function, tensors: list[Tensor], _: Links) -> list[Tensor]:
-    args, kwargs = step.instance.call.fill(tensors)
-    return list(leaves(function(*args, **kwargs), Tensor))
+def _shared(tensor: Tensor, copies: int) -> Tensor:
+    if copies == 1 or not tensor.requires_grad:
+        return tensor
+    return Passage.apply(tensor, Tensor.detach, lambda gradient: gradient / copies)
+
+
+def _plain(call: Call, function: Function) -> Action:
+    """Most calls take their tensors first, and so need no walk through their arguments."""
+    leading, rest = call.args[: len(call.operands)], call.args[len(call.operands) :]
+    simple = leading == call.operands
+
+    def run(tensors: list[Tensor], _: Links) -> list[Tensor]:
+        args, kwargs = ((*tensors, *rest), call.kwargs) if simple else call.fill(tensors)
+        result = function(*args, **kwargs)
+        return [result] if isinstance(result, Tensor) else list(leaves(result, Tensor))
+
+    return run

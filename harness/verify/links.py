@@ -3,10 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from harness.shard.placement import PARTIAL, WHOLE, Collective, Mesh, Placement, changes
@@ -23,39 +22,6 @@ class Channel(Protocol):
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None: ...
     def all_to_all(self, received: Tensor, sent: Tensor) -> None: ...
     def shift(self, received: Tensor, sent: Tensor) -> None: ...
-
-
-class ProcessChannel:
-    """A group of `torch.distributed`, by default that of all ranks."""
-
-    def __init__(self, group: Any = None) -> None:
-        self.group = group or dist.group.WORLD
-        self.size, self.index = dist.get_world_size(group), dist.get_rank(group)
-
-    def all_reduce(self, tensor: Tensor, maximum: bool = False) -> None:
-        dist.all_reduce(tensor, dist.ReduceOp.MAX if maximum else dist.ReduceOp.SUM, self.group)
-
-    def all_gather(self, whole: Tensor, part: Tensor) -> None:
-        _newest("all_gather_single", "all_gather_into_tensor")(whole, part, group=self.group)
-
-    def reduce_scatter(self, part: Tensor, whole: Tensor) -> None:
-        _newest("reduce_scatter_single", "reduce_scatter_tensor")(part, whole, group=self.group)
-
-    def all_to_all(self, received: Tensor, sent: Tensor) -> None:
-        dist.all_to_all_single(received, sent, group=self.group)
-
-    def shift(self, received: Tensor, sent: Tensor) -> None:
-        ranks = dist.get_process_group_ranks(self.group)
-        both = [
-            dist.P2POp(dist.isend, sent, ranks[(self.index + 1) % self.size], self.group),
-            dist.P2POp(dist.irecv, received, ranks[self.index - 1], self.group),
-        ]
-        for each in dist.batch_isend_irecv(both):
-            each.wait()
-
-
-def _newest(name: str, older: str) -> Any:
-    return getattr(dist, name, None) or getattr(dist, older)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,104 @@
+"""`harness verify`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import harness
+from harness.cli.options import (
+    Budget,
+    Costs,
+    Json,
+    NoProfile,
+    NoReport,
+    Out,
+    Set,
+    SpecFile,
+    TrustCode,
+)
+from harness.errors import HarnessError
+
+app = typer.Typer()
+
+
+@app.command()
+def verify(
+    file: SpecFile,
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            metavar="N",
+            help="Start so many here. One runs a single device's share of a larger mesh. "
+            "Default: the mesh's devices if this machine has as many, else one.",
+        ),
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="How many plans to run.")] = 3,
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="How many steps to time.")] = 5,
+    time_limit: Annotated[
+        float, typer.Option(metavar="SECONDS", help="Refuse a plan that would run for longer.")
+    ] = 600,
+    rows: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Add the runs to this CSV. Default: beside the report."),
+    ] = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Run the layouts that lead on that device.")
+    ] = None,
+    as_json: Json = False,
+    costs: Costs = None,
+    out: Out = Path("reports"),
+    no_report: NoReport = False,
+    budget: Budget = None,
+    overrides: Set = None,
+    no_profile: NoProfile = False,
+    trust_code: TrustCode = False,
+) -> None:
+    """Train the leading plans for a few steps, and compare them with their predictions."""
+    spec = harness.load_spec(file, overrides or (), trust_code=trust_code)
+    spec = spec if budget is None else spec.with_budget(budget)
+    from harness.report.files import beside, report_path, write_file
+    from harness.report.progress import show_progress
+    from harness.report.verify_view import (
+        run_rows,
+        verified_data,
+        verified_report,
+        verified_summary,
+    )
+    from harness.runs.writing import with_rows
+
+    report = None if no_report else report_path(spec, out)
+    rows = rows or (report and beside(report, "runs.csv"))
+    if rows:
+        with_rows(rows, ())  # before any time is spent
+    with show_progress() as progress:
+        result = harness.verify_plans(
+            spec,
+            ranks=ranks,
+            top=top,
+            steps=steps,
+            time_limit_s=time_limit,
+            costs=costs,
+            device=device,
+            profile=not no_profile,
+            progress=progress,
+        )
+    if not result:  # under torchrun, the first rank speaks for all
+        return
+    if rows:
+        write_file(rows, with_rows(rows, run_rows(result, rows.parent)))
+    if report:
+        given = {"ranks": ranks, "top": top, "steps": steps, "device": device}
+        words = [f"--{name}={value}" for name, value in given.items() if value]
+        words += [f"--set={each}" for each in overrides or ()] + ["--trust-code"] * trust_code
+        shown = file.name if file.is_absolute() else str(file)
+        write_file(report, verified_report(result, ["harness", "verify", shown, *words]))
+    if as_json:
+        print(json.dumps(verified_data(result, report, rows), indent=2))
+    else:
+        files = (f"{name}: {path}" for name, path in (("Report", report), ("Runs", rows)) if path)
+        print(verified_summary(result), *files, sep="\n")
+    if result.failures:
+        raise HarnessError("a check failed:\n  " + "\n  ".join(result.failures))

@@ -1,0 +1,70 @@
+"""Write runs as the rows that `read_runs` reads."""
+
+import csv
+import io
+import os
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+from harness.errors import InputError
+from harness.runs.columns import COLUMNS
+from harness.spec.schema import Spec
+
+_ALWAYS = """id source group framework device nodes devices_per_node inter_node_gbps family layers
+hidden heads kv_heads head_dim ffn vocab experts top_k tied_embeddings seq global_batch micro_batch
+dtype attention compiled overlap dp tp pp vpp cp ep zero zero_group sp recompute schedule step_s
+peak_gib peak_kind oom fabric recompute_layers stage_layers spec"""
+_OF_THE_FILE = ("name", "preset", "hf_config", "exported", "module", "grid")
+
+
+def spec_cells(spec: Spec, folder: Path) -> dict[str, Any]:
+    """All that the spec says but for its layout, with its path if columns cannot say that."""
+    cells: dict[str, Any] = {}
+    for name, column in COLUMNS.items():
+        if column.key[:1] not in ((), ("plan",)) and name not in _OF_THE_FILE:
+            table = reduce(lambda at, key: getattr(at, str(key), None), column.key[:-1], spec)
+            value = getattr(table, str(column.key[-1]), None)
+            stated = value is not None and column.key[-1] in table.model_fields_set
+            if stated or name in _ALWAYS.split():
+                cells[name] = value
+    if spec.mesh.axes:
+        cells["nodes"] = None
+    if spec.model and spec.model.family and not (spec.categories or spec.mesh.axes):
+        return cells
+    path = spec.source.path.resolve()
+    same_drive = path.anchor == folder.resolve().anchor
+    shown = os.path.join(".", os.path.relpath(path, folder.resolve())) if same_drive else path
+    return cells | {"spec": shown, "family": None}
+
+
+def with_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> str:
+    """The file's text with these rows after its own. An id that it has already gets a number."""
+    try:
+        text = path.read_text(encoding="utf-8") if path.exists() else ""
+        reader = csv.DictReader(io.StringIO(text, newline=""))
+        found: list[dict[str, Any]] = list(reader)
+    except (OSError, ValueError, csv.Error):
+        reader, found = None, [{}]
+    header = list(reader.fieldnames or ()) if reader else []
+    if (found or header) and ({"id", "step_s"} - set(header) or any(None in r for r in found)):
+        raise InputError(f"{path}: it is not a table of runs.\n  Name another file with --rows.")
+    ids = {row["id"] for row in found}
+    for row in rows:
+        name, turn = row["id"], 1
+        while name in ids:
+            name = f"{row['id']}-{(turn := turn + 1)}"
+        ids.add(name)
+        found.append({key: _cell(value) for key, value in row.items()} | {"id": name})
+    names = dict.fromkeys([*header, *_ALWAYS.split(), *(key for row in found for key in row)])
+    writer = csv.DictWriter(out := io.StringIO(), list(names), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(found)
+    return out.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return " ".join(map(str, value))
+    return str(value).lower() if isinstance(value, bool) else value

@@ -1,0 +1,127 @@
+"""What the ranks found, beside what the plan said."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import isfinite
+from statistics import median
+from typing import Any
+
+from harness.costs.calibration import Measured
+from harness.plan.memory import Memory
+from harness.plan.plan import Plan
+from harness.shard.placement import Collective
+from harness.spec.schema import Spec
+from harness.verify.links import volumes
+from harness.verify.reference import Difference
+from harness.verify.trial import Outcome
+
+_LOSS_SHARE = 0.1  # of the gradients' tolerance, since a loss averages over many roundings
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """If `alone`, one rank ran its share of the plan, and the predictions are for that share."""
+
+    plan: Plan
+    alone: bool
+    predicted_step_s: float
+    predicted: Memory
+    outcomes: Sequence[Outcome]
+    listed: Sequence[list[Collective]]  # for each of them
+    refusal: str | None = None  # why the unsharded model was not run
+
+    @property
+    def unchecked(self) -> str | None:
+        """Why the loss and the gradients were not checked."""
+        if (first := self.outcomes[0].checked) and not isfinite(first.scale):
+            return "on random inputs, the unsharded model's loss or gradients are not finite"
+        return self.refusal
+
+    @property
+    def steps_s(self) -> list[float]:
+        """A step ends with its slowest rank."""
+        return [max(times) for times in zip(*(each.steps_s for each in self.outcomes), strict=True)]
+
+    @property
+    def measured_step_s(self) -> float:
+        return median(self.steps_s)
+
+    @property
+    def measured_peak_gib(self) -> float:
+        """What the allocator reserved, on the fullest rank."""
+        return max(each.reserved_bytes for each in self.outcomes) / 2**30
+
+    @property
+    def measured_allocated_gib(self) -> float:
+        return max(each.allocated_bytes for each in self.outcomes) / 2**30
+
+    @property
+    def loss(self) -> float | None:
+        terms = [each.checked.loss for each in self.outcomes if each.checked]
+        return sum(terms) if terms and not self.unchecked else None
+
+    @property
+    def loss_error(self) -> float | None:
+        if (loss := self.loss) is None or not (first := self.outcomes[0].checked):
+            return None
+        return abs(loss - first.unsharded_loss) / max(first.scale, 1e-30)
+
+    @property
+    def worst_gradient(self) -> Difference | None:
+        found = (each.checked.worst for each in self.outcomes if each.checked)
+        return (
+            None
+            if self.unchecked
+            else max(filter(None, found), key=Difference.excess, default=None)
+        )
+
+    @property
+    def stray_collectives(self) -> list[str]:
+        """How the first rank that strays does so."""
+        found = ([*_strays(*pair)] for pair in zip(self.outcomes, self.listed, strict=True))
+        return next(filter(None, found), [])
+
+    @property
+    def failures(self) -> list[str]:
+        found, first, worst = [], self.outcomes[0].checked, self.worst_gradient
+        error = self.loss_error
+        if first and error is not None and not error <= _LOSS_SHARE * first.tolerance:  # or NaN
+            found.append(
+                f"the loss is {self.loss:.7g}, and unsharded it is {first.unsharded_loss:.7g}"
+            )
+        if worst and worst.excess() > 1:
+            found.append(
+                f"the gradient of {worst.name} differs from the unsharded one by "
+                f"{worst.error:.2g} of its size, and rounding explains {worst.tolerance:.2g}"
+            )
+        return found + self.stray_collectives
+
+
+@dataclass(frozen=True)
+class Verified:
+    """What `verify_plans` returns."""
+
+    spec: Spec  # as it was run
+    device: str
+    searched: int
+    assumed: Mapping[str, Any]
+    measured: Measured
+    verdicts: tuple[Verdict, ...]  # the leading plan's first
+    notes: tuple[str, ...]
+
+    @property
+    def failures(self) -> list[str]:
+        return [f"{each.plan.layout}: {why}" for each in self.verdicts for why in each.failures]
+
+
+def _strays(outcome: Outcome, listed: list[Collective]) -> Iterator[str]:
+    issued, wanted = volumes(outcome.issued), volumes(listed)
+    for kind, axis in sorted(issued.keys() | wanted.keys()):
+        # A shard's bytes need not be whole, and each is rounded.
+        if abs(issued[kind, axis] - wanted[kind, axis]) > sum(
+            e[:2] == (kind, axis) for e in listed
+        ):
+            yield (
+                f"rank {outcome.rank} issued {issued[kind, axis]:,} B of {kind} on {axis}, "
+                f"and the plan lists {wanted[kind, axis]:,} B"
+            )
