@@ -16,6 +16,7 @@ from harness.ops.infer import infer
 from harness.ops.instance import Instance
 from harness.ops.samples import sample_operands
 from harness.pipeline.planning import planning_of
+from harness.plan.layout import Layout
 from harness.spec.schema import Spec
 from harness_kernels.check import Check, available, check_all, pending_checks
 
@@ -71,7 +72,10 @@ def _regions(spec: Spec | None) -> list[Instance]:
     planning = planning_of(spec)
     plans = planning.planner({}).search(planning.space, 1).plans
     steps = planning.programs.sharded(
-        plans[0].layout if plans else planning.space[0], None
+        plans[0].layout
+        if plans
+        else next(iter(planning.space), Layout(micro_batch=planning.graph.batch)),
+        None,
     ).computes
     return list({s.instance.call: s.instance for s in steps if s.node.replaces}.values())
 

@@ -28,7 +28,26 @@ Lacks = Callable[[Job], bool]
 
 def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
     """Ends when the winner is measured whole and no rival could overtake it, or out of time."""
+    _measure_named(planning, calibration, links)
+    while planning.per_op and calibration.left_s > 0:
+        planner = planning.planner({**links, **calibration.rows})
+        named = planner.best(planning.space, 1)
+        if not ((solved := planning.solved(planner, named)) and solved.plan):
+            break
+        own = planning.jobs(solved.plan.layout)
+        hopeless = named and solved.plan.step_s_range[0] > named[0].step_s
+        if hopeless or not any(map(calibration.lacks, own)):
+            break
+        calibration.ensure(own)
+        _measure_named(planning, calibration, links)
+        if calibration.left_s < 2 * solved.seconds:
+            break
+    planning.settled = True
+
+
+def _measure_named(planning: Planning, calibration: Calibration, links: Rows) -> None:
     alone = len({layout.local for layout in grids_of(planning.space)}) == 1
+    alone = alone and not planning.per_op
     while True:
         planner = planning.planner({**links, **calibration.rows})
         if not (plans := planner.best(planning.space, 1)):

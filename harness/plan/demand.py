@@ -11,7 +11,7 @@ from math import ceil, log2, prod
 import numpy as np
 
 from harness.costs.prices import PROVENANCES, Price, Prices
-from harness.costs.roofline import Group
+from harness.costs.roofline import Cluster, Group
 from harness.plan import zero
 from harness.plan.layout import MICRO, Layout
 from harness.plan.liveness import in_core
@@ -66,7 +66,8 @@ class Demands:
         chunks, groups = cut(program.sharded, layout), _groups(program, layout)
         repeats = np.array([each.repeats for each in chunks])
         recomputed = np.array([each.recomputed for each in chunks])
-        lines = [self._pieces(program, mode, groups) for mode in ("none", layout.recompute)]
+        modes, per_op = ("none", layout.recompute), layout.sharded is not None
+        lines = [self._pieces(program, mode, groups, per_op) for mode in modes]
         counts = [repeats - recomputed, recomputed]
         if layout.pp > 1:
             lines.append(self._sends(program, layout))
@@ -97,7 +98,7 @@ class Demands:
         for piece, line in zip(program.pieces, lines, strict=True):
             trained = {each.name for each in piece.weights if each.type.requires_grad}
             for _, job, in_backward, step in piece.uses:
-                price, kind, runs = self.prices.op(job), _kind(step), step.runs if step else 1
+                price, kind, runs = self.prices.op(job), kind_of(step), step.runs if step else 1
                 row = (BACKWARD if in_backward else FORWARD) + kind
                 _charge(line[row], price, runs, calls=job.touches_data)
                 if step and row == BACKWARD + MATMUL and trained & set(map(_source, step.inputs)):
@@ -106,7 +107,7 @@ class Demands:
                     _charge(line[WEIGHT_GRADIENTS], price, runs / max(products, 1))
         return lines
 
-    def _piece_lines(self, program: Program, recompute: str, groups: Groups) -> Array:
+    def _piece_lines(self, program: Program, recompute: str, groups: Groups, per_op: bool) -> Array:
         lines, by_axis = self._ops(program).copy(), dict(groups)
         hides_all = self.spec.train.overlap == "all"
         hides_backward = self.spec.framework.hides_backward_tp
@@ -129,20 +130,24 @@ class Demands:
             program.pieces, lines, program.activations(recompute), strict=True
         ):
             weights = {each.name for each in piece.weights}
-            for step in piece.segment.steps:
+            # A sharding that was chosen op by op moves its weights as ZeRO does.
+            apart = {s for s in piece.segment.steps if per_op and zero.moves_weight(s, weights)}
+            for moment, kind, axis, total in zero.buckets(program, apart, activations.rerun):
+                self._traffic(line[DATA + moment], kind, by_axis[axis], total)
+            for step in (each for each in piece.segment.steps if each not in apart):
                 move(line, FORWARD, step, step.forward, early=False)
                 back = [each for each in step.backward if not _summed_apart(program, step, each)]
-                if step.inputs and step.inputs[0] in weights:
+                if zero.moves_weight(step, weights):
                     for kind, group, size, _ in _joined(back, by_axis):
                         self._traffic(line[ONCE], kind, group, size)
                 else:
                     move(line, BACKWARD, step, back, early=True)
-            for step in activations.rerun:
+            for step in (each for each in activations.rerun if each not in apart):
                 move(line, RECOMPUTE, step, step.forward, early=recompute != "full")
                 if isinstance(step, Compute):
                     job = program.jobs_of(step)[0]
                     _charge(
-                        line[RECOMPUTE + _kind(step)],
+                        line[RECOMPUTE + kind_of(step)],
                         self.prices.op(job),
                         step.runs,
                         calls=job.touches_data,
@@ -177,9 +182,13 @@ class Demands:
         return line
 
     def _traffic(self, row: Array, kind: str, group: Group, size: float) -> None:
-        nodes = group.ranks / self.prices.cluster.in_node(group)
-        tier = min(ceil(log2(min(nodes, 2) if kind == "send_recv" else nodes)), TIERS - 1)
+        tier = tier_of(self.prices.cluster, kind, group)
         _charge(row, self.prices.collective(kind, group, size), tier=tier, calls=group.ranks > 1)
+
+
+def tier_of(cluster: Cluster, kind: str, group: Group) -> int:
+    nodes = group.ranks / cluster.in_node(group)
+    return min(ceil(log2(min(nodes, 2) if kind == "send_recv" else nodes)), TIERS - 1)
 
 
 def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: bool = False) -> None:
@@ -190,7 +199,7 @@ def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: bo
     row[DOUBT] += time_us * price.uncertainty
 
 
-def _kind(step: Compute | None) -> int:
+def kind_of(step: Compute | None) -> int:
     if step is None:
         return OTHER
     category = step.instance.call.op.category

@@ -63,6 +63,11 @@ class Layout:
         return prod(getattr(self, each) for each in self.order[: self.order.index(axis)])
 
     def __str__(self) -> str:
+        if self.sharded:
+            axes = zip(self.sharded.mesh.axes, self.sharded.mesh.sizes, strict=True)
+            mesh = " × ".join(str(size) for axis, size in axes if axis != MICRO)
+            again = f"recompute {self.recompute}"
+            return f"per-op sharding on a mesh of {mesh}, {again}, micro-batch {self.micro_batch}"
         schedule = f"{SCHEDULES[self.schedule]} schedule" + f" with vpp {self.vpp}" * (self.vpp > 1)
         parts = [
             f"dp {self.dp} × tp {self.tp} × pp {self.pp}" + f" × cp {self.cp}" * (self.cp > 1),

@@ -50,9 +50,21 @@ class Plan:
 
 
 @dataclass(frozen=True)
+class Solved:
+    """What per-op sharding found, whether or not it is among the fastest."""
+
+    plan: Plan | None
+    gap: float | None  # how far below its time the solver's bound lies; None if it has no bound
+    seconds: float
+    reason: str = ""  # why there is no plan
+    smallest: Plan | None = None  # of those that do not fit
+
+
+@dataclass(frozen=True)
 class Ranking:
     plans: tuple[Plan, ...]  # fastest first
     searched: int
     limit_bytes: float
     excluded: tuple[str, ...]  # why some layouts cannot run
     fusions: tuple[Fusion, ...]  # under the first plan
+    solved: Solved | None = None

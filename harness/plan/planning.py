@@ -1,22 +1,26 @@
 """A spec's planning problem: its cluster, its space of layouts, and what it left to defaults."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from math import isclose
 from typing import Any
 
 from harness.costs.device import Device
-from harness.costs.prices import Prices
+from harness.costs.prices import CannotRun, Prices
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.measure.job import Job, jobs_of
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
 from harness.plan.layout import Layout
+from harness.plan.per_op.meshes import wanted
+from harness.plan.per_op.search import solve_per_op
 from harness.plan.pins import layout_space
-from harness.plan.plan import Ranking
+from harness.plan.plan import Plan, Ranking, Solved
 from harness.plan.program import Programs
-from harness.plan.search import Layouts, Planner
+from harness.plan.search import Layouts, Planner, rank
 from harness.plan.shortfall import no_plan
 from harness.shard.sharded import Compute
 from harness.spec.schema import Spec
@@ -44,12 +48,20 @@ class Planning:
             each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
         ]
         self.refused: set[tuple[str, str]] = set()
+        self.per_op = wanted(spec, graph)
+        self.settled = False  # the solver's last answer has been measured, and is to be kept
+        self._solved: tuple[Planner, Solved] | None = None
         self._last: Planner | None = None  # which remembers much of its search
         self._jobs: dict[Layout, list[tuple[float, Job]]] = {}
 
     @cached_property
     def space(self) -> Layouts:
-        return layout_space(self.spec, self.graph, self.cluster)
+        """The named layouts. Per-op sharding can do without a batch that the devices divide."""
+        graph, pins = self.graph, self.spec.plan
+        named = graph.placed or graph.tp_divides or pins.dp or pins.tp or pins.micro_batch
+        if self.per_op and not named and graph.batch % self.cluster.devices:
+            return []
+        return layout_space(self.spec, graph, self.cluster)
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
@@ -63,9 +75,37 @@ class Planning:
         """The fastest layouts that fit, or an error that says why none does."""
         planner = self.planner(rows)
         ranking = planner.search(self.space, top)
-        if not ranking.plans:
-            raise no_plan(planner, self.space)
-        return ranking
+        if solved := self.solved(planner, ranking.plans[:1]):
+            ranking = self._with(ranking, solved, planner, top)
+        if ranking.plans:
+            return ranking
+        if not self.space and not (solved and solved.smallest):
+            layout_space(self.spec, self.graph, self.cluster)  # which says why it has none
+        smallest = [solved.smallest.layout] if solved and solved.smallest else []
+        raise no_plan(planner, self.space or smallest)
+
+    def solved(self, planner: Planner, named: Sequence[Plan]) -> Solved | None:
+        """The per-op sharding at this planner's prices. `named` holds the best layout, if any."""
+        if not self.per_op:
+            return None
+        if self._solved and self._solved[0] is planner:
+            return self._solved[1]
+        if self._solved and self.settled and (plan := self._solved[1].plan):
+            with suppress(CannotRun):
+                if planner.fits(plan.layout):
+                    return replace(self._solved[1], plan=planner.plan(plan.layout))
+        self._solved = planner, solve_per_op(planner, next(iter(named), None))
+        return self._solved[1]
+
+    def _with(self, ranking: Ranking, solved: Solved, planner: Planner, top: int) -> Ranking:
+        """A sharding that is no different from a named layout is not listed a second time."""
+        ranking, plan = replace(ranking, solved=solved), solved.plan
+        if not plan or any(isclose(plan.step_s, e.step_s, rel_tol=5e-4) for e in ranking.plans):
+            return ranking
+        plans = tuple(sorted([*ranking.plans, plan], key=rank)[:top])
+        if plans[0] is plan and self.spec.kernels != "eager":
+            ranking = replace(ranking, fusions=planner.fusions(plan.layout))
+        return replace(ranking, plans=plans, searched=ranking.searched + 1)
 
     def regions(self, layout: Layout) -> list[Compute]:
         if self.spec.kernels == "eager":
@@ -105,6 +145,10 @@ class Planning:
         mesh = self.spec.mesh
         if mesh.devices > 1 and not mesh.devices_per_node:
             found["mesh.devices_per_node"] = mesh.node_size
+        if mesh.topology in ("mesh2d", "torus2d") and not mesh.grid:
+            found["mesh.grid"] = list(self.cluster.grid)
+        if self.per_op and self.spec.plan.per_op is None:
+            found["plan.per_op"] = True
         if mesh.devices > mesh.node_size and not mesh.inter_node_gbps:
             found["mesh.inter_node_gbps"] = self.cluster.inter_node_gbps
         return found

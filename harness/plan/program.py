@@ -15,6 +15,7 @@ from harness.plan.kernels import Choices
 from harness.plan.layout import MICRO, Layout
 from harness.plan.liveness import Activations, Liveness
 from harness.plan.optimizer import Optimizer, job_of
+from harness.plan.per_op.fusing import fused_like
 from harness.plan.placing import graph_for, graph_key, shard
 from harness.shard.sharded import Compute, Segment, Sharded
 from harness.spec.schema import Spec
@@ -139,15 +140,16 @@ class Programs:
         return self._programs[key]
 
     def sharded(self, layout: Layout, kernels: Kernels) -> Sharded:
-        if layout.sharded:
-            return layout.sharded
         graph = self.graph_of(layout, kernels)
         if (key := (layout.local, graph)) not in self._sharded:
-            self._sharded[key] = shard(self.spec, graph, layout)
+            given = layout.sharded
+            self._sharded[key] = (
+                fused_like(given, graph) if given else shard(self.spec, graph, layout)
+            )
         return self._sharded[key]
 
     def graph_of(self, layout: Layout, kernels: Kernels) -> Graph:
-        return self._graph(graph_key(self.graph, layout), kernels)
+        return self._graph(Layout() if layout.sharded else graph_key(self.graph, layout), kernels)
 
     def _graph(self, key: Layout, kernels: Kernels) -> Graph:
         if (key, kernels) not in self._graphs:

@@ -59,10 +59,10 @@ _SHARPNESS = 4  # of the turn from a pass that the device limits to one that the
 
 def least_us(line: Array, constants: Constants) -> float:
     """What a line of ops takes if nothing ever waits."""
-    return float((line[:DATA, 0] * _rates(constants)[:DATA]).sum())
+    return float((line[:DATA, 0] * rates_of(constants)[:DATA]).sum())
 
 
-def _rates(constants: Constants) -> Array:
+def rates_of(constants: Constants) -> Array:
     """Time in training over time in a benchmark, for each row."""
     rates = np.ones(ROWS)
     rates[MATMUL:DATA:6] = rates[WEIGHT_GRADIENTS] = constants["matmul"]
@@ -72,7 +72,7 @@ def _rates(constants: Constants) -> Array:
     return rates
 
 
-def _tiers(constants: Constants) -> Array:
+def tiers_of(constants: Constants) -> Array:
     """The fabric's curve: traffic's time over its price, by the nodes that it spans."""
     found = constants["network"] * (
         1 + (_NODES / constants["network_knee"]) ** constants["network_fall"]
@@ -89,9 +89,9 @@ class Step:
         layout, lines, count = demand.layout, demand.lines, demand.micro_batches
         calls = demand.counts @ lines[:, :, CALLS]
         traffic = (
-            lines[:, :, :TIERS] @ _tiers(constants) + lines[:, :, CALLS] * constants["sync_us"]
+            lines[:, :, :TIERS] @ tiers_of(constants) + lines[:, :, CALLS] * constants["sync_us"]
         )
-        spent = demand.counts @ np.where(_IS_TRAFFIC, traffic, lines[:, :, 0] * _rates(constants))
+        spent = demand.counts @ np.where(_IS_TRAFFIC, traffic, lines[:, :, 0] * rates_of(constants))
         for beside, work in ((BESIDE_MATMUL, MATMUL), (BESIDE_ATTENTION, ATTENTION)):
             hidden = np.minimum(spent[:, beside:DATA:6], spent[:, work:DATA:6])
             spent[:, beside:DATA:6] -= hidden * max(1 - constants["tensor_overlap_cost"], 0)

@@ -1,16 +1,18 @@
 """ZeRO: what the replicas of a weight share out, and the traffic that this takes."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.costs.roofline import Group
-from harness.plan.layout import Layout
+from harness.plan.layout import MICRO, Layout
 from harness.plan.program import Holding, Program
 from harness.plan.schedule import Array
 from harness.plan.stages import Chunk
+from harness.shard.sharded import Move, Step
 
 
 class Moment(IntEnum):
@@ -62,6 +64,31 @@ def traffic(
     if everyone.ranks > parts.state and reduced:
         copies = Group(everyone.ranks // parts.state, everyone.stride * parts.state)
         yield Moment.LAST_BACKWARD, "all_reduce", copies, reduced / parts.state
+
+
+def moves_weight(step: Step, weights: Collection[str]) -> bool:
+    return isinstance(step, Move) and step.inputs[0] in weights
+
+
+def buckets(
+    program: Program, moves: Collection[Step], rerun: Iterable[Step]
+) -> Iterator[tuple[Moment, str, str, float]]:
+    """The collectives of these moves of weights. Those of one kind on one axis travel together."""
+    sizes: dict[tuple[Moment, str, str], float] = defaultdict(float)
+    accumulates = MICRO in program.sharded.mesh.axes
+    for step in moves:
+        weight = program.sharded.types[step.inputs[0]]
+        for kind, axis, size in step.forward:
+            sizes[Moment.EACH_FORWARD, kind, axis] += size
+        for kind, axis, size in step.backward:
+            # A gradient that stays whole can be summed after the last micro-batch.
+            last = accumulates and kind == "all_reduce"
+            moment = Moment.LAST_BACKWARD if last else Moment.EACH_BACKWARD
+            wider = program.optimizer.gradient_bytes(weight) / max(weight.nbytes, 1)
+            sizes[moment, kind, axis] += size * wider
+    for kind, axis, size in (each for step in rerun if step in moves for each in step.forward):
+        sizes[Moment.EACH_BACKWARD, kind, axis] += size
+    return ((*key, size) for key, size in sorted(sizes.items()) if key[2] != MICRO)
 
 
 def holding_counts(program: Program, layout: Layout, chunks: tuple[Chunk, ...]) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 from harness.plan.layout import Layout
 from harness.plan.outlay import Estimate, Outlay
 from harness.plan.plan import Plan
+from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
 
 _SETTINGS = (
@@ -35,11 +36,22 @@ def result_data(result: Result, report: Path | None = None) -> Any:
         data["measured"] = {key: getattr(measured, key) for key in counts}
     if result.points:
         data["sweeps"] = sweep_data(result)
+    if planned and (solved := planned.ranking.solved):
+        data["per_op"] = {"gap": solved.gap, "solve_s": solved.seconds} | (
+            {"plan": _described(result, solved.plan)} if solved.plan else {"error": solved.reason}
+        )
     return data | {"plans": plans_data(result)}
 
 
 def plans_data(result: Result) -> list[dict[str, Any]]:
-    return [plan_data(plan) | _outlay_data(result.outlay(plan)) for plan in result.plans]
+    return [_described(result, plan) for plan in result.plans]
+
+
+def _described(result: Result, plan: Plan) -> dict[str, Any]:
+    data = plan_data(plan) | _outlay_data(result.outlay(plan))
+    if (planned := result.planned) and (solved := planned.ranking.solved) and plan is solved.plan:
+        data |= {"gap": solved.gap} | sharding_data(plan, planned.prices.cluster.device.gpu)
+    return data
 
 
 def plan_data(plan: Plan) -> dict[str, Any]:
@@ -64,7 +76,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
 def layout_data(layout: Layout) -> dict[str, Any]:
     group = layout.zero_group or layout.dp * layout.cp
     data = {key: getattr(layout, key) for key in _SETTINGS}
-    return data | {"zero_group": group, "order": list(layout.order)}
+    return data | {"zero_group": group, "order": list(layout.order), "per_op": bool(layout.sharded)}
 
 
 def _outlay_data(outlay: Outlay) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.report import ops_view, plan_view
+from harness.report import ops_view, per_op_view, plan_view
 from harness.report.files import Attachments, report_path, write_file
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
@@ -42,6 +42,7 @@ def _plan(result: Result, planned: Planned, files: Attachments) -> Iterator[str]
     yield from plan_view.runners_up(planned)
     yield from plan_view.step_time(planned, files)
     yield from plan_view.memory(result.plans[0], planned, files)
+    yield from per_op_view.section(planned.ranking)
 
 
 def _comparison(result: Result, files: Attachments) -> Iterator[str]:

@@ -29,8 +29,8 @@ def recommendation(result: Result, planned: Planned) -> Iterator[str]:
         ("figures behind the time", sources(best)),
     ]
     yield markdown_table(("", "prediction"), rows)
-    if graph.placed:
-        yield "The spec places its own tensors, so this one layout was priced as it is written."
+    if graph.placed and not best.layout.sharded:
+        yield "The spec places its own tensors, and this layout was priced as it is written."
     if not planned.sets:
         yield (
             f"The cost table has no measurements of {escape(result.device)}. To measure the ops "

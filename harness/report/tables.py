@@ -26,11 +26,17 @@ class Table(NamedTuple):
 def settings(plan: Plan) -> dict[str, str]:
     """A layout in a cell for each setting. An empty one does not apply to it."""
     layout = plan.layout
+    zero = f"{layout.zero}" + f" in {layout.zero_group}s" * bool(layout.zero_group)
     return {
+        "sharding": "per-op"
+        if layout.sharded
+        else "written"
+        if plan.program.graph.placed
+        else "named",
         **{axis: str(getattr(layout, axis)) for axis in ("dp", "tp", "pp", "cp", "ep")},
         "schedule": (layout.schedule + f" ×{layout.vpp}" * (layout.vpp > 1)) * (layout.pp > 1),
-        "ZeRO": f"{layout.zero}" + f" in {layout.zero_group}s" * bool(layout.zero_group),
-        "sp": ("yes" if layout.sp else "no") * (layout.tp > 1),
+        "ZeRO": zero * (not layout.sharded),
+        "sp": ("yes" if layout.sp else "no") * (layout.tp > 1 and not layout.sharded),
         "recompute": layout.recompute
         + f" ×{layout.recompute_layers}" * bool(layout.recompute_layers),
         "micro-batch": str(layout.micro_batch),

@@ -213,6 +213,7 @@ class PlanSpec(Table):
     recompute_layers: OneOrMore[Layers] | None = None
     stage_layers: list[Annotated[int, Field(ge=0)]] | None = None
     per_op: bool | None = None  # true for all but the transformer families
+    per_op_time_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 15.0
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08
 
 

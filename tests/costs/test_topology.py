@@ -197,7 +197,8 @@ def test_the_grid(mesh, grid):
 )
 def test_a_bad_topology_is_refused(mesh, cause):
     outcome = command("validate", write_spec(**small_llama(mesh={"nodes": 1, **mesh})))
-    assert outcome.status == 2 and cause in outcome.err
+    assert outcome.status == 2
+    assert cause in outcome.err
 
 
 def test_orders_are_offered_only_where_they_change_a_price():
@@ -205,6 +206,7 @@ def test_orders_are_offered_only_where_they_change_a_price():
     assert orders(replace(grid, topology="switched"), {"tp": 4, "dp": 8}) == [DEFAULT]
     assert orders(grid, {"dp": 32}) == [DEFAULT]
     first, second = orders(grid, {"tp": 4, "dp": 8})
-    assert first == DEFAULT and second.index("dp") < second.index("tp")
+    assert first == DEFAULT
+    assert second.index("dp") < second.index("tp")
     # On a square, rows are as good as columns.
     assert orders(Cluster(TILE, 16, 16, 100, "mesh2d", 4), {"tp": 4, "dp": 4}) == [DEFAULT]

@@ -1,0 +1,1 @@
+"""A sharding chosen op by op, by an integer program."""

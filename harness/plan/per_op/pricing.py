@@ -1,0 +1,379 @@
+"""What each option costs, in time and in memory: a graph's choices as a problem."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
+from functools import cache
+from itertools import groupby
+from math import inf, prod
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.costs.prices import CannotRun
+from harness.costs.roofline import Group
+from harness.graph.graph import Block, Input, Node
+from harness.measure.job import Job, jobs_of
+from harness.ops.call import TensorType
+from harness.ops.instance import Instance
+from harness.plan.demand import kind_of, tier_of
+from harness.plan.layout import MICRO
+from harness.plan.optimizer import Optimizer, job_of
+from harness.plan.per_op.options import Options, Strategies, demand_of, local_units, shared_memory
+from harness.plan.per_op.problem import (
+    BACKWARD,
+    CARRIED,
+    FORWARD,
+    GATHERS,
+    HELD,
+    KEPT,
+    ONCE,
+    SCATTERS,
+    SUMS,
+    Account,
+    Array,
+    Link,
+    Problem,
+    Side,
+    classes_of,
+)
+from harness.plan.pricer import Pricer
+from harness.plan.timing import rates_of, tiers_of
+from harness.shard.placement import Collective, Mesh, Placement, collectives, gradient_of
+from harness.shard.propagate import _exchanged_bytes
+
+Demand = tuple[Placement, Placement]  # how a reader needs a tensor, and leaves its gradient
+_MOVE_US = 1e-3  # so that of two equal choices, the one with fewer moves wins
+MOST_PAIRS = 400_000  # beyond this, even the relaxation takes longer than anyone would wait
+
+
+class TooLarge(Exception):
+    """The problem cannot be written down in the time that is left."""
+
+
+class _Reader(NamedTuple):
+    variable: int
+    demands: Sequence[Demand]
+    keeps: bool  # the tensor's memory, until backward
+    overwrites: bool  # memory that others read too, so it cannot take a copy
+    adds: bool  # its gradient to those of the tensor's other readers
+
+
+def problem_of(
+    options: Options, pricer: Pricer, kept: Collection[str], deadline: float = inf
+) -> Problem:
+    """Fills `options` too. The inputs and carries that are `kept` stay as the base has them."""
+    return _Pricing(options, pricer, deadline).problem_of(kept)
+
+
+class _Pricing:
+    def __init__(self, options: Options, pricer: Pricer, deadline: float) -> None:
+        self.options, self.constants, self.deadline = options, pricer.constants, deadline
+        self.graph, self.mesh, self.prices = options.base.graph, options.base.mesh, pricer.prices
+        self.spec, self.optimizer = pricer.spec, Optimizer(pricer.spec, self.graph)
+        self.gpu, sizes = self.prices.cluster.device.gpu, self.mesh.sizes
+        self.groups = {
+            axis: Group(sizes[i], prod(sizes[i + 1 :]))
+            for i, axis in enumerate(self.mesh.axes)
+            if axis != MICRO
+        }
+        self.micro_batches = dict(zip(self.mesh.axes, sizes, strict=True)).get(MICRO, 1)
+        self.inputs = {each.name: each for each in self.graph.inputs}
+        self.computes = {step.node: step for step in options.base.computes}
+        repeats = {block.name: block.count for block in self.graph.blocks}
+        self.problem = Problem(options.sizes, options.starts, repeats, self.micro_batches)
+        self.saved, self.resident = self._saved()
+        self.rates, self.tiers = rates_of(self.constants), tiers_of(self.constants)
+        self._ops, self._moves = cache(self._op_costs), cache(self._move_costs)
+        self._adds = cache(self._add_us)
+
+    def problem_of(self, kept: Collection[str]) -> Problem:
+        options, types, shared = self.options, self.graph.types, shared_memory(self.graph.nodes)
+        for each in self.graph.inputs:
+            options.place(each.name, each.type, each.name in kept)
+            self._hold(each)
+        # Readers share a move only within a segment.
+        segments: list[tuple[Block | None, dict[str, list[_Reader]]]] = []
+        for block, nodes in groupby(self.graph.nodes, lambda node: node.block):
+            if not segments or segments[-1][0]:
+                segments.append((None, defaultdict(list)))
+            if block:
+                options.place(block.carry, types[block.carry], block.carry in kept)
+                variable, placements = options.tensors[block.carry]
+                demands = [(each, each) for each in placements]
+                carry = _Reader(variable, demands, block.carry in self.saved, False, False)
+                segments[-1][1][block.input].append(carry)
+                self._own(block.carry, Account(CARRIED, block.name), block.count)
+                segments.append((block, defaultdict(list)))
+            readers = segments[-1][1]
+            for node in nodes:
+                self._in_time()
+                options.add(node)
+                self._compute(node)
+                for name, reader in self._readers(node, shared):
+                    readers[name].append(reader)
+            if block:
+                options.close(block)
+                readers[block.output] += [carry] * (block.count > 1)
+        links = [(block, *item) for block, readers in segments for item in readers.items()]
+        if sum(self._pairs(name, readers) for _, name, readers in links) > MOST_PAIRS:
+            raise TooLarge
+        uses, units = Counter(name for _, name, readers in links for _ in readers), 0
+        for block, readers in segments:
+            weights = {n for n in readers if n in self.inputs and self.inputs[n].role != "data"}
+            bucket = sum(types[name].nbytes for name in weights if types[name].requires_grad)
+            units += (block.count if block else 1) * bool(bucket)
+            for name, each in readers.items():
+                self._in_time()
+                if each:
+                    self._link(block, name, each, bucket if name in weights else None, uses[name])
+                    self._keep(block, name, each)
+        if self.spec.train.overlap != "none" and units:  # one unit has nothing to hide behind
+            self.problem.hidden = (1 - 1 / units) * max(1 - self.constants["overlap_cost"], 0)
+        return self.problem
+
+    def _in_time(self) -> None:
+        if monotonic() > self.deadline:
+            raise TooLarge
+
+    def _pairs(self, name: str, readers: list[_Reader]) -> int:
+        variable, placements = self.options.tensors[name]
+        apart = (each for each in readers if each.variable != variable)
+        return len(set(placements)) * sum(len(set(each.demands)) for each in apart)
+
+    def _saved(self) -> tuple[set[str], set[str]]:
+        """Tensors whose memory backward needs, and those whose memory is counted already."""
+        saved: set[str] = set()
+        resident = set(self.inputs)
+        for block, group in groupby(reversed(self.graph.nodes), lambda node: node.block):
+            if block:
+                resident |= {block.carry, block.name}
+                saved |= {block.output} if block.name in saved else set()
+            for node in group:
+                names = node.inputs + node.outputs
+                saved |= {names[index] for index in node.instance.saved(self.gpu).tensors}
+                for name, alias in zip(node.outputs, node.instance.aliases, strict=True):
+                    if alias is not None and name in saved:
+                        saved.add(node.inputs[alias])
+                        resident.add(name)
+            if block and block.carry in saved:
+                saved.add(block.input)
+        return saved, resident
+
+    def _readers(self, node: Node, shared: Collection[str]) -> Iterator[tuple[str, _Reader]]:
+        instance, (variable, options) = node.instance, self.options.ops[node]
+        views = zip(node.outputs, instance.aliases, strict=True)
+        keeps = {*instance.saved(self.gpu).tensors, *(i for n, i in views if n in self.saved)}
+        writes = instance.call.in_place and not instance.is_view
+        for index, name in enumerate(node.inputs):
+            if index not in instance.labels.unread:
+                demands = [demand_of(each, index) for each in options]
+                if not self.graph.types[name].requires_grad:
+                    demands = [(target, gradient_of(target)) for target, _ in demands]
+                overwrites = writes and index == 0 and name in shared
+                yield name, _Reader(variable, demands, index in keeps, overwrites, True)
+
+    def _own(self, name: str, account: Account, times: float) -> None:
+        variable, placements = self.options.tensors[name]
+        self.problem.own.append((variable, account, times * self._bytes(name, placements)))
+
+    def _bytes(self, name: str, placements: Iterable[Placement]) -> Array:
+        size, sizes = self.graph.types[name].nbytes, self.mesh.sizes
+        parts = (prod(n for n, dim in zip(sizes, at, strict=True) if dim >= 0) for at in placements)
+        return np.array([size / each for each in parts])
+
+    def _hold(self, held: Input) -> None:
+        """An input's memory and, for a trained weight, its gradient, its state and its update."""
+        self._own(held.name, Account(HELD), held.count)
+        if held.role != "parameter" or not held.type.requires_grad:
+            return
+        optimizer, (variable, placements) = self.optimizer, self.options.tensors[held.name]
+        shares = held.count * self._bytes(held.name, placements) / max(held.type.nbytes, 1)
+        state = optimizer.gradient_bytes(held.type) + optimizer.state_bytes(held.type)
+        update_us, adding_us = (
+            sum(times * self.prices.op(job).time_us for times, job in calls([held.type]))
+            for calls in (optimizer.update, optimizer.accumulation)
+        )
+        adding_us *= (self.micro_batches - 1) * self.constants["pointwise"]
+        self.problem.own += [
+            (variable, Account(HELD), shares * state),
+            (variable, Account(ONCE), shares * update_us * self.constants["optimizer"]),
+            (variable, Account(BACKWARD), shares * adding_us),
+        ]
+
+    def _compute(self, node: Node) -> None:
+        variable, options = self.options.ops[node]
+        rate = float(self.rates[kind_of(self.computes[node])])
+        forward, backward, buffers = self._ops(node.instance, rate, tuple(options))
+        block, runs = node.block.name if node.block else "", node.count * self.micro_batches
+        self.problem.own += [
+            (variable, Account(FORWARD, block), runs * forward),
+            (variable, Account(BACKWARD), runs * backward),
+            (variable, Account(KEPT, block), node.count * buffers),
+        ]
+        saved = node.instance.saved(self.gpu).tensors
+        for index, name in enumerate(node.outputs, len(node.inputs)):
+            if index in saved and name not in self.resident:
+                self.resident.add(name)
+                self._own(name, Account(KEPT, block), node.count)
+
+    def _op_costs(self, instance: Instance, rate: float, options: tuple[Strategies, ...]) -> Array:
+        """Forward's time, backward's, and the bytes of its own buffers, for each option."""
+        shards = [instance.resized(local_units(instance, s, self.mesh.sizes)[0]) for s in options]
+        swaps = [exchanges(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
+        self._foresee(
+            [job for each in shards for job in jobs_of(each)],
+            [each for forward, _ in swaps for each in forward],
+        )
+        found, reason = np.zeros((3, len(options))), None
+        for index, (local, passes) in enumerate(zip(shards, swaps, strict=True)):
+            found[:, index] = *map(self._traffic_us, passes), local.buffer_bytes(self.gpu)
+            try:
+                for job in jobs_of(local):
+                    found[int(job.backward), index] += rate * self.prices.op(job).time_us
+            except CannotRun as error:
+                found[0, index], reason = inf, error
+        if reason and np.isinf(found[0]).all():
+            raise reason
+        return found
+
+    def _link(
+        self, block: Block | None, name: str, readers: list[_Reader], bucket: int | None, uses: int
+    ) -> None:
+        """A weight travels with its segment's others, in a `bucket` of so many bytes."""
+        kind, (variable, placements) = self.graph.types[name], self.options.tensors[name]
+        sources: dict[Placement, int] = {}
+        demands: dict[Demand, int] = {}
+        source = Side(variable, classes_of(placements, sources))
+        sides = tuple(Side(each.variable, classes_of(each.demands, demands)) for each in readers)
+        pairs = tuple(sources), tuple(demands)
+        count = block.count if block else 1
+        runs = count * self.micro_batches
+        if bucket is not None:
+            together = max(bucket / max(kind.nbytes, 1), 1)
+            wider = self.optimizer.gradient_bytes(kind) / max(kind.nbytes, 1)
+            forward, scatters, sums, moved = self._moves(kind, *pairs, together, wider)
+            if self.micro_batches == 1:
+                scatters, sums = scatters + sums, 0 * sums
+            costs = {
+                Account(GATHERS): runs * forward,
+                Account(SCATTERS): runs * scatters,
+                Account(SUMS): count * sums,
+                Account(ONCE): _MOVE_US * moved,
+            }
+            if uses == 1:
+                self._prune(name, costs)
+        else:
+            forward, scatters, sums, moved = self._moves(kind, *pairs, 1, 1)
+            costs = {
+                Account(FORWARD, block.name if block else ""): runs * forward,
+                Account(BACKWARD): runs * (scatters + sums) + _MOVE_US * moved,
+            }
+            adders = [pair for pair in zip(readers, sides, strict=True) if pair[0].adds]
+            if kind.requires_grad and len(adders) > 1:
+                # Readers that share a move add their gradients before it, the others after it.
+                before = runs * self._adds(kind, tuple(target for target, _ in demands))
+                after = runs * self._adds(kind, tuple(sources))
+                costs[Account(BACKWARD)] += moved * (after[:, None] - before)
+                self.problem.own.append((variable, Account(BACKWARD), -after[source.classes]))
+                self.problem.own += [
+                    (side.variable, Account(BACKWARD), before[side.classes]) for _, side in adders
+                ]
+        self.problem.links.append(Link(source, sides, costs))
+        writers = tuple(s for each, s in zip(readers, sides, strict=True) if each.overwrites)
+        if writers and len(sources) > 1:
+            copies = np.array([[inf if at != to else 0 for to, _ in demands] for at in sources])
+            self.problem.links.append(Link(source, writers, {Account(BACKWARD): copies}))
+
+    def _prune(self, name: str, costs: dict[Account, Array]) -> None:
+        """Rule out a weight's placement where another is as small, and as quick to move."""
+        variable, placements = self.options.tensors[name]
+        size = self._bytes(name, placements)[:, None] + 0 * costs[Account(ONCE)]
+        counts = np.array([size, *costs.values()])  # by account, placement and demand
+        no_worse = (counts[:, :, None] <= counts[:, None]).all(0)
+        earlier = np.tri(len(size), k=-1, dtype=bool).T[:, :, None]
+        beaten = (no_worse & (earlier | ~no_worse.transpose(1, 0, 2))).any(0)
+        beaten[self.options.starts[variable]] = False
+        costs[Account(ONCE)][beaten] = inf
+
+    def _keep(self, block: Block | None, name: str, readers: list[_Reader]) -> None:
+        """A copy stays in each placement that a reader saves, unless it is there anyway."""
+        if not (keepers := [each for each in readers if each.keeps]):
+            return
+        account, count = (Account(KEPT, block.name), block.count) if block else (Account(KEPT), 1)
+        copies: dict[Placement, int] = {}
+        sides = [
+            Side(each.variable, classes_of([target for target, _ in each.demands], copies))
+            for each in keepers
+        ]
+        if name in self.resident:
+            variable, placements = self.options.tensors[name]
+            sides.append(Side(variable, classes_of(placements, copies)))
+            self._own(name, account, -count)
+        table = count * self._bytes(name, copies)[None]
+        self.problem.links.append(Link(None, tuple(sides), {account: table}))
+
+    def _move_costs(
+        self,
+        kind: TensorType,
+        sources: tuple[Placement, ...],
+        demands: tuple[Demand, ...],
+        together: float,
+        wider: float,
+    ) -> Array:
+        """For each pair: forward's time, backward's but for all-reduces, theirs, and 1 if it moves.
+
+        It pays its share of a collective that is `together` times as large.
+        """
+        ways: list[Sequence[Collective]] = []
+        for source in sources:
+            for target, gradient in demands:
+                back = collectives(self.mesh, kind, gradient, gradient_of(source))
+                back *= kind.requires_grad
+                ways.append(collectives(self.mesh, kind, source, target))
+                ways += ([c for c in back if (c.kind == "all_reduce") == sums] for sums in (0, 1))
+        times = []
+        for first, scale in enumerate((together, together * wider, together * wider)):
+            scaled = {
+                c: c._replace(bytes=round(c.bytes * scale)) for w in ways[first::3] for c in w
+            }
+            self._foresee((), scaled.values())
+            each_us = {c: self._traffic_us([large]) / together for c, large in scaled.items()}
+            times.append([sum(each_us[c] for c in way) for way in ways[first::3]])
+        moved = [(at, gradient_of(at)) != each for at in sources for each in demands]
+        return np.array([*times, moved], float).reshape(4, len(sources), len(demands))
+
+    def _add_us(self, kind: TensorType, placements: tuple[Placement, ...]) -> Array:
+        shapes = (TensorType(self.mesh.local(kind, at).shape, kind.dtype) for at in placements)
+        jobs = [job_of("torch.add", each, each) for each in shapes]
+        self._foresee(jobs, ())
+        found = np.zeros(len(jobs))
+        for index, job in enumerate(jobs):
+            with suppress(CannotRun):  # the planner will say so, if it comes to that
+                found[index] = self.constants["pointwise"] * self.prices.op(job).time_us
+        return found
+
+    def _foresee(self, jobs: Iterable[Job], traffic: Iterable[Collective]) -> None:
+        real = (each for each in set(traffic) if each.axis != MICRO)
+        self.prices.foresee(jobs, sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
+
+    def _traffic_us(self, traffic: Iterable[Collective]) -> float:
+        total = 0.0
+        for kind, axis, size in traffic:
+            if group := self.groups.get(axis):
+                slower = self.tiers[tier_of(self.prices.cluster, kind, group)]
+                total += self.prices.collective(kind, group, size).time_us * slower
+                total += self.constants["sync_us"]
+        return total
+
+
+def exchanges(
+    mesh: Mesh, local: Instance, strategies: Strategies
+) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
+    forward = tuple(
+        Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
+        for axis, ranks, each in zip(mesh.axes, mesh.sizes, strategies, strict=True)
+        if ranks > 1 and each.label in local.labels.exchanges
+    )
+    return forward, forward if local.call.op.category == "batchnorm" and local.has_backward else ()
