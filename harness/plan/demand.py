@@ -202,8 +202,9 @@ def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: bo
 def kind_of(step: Compute | None) -> int:
     if step is None:
         return OTHER
-    category = step.instance.call.op.category
-    return ATTENTION if in_core(step) else MATMUL if category in ("linear", "conv") else OTHER
+    op = step.instance.call.op
+    multiplies = op.category in ("linear", "conv") or op.composite
+    return ATTENTION if in_core(step) else MATMUL if multiplies else OTHER
 
 
 def _source(name: str) -> str:

@@ -20,13 +20,23 @@ from harness.plan.per_op.search import solve_per_op
 from harness.plan.pins import layout_space
 from harness.plan.plan import Plan, Ranking, Solved
 from harness.plan.program import Programs
+from harness.plan.recipes import check_recipes
 from harness.plan.search import Layouts, Planner, rank
 from harness.plan.shortfall import no_plan
 from harness.shard.sharded import Compute
 from harness.spec.schema import Spec
 
 _DEFAULTED = {
-    "train": ("dtype", "optimizer", "overlap", "framework", "grad_dtype", "attention"),
+    "train": (
+        "dtype",
+        "optimizer",
+        "overlap",
+        "framework",
+        "grad_dtype",
+        "attention",
+        "loss",
+        "offload",
+    ),
     "mesh": ("device",),
     "plan": ("headroom",),
 }
@@ -39,6 +49,7 @@ class Planning:
         if spec.train.attention == "flash3" and device.architecture not in ("hopper", ""):
             cause = f"flash3 runs only on Hopper GPUs, and the plan is for {device.name}."
             raise spec.error(("train", "attention"), cause, 'Use "flash2" or "cudnn".')
+        check_recipes(spec, device)
         self.programs = Programs(spec, graph, device.gpu)
         if spec.kernels == "triton" and not device.gpu:
             cause = f"Triton kernels need a GPU, and the plan is for {device.name}."

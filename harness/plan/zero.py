@@ -54,7 +54,8 @@ def traffic(
     if not program.framework.reduces_in_16_bits:
         reduced = sum(map(program.optimizer.gradient_bytes, holding.trained))
     if parts.weights > 1:
-        for moment in (Moment.EACH_FORWARD, Moment.EACH_BACKWARD):
+        backward = any(use.in_backward for use in program.pieces[holding.piece].uses)
+        for moment in (Moment.EACH_FORWARD, Moment.EACH_BACKWARD)[: 1 + backward]:
             yield moment, "all_gather", group, sum(each.nbytes for each in holding.weights)
     elif parts.state > 1 and updated:
         yield Moment.FIRST_FORWARD, "all_gather", group, updated

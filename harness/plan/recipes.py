@@ -1,0 +1,16 @@
+"""The recipes that a device cannot run."""
+
+from harness.costs.device import Device, shipped
+from harness.spec.schema import Spec
+
+
+def check_recipes(spec: Spec, device: Device) -> None:
+    if spec.train.matmul_dtype and not device.fp8_tflops:
+        able = ", ".join(name for name, each in shipped().items() if each.fp8_tflops)
+        remedy = f"Remove it, or plan for one of: {able}."
+        if device.name in spec.devices:
+            remedy = f"Remove it, or give the device's fp8_tflops under [devices.{device.name}]."
+        raise spec.error(("train", "matmul_dtype"), f"{device.name} has no FP8.", remedy)
+    if spec.train.offload != "none" and not device.gpu:
+        cause = f"the plan is for {device.name}, whose memory is the host's already."
+        raise spec.error(("train", "offload"), cause, "Remove it, or plan for a GPU.")
