@@ -38,6 +38,7 @@ BY_NAME = {
     "lerp addcmul addcdiv": [(X, T(8), T(6, 1))],
     "view reshape": [(X, [4, 6, 2, -1]), (X, [24, 8]), (X, [8, 24]), (T(6, 4), [8, 3])],
     "expert_matmul": [(T(2, 4, 2, 6, 8), T(2, 8, 4))],
+    "local_attention": [(Q, Q, Q, {"kw": {"doc_len": 6}})],
     "masked_softmax": [(X, MASK, 0.5)],
     "flatten": [(X, 1), (X,)],
     "squeeze": [(T(4, 1, 2),), (T(4, 1, 2), 1)],

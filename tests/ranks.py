@@ -11,8 +11,9 @@ from harness.graph.execute import execute
 from harness.ops.call import leaves
 from harness.ops.samples import sample, sample_operands
 from harness.shard.placement import WHOLE, gradient_of
+from harness.verify.channels import ProcessGroup
 from harness.verify.interpreter import Interpreter
-from harness.verify.links import Links, ProcessChannel
+from harness.verify.links import Links
 
 
 class ThreadChannel:
@@ -48,7 +49,7 @@ class ThreadChannel:
 
 
 def gloo_links(mesh):
-    channel = ProcessChannel()
+    channel = ProcessGroup()
     return Links(mesh, (channel.index,), {0: channel})
 
 

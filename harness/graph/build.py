@@ -63,6 +63,11 @@ def _with_batch(spec: Spec, graph: Graph) -> Graph:
             f"the graph's inputs hold a batch of {batch}.",
             "Remove it, or give the inputs the global batch as their first dimension.",
         )
+    for key in spec.train.model_dump(
+        include={"doc_len", "expert_imbalance"}, exclude_defaults=True
+    ):
+        cause = "it applies only to a model given by its family, preset or hf_config."
+        raise spec.error(("train", key), cause, "Remove it.")
     graph = replace(graph, batch=batch, seq=spec.train.seq or 1)
     if any(each.shard for each in graph.inputs) or any(each.shard for each in graph.blocks):
         return replace(graph, placed=True)

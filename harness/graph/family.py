@@ -6,7 +6,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
-from math import gcd, lcm, sqrt
+from math import ceil, gcd, lcm, sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +20,18 @@ from harness.spec.schema import GraphSpec, Spec
 from harness.spec.source import Key, Problem
 
 _FOLDER = Path(__file__).with_name("families")
-_FUNCTIONS = {"min": min, "max": max, "int": int, "gcd": gcd, "sqrt": sqrt}
+_FUNCTIONS = {
+    "min": min,
+    "max": max,
+    "int": int,
+    "len": len,
+    "ceil": ceil,
+    "gcd": gcd,
+    "sqrt": sqrt,
+}
 _VOCAB_MULTIPLE = 128  # for each tensor-parallel rank, as Megatron-LM pads it
 
+_TRAINING = ("seq", "doc_len", "expert_imbalance")  # sizes that [train] gives
 # Parts that compute the same function, so that a trainer may prefer either.
 _ALIKE = ({"separate_qkv", "packed_qkv"}, {"gated_mlp", "packed_gated_mlp"})
 
@@ -33,6 +42,7 @@ class Cuts(NamedTuple):
     tp: int = 1
     seq_shards: int = 1
     routing_shards: int = 1  # of a sequence, which each pick their experts alone
+    ep: int = 1  # matters only as the most that one rank can take of the mean load
 
 
 UNCUT = Cuts()
@@ -145,8 +155,7 @@ def _parts() -> dict[str, Any]:
 
 def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     family = _template(name)
-    if spec.train.seq:
-        given["seq"] = spec.train.seq
+    given |= spec.train.model_dump(include=set(_TRAINING), exclude_defaults=True)
     known = {*family["needs"], *family["defaults"], *family["options"]}
     problems = [
         Problem(_key(size), f"the {name} family has no such size.", "Remove it.")
@@ -167,6 +176,8 @@ def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any]
             cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
             raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
     assumed = {".".join(_key(s)): sizes[s] for s in family["defaults"] if s not in given}
+    if "expert_imbalance" in sizes:  # given or not, it is only a guess at the router
+        assumed["train.expert_imbalance"] = sizes["expert_imbalance"]
     return sizes, assumed | ({} if spec.train.global_batch else {"train.global_batch": batch})
 
 
@@ -179,11 +190,11 @@ def _filled(family: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, An
 
 
 def _key(size: str) -> tuple[str, str]:
-    return "train" if size == "seq" else "model", size
+    return "train" if size in _TRAINING else "model", size
 
 
 def _blamed(spec: Spec, size: str) -> Key:
-    imported = spec.model and spec.model.hf_config and size not in (*spec.model.sizes, "seq")
+    imported = spec.model and spec.model.hf_config and size not in (*spec.model.sizes, *_TRAINING)
     return _key("hf_config" if imported else size)
 
 

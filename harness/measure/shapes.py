@@ -5,6 +5,7 @@ from math import prod
 from harness.measure.record import Shape
 from harness.ops.composite import name_of, product_of
 from harness.ops.instance import Instance
+from harness.ops.spans import Span
 from harness.ops.work import flops
 
 
@@ -15,8 +16,11 @@ def shape_of(instance: Instance) -> Shape:
     if call.op.category == "attention":
         query, key = (each.shape for each in call.operands[:2])
         heads, kv_heads = (prod(each[-3:-2]) for each in (query, key))
+        span, count = Span.of(call), 1
         seq = round((query[-2] * key[-2]) ** 0.5)  # the square with as many scores
-        sizes = prod(query[:-3]), heads, kv_heads, seq, query[-1], int(bool(call.get("is_causal")))
+        if span.is_local:
+            count, seq = span.as_sequences(seq)
+        sizes = count * prod(query[:-3]), heads, kv_heads, seq, query[-1], int(span.is_causal)
         return Shape("attention", "sdpa", sizes)
     if call.op.category == "conv" and out.numel:  # as the matrix product that implements it
         batch, n = call.get("groups", 1), out.shape[1 - call.get("weight").ndim]

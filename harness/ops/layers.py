@@ -1,6 +1,11 @@
 """Ops that trainers run as one kernel, and that torch has no one function for."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
+
+_MOST_BLOCKS = 16  # of queries: the backward of each makes gradients as large as all the keys
 
 
 def expert_matmul(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -12,3 +17,67 @@ def masked_softmax(input: torch.Tensor, mask: torch.Tensor, scale: float) -> tor
     """Megatron-LM's softmax of scaled scores, over the keys where the mask is true."""
     hidden = torch.zeros_like(mask, dtype=input.dtype).masked_fill_(~mask, -10_000)
     return torch.add(hidden, input, alpha=scale).softmax(-1)
+
+
+def local_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    doc_len: int | None = None,
+    window: int | None = None,
+    **options: Any,
+) -> torch.Tensor:
+    """Self-attention of [batch, heads, seq, width] within packed documents and a sliding window.
+
+    `options` are those of `F.scaled_dot_product_attention`.
+    """
+    tensors, (batch, _, seq, _) = (query, key, value), query.shape
+    if key.shape[2] != seq or min(doc_len or 1, window or 1) < 1:
+        raise ValueError("it needs a key for each query, and positive lengths")
+    if window and not options.get("is_causal"):
+        raise ValueError("a window needs is_causal")
+    if query.is_meta or not doc_len or doc_len >= seq:
+        return _windowed(*tensors, None if query.is_meta else window, options)
+    if rest := seq % doc_len:
+        parts = zip(*(each.split([seq - rest, rest], 2) for each in tensors), strict=True)
+        results = [local_attention(q, k, v, doc_len, window, **options) for q, k, v in parts]
+        return _joined(results)
+    q, k, v = (each.unflatten(2, (-1, doc_len)).transpose(1, 2).flatten(0, 1) for each in tensors)
+    return (
+        _windowed(q, k, v, window, options).unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
+    )
+
+
+def _windowed(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int | None, options: dict[str, Any]
+) -> torch.Tensor:
+    seq = q.shape[2]
+    if not window or window >= seq:
+        return F.scaled_dot_product_attention(q, k, v, **options)
+    dropout, grouped = options.get("dropout_p", 0.0), options.get("enable_gqa", False)
+    if q.is_cuda and torch.backends.cuda.can_use_flash_attention(
+        torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, grouped)
+    ):
+        out = torch.ops.aten._flash_attention_forward(
+            *(each.transpose(1, 2) for each in (q, k, v)),
+            *(None, None, seq, seq, dropout, True, False),
+            scale=options.get("scale"),
+            window_size_left=window - 1,
+            window_size_right=0,
+        )[0]
+        return torch.transpose(out, 1, 2)
+    # Each block of queries takes the keys that any of them sees. One mask serves all blocks.
+    size, options = max(-(-window // 2), -(-seq // _MOST_BLOCKS)), options | {"is_causal": False}
+    band = q.new_ones(size, size + window - 1, dtype=torch.bool).triu().tril(window - 1)
+    mask, blocks = q.new_zeros(band.shape).masked_fill_(~band, -torch.inf), []
+    for start, queries in zip(range(0, seq, size), q.split(size, 2), strict=True):
+        first, rows = max(start - window + 1, 0), queries.shape[2]
+        keys, values = (each[:, :, first : start + rows] for each in (k, v))
+        seen = mask[:rows, first - start + window - 1 : rows + window - 1]
+        blocks.append(F.scaled_dot_product_attention(queries, keys, values, seen, **options))
+    return _joined(blocks)
+
+
+def _joined(blocks: list[torch.Tensor]) -> torch.Tensor:
+    """With the heads inside the tokens, as flash kernels leave them."""
+    return torch.cat([each.transpose(1, 2) for each in blocks], 1).transpose(1, 2)

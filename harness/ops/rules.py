@@ -7,6 +7,7 @@ from typing import Any
 
 from harness.ops.call import Call, TensorType
 from harness.ops.labels import Dims, Labels, aligned, numbered
+from harness.ops.spans import Span
 
 Outputs = tuple[TensorType, ...]
 Rule = Callable[[Call, Outputs], Labels]
@@ -322,8 +323,8 @@ def group_norm(call: Call, outputs: Outputs) -> Labels:
 def attention(call: Call, outputs: Outputs) -> Labels:
     sizes, batch = outputs[0].shape[:-2], numbered(outputs[0].ndim - 2)
     query, key = call.operands[:2]
-    # The causal mask counts queries from the first, so a shard of them would get the wrong one.
-    queries = "keys" if call.get("is_causal") else "queries"
+    # A causal or local mask counts queries from the first, so a shard of them would get the wrong one.
+    queries = "keys" if any(Span.of(call)) else "queries"
 
     def leading(tensor: TensorType) -> Dims:
         dims = aligned(tensor.shape[:-2], sizes, batch)

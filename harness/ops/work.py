@@ -6,6 +6,7 @@ from typing import NamedTuple
 from harness.ops import composite
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
+from harness.ops.spans import Span
 
 _LOOK_UPS = ("embedding", "gather", "index_select", "getitem")
 
@@ -44,7 +45,8 @@ def work(instance: Instance, backward: bool) -> Work:
         return Work(sum(p.runs * p.flops for p in parts), sum(p.runs * p.bytes for p in parts))
     if call.op.category == "attention":
         # Flash kernels skip masked blocks. Backward has five products to forward's two.
-        executed *= (0.5 if call.get("is_causal") else 1) * (2.5 if backward else 1)
+        seq = max(call.operands[0].shape[-2], 1)
+        executed *= Span.of(call).scores(seq) / seq**2 * (2.5 if backward else 1)
     elif backward and executed:
         named = zip(call.operand_names, call.operands, strict=True)
         executed *= sum(each.requires_grad for name, each in named if name != "bias")

@@ -1,5 +1,7 @@
 """Lay a graph on the mesh of one layout."""
 
+from math import ceil
+
 from harness.graph.build import padded_graph
 from harness.graph.family import Cuts, padded
 from harness.graph.graph import CONTEXT, DATA, EXPERT, EXPERT_TENSOR, SEQUENCE, TENSOR, Graph
@@ -20,10 +22,12 @@ def graph_key(graph: Graph, layout: Layout) -> Layout:
     key = Layout(tp=layout.tp, sp=layout.sp, cp=layout.cp)
     if graph.experts and "tp" in _expert_axes(layout):
         key = Layout(tp=layout.tp, cp=layout.cp * layout.tp)
-    if padded(graph.sizes, _cuts(key)):
-        ragged = graph.seq % _cuts(key).seq_shards > 0
-        return Layout(tp=key.tp, sp=key.sp and ragged, cp=key.cp if ragged or graph.experts else 1)
-    return Layout(cp=key.cp if graph.experts else 1)
+    ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
+    if not padded(graph.sizes, _cuts(key)):
+        return Layout(cp=key.cp if graph.experts else 1, ep=ep)
+    ragged = graph.seq % _cuts(key).seq_shards > 0
+    cp = key.cp if ragged or graph.experts else 1
+    return Layout(tp=key.tp, sp=key.sp and ragged, cp=cp, ep=ep)
 
 
 def graph_for(spec: Spec, key: Layout) -> Graph:
@@ -32,7 +36,7 @@ def graph_for(spec: Spec, key: Layout) -> Graph:
 
 
 def _cuts(key: Layout) -> Cuts:
-    return Cuts(key.tp, key.cp * (key.tp if key.sp else 1), key.cp)
+    return Cuts(key.tp, key.cp * (key.tp if key.sp else 1), key.cp, key.ep)
 
 
 def expert_axes(layout: Layout) -> dict[str, int] | None:

@@ -7,6 +7,7 @@ from functools import lru_cache
 from harness.graph.graph import Node
 from harness.ops.instance import Instance
 from harness.ops.labels import Dims, Labels
+from harness.ops.spans import Span
 from harness.shard.placement import Collective
 
 TOKENS = "tokens"
@@ -34,7 +35,8 @@ def _only(dim: int, ndim: int) -> Dims:
     return tuple(TOKENS if each == dim else None for each in range(ndim))
 
 
-def shard_of(instance: Instance, labels: Labels, ranks: int) -> Instance:
+def shard_of(instance: Instance, labels: Labels, ranks: int) -> tuple[Instance, int]:
+    """The call that one rank makes, and how often."""
     return _shard_of(instance, labels.operands, labels.outputs, tuple(labels.sizes.items()), ranks)
 
 
@@ -45,9 +47,14 @@ def _shard_of(
     outputs: tuple[Dims, ...],
     sizes: tuple[tuple[str, Dims], ...],
     ranks: int,
-) -> Instance:
+) -> tuple[Instance, int]:
     whole = replace(instance, labels=Labels(operands, outputs, sizes=dict(sizes)))
-    return replace(whole.resized({TOKENS: whole.units[TOKENS] // ranks}), labels=instance.labels)
+    local, runs = whole.resized({TOKENS: whole.units[TOKENS] // ranks}), 1
+    call = local.call
+    if call.op.category == "attention":
+        runs, arguments = Span.of(call).in_ring(whole.units[TOKENS], ranks)
+        call = call.with_args(**arguments)
+    return replace(local, call=call, labels=instance.labels), runs
 
 
 def ring(local: Instance, axis: str, ranks: int) -> tuple[tuple[Collective, ...], ...]:

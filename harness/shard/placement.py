@@ -63,17 +63,17 @@ def changes(source: Placement, target: Placement) -> tuple[Change, ...]:
     now, found = list(source), []
     while tuple(now) != target:
         direct = sorted(_direct(now, target), key=lambda change: order.index(change.kind))
-        if direct:
-            change = direct[0]
-        else:  # a finer split is in the way
+        way = direct[:1] or _together(now, target)
+        if not way:  # a finer split is in the way
             blocked = (
                 axis
                 for axis, dim in enumerate(now)
                 if dim >= 0 and _axes(now, dim) != _axes(target, dim)[: len(_axes(now, dim))]
             )
-            change = Change(axis := max(blocked), now[axis], WHOLE)
-        found.append(change)
-        now[change.axis] = change.after
+            way = [Change(axis := max(blocked), now[axis], WHOLE)]
+        for change in way:
+            found.append(change)
+            now[change.axis] = change.after
     return tuple(found)
 
 
@@ -104,3 +104,18 @@ def _direct(now: list[int], target: Placement) -> Iterator[Change]:
             joins = after == WHOLE or before == WHOLE
         if before != after and leaves and joins:
             yield Change(axis, before, after)
+
+
+def _together(now: list[int], target: Placement) -> list[Change]:
+    """The finest splits of one dimension, if they all become the next splits of one other.
+
+    They go finest first, so each takes its part of every shard that the coarser ones will make.
+    """
+    for before in sorted({state for state in now if state >= 0}):
+        axes = _axes(now, before)
+        if (after := target[axes[-1]]) >= 0 and after != before:
+            joined, wanted = _axes(now, after), _axes(target[: axes[-1] + 1], after)
+            moving = wanted[len(joined) :]
+            if joined + moving == wanted and axes[-len(moving) :] == moving:
+                return [Change(axis, before, after) for axis in reversed(moving)]
+    return []

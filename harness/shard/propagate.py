@@ -138,8 +138,7 @@ class _State:
             self.placements[name] = tuple(each.outputs[index] for each in chosen)
 
         local, call = instance.resized(units), instance.call
-        if tokens:
-            local = shard_of(local, tokens[0], tokens[2])
+        local, runs = shard_of(local, tokens[0], tokens[2]) if tokens else (local, 1)
         by_axis = list(zip(self.mesh.axes, self.mesh.sizes, chosen, strict=True))
         forward = tuple(
             Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
@@ -150,9 +149,8 @@ class _State:
         backward = forward if call.op.category == "batchnorm" and local.has_backward else ()
         draws = (call.op.random and call.get("training", True)) or call.get("dropout_p")
         seeded = tuple(axis for axis, n, each in by_axis if draws and n > 1 and not each.label)
-        runs = 1
         if tokens and call.op.category == "attention":
-            (forward, backward), runs = ring(local, *tokens[1:]), tokens[2]
+            forward, backward = ring(local, *tokens[1:])
         how = local, tuple(chosen), seeded, runs
         self.steps.append(Compute(node, inputs, node.outputs, forward, backward, *how))
 

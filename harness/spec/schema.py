@@ -83,6 +83,8 @@ class Sizes(Table):
     experts: Size | None = None
     top_k: Size | None = None
     tied_embeddings: bool | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    max_positions: Size | None = None
     qk_norm: bool | None = None
 
 

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute
 from harness.verify.links import Links
 from harness.verify.ring import ring_attention
@@ -23,7 +24,7 @@ def exchange_for(step: Compute) -> Exchange | None:
     op = step.instance.call.op
     if op.rule == "embedding" and axes_splitting(step, ["v"]):
         return _embedding
-    if step.runs > 1:
+    if op.category == "attention" and axes_splitting(step, [TOKENS]):
         return ring_attention
     if op.rule == "linear_loss" and axes_splitting(step, ["classes"]):
         return _linear_loss

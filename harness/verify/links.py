@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from math import prod
 from typing import Protocol
 
 import torch
@@ -72,7 +73,8 @@ class Links:
 
     def reshard(self, tensor: Tensor, source: Placement, target: Placement) -> Tensor:
         """The same value in another placement. The result may be a view of the tensor."""
-        for axis, before, after in changes(source, target):
+        way = changes(source, target)
+        for index, (axis, before, after) in enumerate(way):
             if self.mesh.sizes[axis] == 1:
                 continue
             if before == WHOLE and after == PARTIAL:
@@ -86,7 +88,11 @@ class Links:
             elif after == WHOLE:
                 tensor = self.all_gather(tensor, axis, before)
             else:
-                tensor = self.all_to_all(tensor, axis, before, after)
+                later = (each.axis for each in way[index:] if each.after == after)
+                coarser = prod(self.mesh.sizes[each] for each in later if each < axis)
+                shards = tensor.unflatten(after, (coarser, tensor.shape[after] // coarser))
+                shards = self.all_to_all(shards, axis, before + (before > after), after + 1)
+                tensor = shards.flatten(after, after + 1)
         return tensor
 
     def _issue(self, kind: str, axis: int, whole: Tensor) -> Channel:

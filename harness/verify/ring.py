@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from harness.ops.spans import Span
 from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute
 from harness.verify.links import Links
@@ -20,7 +21,7 @@ def ring_attention(step: Compute, _: Any, tensors: list[Tensor], links: Links) -
         key, value = (_Gathered.apply(each, axis, links) for each in passed)
         keys = torch.arange(key.shape[-2], device=key.device)
         queries = keys.chunk(links.ranks(axis))[links.at[axis]]
-        mask = keys <= queries[:, None] if call.get("is_causal") else None
+        mask = Span.of(call).mask(queries, keys)
         named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
         given = {name: value for name, value in named.items() if value is not None}
         return F.scaled_dot_product_attention(query, key, value, mask, **given)

@@ -57,6 +57,10 @@ CONFIGS = {
     "llama-biases": ("llama", USUAL | {"attention_bias": True, "mlp_bias": True}),
     "mistral": ("mistral", GQA),
     "qwen2": ("qwen2", GQA),
+    "qwen2-window": (
+        "qwen2",
+        GQA | {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1},
+    ),
     "qwen3": ("qwen3", GQA | {"head_dim": 16, "attention_bias": True}),
     "gemma2": ("gemma2", GQA | {"head_dim": 16, "attn_logit_softcapping": None}),
     "phi3": ("phi3", GQA | {"partial_rotary_factor": 0.5, "resid_pdrop": 0.1}),
@@ -187,8 +191,8 @@ def assert_same_transformer(graph, model, monkeypatch):
     expected = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
     run = type(graph.nodes[0].instance.call).run
 
-    def without_dropout(call, tensors):
-        return run(call.with_args(**dict.fromkeys({"p", "dropout_p"} & {*call.named}, 0)), tensors)
+    def without_dropout(call, *given):
+        return run(call.with_args(**dict.fromkeys({"p", "dropout_p"} & {*call.named}, 0)), *given)
 
     monkeypatch.setattr("harness.ops.call.Call.run", without_dropout)
     assert_same(graph, inputs, model, expected, flops)

@@ -177,6 +177,7 @@ OPTIONAL = """
 architectures head_dim hidden_act rms_norm_eps sliding_window layer_types rope_parameters rotary_pct
 partial_rotary_factor quantization_config num_experts_per_tok n_group topk_group q_lora_rank
 n_shared_experts first_k_dense_replace query_pre_attn_scalar n_inner attention_dropout
+max_position_embeddings
 """
 
 
@@ -197,14 +198,7 @@ def test_any_value_is_read_or_refused(model_type):
     ("changes", "warning"),
     [
         ({}, None),
-        ({"model_type": "mistral", "sliding_window": 16}, None),
-        ({"model_type": "mistral", "sliding_window": 15}, "sliding window of 15"),
-        ({"model_type": "qwen2", "sliding_window": 4, "max_window_layers": 1}, None),
-        (
-            {"model_type": "qwen2", "sliding_window": 4, "max_window_layers": 1}
-            | {"use_sliding_window": True},
-            "sliding window of 4",
-        ),
+        ({"model_type": "mistral", "sliding_window": 15}, None),
         ({"model_type": "gemma2"}, "attn_logit_softcapping"),
         ({"model_type": "mixtral", "output_router_logits": True}, "load-balancing loss"),
         ({"model_type": "deepseek_v3"}, "multi-token prediction"),
