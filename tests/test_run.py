@@ -38,9 +38,12 @@ def test_the_main_job():
     report = Path("reports/llama2_7b.md").read_text()
     assert [line for line in report.splitlines() if line.startswith("## ")] == [
         "## Recommended layout",
+        "## Launch config for Megatron-LM",
+        "## Why it wins",
         "## Runners-up",
         "## Where the time goes",
         "## Where the memory goes",
+        "## Time against memory",
         "## Ops",
         "## Fused kernels",
         "## Measured on this machine",

@@ -32,6 +32,18 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+Export = Annotated[
+    str | None,
+    typer.Option(metavar="FRAMEWORK", help="Write the config: megatron, torchtitan or deepspeed."),
+]
+Why = Annotated[
+    list[str] | None,
+    typer.Option(metavar="SETTINGS", help='Say why a layout loses, as in "tp=8,pp=2".'),
+]
+Explain = Annotated[
+    bool, typer.Option("--explain", help="Print the rivals, the frontier and better batches.")
+]
+
 
 @app.command()
 def run(
@@ -46,6 +58,9 @@ def run(
     devices: Devices = None,
     top: Top = 5,
     no_profile: NoProfile = False,
+    export: Export = None,
+    why: Why = None,
+    explain: Explain = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Validate, measure on this machine, plan and report."""
@@ -61,9 +76,12 @@ def run(
             top=top,
             profile=not no_profile,
             progress=progress,
+            export=export,
+            why=why or (),
         )
     options = _typed(device=device, budget=budget, top=top != 5 and top, no_profile=no_profile)
-    _finish(replace(result, options=options), as_json, None if no_report else out)
+    result = replace(result, options=options + _typed(export=export, why=why))
+    _finish(result, as_json, out, not no_report, explain)
 
 
 @app.command()
@@ -174,7 +192,7 @@ def calibrate(
                 progress=progress,
             )
     if result:
-        _finish(result, as_json, None if no_report else out)
+        _finish(result, as_json, out, not no_report)
 
 
 @app.command()
@@ -190,15 +208,26 @@ def plan(
     top: Top = 5,
     no_profile: NoProfile = False,
     use: Annotated[str | None, typer.Option(metavar="TAG", help="Plan from that set.")] = None,
+    export: Export = None,
+    why: Why = None,
+    explain: Explain = False,
     trust_code: TrustCode = False,
 ) -> None:
     """Plan and report from what is known."""
     spec = _load(file, overrides, trust_code, budget)
     result = harness.plan_layouts(
-        spec, costs=costs, device=device, top=top, profile=not no_profile, use=use
+        spec,
+        costs=costs,
+        device=device,
+        top=top,
+        profile=not no_profile,
+        use=use,
+        export=export,
+        why=why or (),
     )
     options = _typed(device=device, use=use, top=top != 5 and top, no_profile=no_profile)
-    _finish(replace(result, options=options), as_json, None if no_report else out)
+    result = replace(result, options=options + _typed(export=export, why=why))
+    _finish(result, as_json, out, not no_report, explain)
 
 
 def _load(
@@ -227,11 +256,19 @@ def _devices(asked: str | None) -> str | None:
     return asked or os.environ["LOCAL_WORLD_SIZE"]
 
 
-def _finish(result: "Result", as_json: bool, out: Path | None) -> None:
+def _finish(
+    result: "Result", as_json: bool, out: Path | None, with_report: bool, explain: bool = False
+) -> None:
     from harness.report.data import result_data
+    from harness.report.files import write_exports
     from harness.report.summary import summary
 
-    report = harness.write_report(result, out) if out else None
-    print(json.dumps(result_data(result, report), indent=2) if as_json else summary(result, report))
+    if out:
+        write_exports(result, out)
+    report = harness.write_report(result, out) if out and with_report else None
+    if as_json:
+        print(json.dumps(result_data(result, report, out, explain), indent=2))
+    else:
+        print(summary(result, report, out, explain))
     if result.failed_checks:
         raise HarnessError("a kernel failed its check:\n  " + "\n  ".join(result.failed_checks))

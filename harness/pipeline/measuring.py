@@ -1,6 +1,6 @@
 """Measure a spec on this machine, and plan with the result."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,6 +15,7 @@ from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.pipeline.meshes import over_meshes
 from harness.pipeline.planning import File, log, planned_from, planning_of, points_of
+from harness.plan.answers import Questions
 from harness.plan.deciding import measure_deciding
 from harness.plan.layout import Layout
 from harness.plan.planning import Planning
@@ -54,16 +55,22 @@ def run(
     top: int = 5,
     profile: bool = True,
     progress: Progress | None = None,
+    export: str | None = None,
+    why: Sequence[str] = (),
 ) -> Result:
     """Measure on this machine, then plan. `devices` shares the measuring out, as --devices does."""
-    table, here = CostTable(costs), machines(devices)
+    table, questions, here = CostTable(costs), Questions(export, why), machines(devices)
     if not spec.model:
+        if export or why:
+            cause = "the spec has only sweeps, so there is no plan to export or explain."
+            raise spec.error((), cause, "Add a [model], or leave the option out.")
         return _measure_sweeps(spec, table, here, progress)
 
     def run_mesh(spec: Spec) -> Result:
         planning = planning_of(spec, device, profile, here[0])
+        questions.check(planning)
         result = _measure_model(planning, table, here, progress)
-        return replace(result, planned=planned_from(planning, table, top))
+        return replace(result, planned=planned_from(planning, table, top, None, questions))
 
     shared = spec.with_budget(spec.calibrate.budget_s / len(spec.meshes))
     return over_meshes(shared, table.path, run_mesh)

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.costs.device import Device, device_of, is_local, named_device
@@ -16,6 +17,7 @@ from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.ops.registry import builtin
 from harness.pipeline.meshes import over_meshes
+from harness.plan.answers import Answers, Questions
 from harness.plan.layout import Layout
 from harness.plan.pins import layout_space
 from harness.plan.placing import shard
@@ -36,13 +38,19 @@ def plan_layouts(
     top: int = 5,
     profile: bool = True,
     use: str | None = None,
+    export: str | None = None,
+    why: Sequence[str] = (),
 ) -> Result:
-    """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag."""
-    table = CostTable(costs)
+    """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag.
+
+    `export` and `why` are as on the command line.
+    """
+    table, questions = CostTable(costs), Questions(export, why)
 
     def plan_mesh(spec: Spec) -> Result:
         planning = planning_of(spec, device, profile)
-        planned = planned_from(planning, table, top, use)
+        questions.check(planning)
+        planned = planned_from(planning, table, top, use, questions)
         return Result(spec, table.path, planned, notes=planning.graph.warnings)
 
     return over_meshes(spec, table.path, plan_mesh)
@@ -98,9 +106,27 @@ def _target(spec: Spec, name: str | None, local: Machine | None = None) -> Devic
     return replace(here, **{key: getattr(own or here, key) for key in links})
 
 
-def planned_from(planning: Planning, table: CostTable, top: int, tag: str | None = None) -> Planned:
+def planned_from(
+    planning: Planning,
+    table: CostTable,
+    top: int,
+    tag: str | None = None,
+    questions: Questions | None = None,
+) -> Planned:
     sets, rows = table.known(planning.cluster.device.name, tag, planning.spec.mesh.fabric)
-    ranking = planning.rank(rows, top)
+    ranking, planner, asked = (
+        planning.rank(rows, top),
+        planning.planner(rows),
+        questions or Questions(),
+    )
+    answers = Answers(planning, planner, ranking)
     return Planned(
-        planning.graph, ranking, planning.planner(rows).prices, tuple(sets), planning.assumed
+        planning.graph,
+        ranking,
+        planner.prices,
+        tuple(sets),
+        planning.assumed,
+        answers,
+        answers.export(asked.export) if asked.export else None,
+        tuple(map(answers.why, asked.why)),
     )

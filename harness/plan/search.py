@@ -4,8 +4,9 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -38,7 +39,7 @@ class Planner(Pricer):
     ) -> None:
         super().__init__(programs, prices, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
-        self.fits = cache(self.fits)  # type: ignore[method-assign]
+        self._peaks: dict[Layout, float] = {}
 
     def search(self, space: Layouts, top: int) -> Ranking:
         plans = self.best(space, top)
@@ -61,6 +62,31 @@ class Planner(Pricer):
                 best[kind] = min(filter(None, (rival, self.plan(layout))), key=rank)
                 plans = sorted(best.values(), key=rank)[:top]
         return plans
+
+    def fastest(
+        self, space: Layouts, most_s: float = inf, allowed: Callable[[Layout], bool] = bool
+    ) -> Plan | None:
+        """Of the allowed layouts whose step takes no longer than `most_s`."""
+        found: list[Plan] = []
+
+        def beaten(bound_s: float) -> bool:
+            return bound_s * (1 - 1e-9) > (found[0].step_s if found else most_s)
+
+        for _, layout in self.candidates(space, beaten=beaten):
+            if allowed(layout) and not beaten(self.step(layout).total_us / 1e6):
+                found = [min([*found, self.plan(layout)], key=rank)]
+        return found[0] if found else None
+
+    def within(self, limit_bytes: float) -> "Planner":
+        """With another limit on memory. It shares all that this one has worked out."""
+        other = copy(self)
+        other.limit_bytes = limit_bytes
+        return other
+
+    def fits(self, layout: Layout) -> bool:
+        if layout not in self._peaks:
+            self._peaks[layout] = max(each.total for each in self.memory(layout))
+        return self._peaks[layout] <= self.limit_bytes
 
     def kind(self, layout: Layout) -> Layout:
         """Layouts that differ only in finer settings that the spec leaves open are of one kind."""

@@ -1,12 +1,16 @@
 """Results as JSON. Scripts depend on every key here."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from harness.plan.answers import Answers
+from harness.plan.answers.rivals import Rival, differences_s
 from harness.plan.layout import Layout
 from harness.plan.outlay import Estimate, Outlay
 from harness.plan.plan import Plan
+from harness.report.files import export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
 
@@ -17,10 +21,12 @@ _SETTINGS = (
 _SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
-def result_data(result: Result, report: Path | None = None) -> Any:
-    """A table or, for several meshes, a list of them."""
+def result_data(
+    result: Result, report: Path | None = None, out: Path | None = None, explain: bool = False
+) -> Any:
+    """A table or, for several meshes, a list of them. `out` is where any export went."""
     if result.meshes:
-        return [result_data(each, report) for each in result.meshes]
+        return [result_data(each, report, out, explain) for each in result.meshes]
     planned, measured, mesh = result.planned, result.measured, result.spec.mesh
     data: dict[str, Any] = {"mesh": mesh.name} if mesh.name else {}
     data |= {
@@ -40,7 +46,38 @@ def result_data(result: Result, report: Path | None = None) -> Any:
         data["per_op"] = {"gap": solved.gap, "solve_s": solved.seconds} | (
             {"plan": _described(result, solved.plan)} if solved.plan else {"error": solved.reason}
         )
-    return data | {"plans": plans_data(result)}
+    data["plans"] = plans_data(result)
+    if planned and (export := planned.export):
+        data["export"] = {
+            "framework": export.framework,
+            "path": out and str(export_path(result, out)),
+            "text": export.text,
+            "refused": list(export.refused),
+            "notes": list(export.notes),
+            "plan": _described(result, export.plan),
+        }
+    if planned and planned.asked:
+        data["why"] = [_rival_data(each, planned.answers) for each in planned.asked]
+    if planned and (explain or report):
+        answers = planned.answers
+        data["rivals"] = [_rival_data(each, answers) for each in answers.rivals]
+        data["frontier"] = [plan_data(each) for each in answers.frontier]
+        data["better_batches"] = [
+            {"global_batch": batch} | plan_data(plan) for batch, plan in answers.batches
+        ]
+    return data
+
+
+def _rival_data(rival: Rival, answers: Answers) -> dict[str, Any]:
+    data: dict[str, Any] = {"name": rival.name, "runs": bool(rival.plan)}
+    if not rival.plan:
+        return data | {"error": rival.refusal}
+    gaps = _keyed(differences_s(rival.plan, answers.best))
+    return data | {"fits": rival.fits, "differences_s": gaps, "plan": plan_data(rival.plan)}
+
+
+def _keyed(parts: Mapping[str, float]) -> dict[str, float]:
+    return {part.replace(" ", "_").replace("-", "_"): s for part, s in parts.items()}
 
 
 def plans_data(result: Result) -> list[dict[str, Any]]:
@@ -61,13 +98,12 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "step_s": plan.step_s,
         "step_s_range": list(plan.step_s_range),
         "peak_gib": plan.peak_gib,
+        "allocated_gib": plan.memory.allocated / 2**30,
         "mfu": plan.mfu,
         "tokens_per_s": plan.tokens_per_s,
         "provenance": dict(plan.provenance),
         "kernels": dict(sorted(plan.program.impls.items())),
-        "parts_s": {
-            part.replace(" ", "_").replace("-", "_"): s for part, s in plan.parts_s.items()
-        },
+        "parts_s": _keyed(plan.parts_s),
         "parts_gib": {part: size / 2**30 for part, size in plan.memory._asdict().items()},
         "stage_peak_gib": [each.total / 2**30 for each in plan.stage_memory],
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from harness.errors import InputError
+from harness.report.result import Result
 from harness.spec.schema import Spec
 
 
@@ -21,7 +22,20 @@ def beside(report: Path, name: str) -> Path:
 
 def mesh_prefix(spec: Spec) -> str:
     """Keeps apart the files of several meshes."""
-    return f"{safe_name(spec.mesh.name or '', 30)}."
+    return f"{safe_name(spec.mesh.name, 30)}." if spec.mesh.name else ""
+
+
+def export_path(result: Result, out: str | os.PathLike[str]) -> Path | None:
+    if not (export := result.planned and result.planned.export):
+        return None
+    name = mesh_prefix(result.spec) + export.framework + export.trainer.SUFFIX
+    return beside(report_path(result.spec, out), name)
+
+
+def write_exports(result: Result, out: str | os.PathLike[str]) -> None:
+    for each in result.meshes or (result,):
+        if each.planned and each.planned.export and (path := export_path(each, out)):
+            write_file(path, each.planned.export.text)
 
 
 def safe_name(text: str, most: int) -> str:

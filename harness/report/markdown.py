@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from harness.report import ops_view, per_op_view, plan_view
+from harness.report import answers_view, ops_view, per_op_view, plan_view
 from harness.report.files import Attachments, report_path, write_file
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
@@ -39,9 +39,14 @@ def _sections(result: Result, files: Attachments) -> Iterator[str]:
 
 def _plan(result: Result, planned: Planned, files: Attachments) -> Iterator[str]:
     yield from plan_view.recommendation(result, planned)
+    yield from answers_view.advice(planned)
+    yield from answers_view.launch(result, planned)
+    yield from answers_view.rivals(planned)
     yield from plan_view.runners_up(planned)
     yield from plan_view.step_time(planned, files)
+    yield from plan_view.schedule(result, files)
     yield from plan_view.memory(result.plans[0], planned, files)
+    yield from answers_view.frontier(planned, files)
     yield from per_op_view.section(planned.ranking)
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from harness.plan.plan import Plan
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
-from harness.report.summary import outlook, placement, sources, whole_run
+from harness.report.summary import outlook, placement, sources, title, whole_run
 from harness.report.tables import label, memory_parts, plans_table, varying
 from harness.report.text import duration, escape, markdown_table, percent, rate, size
+from harness.report.trace import chrome_trace, whole_step
 
 _MOST_BARS, _MOST_REASONS = 5, 60
 
@@ -29,6 +30,8 @@ def recommendation(result: Result, planned: Planned) -> Iterator[str]:
         ("figures behind the time", sources(best)),
     ]
     yield markdown_table(("", "prediction"), rows)
+    if graph.experts:
+        yield _imbalance(result.spec.train.expert_imbalance, best.layout.ep)
     if graph.placed and not best.layout.sharded:
         yield "The spec places its own tensors, and this layout was priced as it is written."
     if not planned.sets:
@@ -36,6 +39,18 @@ def recommendation(result: Result, planned: Planned) -> Iterator[str]:
             f"The cost table has no measurements of {escape(result.device)}. To measure the ops "
             "under your own software, use `harness run` on a machine with one such device."
         )
+
+
+def _imbalance(ratio: float, ep: int) -> str:
+    if ratio == 1:
+        return (
+            "The router is assumed to spread tokens evenly over the experts. Real ones do not: "
+            "`train.expert_imbalance` prices the busiest rank."
+        )
+    return (
+        f"The busiest expert-parallel rank is assumed to take {ratio:g} times the mean load "
+        "(`train.expert_imbalance`), which sets the experts' time and memory."
+    ) + f" With ep {ep}, no rank can take more than {ep} times the mean." * (ep < ratio)
 
 
 def runners_up(planned: Planned) -> Iterator[str]:
@@ -65,6 +80,17 @@ def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
     yield markdown_table(("part", "time", "share"), rows)
 
 
+def schedule(result: Result, files: Attachments) -> Iterator[str]:
+    from harness.report.plots.plans import timeline_plot
+
+    best = result.plans[0]
+    spans = whole_step(best)
+    yield files.picture("The simulated step", "timeline", timeline_plot(best, spans))
+    trace = files.link("this trace", "trace.json", chrome_trace(title(result), spans))
+    pale = "Paler spans are a stage's later chunks. " * (best.layout.vpp > 1)
+    yield f"{pale}To zoom in, open {trace} in [Perfetto](https://ui.perfetto.dev)."
+
+
 def memory(best: Plan, planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import memory_plot
 
@@ -72,7 +98,7 @@ def memory(best: Plan, planned: Planned, files: Attachments) -> Iterator[str]:
     peak = best.memory
     yield "## Where the memory goes"
     yield (
-        f"At its peak, the fullest device has {size(peak.total - peak.allocator)} allocated and "
+        f"At its peak, the fullest device has {size(peak.allocated)} allocated and "
         f"{size(peak.total)} reserved, of {size(whole)}. A layout may fill {size(limit)}, which "
         f"leaves a headroom of {percent(1 - limit / whole)}."
     )

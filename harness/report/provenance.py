@@ -130,11 +130,12 @@ def _sources(planned: Planned) -> Iterator[str]:
     }
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
     yield markdown_table(("source", "share of the step", "meaning"), rows)
+    constants = planned.ranking.plans[0].step.constants
     yield (
         "The range is a 90 % interval from each source's assumed error. It has not been calibrated "
         "on training runs, and published ones take longer than this model predicts. Traffic that "
-        f"overlaps compute is assumed to cost {planned.ranking.plans[0].step.constants['overlap_cost']:.0%} of its own time, and the "
-        f"allocator to reserve {planned.ranking.plans[0].step.constants['allocator']:.0%} more than is in use."
+        f"overlaps compute is assumed to cost {constants['overlap_cost']:.0%} of its own time, and the "
+        f"allocator to reserve {constants['allocator']:.0%} more than is in use."
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())

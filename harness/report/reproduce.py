@@ -73,7 +73,7 @@ def _shown(path: Path) -> str:
 
 def _data(result: Result, files: Attachments) -> Iterator[str]:
     results = result.meshes or (result,)
-    data = json.dumps(result_data(result, files.report), indent=1)
+    data = json.dumps(result_data(result, files.report, files.report.parent), indent=1)
     yield files.link("JSON", "result.json", data + "\n")
     plans = [
         {"mesh": each.spec.mesh.name, "device": each.device, "place": place} | plan

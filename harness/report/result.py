@@ -11,6 +11,9 @@ from harness.costs.prices import Prices
 from harness.costs.table import MeasurementSet
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
+from harness.plan.answers import Answers
+from harness.plan.answers.rivals import Rival
+from harness.plan.export import Export
 from harness.plan.outlay import Outlay, outlay
 from harness.plan.plan import Plan, Ranking
 from harness.spec.schema import Spec
@@ -24,6 +27,9 @@ class Planned:
     prices: Prices
     sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
     assumed: Mapping[str, Any]
+    answers: Answers = field(repr=False, compare=False)
+    export: Export | None = None
+    asked: tuple[Rival, ...] = ()  # the layouts that the user named
 
 
 @dataclass(frozen=True)

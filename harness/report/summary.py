@@ -7,20 +7,48 @@ from pathlib import Path
 from harness.costs.calibration import Measured
 from harness.plan.layout import Layout
 from harness.plan.plan import Plan
+from harness.report.files import export_path
+from harness.report.reasons import batch_advice, batch_hint, fate, launch_lines
 from harness.report.result import Planned, Result
-from harness.report.tables import meshes_table, plans_table, ranged, sweeps_table
+from harness.report.tables import frontier_table, meshes_table, plans_table, ranged, sweeps_table
 from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
 
 _SWEEP_LINES = 40
 
 
-def summary(result: Result, report: Path | None) -> str:
-    lines = list(_lines(result))
+def summary(
+    result: Result, report: Path | None, out: Path | None = None, explain: bool = False
+) -> str:
+    """`out` is where any export went. What a report has worked out is shown unasked."""
+    lines = []
+    for each in result.meshes or (result,):
+        lines += _lines(each)
+        if each.planned:
+            lines += map(printable, _answers(each.planned, explain, bool(report)))
+            lines += _export(each, each.planned, out)
+        lines += [""] * bool(result.meshes)
     if result.meshes:
-        for mesh in result.meshes:
-            lines += [*_lines(mesh), ""]
         lines += [plain_table(*meshes_table(result)), "", printable(verdict(result))]
-    return "\n".join([*lines, *([f"Report: {report}"] if report else [])])
+    return "\n".join([*lines, *([f"Report: {printable(report)}"] if report else [])])
+
+
+def _answers(planned: Planned, explain: bool, reported: bool) -> Iterator[str]:
+    answers = planned.answers
+    for rival in (*planned.asked, *(answers.rivals if explain else ())):
+        yield f"{rival.name} {fate(rival, answers)}"
+    yield from batch_advice(answers) if explain or reported else batch_hint(answers)
+    if explain and len(answers.frontier) > 1:
+        yield from ("", "The fastest layout for each amount of memory:")
+        yield from plain_table(*frontier_table(answers.frontier, answers.best)).splitlines()
+
+
+def _export(result: Result, planned: Planned, out: Path | None) -> Iterator[str]:
+    if export := planned.export:
+        yield from ("", *map(printable, launch_lines(export, result.plans[0])), export.text)
+        if export.trainer.LANGUAGE == "json":  # the others hold their notes as comments
+            yield from map(printable, export.notes)
+        if out:
+            yield f"Config for {export.trainer.NAME}: {printable(export_path(result, out))}"
 
 
 def _lines(result: Result) -> Iterator[str]:

@@ -26,7 +26,7 @@ class Table(NamedTuple):
 def settings(plan: Plan) -> dict[str, str]:
     """A layout in a cell for each setting. An empty one does not apply to it."""
     layout = plan.layout
-    zero = f"{layout.zero}" + f" in {layout.zero_group}s" * bool(layout.zero_group)
+    zero = f"{layout.zero}" + f" over {layout.zero_group}" * bool(layout.zero_group)
     return {
         "sharding": "per-op"
         if layout.sharded
@@ -62,12 +62,17 @@ def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> Table:
     rows = [
         [
             *(place, *(settings(plan)[key] for key in keys), duration(plan.step_s)),
-            f"+{percent(plan.step_s / best.step_s - 1)}" if plan.step_s > best.step_s else "",
+            f"{100 * (plan.step_s / best.step_s - 1):+.1f} %" * (plan is not best),
             *(f"{plan.peak_gib:,.1f}", percent(plan.mfu)),
         ]
         for place, plan in enumerate(plans, 1)
     ]
     return Table(("#", *keys, "step", "slower", "GiB", "MFU"), rows)
+
+
+def frontier_table(plans: Sequence[Plan], best: Plan) -> Table:
+    headers, rows = plans_table(plans, best)
+    return Table(headers[:-1], [row[:-1] for row in rows])  # without MFU
 
 
 def meshes_table(result: Result) -> Table:

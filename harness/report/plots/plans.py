@@ -3,13 +3,18 @@
 from collections.abc import Mapping, Sequence
 from textwrap import fill
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator
 
 from harness.plan.outlay import Estimate
 from harness.plan.plan import Plan
+from harness.plan.schedule import Span
 from harness.report.plots.canvas import (
     COLOURS,
+    GREY,
     INK,
     RED,
     legend,
@@ -21,8 +26,10 @@ from harness.report.plots.canvas import (
 from harness.report.result import Result
 from harness.report.tables import memory_parts
 from harness.report.text import days, dollars, duration, rate
+from harness.report.trace import KINDS
 
 GIB = 2**30
+_SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733", "M": GREY}
 
 
 def _unit(seconds: float) -> tuple[str, float]:
@@ -95,3 +102,51 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
 def _speed(plan: Plan) -> Estimate | None:
     fast, slow = (plan.tokens_per_s * plan.step_s / each for each in plan.step_s_range)
     return Estimate(plan.tokens_per_s, slow, fast)
+
+
+@png
+def timeline_plot(plan: Plan, spans: Sequence[Span]) -> Axes:
+    """A rank's later chunks are paler. Where a rank waits, its row is blank."""
+    layout, (unit, step) = plan.layout, _unit(plan.step_s)
+    [axes] = panels(["The simulated step"], 1.7 + min(0.24 * layout.pp, 4))
+    edge = 0.4 if len(spans) <= 220 * layout.pp else 0
+    for kind, colour in _SPAN_COLOURS.items():
+        if own := [span for span in spans if span.kind == kind]:
+            rank, start, end = np.array([(s.rank, s.start_s, s.end_s) for s in own]).T
+            x, y = np.array([start, end, end, start]) / step, rank + np.c_[[-0.4, -0.4, 0.4, 0.4]]
+            pale = np.c_[
+                [0.55 * (span.chunk // layout.pp) / max(layout.vpp - 1, 1) for span in own]
+            ]
+            faces = np.array(to_rgb(colour)) * (1 - pale) + pale
+            corners = list(np.stack([x.T, y.T], axis=2))
+            axes.add_collection(PolyCollection(corners, fc=faces, ec="white", lw=edge, snap=False))
+            name = KINDS[kind] if kind != "M" else f"{own[0].micro:,} {KINDS[kind]}"
+            axes.fill([], [], color=colour, label=name)
+    axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
+    axes.set(xlim=(0, plan.step_s / step), ylim=(layout.pp - 0.5, -0.5))
+    axes.set(xlabel=f"time ({unit})", ylabel="stage")
+    axes.tick_params(axis="y", length=0)
+    legend(axes)
+    return axes
+
+
+@png
+def frontier_plot(plans: Sequence[Plan], best: Plan, limit_bytes: float) -> Axes:
+    unit, step = _unit(best.step_s)
+    x, y = [plan.peak_gib for plan in plans], [plan.step_s / step for plan in plans]
+    [axes] = panels(["The fastest layout for each amount of memory"], 3.2)
+    axes.plot(
+        x, y, "o-", color=COLOURS[0], drawstyle="steps-post", label="numbered as in the table"
+    )
+    axes.plot(best.peak_gib, best.step_s / step, "*", color=RED, markersize=15, label="the winner")
+    for place, point in enumerate(zip(x, y, strict=True), 1):
+        axes.annotate(str(place), point, xytext=(6, 6), textcoords="offset points")
+    right = 1.08 * max(x)
+    if (limit := limit_bytes / GIB) < 2 * max(x):
+        right = max(right, 1.08 * limit)
+        axes.axvspan(limit, right, color=RED, alpha=0.1, linewidth=0, label="does not fit")
+    axes.set(xlim=(0, right), xlabel="peak memory of a device (GiB)", ylabel=f"step ({unit})")
+    axes.margins(y=0.15)
+    axes.grid()
+    legend(axes)
+    return axes

@@ -1,0 +1,44 @@
+"""The report's sections on what follows from a plan: its launch, its rivals, its frontier."""
+
+from collections.abc import Iterator
+
+from harness.report.files import Attachments
+from harness.report.reasons import batch_advice, fate, launch_lines
+from harness.report.result import Planned, Result
+from harness.report.tables import frontier_table
+from harness.report.text import escape, fenced, markdown_table, size
+
+
+def launch(result: Result, planned: Planned) -> Iterator[str]:
+    if not (export := planned.export or planned.answers.launch):
+        return
+    yield f"## Launch config for {export.trainer.NAME}"
+    yield from map(escape, launch_lines(export, result.plans[0]))
+    yield fenced(export.text, export.trainer.LANGUAGE, f"{result.spec.name} {result.device}")
+    if export.trainer.LANGUAGE == "json":  # the others hold their notes as comments
+        yield "\n".join(f"- {escape(note)}" for note in export.notes)
+    yield "`--export megatron`, `torchtitan` or `deepspeed` writes that trainer's config to a file."
+
+
+def advice(planned: Planned) -> Iterator[str]:
+    return (f"> {escape(line)}" for line in batch_advice(planned.answers))
+
+
+def rivals(planned: Planned) -> Iterator[str]:
+    answers = planned.answers
+    if found := (*planned.asked, *answers.rivals):
+        yield "## Why it wins"
+        yield "\n".join(f"- **{escape(e.name)}** {escape(fate(e, answers))}" for e in found)
+
+
+def frontier(planned: Planned, files: Attachments) -> Iterator[str]:
+    from harness.report.plots.plans import frontier_plot
+
+    plans, best, limit = planned.answers.frontier, planned.answers.best, planned.ranking.limit_bytes
+    if len(plans) > 1:
+        yield "## Time against memory"
+        yield "No layout is both faster and smaller than any of these." + (
+            f" The last is over the limit of {size(limit)}." * (plans[-1].memory.total > limit)
+        )
+        yield files.picture("The frontier", "frontier", frontier_plot(plans, best, limit))
+        yield markdown_table(*frontier_table(plans, best))
