@@ -14,6 +14,7 @@ from harness.graph.graph import Graph
 from harness.measure.job import Job, jobs_of
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
+from harness.ops.registry import FUSED
 from harness.plan.layout import Layout
 from harness.plan.per_op.meshes import wanted
 from harness.plan.per_op.search import solve_per_op
@@ -76,7 +77,7 @@ class Planning:
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
-        refused = self.refused | {(row.op.removeprefix("fused."), row.key.impl) for row in wrong}
+        refused = self.refused | {(row.op.removeprefix(FUSED), row.key.impl) for row in wrong}
         if not self._last or (self._last.prices.rows, self._last.refused) != (rows, refused):
             prices = Prices(self.cluster, rows, self.profile)
             self._last = Planner(self.programs, prices, self.impls, refused)
