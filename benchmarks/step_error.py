@@ -1,78 +1,87 @@
-"""Predicted steps beside published training runs: python benchmarks/step_error.py RUNS.csv
+"""Predicted against published training runs: python benchmarks/step_error.py RUNS.csv [--write]
 
-Takes the runs whose layout the planner can express. Nothing in harness is fitted to them.
+Prints the errors with each run's model left out of the fit, then with its whole source left out.
+--write stores the fit to all the runs as the shipped factors.
 """
 
-import csv
-import statistics
 import sys
 import tempfile
 from collections import defaultdict
 from pathlib import Path
 
 import tomli_w
-from tabulate import tabulate
 
-import harness
-from harness.pipeline.planning import planning_of
-from harness.plan.layout import Layout
+from harness.costs.table import CostTable
+from harness.pipeline.predicting import price_runs
+from harness.plan.constants import FITTED, Factors
+from harness.report.runs_view import scores_table
+from harness.runs.fit import Learner
+from harness.runs.priced import Prediction, Priced
+from harness.runs.score import score, scores
+from harness.runs.table import read_runs
 
-SIZES = ("layers", "hidden", "heads", "kv_heads", "head_dim", "ffn", "vocab")
-ALLOWED = {
-    "family": ("llama", "gpt"),
-    "attention": ("", "flash1", "flash2", "flash3", "cudnn"),
-    "schedule": ("", "1f1b"),
-    "recompute": ("", "none", "full"),  # trainers mean several things by "selective"
-    "zero_group": ("",),
-    **dict.fromkeys(("vpp", "cp", "ep"), ("", "1")),
-}
-MOST_NODES = 8
+FEW_NODES = 8
+HEADER = """\
+# Factors on the constants of constants.py, written by benchmarks/step_error.py --write. They are
+# fitted to the published runs that docs/accuracy.md credits.
+
+"""
 
 
-def predicted_s(row: dict[str, str], path: Path) -> float:
-    def numbers(*keys: str) -> dict[str, int]:
-        return {key: int(row[key]) for key in keys if row[key]}
+def model_of(each: Priced) -> object:
+    """Models that differ only in depth, heads or vocabulary count as one, in every source."""
+    model = each.run.spec and each.run.spec.model
+    return model and (model.family, model.hidden)
 
-    tied = {"tied_embeddings": row["tied_embeddings"] == "true"} if row["tied_embeddings"] else {}
-    tables = {
-        "model": {"family": row["family"], **numbers(*SIZES), **tied},
-        "train": {"dtype": row["dtype"], **numbers("seq", "global_batch")},
-        "mesh": {
-            "device": row["device"],
-            **numbers("nodes", "devices_per_node", "inter_node_gbps"),
-        },
+
+def source_of(each: Priced) -> object:
+    return each.run.source
+
+
+def unseen(learner: Learner, fold_of) -> list[Prediction]:
+    folds, found = defaultdict(set), []
+    for at, each in enumerate(learner.runs):
+        folds[fold_of(each)].add(at)
+    for places in folds.values():
+        factors = learner.factors(without=places)
+        found += (learner.runs[at].predict(factors) for at in places)
+    return found
+
+
+def show(title: str, predictions: list[Prediction]) -> None:
+    def small(each: Prediction) -> bool:
+        return bool(each.run.spec and (each.run.spec.mesh.nodes or 1) <= FEW_NODES)
+
+    table = scores(predictions)
+    table[f"all, up to {FEW_NODES} nodes"] = score(list(filter(small, predictions)))
+    for name, wanted in ((f"up to {FEW_NODES} nodes", True), ("larger", False)):
+        own = [e for e in predictions if e.run.source == "ultrascale" and small(e) == wanted]
+        table[f"ultrascale, {name}"] = score(own)
+    print(f"\n{title}\n{scores_table(table)}", flush=True)
+
+
+def write(factors: Factors) -> None:
+    rounded = {
+        scope: {
+            name: float(f"{factor:.3g}")
+            for name, factor in sorted(own.items())
+            if abs(factor - 1) > 0.005
+        }
+        for scope, own in sorted(factors.items())
     }
-    path.write_text(tomli_w.dumps(tables))
-    degrees = numbers("dp", "tp", "pp", "zero", "micro_batch")
-    layout = Layout(**degrees, sp=row["sp"] == "true", recompute=row["recompute"] or "none")
-    planning = planning_of(harness.load_spec(path))
-    if layout not in planning.space:
-        raise harness.InputError("not in the space")
-    return planning.planner({}).plan(layout).step_s
+    FITTED.write_text(HEADER + tomli_w.dumps({s: own for s, own in rounded.items() if own}))
 
 
-def main(runs: str) -> None:
-    ratios = defaultdict(list)
-    with open(runs, newline="") as file, tempfile.TemporaryDirectory() as folder:
-        for row in csv.DictReader(file):
-            covered = all(row[key] in values for key, values in ALLOWED.items())
-            if covered and row["step_s"] and int(row["nodes"]) <= MOST_NODES:
-                try:
-                    step_s = predicted_s(row, Path(folder, "run.toml"))
-                except harness.InputError:
-                    continue
-                ratios[row["source"]].append(step_s / float(row["step_s"]))
-    rows = [
-        (
-            source,
-            len(found),
-            statistics.median(found),
-            100 * statistics.mean(abs(r - 1) for r in found),
-        )
-        for source, found in sorted(ratios.items())
-    ]
-    headers = "source", "runs", "predicted over measured, median", "mean error, %"
-    print(tabulate(rows, headers, "pipe", floatfmt=("", "", ".2f", ".0f")))
+def main(path: str, *flags: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        priced = price_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
+    runs = [each for each in priced if isinstance(each, Priced)]
+    print(f"{len(runs)} of {len(priced)} runs are priced.")
+    learner = Learner(runs, lambda each: each.setting.shipped, {})
+    if "--write" in flags:
+        write(learner.factors())
+    show("With the run's model left out", unseen(learner, model_of))
+    show("With the run's source left out", unseen(learner, source_of))
 
 
 if __name__ == "__main__":

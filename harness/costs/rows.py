@@ -11,6 +11,7 @@ from harness.measure.record import CostKey, Measurement, Shape
 BOTH = "both"  # the direction of a row that timed forward and backward together
 DIRECTIONS = ("forward", "backward", BOTH)
 CASE = "case"  # the kind of a row that is known only by its name, and so prices nothing
+CORRECTION = "correction"  # the kind of a factor that was learnt from training runs
 _FIELDS = dataclasses.fields(Measurement)
 VALUES = tuple(each.name for each in _FIELDS if each.compare and each.name != "key")
 FIELDS = (*CostKey._fields, *Shape._fields, *(name for name in VALUES if name != "shape"))
@@ -40,6 +41,14 @@ def collective_row(
         flops=0.0,
         bytes=float(sizes[2]),
         **fields,
+    )
+
+
+def correction_row(scope: str, constant: str, factor: float) -> Measurement:
+    call, shape = f"{constant} of {scope}", Shape(CORRECTION, constant, ())
+    key = CostKey(call, "forward", "eager")
+    return Measurement(
+        key, CORRECTION, call, CORRECTION, "", shape, 0, 0, "measured", scale=factor, note=scope
     )
 
 
@@ -104,7 +113,9 @@ def check(row: Measurement) -> None:
         value = getattr(row, name)
         if value is not None and not 0 <= value < (_LARGEST if type(value) is int else 1e100):
             raise ValueError(f"{name} is {value}, and must be finite and not negative")
-    if row.time_us is None and row.status in ("measured", "fitted") and kind != "sustained":
+    if (factor := kind in ("sustained", CORRECTION)) and not row.scale:
+        raise ValueError("scale is zero, and must be positive")
+    if row.time_us is None and row.status in ("measured", "fitted") and not factor:
         raise ValueError(f"time_us is missing from a row that is {row.status}")
     if row.time_us is not None and row.time_us < 1e-9 and (row.time_us or row.flops or row.bytes):
         raise ValueError("time_us is zero, and must be positive")

@@ -1,10 +1,11 @@
 """The constants that join benchmarks of single ops to real training.
 
 Each has a usual value, and is multiplied by a factor for each scope that a run lies in: all runs,
-its GPU's architecture, its trainer, its fabric. `fitted.toml` holds the shipped factors.
+its GPU's architecture, its trainer, its fabric. `fitted.toml` holds the shipped factors, and the
+cost table those that were learnt from the user's own runs.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -12,59 +13,68 @@ from typing import NamedTuple
 import tomli
 
 from harness.costs.prices import Prices
+from harness.costs.rows import CORRECTION
 from harness.spec.schema import Spec
 
 FITTED = Path(__file__).with_name("fitted.toml")
 Factors = Mapping[str, Mapping[str, float]]  # by scope, then by constant
+Constants = Mapping[str, float]
+Unknown = tuple[str, str, float]  # a factor's scope and constant, and its prior's spread
 
 
 class Constant(NamedTuple):
     usual: float  # on a GPU
     neutral: float  # on a CPU, whose measured times hold its host's, and with no profile
     scopes: Mapping[str, float]  # that it may vary by, each with the prior's spread of the log
-    meaning: str
 
 
-CONSTANTS = {
-    "matmul": Constant(
-        1.1,
-        1,
-        {"all": 0.1, "architecture": 0.15, "device": 0.03},
-        "a product's time under sustained load, over its time in a burst",
-    ),
-    "attention": Constant(
-        1, 1, {"kernel": 0.3}, "the trainer's attention kernel, over the one that was timed"
-    ),
-    "pointwise": Constant(
-        1, 1, {"framework": 0.4}, "the trainer's time in other ops, over that of the graph's"
-    ),
-    "optimizer": Constant(
-        1.3,
-        1,
-        {"all": 0.3, "framework": 0.5},
-        "the update with its clipping and copies, over the fused update",
-    ),
-    "launch_us": Constant(15, 0, {"all": 0.5, "framework": 0.7}, "the host's time for one op"),
-    "step_us": Constant(5000, 0, {"all": 1, "framework": 1}, "the host's time between two steps"),
-    "link": Constant(1.1, 1, {"all": 0.2}, "traffic within a node, over its benchmark"),
-    "sync_us": Constant(15, 0, {"all": 1}, "a collective's wait for its last rank"),
-    "overlap_cost": Constant(
-        0.15, 0.15, {"all": 0.5}, "what hidden data-parallel traffic costs the compute beside it"
-    ),
-    "tensor_overlap_cost": Constant(
-        0.35, 0.35, {"all": 0.5}, "the same for hidden tensor- and context-parallel traffic"
-    ),
-    "stragglers": Constant(
-        0.004, 0, {"all": 1}, "the slowdown for each doubling of the ranks that work in step"
-    ),
-    "network": Constant(1, 1, {"fabric": 0.7}, "traffic between few nodes, over its price"),
-    "network_knee": Constant(1024, 1e9, {"fabric": 3}, "the nodes at which that has doubled"),
-    "network_fall": Constant(1, 1, {"fabric": 0.4}, "the power of the nodes that it grows with"),
-    "allocator": Constant(0.04, 0.04, {}, "what the allocator reserves beyond what is in use"),
+TIME = {
+    # A product's time under sustained load, over its time in a burst.
+    "matmul": Constant(1.1, 1, {"architecture": 0.15}),
+    # The trainer's attention kernel, over the one that was timed.
+    "attention": Constant(1, 1, {"kernel": 0.3}),
+    # The trainer's time in other ops, over that of the graph's.
+    "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4}),
+    # Accumulating, clipping and updating, over a fused update.
+    "optimizer": Constant(1.3, 1, {"all": 0.3, "framework": 0.4}),
+    # The host's time for one op, and between two steps.
+    "launch_us": Constant(25, 0, {"framework": 0.8}),
+    "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
+    # Traffic within a node, over its benchmark, and a collective's wait for its last rank.
+    "link": Constant(1.1, 1, {"all": 0.15, "framework": 0.15}),
+    "sync_us": Constant(15, 0, {"all": 0.5}),
+    # What hidden traffic costs the compute beside it, as a share of its own time.
+    "overlap_cost": Constant(0.2, 0.15, {"all": 0.5}),
+    "tensor_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
+    # The slowdown for each doubling of the ranks that work in step.
+    "stragglers": Constant(0.005, 0, {"all": 0.2, "fabric": 0.3}),
+    # A fabric's curve. Traffic between nodes takes `network` times its price, and twice that at
+    # `network_knee` nodes. A ring pays `hop_us` at each rank.
+    "network": Constant(1, 1, {"fabric": 0.7}),
+    "network_knee": Constant(256, 1e9, {"fabric": 2}),
+    "hop_us": Constant(3, 0, {"fabric": 1.5}),
+    # While NCCL's proxy threads carry a pipeline between nodes, they may starve the ranks of
+    # cores. The host then loses this for each rank of each collective.
+    "stall_us": Constant(2, 0, {"fabric": 2.5}),
+    # Whatever else makes one cluster slower than another.
+    "pace": Constant(1, 1, {"cluster": 0.3}),
 }
+MEMORY = {
+    # What the allocator reserves beyond what is in use: a share, and a fixed part.
+    "allocator": Constant(0.04, 0.04, {"framework": 0.3}),
+    "allocator_gib": Constant(0.2, 0, {"all": 0.5}),
+    # Of the tensors that sp gathers again in backward, the share that is held all the same.
+    "held_gathers": Constant(0.02, 0, {"framework": 2.5}),
+    # ZeRO-1's buffers for the update, as a share of the weights that other ranks update.
+    "zero_buffers": Constant(0.02, 0, {"framework": 2.5}),
+    # What the device holds outside the allocator: the CUDA context, NCCL's buffers.
+    "context_gib": Constant(2.5, 0, {"framework": 1}),
+}
+# How wide the interval is, over what `Step.uncertainty` says.
+CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 
-# A kernel's time over that of the one that the architecture's profile was fitted to. From the
-# FlashAttention-2 and -3 papers and NVIDIA's cuDNN benchmarks, forward and backward together.
+# A kernel's time over that of the one that the architecture's profile was fitted to: rough
+# starting points, forward and backward together.
 _KERNELS = {
     "hopper": {"flash1": 3.0, "flash2": 1.7},
     "blackwell": {"flash1": 5.5, "flash2": 3.0},
@@ -79,43 +89,64 @@ def shipped_factors() -> Factors:
 class Setting(NamedTuple):
     """Where a run lies, and what its constants are before any factor."""
 
-    scopes: Mapping[str, str]  # of each kind
-    base: Mapping[str, float]
-    fixed: frozenset[str]  # constants that the user's own measurements stand in for
+    base: Constants
+    shipped: tuple[Unknown, ...]
+    own: tuple[Unknown, ...]  # which `predict --fit` learns
+    known: Factors
 
-    def factors(self) -> Iterable[tuple[str, str, float]]:
-        """The shipped factors that bear on it: scope, constant, and the prior's spread."""
-        for name, constant in CONSTANTS.items():
-            for kind, spread in constant.scopes.items():
-                if kind in self.scopes and name not in self.fixed:
-                    yield self.scopes[kind], name, spread
-
-    def constants(self, factors: Factors) -> dict[str, float]:
-        found = dict(self.base)
-        for scope, name, _ in self.factors():
-            found[name] *= factors.get(scope, {}).get(name, 1)
+    def constants(self, factors: Factors | None = None) -> dict[str, float]:
+        found, factors = dict(self.base), self.known if factors is None else factors
+        for scope, name, _ in (*self.shipped, *self.own):
+            if scope in factors:
+                found[name] *= factors[scope].get(name, 1)
         return found
 
+    @property
+    def corrected(self) -> bool:
+        return any(scope in self.known for scope, _, _ in self.own)
 
-def setting_of(spec: Spec, prices: Prices) -> Setting:
+
+def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
+    """A published run that names no fabric ran on that of its `source`."""
     device, kernel = prices.cluster.device, spec.train.attention
-    kinds = {row.shape.kind for row in prices.rows.values() if row.time_us}
+    known = {scope: dict(each) for scope, each in shipped_factors().items()}
+    kinds = set()
+    for row in prices.rows.values():
+        kinds |= {row.shape.kind} if row.status == "measured" else set()
+        if row.shape.kind == CORRECTION:
+            known.setdefault(row.note, {})[row.shape.name] = row.scale
     ratios = {"flash1": 1.8} | _KERNELS.get(device.architecture, {})
     ratio = ratios.get(kernel or "", 1)
     if kernel not in (None, "unfused") and "attention" in kinds:  # torch's own is flash2
         ratio /= ratios.get("flash2", 1)
+    own = tuple(_own_unknowns(spec))
     if not (device.gpu and prices.profile):
         neutral = {name: each.neutral for name, each in CONSTANTS.items()}
-        return Setting({}, neutral | {"attention": ratio}, frozenset())
+        return Setting(neutral | {"attention": ratio}, (), own, known)
     names = {
         "architecture": device.architecture,
-        "device": device.name,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,
-        "fabric": spec.mesh.fabric,
+        "fabric": spec.mesh.fabric or source,
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
-    own = {"matmul": 1.0} if "sustained" in kinds else {}
-    own |= {"attention": ratio} if "attention" in kinds else {}
+    # The user's own measurements stand in for these.
+    measured = {"matmul": 1.0} if "sustained" in kinds else {}
+    measured |= {"attention": ratio} if "attention" in kinds else {}
+    shipped = tuple(
+        (scopes[kind], name, spread)
+        for name, constant in CONSTANTS.items()
+        for kind, spread in constant.scopes.items()
+        if kind in scopes and name not in measured
+    )
     usual = {name: each.usual for name, each in CONSTANTS.items()}
-    return Setting(scopes, usual | {"attention": ratio} | own, frozenset(own))
+    return Setting(usual | {"attention": ratio} | measured, shipped, own, known)
+
+
+def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
+    """What depends on the trainer is learnt for that trainer alone."""
+    cluster = f"own fabric {spec.mesh.fabric!r}" if spec.mesh.fabric else "own cluster"
+    for name, constant in CONSTANTS.items():
+        trainer = constant.scopes.keys() & {"framework", "kernel"}
+        scope = f"{cluster} under {spec.framework.name}" if trainer else cluster
+        yield scope, name, max(constant.scopes.values()) * (1 if name == "pace" else 0.5)

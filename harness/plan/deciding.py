@@ -12,8 +12,8 @@ from harness.measure.record import CostKey, Measurement
 from harness.plan.layout import Layout
 from harness.plan.plan import Plan
 from harness.plan.planning import Planning
-from harness.plan.pricer import Z_90
 from harness.plan.search import Planner, grids_of
+from harness.plan.timing import Z_90
 
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring

@@ -31,8 +31,10 @@ SEND, TIED, ONCE, UPDATE, ACCUMULATE, ROWS = range(23, 29)
 
 # A row's columns. Its microseconds stand twice: by how many doublings of one node they span, and
 # by provenance. Errors are added, not added in quadrature: a wrong model is wrong in every layer.
+# It also counts its calls, the ranks of its collectives, and their hops between nodes.
 TIERS = 12
-CALLS, SOURCES, DOUBT, COLUMNS = TIERS, TIERS + 1, TIERS + 4, TIERS + 5
+CALLS, RANKS, HOPS, SOURCES = range(TIERS, TIERS + 4)
+DOUBT, COLUMNS = SOURCES + 3, SOURCES + 4
 
 Groups = tuple[tuple[str, Group], ...]
 
@@ -84,7 +86,10 @@ class Demands:
             )
             lines.append(self._weights(program, alike))
             counts.append(zero.holding_counts(program, layout, chunks))
-        overlaps = layout.pp == 1 or self.spec.framework.overlaps_with_pp
+        framework = self.spec.framework
+        overlaps = (layout.pp == 1 or framework.overlaps_with_pp) and (
+            not layout.zero or framework.overlaps_zero
+        )
         return Demand(
             layout,
             self.batch // (layout.dp * layout.micro_batch),
@@ -184,6 +189,10 @@ class Demands:
     def _traffic(self, row: Array, kind: str, group: Group, size: float) -> None:
         tier = tier_of(self.prices.cluster, kind, group)
         _charge(row, self.prices.collective(kind, group, size), tier=tier, calls=group.ranks > 1)
+        row[RANKS] += group.ranks * (group.ranks > 1)
+        ring = group.ranks - 1
+        hops = {"all_gather": ring, "reduce_scatter": ring, "all_reduce": 2 * log2(group.ranks)}
+        row[HOPS] += hops.get(kind, 1) * (tier > 0)
 
 
 def tier_of(cluster: Cluster, kind: str, group: Group) -> int:

@@ -5,12 +5,17 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from harness.plan import zero
+from harness.plan.constants import Constants
 from harness.plan.layout import Layout
 from harness.plan.program import Program
 from harness.plan.schedule import Array, by_rank, in_flight
 from harness.plan.stages import Chunk, cut
+from harness.shard.sharded import Move
+
+GIB = 2**30
 
 
 class Memory(NamedTuple):
@@ -35,30 +40,54 @@ class Memory(NamedTuple):
         return self.total - self.allocator
 
 
-def rank_memory(
-    program: Program, layout: Layout, slack: float, ranks: Iterable[int] | None = None
-) -> Iterator[Memory]:
+class Footprint(NamedTuple):
+    """A rank's tensors at its fullest, with the sizes that its allocator's slack grows with."""
+
+    tensors: Memory
+    regathered_bytes: float  # what sp would save if it did not gather again
+    foreign_bytes: float  # of the weights that other ranks update under ZeRO-1
+
+    def memory(self, constants: Constants) -> Memory:
+        slack = (
+            constants["allocator"] * self.tensors.total
+            + constants["allocator_gib"] * GIB
+            + constants["held_gathers"] * self.regathered_bytes
+            + constants["zero_buffers"] * self.foreign_bytes
+        )
+        return self.tensors._replace(allocator=slack)
+
+
+def footprints(
+    program: Program, layout: Layout, ranks: Iterable[int] | None = None
+) -> Iterator[Footprint]:
     """By default, of only the first of the ranks with equal chunks, which holds the most."""
     chunks = cut(program.sharded, layout)
     counts = by_rank(layout, zero.holding_counts(program, layout, chunks))
     held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
-    states, buffers = counts @ held[:, :4], ((counts > 0) * held[:, 4]).max(1, initial=0)
+    states, buffers = (
+        counts @ held[:, :-2],
+        ((counts > 0)[..., None] * held[:, -2:]).max(1, initial=0),
+    )
     if ranks is None:
         firsts = {chunks[rank :: layout.pp]: rank for rank in reversed(range(layout.pp))}
-        ranks = reversed(firsts.values())
+        ranks = sorted(firsts.values())
     for rank in ranks:
         own = [_activations(program, layout.recompute, each) for each in chunks[rank :: layout.pp]]
         moments = np.array(in_flight(layout, layout.micro_batches(program.graph), rank))
         sizes = moments @ np.array(own, float)
         sizes[:, 2] = ((moments > 0) * [each[2] for each in own]).max(1)
-        *state, buckets = states[rank].tolist()
-        parts = *state, *sizes[sizes.sum(1).argmax()].tolist(), buckets + float(buffers[rank])
-        yield Memory(*parts, slack * sum(parts))
+        *passing, regathered = sizes[sizes[:, :3].sum(1).argmax()].tolist()
+        weights, gradients, state, buckets, foreign = states[rank].tolist()
+        gathered, placeholders = buffers[rank].tolist()
+        tensors = Memory(
+            weights, gradients + placeholders, state, *passing, buckets + gathered, 0.0
+        )  # type: ignore[call-arg]
+        yield Footprint(tensors, regathered, foreign)
 
 
 @lru_cache(maxsize=2**12)
 def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: int | None) -> Array:
-    """For each holding: weights, gradients, optimizer state, buckets, and a buffer in passing."""
+    """For each holding, what adds up over its repeats, then two sizes that all of them share."""
     layout = Layout(dp, pp=1 + piped, zero=stage, cp=cp, zero_group=group)
     framework, optimizer, found = program.framework, program.optimizer, []
     for holding in program.holdings:
@@ -68,29 +97,42 @@ def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: in
         gradients = sum(map(optimizer.gradient_bytes, holding.trained))
         mastered = sum(each.nbytes for each in holding.trained if each.dtype.itemsize < 4)
         spared = mastered * (parts.weights > 1 and framework.gathers_from_master)
+        half = sum(each.numel for each in holding.trained if each.dtype == torch.bfloat16)
         found.append(
             (
                 (weights - spared) / parts.weights,
-                gradients / parts.gradients,
+                gradients / parts.gradients
+                + 4 * half * (piped and framework.pp_accumulates_in_fp32),
                 sum(map(optimizer.state_bytes, holding.trained)) / parts.state,
                 trained * (framework.buckets_gradients and dp * cp > 1 and not stage),
+                trained * (1 - 1 / parts.state) * (stage == 1),
                 # One unit's whole gradient; its gathered weights, and the prefetched next unit's.
                 gradients * (parts.gradients > 1) + 2 * weights * (parts.weights > 1),
+                # Autograd still wants a gradient of a weight whose matmul has accumulated it.
+                # Transformer Engine keeps one to hand it, for each shape.
+                sum(each.nbytes for each in set(holding.trained) if each.ndim == 2)
+                * (framework.fuses_accumulation and holding.repeated),
             )
         )
-    return np.array(found, float).reshape(-1, 5)
+    return np.array(found, float).reshape(-1, 7)
 
 
 @lru_cache(maxsize=2**14)
-def _activations(program: Program, recompute: str, chunk: Chunk) -> tuple[int, int, int]:
-    """For one micro-batch: its inputs, what it keeps, and the most that it takes beyond that."""
-    kept = peak = 0
+def _activations(program: Program, recompute: str, chunk: Chunk) -> tuple[int, int, int, int]:
+    """For one micro-batch: its inputs, what it keeps, the most beyond that, and what it regathers."""
+    types, kept, peak, regathered = program.sharded.types, 0, 0, 0
     for index, (count, again) in enumerate(zip(chunk.repeats, chunk.recomputed, strict=True)):
         for repeats, mode in ((again, recompute), (count - again, "none")):
             if repeats:
                 each = program.activations(mode)[index]
                 peak = max(peak, kept + (repeats - 1) * each.kept_bytes + each.peak_bytes)
                 kept += repeats * each.kept_bytes
+                moves = (step for step in each.rerun if isinstance(step, Move) and mode != "full")
+                regathered += repeats * sum(
+                    types[s.outputs[0]].nbytes - types[s.inputs[0]].nbytes
+                    for s in moves
+                    if s.forward
+                )
     pieces = zip(program.pieces, chunk.repeats, strict=True)
     data = {each.name for piece, count in pieces if count for each in piece.data}
-    return sum(program.sharded.types[name].nbytes for name in data), kept, max(peak - kept, 0)
+    return sum(types[name].nbytes for name in data), kept, max(peak - kept, 0), regathered

@@ -3,22 +3,19 @@
 from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from functools import cache
-from math import exp, hypot
 
 from harness.costs.prices import CannotRun, Prices
-from harness.plan.constants import setting_of, shipped_factors
+from harness.plan.constants import setting_of
 from harness.plan.demand import Demands
 from harness.plan.kernels import Fusion, compare
 from harness.plan.layout import Layout
-from harness.plan.memory import Memory, rank_memory
+from harness.plan.memory import GIB, Memory, footprints
 from harness.plan.plan import Plan
 from harness.plan.program import Program, Programs
 from harness.plan.stages import cut
 from harness.plan.timing import Step, least_us
 
-STEP_UNCERTAINTY = 0.1  # assumed: what ops timed apart miss, such as data loading and stragglers
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
-Z_90 = 1.645
 
 
 class Pricer:
@@ -32,27 +29,29 @@ class Pricer:
         """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
         self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
         self.spec, self.graph = programs.spec, programs.graph
-        self.limit_bytes = prices.cluster.device.memory_bytes * (1 - self.spec.plan.headroom)
         self.setting = setting_of(self.spec, prices)
-        self.constants = self.setting.constants(shipped_factors())
+        self.constants = self.setting.constants()
+        whole, pins = prices.cluster.device.memory_bytes, self.spec.plan
+        # Unless it is set, the headroom is no less than what lies outside the allocator.
+        outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
+        self.limit_bytes = whole - max(whole * pins.headroom, min(outside, whole / 4))
         self.demands = Demands(self.spec, prices, self.graph.batch)
         self._lowered = cache(self._lower)
 
     def plan(self, layout: Layout) -> Plan:
         program, step = self.program(layout), self.step(layout)
         parts_s = {part: time_us / 1e6 for part, time_us in step.parts_us().items()}
-        step_s, (provenance, doubt) = step.total_us / 1e6, step.sources()
-        spread = exp(Z_90 * hypot(STEP_UNCERTAINTY, doubt))
+        step_s = step.total_us / 1e6
         peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
         return Plan(
             layout,
             step_s,
-            (step_s / spread, step_s * spread),
+            step.range_s,
             mfu=min(
                 1.0, self.graph.useful_flops / (step_s * peak_flops * self.prices.cluster.devices)
             ),
             tokens_per_s=self.graph.batch * self.graph.seq / step_s,
-            provenance=provenance,
+            provenance=step.provenance,
             parts_s=parts_s,
             chunks=cut(program.sharded, layout),
             stage_memory=self.memory(layout, range(layout.pp)),
@@ -73,7 +72,7 @@ class Pricer:
         program = self.program(layout)
         if program.couples_samples and layout.micro_batches(self.graph) > 1:
             raise CannotRun(f"{program.couples_samples!r} {ACROSS_THE_BATCH}")
-        return tuple(rank_memory(program, layout, self.constants["allocator"], ranks))
+        return tuple(each.memory(self.constants) for each in footprints(program, layout, ranks))
 
     def fits(self, layout: Layout) -> bool:
         return max(each.total for each in self.memory(layout)) <= self.limit_bytes

@@ -1,13 +1,13 @@
 """From a layout's demand to its step: what overlaps, what waits, and what the schedule adds."""
 
-from collections.abc import Mapping
 from functools import cached_property
-from math import log2
+from math import exp, hypot, log2
 
 import numpy as np
 
 from harness.costs.prices import PROVENANCES
 from harness.plan import schedule
+from harness.plan.constants import Constants
 from harness.plan.demand import (
     ACCUMULATE,
     ATTENTION,
@@ -19,9 +19,11 @@ from harness.plan.demand import (
     DATA,
     DOUBT,
     FORWARD,
+    HOPS,
     MATMUL,
     ONCE,
     OTHER,
+    RANKS,
     RECOMPUTE,
     ROWS,
     SEND,
@@ -34,7 +36,8 @@ from harness.plan.demand import (
 )
 from harness.plan.schedule import Array, by_rank
 
-Constants = Mapping[str, float]  # see constants.py
+Z_90 = 1.645
+WAITING = "host and stragglers"
 
 _PASSES = FORWARD, BACKWARD, RECOMPUTE
 _IN_OPS = BLOCKING, BESIDE_MATMUL, BESIDE_ATTENTION
@@ -54,7 +57,10 @@ _WHEN[[*range(FORWARD, BACKWARD), DATA, SEND], 0] = 1
 _WHEN[[*range(BACKWARD, DATA), DATA + 1, SEND, ACCUMULATE], 1] = 1
 _WHEN[[DATA + 2, DATA + 3, TIED, ONCE, UPDATE], 2] = 1
 _NODES = 2.0 ** np.arange(TIERS)
-_SHARPNESS = 4  # of the turn from a pass that the device limits to one that the host limits
+_SHARPNESS = 8  # of the turn from a pass that the device limits to one that the host limits
+# Standard deviations of a step's logarithm: of any step, and of one that is all network, all
+# waiting, or priced by ops that are wholly in doubt. Ops err apart as well as together.
+_ERRORS = 0.08, 0.5, 0.3, 0.5
 
 
 def least_us(line: Array, constants: Constants) -> float:
@@ -67,18 +73,16 @@ def rates_of(constants: Constants) -> Array:
     rates = np.ones(ROWS)
     rates[MATMUL:DATA:6] = rates[WEIGHT_GRADIENTS] = constants["matmul"]
     rates[ATTENTION:DATA:6] = constants["attention"] * constants["matmul"]
-    rates[OTHER:DATA:6] = rates[ACCUMULATE] = constants["pointwise"]
-    rates[UPDATE] = constants["optimizer"]
-    return rates
+    rates[OTHER:DATA:6] = constants["pointwise"]
+    rates[UPDATE] = rates[ACCUMULATE] = constants["optimizer"]
+    return rates * constants["pace"]
 
 
 def tiers_of(constants: Constants) -> Array:
     """The fabric's curve: traffic's time over its price, by the nodes that it spans."""
-    found = constants["network"] * (
-        1 + (_NODES / constants["network_knee"]) ** constants["network_fall"]
-    )
+    found = constants["network"] * (1 + _NODES / constants["network_knee"])
     found[0] = constants["link"]
-    return found
+    return found * constants["pace"]
 
 
 class Step:
@@ -87,10 +91,8 @@ class Step:
     def __init__(self, demand: Demand, constants: Constants) -> None:
         self.demand, self.constants = demand, constants
         layout, lines, count = demand.layout, demand.lines, demand.micro_batches
-        calls = demand.counts @ lines[:, :, CALLS]
-        traffic = (
-            lines[:, :, :TIERS] @ tiers_of(constants) + lines[:, :, CALLS] * constants["sync_us"]
-        )
+        pace, each_us = constants["pace"], (constants["sync_us"], 0, constants["hop_us"])
+        traffic = lines[:, :, : HOPS + 1] @ np.append(tiers_of(constants), pace * np.array(each_us))
         spent = demand.counts @ np.where(_IS_TRAFFIC, traffic, lines[:, :, 0] * rates_of(constants))
         for beside, work in ((BESIDE_MATMUL, MATMUL), (BESIDE_ATTENTION, ATTENTION)):
             hidden = np.minimum(spent[:, beside:DATA:6], spent[:, work:DATA:6])
@@ -98,7 +100,9 @@ class Step:
         spent[:, ACCUMULATE] *= 1 - 1 / count  # the first gradients have nothing to be added to
 
         device = spent[:, :DATA] @ _WHEN[:DATA, :2]
-        host = calls[:, :DATA] @ _WHEN[:DATA, :2] * constants["launch_us"]
+        stall_us = constants["stall_us"] * lines[:, SEND, HOPS].any()
+        host = lines[:, :DATA, CALLS] * constants["launch_us"] + lines[:, :DATA, RANKS] * stall_us
+        host = pace * demand.counts @ (host @ _WHEN[:DATA, :2])
         self._waits = (device**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS) - device
         self._waits = np.maximum(self._waits, 0) * (host > 0)
         if demand.overlaps_data:
@@ -106,7 +110,7 @@ class Step:
         self._spent = spent
 
         times = spent @ _WHEN
-        self.finish = by_rank(layout, times[:, 2]) + constants["step_us"]
+        self.finish = by_rank(layout, times[:, 2]) + constants["step_us"] * pace
         times[:, :2] += self._waits
         times[:, 2] = spent[:, WEIGHT_GRADIENTS] * (layout.schedule == "zero_bubble")
         times[:, 1] -= times[:, 2]
@@ -143,17 +147,37 @@ class Step:
         busy = float(busy + self.finish.max())
         parts["pipeline bubble"] = max(self.total_us - busy, 0.0) if layout.pp > 1 else 0.0
         waiting = busy - float(rows.sum())
-        return parts | {"host and stragglers": waiting if waiting > 1e-9 * busy else 0.0}
+        return parts | {WAITING: waiting if waiting > 1e-9 * busy else 0.0}
 
-    def sources(self) -> tuple[dict[str, float], float]:
-        """Each provenance's share of the priced time, and the prices' relative uncertainty."""
+    @property
+    def provenance(self) -> dict[str, float]:
+        """Each one's share of the priced time."""
+        return dict(zip(PROVENANCES, self._sources, strict=False))
+
+    @property
+    def uncertainty(self) -> float:
+        """The standard deviation of the step's logarithm, on a cluster that nothing is known of."""
+        priced = np.tensordot(self.demand.counts, self.demand.lines[:, :, :TIERS], 1)
+        far = 1 - priced[:, :, 0] / np.maximum(priced.sum(2), 1e-30)
+        network, waiting = self._rows(self._spent * far).sum(), self.parts_us()[WAITING]
+        shares = 1, network / self.total_us, waiting / self.total_us, self._sources[-1]
+        return hypot(*np.multiply(_ERRORS, shares))
+
+    @property
+    def range_s(self) -> tuple[float, float]:
+        """A 90 % interval."""
+        spread = exp(Z_90 * self.uncertainty * self.constants["spread"])
+        return self.total_us / 1e6 / spread, self.total_us / 1e6 * spread
+
+    @cached_property
+    def _sources(self) -> list[float]:
+        """The provenances' shares, then the prices' relative uncertainty."""
         figures = np.tensordot(self.demand.counts, self.demand.lines[:, :, SOURCES : DOUBT + 1], 1)
         priced = np.maximum(figures[:, :, :-1].sum(2), 1e-30)
         totals = [
             self._rows(self._spent * each / priced).sum() for each in figures.transpose(2, 0, 1)
         ]
-        *shares, doubt = (float(each / sum(totals[:-1])) for each in totals)
-        return dict(zip(PROVENANCES, shares, strict=True)), doubt
+        return [float(each / sum(totals[:-1])) for each in totals]
 
     def _rows(self, spent: Array) -> Array:
         """One step's total of each row: the busiest rank's passes, and the longest finish."""

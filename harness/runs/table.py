@@ -142,9 +142,7 @@ def _own_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
 
 
 def _complete_mesh(mesh: dict[str, Any], values: dict[str, Any]) -> None:
-    """The source stands for the fabric, and a whole layout says how many nodes it fills."""
-    if "source" in values:
-        mesh.setdefault("fabric", values["source"][:500])
+    """A whole layout says how many nodes it fills."""
     if "nodes" in values:
         mesh.pop("axes", None)
     elif "dp" in values and not mesh.keys() & {"nodes", "axes"}:

@@ -57,11 +57,13 @@ class Framework(Table):
     regathers: bool = False  # under sp it saves a linear's input as a shard, and gathers it again
     hides_backward_tp: bool = False  # behind the weights' gradients, whatever `overlap` is
     scatters_sends: bool = False  # each tp rank sends a share of what passes between stages
+    overlaps_zero: bool = True  # whether ZeRO's traffic overlaps compute, as plain dp's does
     overlaps_with_pp: bool = True  # whether data-parallel traffic overlaps a pipeline
     pp_keeps_gradients: bool = False  # a pipeline reduces once a step, whatever the ZeRO stage
     fuses_accumulation: bool = False  # a weight's gradient is added to the step's by its matmul
     reduces_in_16_bits: bool = False  # though gradients are kept in fp32
     gathers_from_master: bool = False  # ZeRO-3 keeps no 16-bit shard beside the fp32 one
+    pp_accumulates_in_fp32: bool = False  # a bf16 pipeline keeps fp32 gradients beside its own
     buckets_gradients: bool = False  # torch's DDP holds a second, 16-bit copy of the gradients
 
 

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from harness.ops.call import leaves
 from harness.plan.layout import Layout
-from harness.plan.memory import rank_memory
+from harness.plan.memory import footprints
 from harness.plan.program import Programs
 from ranks import random_inputs
 from support import LLAMA_7B, small_llama, spec_of
@@ -78,7 +78,7 @@ def test_activations_match_real_training(sizes, dtype, recompute):
     spec = spec_of(**small_llama(sizes, {"seq": 64, "global_batch": 4, "dtype": dtype}))
     graph, layout = harness.build_graph(spec), Layout(micro_batch=4, recompute=recompute)
     program = Programs(spec, graph, gpu=False).get(layout)
-    [memory] = rank_memory(program, layout, 0)
+    [(memory, *_)] = footprints(program, layout)
 
     inputs = random_inputs(graph)
     tensors = list(leaves(inputs, torch.Tensor))
@@ -101,7 +101,7 @@ def memory_of():
 
     def memory_of(stage=0, **settings):
         program = programs.get(layout := Layout(**settings))
-        return next(rank_memory(program, layout, 0, [stage]))
+        return next(footprints(program, layout, [stage])).tensors
 
     return memory_of
 

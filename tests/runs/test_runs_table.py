@@ -30,7 +30,7 @@ def test_cells_become_keys_and_pins():
     assert (a.id, a.line, a.source, a.group, a.step_s, a.oom) == ("a", 2, "lab", "g", 1.25, False)
     plan = a.spec.plan
     assert (plan.dp, plan.zero, plan.sp, plan.recompute) == ([8], [0], [True], ["full"])
-    assert (a.spec.mesh.devices, a.spec.mesh.fabric, a.spec.model.hidden) == (16, "lab", 1024)
+    assert (a.spec.mesh.devices, a.spec.mesh.fabric, a.spec.model.hidden) == (16, None, 1024)
     assert (b.spec.train.seq, b.spec.plan.recompute, b.step_s, b.oom) == (None, None, None, True)
 
 

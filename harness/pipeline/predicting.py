@@ -1,0 +1,144 @@
+"""Predict a table of training runs, score the predictions, and learn from the runs."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.costs.prices import CannotRun
+from harness.costs.rows import correction_row
+from harness.costs.table import CostTable, Entry
+from harness.errors import HarnessError, InputError
+from harness.graph.build import build_graph
+from harness.pipeline.planning import File
+from harness.pipeline.planning import _target as target_of
+from harness.plan.constants import Factors, setting_of, shipped_factors
+from harness.plan.layout import Layout
+from harness.plan.memory import footprints
+from harness.plan.pins import layout_space
+from harness.plan.planning import Planning
+from harness.report.runs_view import Fitted, Predicted
+from harness.runs.fit import Learner
+from harness.runs.layouts import completed, stated_layout, with_whole_micro_batches
+from harness.runs.priced import Prediction, Priced
+from harness.runs.score import scores
+from harness.runs.table import Run, read_runs
+from harness.spec.schema import Spec
+
+MOST_FOLDS = 10
+SOFTWARE = {"source": "training runs"}  # of the set that holds a device's corrections
+
+
+def predict_runs(
+    path: str | os.PathLike[str],
+    *,
+    costs: File = None,
+    fit: bool = False,
+    profile: bool = True,
+    trust_code: bool = False,
+) -> Predicted:
+    """Predict each run of a CSV. `fit` learns a correction from them, which later plans use."""
+    table = CostTable(costs)
+    priced = price_runs(read_runs(path, trust_code=trust_code), table, profile)
+    usable = [each for each in priced if isinstance(each, Priced)]
+    learnt, unseen, before = {}, [], [each.predict() for each in usable] if fit else []
+    if fit and not any(each.run.step_s or each.run.peak_gib for each in usable):
+        errors = [each.error for each in priced if isinstance(each, Run)]
+        raise InputError(
+            f"{path}: --fit needs measured runs, and no row that can be priced has any.\n  "
+            + (errors[0] if errors and errors[0] else "Fill in step_s or peak_gib.")
+        )
+    for device in dict.fromkeys(each.device for each in usable if fit):
+        learnt[device], held_out = _learn([e for e in usable if e.device == device], device, table)
+        unseen += held_out
+    rows = tuple(
+        each.predict(learnt.get(each.device)) if isinstance(each, Priced) else each
+        for each in priced
+    )
+    own = {
+        device: {s: f for s, f in each.items() if s not in shipped_factors()}
+        for device, each in learnt.items()
+    }
+    found = scores([each for each in rows if isinstance(each, Prediction)])
+    return Predicted(
+        rows, found, Fitted(table.path, own, scores(before), scores(unseen)) if fit else None
+    )
+
+
+def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, list[Prediction]]:
+    """Store the correction, in place of any earlier one. Each run is also predicted unseen."""
+    learner = Learner(runs, lambda each: each.setting.own, shipped_factors())
+    factors, unseen = learner.factors(), []
+    for fold in range(min(MOST_FOLDS, len(runs))):
+        places = range(fold, len(runs), MOST_FOLDS)
+        without = learner.factors(without=places)
+        unseen += (runs[at].predict(without) for at in places)
+    unknowns = {(scope, name) for each in runs for scope, name, _ in each.setting.own}
+    rows = (
+        correction_row(scope, name, factors.get(scope, {}).get(name, 1.0))
+        for scope, name in sorted(unknowns)
+    )
+    table.merge(Entry(device, SOFTWARE, row) for row in rows)
+    return factors, unseen
+
+
+def price_runs(runs: Sequence[Run], table: CostTable, profile: bool = True) -> list[Priced | Run]:
+    """In their order. A run that cannot be priced comes back with its `error`."""
+    found: list[Priced | Run] = list(runs)
+    models = defaultdict(list)
+    for at, run in enumerate(runs):
+        if run.spec:
+            try:
+                layout = stated_layout(run.spec)
+            except HarnessError as error:
+                found[at] = replace(run, error=str(error))
+                continue
+            spec = with_whole_micro_batches(run.spec, layout)
+            models[
+                spec.source.path, spec.model_dump_json(exclude={"mesh", "plan"}), spec.mesh.device
+            ].append((at, spec, layout))
+    for alike in models.values():
+        plannings: dict[str, Planning] = {}
+        for at, spec, layout in alike:
+            try:
+                found[at] = _priced(runs[at], spec, layout, plannings, table, profile)
+            except HarnessError as error:
+                found[at] = replace(runs[at], error=str(error))
+            except CannotRun as error:
+                found[at] = replace(
+                    runs[at], error=str(spec.error((), f"{error}.", "Change the run."))
+                )
+    return found
+
+
+def _priced(
+    run: Run,
+    spec: Spec,
+    layout: Layout,
+    plannings: dict[str, Planning],
+    table: CostTable,
+    profile: bool,
+) -> Priced:
+    """`plannings` are those of the same model so far, by their meshes. They share its graphs."""
+    if (key := spec.mesh.model_dump_json()) not in plannings:
+        other = next(iter(plannings.values()), None)
+        graph = other.graph if other else build_graph(spec)
+        plannings[key] = Planning(spec, graph, target_of(spec, None), profile)
+        if other and not graph.placed:
+            plannings[key].programs = other.programs
+    planning = plannings[key]
+    graph, device = planning.graph, planning.cluster.device
+    planner = planning.planner(table.known(device.name, None, spec.mesh.fabric)[1])
+    layout = (
+        layout_space(spec, graph, planning.cluster)[0]
+        if graph.placed
+        else completed(spec, graph, layout)
+    )
+    return Priced(
+        replace(run, spec=spec),
+        setting_of(spec, planner.prices, run.source),
+        planner.demands.of(planner.program(layout), layout),
+        tuple(footprints(planner.program(layout), layout)),
+        device.name,
+        device.memory_bytes,
+    )

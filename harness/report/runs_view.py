@@ -1,0 +1,126 @@
+"""Predicted runs, for the terminal and as JSON."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from harness.plan.constants import Factors
+from harness.report.text import duration, percent, plain_table, printable
+from harness.runs.priced import Prediction
+from harness.runs.score import Score
+from harness.runs.table import Run
+
+_MOST_LINES = 40
+_NOTABLE = 0.03
+_SCORES = {
+    "step_mean": "step, mean",
+    "step_median": "median",
+    "step_worst": "worst",
+    "in_range": "in range",
+    "pick_median": "pick, median",
+    "pick_mean": "mean",
+    "peak_mean": "peak, mean",
+    "peak_median": "median",
+    "oom_called": "OOM called",
+    "oom_false": "falsely",
+}
+
+
+@dataclass(frozen=True)
+class Fitted:
+    costs: Path
+    factors: Mapping[str, Factors]  # by device
+    before: Mapping[str, Score]
+    unseen: Mapping[str, Score]  # of each run under a fit that left it out
+
+
+@dataclass(frozen=True)
+class Predicted:
+    """What `predict_runs` returns. A row that cannot be priced is a `Run` with its `error`."""
+
+    rows: tuple[Prediction | Run, ...]
+    scores: Mapping[str, Score]  # by source, and of all the runs under ""
+    fitted: Fitted | None = None
+
+
+def runs_data(predicted: Predicted) -> dict[str, Any]:
+    data: dict[str, Any] = {"rows": list(map(_row_data, predicted.rows))}
+    if predicted.scores:
+        data["score"] = _scores_data(predicted.scores)
+    if fitted := predicted.fitted:
+        data["fit"] = {
+            "costs": str(fitted.costs),
+            "factors": fitted.factors,
+            "before": _scores_data(fitted.before),
+            "cross_validated": _scores_data(fitted.unseen),
+        }
+    return data
+
+
+def _row_data(row: Prediction | Run) -> dict[str, Any]:
+    if isinstance(row, Run):
+        return {"id": row.id, "error": row.error}
+    keys = ("step_s", "step_s_range", "peak_gib", "fits", "provenance")
+    measured = {f"measured_{key}": getattr(row.run, key) for key in ("step_s", "peak_gib")}
+    measured = {key: value for key, value in measured.items() if value}
+    return {"id": row.run.id, **{key: getattr(row, key) for key in keys}, **measured}
+
+
+def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
+    return {**scores.get("", {}), "sources": {name: s for name, s in scores.items() if name}}
+
+
+def runs_text(predicted: Predicted) -> str:
+    rows = [each for each in predicted.rows if isinstance(each, Prediction)]
+    headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
+    blocks = [plain_table(headers, map(_row, rows[:_MOST_LINES]))] if rows else []
+    if len(rows) > _MOST_LINES:
+        blocks.append(f"{len(rows) - _MOST_LINES:,} more rows are in --json.")
+    if fitted := predicted.fitted:
+        scores = {
+            "before": fitted.before,
+            "cross-validated": fitted.unseen,
+            "fitted": predicted.scores,
+        }
+        blocks += [
+            scores_table({name: each[""] for name, each in scores.items()}),
+            *_learnt(fitted),
+        ]
+    elif predicted.scores:
+        blocks.append(scores_table(predicted.scores))
+    return "\n\n".join(blocks)
+
+
+def _row(row: Prediction) -> tuple[str, ...]:
+    run = row.run
+    return (
+        run.id,
+        duration(row.step_s),
+        " to ".join(map(duration, row.step_s_range)),
+        duration(run.step_s) if run.step_s else "",
+        f"{row.peak_gib:,.1f}",
+        "OOM" if run.oom else f"{run.peak_gib:,.1f}" if run.peak_gib else "",
+        "yes" if row.fits else "no",
+    )
+
+
+def scores_table(scores: Mapping[str, Score]) -> str:
+    keys = [key for key in _SCORES if any(key in each for each in scores.values())]
+    rows = (
+        [
+            name or "all",
+            each.get("step_count", ""),
+            *(percent(each[k]) if k in each else "" for k in keys),
+        ]
+        for name, each in scores.items()
+    )
+    return plain_table(("error", "timed", *(_SCORES[key] for key in keys)), rows)
+
+
+def _learnt(fitted: Fitted) -> Iterator[str]:
+    for device, scopes in fitted.factors.items():
+        for scope, factors in scopes.items():
+            moved = (f"{name} × {f:.2f}" for name, f in factors.items() if abs(f - 1) > _NOTABLE)
+            yield printable(f"{device}, {scope}: {', '.join(moved) or 'no change'}")
+    yield f"Stored in {printable(fitted.costs)}. Plans for the same device and mesh.fabric use it."

@@ -1,0 +1,45 @@
+"""A run with all that is needed to predict it, under any constants."""
+
+from dataclasses import dataclass
+
+from harness.plan.constants import Constants, Factors, Setting
+from harness.plan.demand import Demand
+from harness.plan.memory import GIB, Footprint
+from harness.plan.timing import Step
+from harness.runs.table import Run
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Of a run that has no `error`."""
+
+    run: Run
+    step_s: float
+    step_s_range: tuple[float, float]
+    peak_gib: float  # of the run's `peak_kind`, or else reserved
+    fits: bool
+    provenance: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Priced:
+    run: Run
+    setting: Setting
+    demand: Demand
+    footprints: tuple[Footprint, ...]  # of the pipeline ranks that may be the fullest
+    device: str
+    device_bytes: float
+
+    def predict(self, factors: Factors | None = None) -> Prediction:
+        constants = self.setting.constants(factors)
+        step = Step(self.demand, constants)
+        fits = self.peak_gib(constants, "device") * GIB <= self.device_bytes
+        peak_gib = self.peak_gib(constants, self.run.peak_kind)
+        return Prediction(
+            self.run, step.total_us / 1e6, step.range_s, peak_gib, fits, step.provenance
+        )
+
+    def peak_gib(self, constants: Constants, kind: str | None) -> float:
+        ranks = [each.memory(constants) for each in self.footprints]
+        peak = max(each.allocated if kind == "allocated" else each.total for each in ranks)
+        return peak / GIB + constants["context_gib"] * (kind == "device")
