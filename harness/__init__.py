@@ -11,17 +11,27 @@ from harness.errors import HarnessError, InputError, NoFitError
 
 if TYPE_CHECKING:
     from harness.graph.build import build_graph
+    from harness.graph.graph import Graph
     from harness.pipeline.measuring import calibrate, run
     from harness.pipeline.planning import plan_layouts
     from harness.pipeline.verifying import verify_plans
+    from harness.plan.layout import Layout
+    from harness.plan.plan import Plan
     from harness.report.markdown import write_report
+    from harness.report.result import Result
     from harness.spec.load import load_spec
+    from harness.spec.schema import Spec
 
 __version__ = "0.1.0"
 __all__ = [
+    "Graph",
     "HarnessError",
     "InputError",
+    "Layout",
     "NoFitError",
+    "Plan",
+    "Result",
+    "Spec",
     "build_graph",
     "calibrate",
     "load_spec",
@@ -32,6 +42,11 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Spec": "spec.schema",
+    "Graph": "graph.graph",
+    "Layout": "plan.layout",
+    "Plan": "plan.plan",
+    "Result": "report.result",
     "load_spec": "spec.load",
     "build_graph": "graph.build",
     "calibrate": "pipeline.measuring",
@@ -42,7 +57,13 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'harness' has no attribute {name!r}")
-    return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]
+
+
+if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of its results
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'harness' has no attribute {name!r}")
+        return getattr(import_module(f"harness.{_HOMES[name]}"), name)

@@ -37,7 +37,7 @@ def list_names(
     kind: Annotated[Kind, typer.Argument(case_sensitive=False, show_default=False)],
     as_json: Json = False,
 ) -> None:
-    """List the ops, presets, devices, frameworks or Hugging Face architectures."""
+    """List the ops, presets, devices, frameworks and more."""
     from harness.report.catalogue import CATALOGUES, catalogue_text
 
     rows = CATALOGUES[kind]()

@@ -29,8 +29,8 @@ class Point:
 
 def sweep_points(spec: Spec) -> list[Point]:
     grids = [sweep.grid | {"dtype": sweep.dtype or [spec.train.dtype]} for sweep in spec.sweeps]
-    if (count := sum(prod(map(len, grid.values())) for grid in grids)) > MAX_SWEEP_POINTS:
-        cause = f"{count:,} points are over the limit of {MAX_SWEEP_POINTS:,}."
+    if (count := sum(prod(map(float, map(len, g.values()))) for g in grids)) > MAX_SWEEP_POINTS:
+        cause = f"{count:,.15g} points are over the limit of {MAX_SWEEP_POINTS:,}."
         raise spec.error(("sweeps",), cause, "Use fewer values in the grids.")
     registry, points, problems = registry_of(spec), [], []
     for index, (sweep, grid) in enumerate(zip(spec.sweeps, grids, strict=True)):

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic_core import PydanticKnownError
 
 from harness.errors import InputError
 from harness.spec.keys import choices, spelled
@@ -14,6 +15,8 @@ MAX_OPS = 200_000
 MAX_LAYERS = 10_000
 MAX_DEVICES = 2**20
 MAX_SWEEP_POINTS = 100_000
+MAX_AXES = 32
+MAX_KEYS = 1_000  # in a table of known keys; each unknown one costs an error
 MAX_BUDGET_S = 1_000_000
 
 # Torch's own name for each dtype.
@@ -62,6 +65,8 @@ class Table(BaseModel):
     @classmethod
     def _as_spelled(cls, data: Any) -> Any:
         """`AdamW` is `adamw`, and `zero-bubble` is `zero_bubble`."""
+        if isinstance(data, dict) and len(data) > MAX_KEYS:
+            raise ValueError(f"It has {len(data):,} keys. Check that it is the right file.")
         if not (known := _choices(cls)) or not isinstance(data, dict):
             return data
         return data | {key: spelled(data[key], known[key]) for key in known.keys() & data.keys()}
@@ -71,6 +76,15 @@ class Table(BaseModel):
 def _choices(table: type[BaseModel]) -> dict[str, list[str]]:
     found = {key: choices(field.annotation) for key, field in table.model_fields.items()}
     return {key: names for key, names in found.items() if names}
+
+
+def _few_enough(ops: Any) -> Any:
+    """Pydantic would validate the limit's worth of them first."""
+    if isinstance(ops, list) and len(ops) > MAX_OPS:
+        raise PydanticKnownError(
+            "too_long", {"field_type": "List", "max_length": MAX_OPS, "actual_length": len(ops)}
+        )
+    return ops
 
 
 def listed(value: Any) -> Any:
@@ -100,6 +114,7 @@ OneOrMore = Annotated[
     BeforeValidator(listed),
     AfterValidator(lambda values: list({repr(each): each for each in values}.values())),
 ]
+Ops = Annotated[list[T], BeforeValidator(_few_enough)]
 Name = Annotated[str, Field(min_length=1, max_length=500)]
 Lower = Annotated[Name, AfterValidator(lambda name: name.strip(" .").lower() or name)]
 Size = Annotated[int, Field(gt=0, lt=2**40), BeforeValidator(whole)]

@@ -7,14 +7,15 @@ from pydantic import Field, PrivateAttr
 
 from harness.errors import InputError
 from harness.spec.fields import (
+    MAX_AXES,
     MAX_BUDGET_S,
-    MAX_OPS,
     Devices,
     Dtype,
     Layers,
     Lower,
     Name,
     OneOrMore,
+    Ops,
     Rate,
     Shape,
     Shard,
@@ -59,7 +60,7 @@ class BlockSpec(Table):
     count: Layers
     input: Name
     output: Name
-    ops: Annotated[list[OpSpec], Field(min_length=1, max_length=MAX_OPS)]
+    ops: Annotated[Ops[OpSpec], Field(min_length=1)]
     parameters: dict[str, InputSpec] = {}  # each repeat has its own
     shard: Shard | None = None  # of the tensor that passes from repeat to repeat
 
@@ -68,7 +69,7 @@ class GraphSpec(Table):
     """A graph as it is written. A model family expands to one of these."""
 
     inputs: dict[str, InputSpec] = {}
-    ops: Annotated[list[OpSpec], Field(max_length=MAX_OPS)] = []
+    ops: Ops[OpSpec] = []
     blocks: list[BlockSpec] = []
 
 
@@ -147,7 +148,7 @@ class MeshSpec(Table):
     device: Name = "local"
     nodes: Devices | None = None
     devices_per_node: Devices | None = None
-    axes: dict[str, Devices] | None = None
+    axes: Annotated[dict[str, Devices], Field(max_length=MAX_AXES)] | None = None
     inter_node_gbps: Rate | None = None
     fabric: Name | None = None
     usd_per_device_hour: Rate | None = None

@@ -14,7 +14,7 @@ from harness.errors import InputError
 Key = tuple[str | int, ...]
 
 MOST_PROBLEMS = 30
-_DEEPEST = 10  # of the keys that have a line of their own
+_SORTED = 1_000
 _TOKEN = re.compile(
     r'''"""(?:\\.|[^\\])*?"{3,5}|\'\'\'.*?\'{3,5}|"(?:\\.|[^"\\])*"|'[^']*'|\#[^\n]*'''
     r"""|[\[\]{},=\n]|[^\s\[\]{},=#"']+""",
@@ -46,7 +46,8 @@ class Source:
     row: Row | None = None
 
     def error(self, problems: Iterable[Problem]) -> "SpecError":
-        found = sorted(dict.fromkeys(problems), key=lambda problem: self._line(problem.key))
+        found = list(dict.fromkeys(problems))
+        found[:_SORTED] = sorted(found[:_SORTED], key=lambda problem: self._line(problem.key))
         lines = [
             f"{self._label(key)}: {cause}\n  {remedy}"
             for key, cause, remedy in found[:MOST_PROBLEMS]
@@ -62,7 +63,7 @@ class Source:
         if not (row := self.row):
             return self._place(key) + name
         cell = next((each for each in (key[:3], key[:2]) if each in row.columns), None)
-        if cell and (cell in row.stated or cell not in self._lines):
+        if cell and (cell in row.stated or not self._index.line(cell)):
             return f"{row.path}:{row.line}: column {row.columns[cell]}"
         return f"{row.path}:{row.line}{f': {self._place(key)}' if self.text else ''}{name}"
 
@@ -70,7 +71,7 @@ class Source:
         bare = tuple(part for part in key if key[0] != "mesh" or isinstance(part, str))  # [[mesh]]
         for overridden, text in self.overrides.items():
             shared = bare and bare[: len(overridden)] == overridden[: len(bare)]
-            if shared and key not in self._tables:
+            if shared and (key in self.overrides or not self._index.is_table(key)):
                 return f"--set {text}"
         line = self._line(key)
         return f"{self.path}:{line}" if line else str(self.path)
@@ -78,19 +79,35 @@ class Source:
     def _line(self, key: Key) -> int:
         """The key's own line or, for a key that is missing, its table's."""
         prefixes = (key[:length] for length in range(len(key), 0, -1))
-        return next((self._lines[prefix] for prefix in prefixes if prefix in self._lines), 0)
+        return next(filter(None, map(self._index.line, prefixes)), 0)
 
     @cached_property
-    def _lines(self) -> dict[Key, int]:
-        lines: dict[Key, int] = {}
-        for key, line in _keys(self.text):
-            for length in range(1, min(len(key), _DEEPEST) + 1):
-                lines.setdefault(key[:length], line)
-        return lines
+    def _index(self) -> "_Index":
+        return _Index(self.text)
 
-    @cached_property
-    def _tables(self) -> set[Key]:
-        return {key[:-1] for key in self._lines} - set(self.overrides)
+
+class _Index:
+    """It reads only as far as it is asked, because a large spec takes seconds."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self._rest = text, _keys(text)
+        self._lines: dict[Key, int] = {}
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return _Index, (self._text,)  # a generator cannot be copied
+
+    def line(self, key: Key) -> int:
+        if key not in self._lines:
+            for found, line in self._rest:
+                for length in range(1, len(found) + 1):
+                    self._lines.setdefault(found[:length], line)
+                if key in self._lines:
+                    break
+        return self._lines.get(key, 0)
+
+    def is_table(self, key: Key) -> bool:
+        self.line(())  # to the end
+        return any(each[:-1] == key for each in self._lines)
 
 
 class SpecError(InputError):
@@ -122,7 +139,7 @@ def _keys(text: str) -> Iterator[tuple[Key, int]]:
     value: Key | None = None  # the key whose value is being read
     nested: list[tuple[Key, int | None]] = []  # open inline tables, and arrays with their index
     lengths: dict[Key, int] = {}  # of the arrays of tables so far
-    for token in _TOKEN.findall(text + "\n"):
+    for token in map(re.Match.group, _TOKEN.finditer(text + "\n")):
         if token[0] == "#":
             continue
         if token == "\n":

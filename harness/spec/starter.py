@@ -31,10 +31,10 @@ def starter(preset: str) -> str:
         raise InputError(f"no preset {preset[:100]!r}.\n  {remedy}")
     text = read_text(presets()[name])
     sections = [each.strip() for each in re.split(r"^(?=\[)", text, flags=re.MULTILINE)]
-    wanted = ("train", "mesh", "calibrate", "plan") if "[model" in text else ("calibrate",)
-    sections += [f"[{table}]" for table in wanted if f"[{table}]" not in text]
     # Most of the other keys are for transformers.
     offer = bool(re.search(r"^(heads|hf_config|preset) =", text, re.MULTILINE))
+    wanted = ("train", "mesh", "calibrate", "plan") if offer else ("calibrate",)
+    sections += [f"[{table}]" for table in wanted if f"[{table}]" not in text]
     return "\n".join([_HEAD, *(_section(each, offer) + "\n" for each in sections if each)])
 
 
@@ -52,7 +52,7 @@ def _section(text: str, offer: bool) -> str:
             for key, each in described(table).items()
             if each.example and key not in written
         ]
-    about = _OWN_MODEL if "family" in written else f"# {described(Spec)[name].meaning}\n"
+    about = _OWN_MODEL if "heads" in written else f"# {described(Spec)[name].meaning}\n"
     return about + "\n".join([header, *lines])
 
 

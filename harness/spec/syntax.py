@@ -11,10 +11,15 @@ from harness.errors import InputError
 from harness.spec.source import MOST_PROBLEMS
 
 _RETRIED = 100_000  # characters; each further error costs another parse
+# The parser's memory grows with the square of a key's depth.
+_DEEP_KEY = re.compile(r"""(?:^|[\[{,])(?:[\w"' \t-]{1,100}+\.){40}""", re.MULTILINE)
 _ONE_LINE = re.compile(r"""\s*[\w."-]+\s*=\s*(?P<value>[^\s#\[{][^#]*?)\s*(#.*)?""")
 
 
 def parse_toml(path: Path, text: str) -> dict[str, Any]:
+    if deep := _DEEP_KEY.search(text):
+        number = text.count("\n", 0, deep.end()) + 1
+        raise InputError(f"{path}:{number}: a key is nested too deeply.\n  Check its dots.")
     errors: list[str] = []
     while len(errors) < MOST_PROBLEMS:
         try:

@@ -132,3 +132,24 @@ def test_each_line_that_is_no_toml_gets_its_own_remedy():
 def test_a_spec_pasted_with_its_fence():
     Path("s.toml").write_text(f"```toml\n{LLAMA}```\n")
     assert harness.load_spec("s.toml").plan.tp == [2]
+
+
+@pytest.mark.parametrize(
+    ("more", "said"),
+    [
+        ("[mesh]\naxes = {" + ",".join(f"a{i} = 9999" for i in range(2000)) + "}", "limit of 32"),
+        ("".join(f"key{i} = 1\n" for i in range(2000)), "2,001 keys"),
+        ("a" + ".a" * 900 + " = 1", "s.toml:3: a key is nested too deeply"),
+        ("ops = [" + "1," * 200_001 + "]", "200,001 items are over the limit of 200,000"),
+        (
+            '[[sweeps]]\nop = "F.gelu"\n[sweeps.grid]\n'
+            + "".join(f"n{i} = [1, 2, 3]\n" for i in range(10_000)),
+            "over the limit of 100,000",
+        ),
+    ],
+    ids=["axes", "keys", "depth", "ops", "points"],
+)
+def test_limits(more, said):
+    Path("s.toml").write_text(f'[model]\npreset = "llama2_7b"\n{more}')
+    status, _, err = command("validate", "s.toml")
+    assert (status, said in err) == (2, True), err
