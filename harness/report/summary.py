@@ -38,7 +38,7 @@ def _answers(planned: Planned, explain: bool, reported: bool) -> Iterator[str]:
         yield f"{rival.name} {fate(rival, answers)}"
     yield from batch_advice(answers) if explain or reported else batch_hint(answers)
     if explain and len(answers.frontier) > 1:
-        yield from ("", "The fastest layout for each amount of memory:")
+        yield from ("", "Time against memory:")
         yield from plain_table(*frontier_table(answers.frontier, answers.best)).splitlines()
 
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import tomli
@@ -13,8 +13,7 @@ from harness.errors import InputError, suggest
 from harness.plan.layout import Layout
 from harness.plan.pins import layout_space
 from harness.plan.plan import Plan
-from harness.plan.search import Layouts, Planner
-from harness.plan.shortfall import _least as least_memory
+from harness.plan.search import Layouts, Planner, grids_of, smallest
 from harness.spec.explain import explain
 from harness.spec.schema import PlanSpec
 from harness.spec.source import Source
@@ -83,9 +82,15 @@ def _rival(planner: Planner, name: str, pins: dict[str, Any]) -> Rival:
         return Rival(name, refusal=f"{first.split(': ', 2)[-1]} {remedy.strip()}")
     if plan := planner.fastest(space):
         return Rival(name, plan)
-    least = least_memory(planner, space)
-    if least and least[1].total > planner.limit_bytes:
-        return Rival(name, planner.plan(least[0]), fits=False)
+    leanest = {replace(grid, micro_batch=0): grid for grid in reversed(grids_of(space))}
+    peaks = {
+        layout: max(each.total for each in stages)
+        for grid in leanest.values()
+        for layout in smallest(space, grid)
+        if (stages := planner.try_memory(layout))
+    }
+    if peaks and min(peaks.values()) > planner.limit_bytes:
+        return Rival(name, planner.plan(min(peaks, key=peaks.__getitem__)), fits=False)
     return Rival(name, refusal=f"{next(reversed(planner.excluded))}.")
 
 

@@ -47,6 +47,8 @@ def refusals(launch: Launch) -> Iterator[str]:
     sharded = train.offload != "none" or train.optimizer == "adamw_8bit"
     if sharded and not zero and launch.data_ranks > 1:
         yield "needs ZeRO for an 8-bit or an offloaded optimizer"
+    if launch.layout.recompute_layers and launch.layout.recompute == "selective":
+        yield "applies selective recompute to every layer"
     if train.optimizer == "muon" and zero > 1:
         yield "has no Muon under ZeRO-2 or 3"
 

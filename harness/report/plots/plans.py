@@ -134,10 +134,8 @@ def timeline_plot(plan: Plan, spans: Sequence[Span]) -> Axes:
 def frontier_plot(plans: Sequence[Plan], best: Plan, limit_bytes: float) -> Axes:
     unit, step = _unit(best.step_s)
     x, y = [plan.peak_gib for plan in plans], [plan.step_s / step for plan in plans]
-    [axes] = panels(["The fastest layout for each amount of memory"], 3.2)
-    axes.plot(
-        x, y, "o-", color=COLOURS[0], drawstyle="steps-post", label="numbered as in the table"
-    )
+    [axes] = panels(["Time against memory"], 3.2)
+    axes.plot(x, y, "o:", color=COLOURS[0], label="numbered as in the table")
     axes.plot(best.peak_gib, best.step_s / step, "*", color=RED, markersize=15, label="the winner")
     for place, point in enumerate(zip(x, y, strict=True), 1):
         axes.annotate(str(place), point, xytext=(6, 6), textcoords="offset points")
