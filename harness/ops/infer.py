@@ -67,13 +67,14 @@ def _trace(call: Call) -> Instance:
     traced = declared = _traced_saves(kept, storages, tensors, len(operands))
     if call.op.saves is not None and kept:
         declared = _declared_saves(call, tensors)
+    # On meta, attention takes the seq² path. The CPU has a flash kernel, but not with dropout.
+    flash = call.op.category == "attention" and not call.get("dropout_p")
     return Instance(
         call,
         outputs,
         aliases,
         RULES[call.op.rule](call, outputs),
-        # On meta, attention takes the seq² path. The CPU has a flash kernel, as GPUs do.
-        saved_on_cpu=declared if call.op.category == "attention" or call.op.composite else traced,
+        saved_on_cpu=declared if flash or call.op.composite else traced,
         saved_on_gpu=declared,
         constant=None if results else result,
     )

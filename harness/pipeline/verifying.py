@@ -155,7 +155,7 @@ class Verification:
             return ranking, links | calibration.rows, calibration.summary()
 
     def verdict(self, plan: Plan, rows: Rows, steps: int) -> Verdict:
-        task, stage, step_s = self._task(plan), plan.stage_memory.index(plan.memory), plan.step_s
+        task, stage, step_s = self.task(plan), plan.stage_memory.index(plan.memory), plan.step_s
         check, memory = Check(refusal="one rank ran alone"), plan.memory
         if self.alone:
             step_s, memory = self._share(plan, rows, stage)
@@ -189,7 +189,7 @@ class Verification:
         if self.team.size == 1:
             return {}
         team, seconds = self.team, _LINKS_SHARE * self.spec.calibrate.budget_s
-        issued = [each for plan in ranking.plans for each in listed(plan, self._task(plan), 0)]
+        issued = [each for plan in ranking.plans for each in listed(plan, self.task(plan), 0)]
         largest = max((each.bytes for each in issued), default=0)
         with links_calibration(self.spec, self.table, self.machine) as calibration:
             points = World(0, team.size, team.node_size, self.machine).points
@@ -204,9 +204,9 @@ class Verification:
                     calibration.record(timed_row(timed))
             return dict(self.table.measurements(calibration.set_id))
 
-    def _task(self, plan: Plan) -> Task:
+    def task(self, plan: Plan) -> Task:
         whole = self.running.programs.sharded(plan.layout, frozenset()).graph
-        return task_of(plan, whole, plan.step.demand.overlaps_data)
+        return task_of(plan, whole, self.machine.gpu and plan.step.demand.overlaps_data)
 
     def _in_slices(self, task: Task, count: int) -> Sharded:
         graph = self.running.programs.graph_of(task.layout, frozenset())

@@ -79,6 +79,14 @@ class Liveness:
     def _buffer(self, step: Step) -> int:
         return step.instance.buffer_bytes(self.gpu) if isinstance(step, Compute) else 0
 
+    def _scratch(self, step: Compute) -> int:
+        """Attention that keeps its scores, as the CPU's does under dropout, has their gradient."""
+        instance = step.instance
+        if self.gpu or _category(step) != "attention":
+            return scratch_bytes(instance)
+        buffers = instance.saved_on_cpu.buffers
+        return max((int(instance.tensors[like].numel * rate) for like, rate in buffers), default=0)
+
     def _bytes(self, name: str) -> int:
         return self.sharded.types[name].nbytes
 
@@ -149,7 +157,7 @@ class Liveness:
                     else:
                         grads[name] = block
             if arrived and isinstance(step, Compute):
-                done.append(heap.hold(object(), scratch_bytes(step.instance)))
+                done.append(heap.hold(object(), self._scratch(step)))
             for block in (*done, step, *(r for r in self._saves(step) if first_saver[r] is step)):
                 heap.release(block)
 

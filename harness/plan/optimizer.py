@@ -45,7 +45,7 @@ class Optimizer:
         """Adding one micro-batch's gradients to those that are held."""
         flat = TensorType((self._size,), self._dtype)
         held = TensorType(flat.shape, self.gradient_dtype(flat))
-        return self._in_buckets(weights, job_of("torch.add", held, flat))
+        return self._in_buckets(weights, job_of("Tensor.add_", held, flat))
 
     def _in_buckets(self, weights: Sequence[TensorType], job: Job) -> Calls:
         return [(sum(each.numel for each in weights) / self._size, job)] if weights else []

@@ -48,6 +48,7 @@ class Holding(NamedTuple):
     first: int  # the first piece that reads them: an earlier one, as with tied embeddings
     repeated: bool  # each repeat has its own
     spread: int  # the ranks of dp × cp that share them out, as they do experts
+    statistics: bool  # which every rank keeps whole, because it updates them itself
     weights: tuple[TensorType, ...]
 
     @property
@@ -79,11 +80,18 @@ class Program:
     def holdings(self) -> tuple[Holding, ...]:
         mesh, found = self.sharded.mesh, defaultdict(list)
         firsts: dict[Input, int] = {}
+        running = running_statistics(self.graph)
         for index, piece in enumerate(self.pieces):
             for each in piece.weights:
                 axes = zip(mesh.axes, mesh.sizes, self.sharded.placements[each.name], strict=True)
                 spread = prod(size for axis, size, dim in axes if dim >= 0 and axis in REPLICA_AXES)
-                key = index, firsts.setdefault(each, index), bool(each.block), spread
+                key = (
+                    index,
+                    firsts.setdefault(each, index),
+                    bool(each.block),
+                    spread,
+                    each.name in running,
+                )
                 found[key].append(self.sharded.types[each.name])
         return tuple(Holding(*key, tuple(weights)) for key, weights in found.items())
 
@@ -122,6 +130,12 @@ class Program:
             weights=tuple(each for each in used if each.role != "data" and read[each.name]),
             data=tuple(each for each in used if each.role == "data"),
         )
+
+
+def running_statistics(graph: Graph) -> set[str]:
+    norms = (node for node in graph.nodes if node.instance.call.op.category == "batchnorm")
+    buffers = {each.name for each in graph.inputs if each.role == "buffer"}
+    return buffers.intersection(name for node in norms for name in node.inputs)
 
 
 class Programs:

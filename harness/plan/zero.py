@@ -31,7 +31,8 @@ class Shards(NamedTuple):
 
 
 def replicas(program: Program, layout: Layout, holding: Holding) -> Group:
-    ranks = 1 if program.graph.placed else layout.dp * layout.cp // holding.spread
+    alone = program.graph.placed or holding.statistics
+    ranks = 1 if alone else layout.dp * layout.cp // holding.spread
     stride = min(layout.stride(axis) for axis in ("dp", "cp")[: 1 + (layout.cp > 1)])
     return Group(ranks, stride * holding.spread)
 

@@ -53,12 +53,14 @@ class Bucket:
 
         self.written: set[int] = set()
         self.arriving: Tensor | None = None
+        self._early: list[tuple[int, Tensor]] = []
         self._first = True
         if self.trained:
             self._held = torch.zeros_like(
                 self.own if self.zero > 1 else self.whole, dtype=gradient_dtype
             )
             self.gradient = self._held if self.zero > 1 else self._held[self.span]
+            self.arriving = None if self.zero > 1 else self._held
             for index, leaf in enumerate(self.leaves):
                 leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self._take, index))
 
@@ -102,18 +104,20 @@ class Bucket:
         if self.zero > 1:
             self.arriving = self._held.new_empty(self.whole.shape)
             self.written.clear()
-        else:
-            self.arriving = self._held
+        while self._early:
+            self._add(*self._early.pop())
 
-    def add(self, index: int, gradient: Tensor) -> None:
-        assert self.arriving is not None
+    def _add(self, index: int, gradient: Tensor) -> None:
+        if self.arriving is None:  # it belongs to a pass that the schedule has put off
+            self._early.append((index, gradient))
+            return
         place = self.view(self.arriving, index)
         place.add_(gradient) if index in self.written else place.copy_(gradient)
         self.written.add(index)
 
     def reduce(self, last: bool) -> Wait | None:
         """After they have arrived. `last` says that the step brings no more."""
-        arrived, self.arriving = self.arriving, None
+        arrived, self.arriving = self.arriving, None if self.zero > 1 else self.arriving
         assert arrived is not None
         if self.zero < 2 and not last:
             return None
@@ -146,7 +150,7 @@ class Bucket:
     def _take(self, index: int, leaf: Tensor) -> None:
         gradient, leaf.grad = leaf.grad, None
         if gradient is not None:
-            self.add(index, gradient)
+            self._add(index, gradient)
 
     def _start(self, group: Group | None, kind: str, *tensors: Tensor) -> Wait:
         if group is None:

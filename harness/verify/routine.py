@@ -5,7 +5,6 @@ recomputed and gradients reduced between one unit's backward and the next.
 """
 
 import zlib
-from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -13,11 +12,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import saved_tensors_hooks
 
 from harness.shard.sharded import Compute, Segment, Step
 from harness.verify.interpreter import Interpreter
 from harness.verify.links import Links
+from harness.verify.products import Owed, can_wait, put_off
 
 Tensors = dict[str, Tensor]
 
@@ -48,41 +48,26 @@ class Routine:
             for step in segment.steps
             if isinstance(step, Compute) and _draws(step)
         }
-        self.products = self._products(segment)
+        trained = {
+            each.name for each in interpreter.sharded.graph.parameters if each.type.requires_grad
+        }
+        self.products = {step for step in segment.steps if can_wait(step, trained)}
         device = torch.device(interpreter.device)
         on_cpu = device.type == "cpu"
         self.generator = torch.default_generator if on_cpu else _cuda_generator(device)
 
-    def run(self, step: Step, values: Tensors, links: Links, seed: int) -> list[Tensor]:
-        if step in self.seeds:
-            assert isinstance(step, Compute)
-            places = zip(links.mesh.axes, links.at, strict=True)
-            own = (at for axis, at in places if axis not in step.same_seed)
-            self.generator.manual_seed(hash((self.seeds[step], seed, *own)) % 2**63)
-        outputs = self.interpreter.actions[step]([values[name] for name in step.inputs], links)
-        values.update(zip(step.outputs, outputs, strict=True))
-        return outputs
+    def seed(self, step: Step, links: Links, seed: int) -> None:
+        """A step draws the same numbers when it is rerun, and on ranks with the same values."""
+        assert isinstance(step, Compute)
+        places = zip(links.mesh.axes, links.at, strict=True)
+        own = (at for axis, at in places if axis not in step.same_seed)
+        self.generator.manual_seed(hash((self.seeds[step], seed, *own)) % 2**63)
 
     def _is_view(self, step: Step) -> bool:
         if isinstance(step, Compute):
             return step.instance.is_view and bool(step.outputs)
         at = self.interpreter.sharded.placements
         return at[step.inputs[0]] == at[step.outputs[0]]
-
-    def _products(self, segment: Segment) -> dict[Step, str]:
-        """The matmuls that alone read a trained weight, whose gradient a schedule may put off."""
-        computes = [step for step in segment.steps if isinstance(step, Compute)]
-        if any(step.instance.call.in_place for step in computes):
-            return {}
-        graph, reads = self.interpreter.sharded.graph, Counter[str]()
-        trained = {each.name for each in graph.parameters if each.type.requires_grad}
-        reads.update(name for step in computes for name in step.node.inputs if name in trained)
-        found = {}
-        for step in computes:
-            names = [n for n in step.node.inputs if reads[n] == 1 and graph.types[n].ndim > 1]
-            if step.instance.call.op.category == "linear" and len(names) == 1:
-                found[step] = names[0]
-        return found
 
 
 @dataclass(eq=False)
@@ -106,8 +91,7 @@ class Pass:
     _held: Tensors = field(default_factory=dict)
     _boxes: dict[Step, list[_Box]] = field(default_factory=dict)
     _views: dict[str, list[tuple[_Box, tuple[Any, ...]]]] = field(default_factory=dict)
-    _edges: dict[str, GradientEdge] = field(default_factory=dict)
-    _waiting: dict[str, Tensor] = field(default_factory=dict)
+    _owed: list[Owed] = field(default_factory=list)
 
     def enter(self, tensor: Tensor, key: str) -> Tensor:
         return _Enter.apply(self.anchor, tensor, self.gradients, key)
@@ -119,11 +103,9 @@ class Pass:
             if routine.again:
                 self._hold(step, values)
                 with saved_tensors_hooks(self._packer(step, values), _unpack):
-                    routine.run(step, values, self.links, self.seed)
+                    self._run(step, values)
             else:
-                routine.run(step, values, self.links, self.seed)
-            if self.splits and step in routine.products:
-                self._edges[routine.products[step]] = get_gradient_edge(values[step.outputs[0]])
+                self._run(step, values)
             for name in dropped:
                 del values[name]
         results = {key: values[name] for key, name in leaving.items()}
@@ -132,28 +114,25 @@ class Pass:
         values.clear()
         return {key: each.detach() for key, each in results.items()}
 
-    def backward(self, weights: Tensors) -> None:
-        if self._end is None:
-            return
-        self._recompute()
-        if not self.splits:
-            return torch.autograd.backward(self._end, self._end)
-        wanted = {name: each for name, each in weights.items() if each.requires_grad} | self._edges
-        *found, _ = torch.autograd.grad(
-            self._end,
-            [*wanted.values(), self.anchor],  # type: ignore[list-item]
-            self._end,
-            retain_graph=True,
-            allow_unused=True,
-        )
-        self._waiting = {n: each for n, each in zip(wanted, found, strict=True) if each is not None}
+    def backward(self) -> None:
+        if (end := self._end) is not None:
+            self._end = None
+            self._recompute()
+            torch.autograd.backward(end, end)
 
-    def weights_backward(self, weights: Tensors) -> Tensors:
-        """The products' gradients go to their weights. Returns those that backward left."""
-        for name, edge in self._edges.items():
-            if name in self._waiting:
-                torch.autograd.backward([edge], [self._waiting.pop(name)], inputs=[weights[name]])
-        return self._waiting
+    def weights_backward(self) -> None:
+        while self._owed:
+            self._owed.pop().pay()
+
+    def _run(self, step: Step, values: Tensors) -> None:
+        tensors = [values[name] for name in step.inputs]
+        if step in self.routine.seeds:
+            self.routine.seed(step, self.links, self.seed)
+        if self.splits and step in self.routine.products:
+            outputs = [put_off(self._owed, *tensors)]
+        else:
+            outputs = self.routine.interpreter.actions[step](tensors, self.links)
+        values.update(zip(step.outputs, outputs, strict=True))
 
     def _hold(self, step: Step, values: Tensors) -> None:
         routine = self.routine
@@ -185,7 +164,7 @@ class Pass:
                 boxes.pop(0).tensor = tensor.detach()
 
             with saved_tensors_hooks(pack, _unpack) if boxes else nullcontext():
-                self.routine.run(step, values, self.links, self.seed)
+                self._run(step, values)
             for name in step.outputs:
                 views = self._views.pop(name, [])
                 while views:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from harness.graph.graph import Graph, Input
 from harness.plan.layout import Layout
 from harness.plan.optimizer import Optimizer
+from harness.plan.program import running_statistics
 from harness.plan.schedule import Action
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Segment, Sharded, Step
@@ -41,6 +42,10 @@ class Task:
     def summing(self) -> Summing:
         return Summing(self.sharded, self.data_axes, self.micro_batches > 1)
 
+    @cached_property
+    def _running(self) -> set[str]:
+        return running_statistics(self.sharded.graph)
+
     def weights_of(self, segment: Segment) -> list[Input]:
         read = {segment.input, *(name for step in segment.steps for name in step.inputs)}
         inputs = self.sharded.graph.inputs
@@ -48,7 +53,7 @@ class Task:
 
     def replica_axes(self, weight: Input) -> tuple[str, ...]:
         """Those along which ranks hold this weight's same shard, and see other samples."""
-        if weight.role != "parameter":
+        if weight.name in self._running:
             return ()
         states = zip(self.sharded.mesh.axes, self.sharded.placements[weight.name], strict=True)
         return tuple(axis for axis, state in states if axis in self.data_axes and state == WHOLE)

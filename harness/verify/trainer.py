@@ -132,7 +132,7 @@ class Trainer:
             self.weights.gather(unit, following)
             if not splits:
                 self.weights.expect(unit)
-            (passes[unit] if splits else passes.pop(unit)).backward(self.weights.leaves(unit))
+            (passes[unit] if splits else passes.pop(unit)).backward()
             self.weights.release(unit)
             if not splits:
                 self.weights.reduce(unit)
@@ -148,7 +148,7 @@ class Trainer:
         passes = self._flights.pop((chunk, micro)).passes
         for unit in list(reversed(passes)):
             self.weights.expect(unit)
-            self.weights.add(unit, passes.pop(unit).weights_backward(self.weights.leaves(unit)))
+            passes.pop(unit).weights_backward()
             self.weights.reduce(unit)
 
     def _links(self, micro: int) -> Links:

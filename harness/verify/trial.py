@@ -121,9 +121,8 @@ def _with_kernel(task: Task, step: Compute) -> Compute:
     if impl == "eager":
         return step
     if impl == "compile":
-        # Regions share one code object, and a put-off pass reads again what backward has read.
+        # Regions share one code object, of which dynamo would compile only a few versions.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
-        torch._functorch.config.donated_buffer = task.layout.schedule != "zero_bubble"
         function = torch.compile(call.op.function, dynamic=False, fullgraph=True)
     else:
         function = call.op.kernel() if call.op.kernel else call.op.function

@@ -107,12 +107,6 @@ class Weights:
         for bucket in self._trained(unit):
             bucket.expect()
 
-    def add(self, unit: Unit, gradients: Mapping[str, Tensor]) -> None:
-        for bucket in self._trained(unit):
-            for index, (each, _) in enumerate(self.buckets[bucket]):
-                if each.name in gradients:
-                    bucket.add(index, gradients[each.name])
-
     def reduce(self, unit: Unit) -> None:
         """Under ZeRO-2 and 3 a gradient is whole until it is scattered, so only one may wait."""
         if self.task.layout.zero > 1:
