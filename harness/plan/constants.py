@@ -73,6 +73,9 @@ MEMORY = {
 # How wide the interval is, over what `Step.uncertainty` says.
 CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 
+# A rank's own cores copy and sum its traffic, so none is hidden. Torch reserves no memory there.
+_ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0}
+
 # A kernel's time over that of the one that the architecture's profile was fitted to: rough
 # starting points, forward and backward together.
 _KERNELS = {
@@ -122,6 +125,7 @@ def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
     own = tuple(_own_unknowns(spec))
     if not (device.gpu and prices.profile):
         neutral = {name: each.neutral for name, each in CONSTANTS.items()}
+        neutral |= {} if device.gpu else _ON_A_CPU
         return Setting(neutral | {"attention": ratio}, (), own, known)
     names = {
         "architecture": device.architecture,
