@@ -9,6 +9,7 @@ from harness.ops.parts import parts_of
 def kernels_of(op: Measurement) -> Iterator[tuple[float, Measurement]]:
     """Each with how often it runs."""
     backward = op.key.direction == "backward"
-    for runs, kind, name, sizes, dtype, *work in parts_of(*op.shape[1:], op.dtype, backward):
-        key, shape = CostKey("", "forward", "eager"), Shape(kind, name, sizes)
-        yield runs, Measurement(key, name, "", "", dtype, shape, work[0], work[1])
+    for part in parts_of(op.shape.name, op.shape.sizes, op.dtype, backward):
+        key, shape = CostKey("", "forward", "eager"), Shape(part.kind, part.name, part.sizes)
+        about = part.name, "", part.category, part.dtype
+        yield part.runs, Measurement(key, *about, shape, part.flops, part.bytes)

@@ -42,7 +42,7 @@ class Input:
     shard: Mapping[str, int] = field(default_factory=dict)
     block: Block | None = None  # each of its repeats has one of its own
     key: Key = ()  # where its `shard` was written
-    packed: int = 1  # values in each element: a byte holds two of 4 bits
+    packed: int = 1  # values in each element: a byte holds two of 4 bits, and a scale none
 
     @property
     def count(self) -> int:

@@ -3,7 +3,7 @@
 from math import prod
 
 from harness.measure.record import Shape
-from harness.ops.composite import name_of, product_of
+from harness.ops.composite import name_of, sizes_of
 from harness.ops.instance import Instance
 from harness.ops.spans import Span
 from harness.ops.work import flops
@@ -12,7 +12,7 @@ from harness.ops.work import flops
 def shape_of(instance: Instance) -> Shape:
     call, out = instance.call, (instance.outputs or instance.tensors)[0]
     if call.op.composite:
-        return Shape("composite", name_of(call), tuple(product_of(call)))
+        return Shape("composite", name_of(call), tuple(sizes_of(call)))
     if call.op.category == "attention":
         query, key = (each.shape for each in call.operands[:2])
         heads, kv_heads = (prod(each[-3:-2]) for each in (query, key))

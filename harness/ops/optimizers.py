@@ -1,17 +1,51 @@
-"""The optimizer's update of one flat bucket of parameters, as an op that can be timed."""
+"""Each optimizer's update of one flat bucket of parameters, or one matrix, as an op to be timed.
+
+A 16-bit weight is updated through its fp32 `master`. Settings are torch's defaults.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.optim._muon import muon as _muon
 from torch.optim.adamw import adamw as _adamw
+
+from harness.ops.parts import NEWTON_SCHULZ_STEPS
+from harness.ops.recipes.compiling import fused_on_gpu
+
+_LR, _BETA1, _BETA2, _DECAY, _EPS = 1e-3, 0.9, 0.999, 1e-2, 1e-8
+_BLOCK = 256  # 8-bit moments that share one fp32 scale, as in bitsandbytes
+State = list[tuple[tuple[int, ...], torch.dtype]]
+
+
+def state_of(optimizer: str, shape: tuple[int, ...], mastered: bool) -> State:
+    """The shape and dtype of each argument that follows the weight and its gradient."""
+    wide, scales = (shape, torch.float32), ((-(-shape[0] // _BLOCK),), torch.float32)
+    moments = {
+        "adamw": [wide, wide],
+        "adamw_8bit": [(shape, torch.int8), (shape, torch.uint8), scales, scales],
+        "muon": [wide],
+        "sgd": [],
+    }
+    return moments[optimizer] + [wide] * mastered
+
+
+def new_state(optimizer: str, weight: Tensor, on_host: bool = False) -> list[Tensor]:
+    """The host keeps a master even of an fp32 weight."""
+    device = "cpu" if on_host else weight.device
+    kinds = state_of(optimizer, tuple(weight.shape), mastered=False)
+    state = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in kinds]
+    if on_host or weight.dtype != torch.float32:
+        state.append(weight.to(device, torch.float32, copy=True))
+    return state
 
 
 def adamw(
-    weight: torch.Tensor,
-    grad: torch.Tensor,
-    exp_avg: torch.Tensor,
-    exp_avg_sq: torch.Tensor,
-    master: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Fused AdamW with torch's defaults. A 16-bit weight is updated through its fp32 master."""
+    weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, master: Tensor | None = None
+) -> Tensor:
+    """Torch's fused kernel."""
     _adamw(
         params=[weight if master is None else master],
         grads=[grad.float()],
@@ -22,10 +56,89 @@ def adamw(
         fused=True,
         amsgrad=False,
         maximize=False,
-        beta1=0.9,
-        beta2=0.999,
-        lr=1e-3,
-        weight_decay=1e-2,
-        eps=1e-8,
+        beta1=_BETA1,
+        beta2=_BETA2,
+        lr=_LR,
+        weight_decay=_DECAY,
+        eps=_EPS,
     )
     return weight if master is None else weight.copy_(master)
+
+
+@fused_on_gpu
+def adamw_8bit(
+    weight: Tensor,
+    grad: Tensor,
+    mean: Tensor,
+    root: Tensor,
+    mean_scales: Tensor,
+    root_scales: Tensor,
+    master: Tensor | None = None,
+) -> Tensor:
+    """The first moment and the root of the second are held in steps of their block's scale."""
+
+    def blocks(flat: Tensor) -> Tensor:
+        return F.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK).float()
+
+    def store(values: Tensor, codes: Tensor, scales: Tensor, up: bool) -> None:
+        scales.copy_(values.abs().amax(1).clamp(min=1e-30) / (most := 255 if up else 127))
+        steps = values / scales[:, None]
+        codes.copy_((steps.ceil() if up else steps.round()).clamp(max=most).flatten()[: len(codes)])
+
+    gradient = blocks(grad)
+    first = (blocks(mean) * mean_scales[:, None]).lerp(gradient, 1 - _BETA1)
+    second = (blocks(root) * root_scales[:, None]).square().lerp(gradient.square(), 1 - _BETA2)
+    store(first, mean, mean_scales, up=False)
+    store(second.sqrt(), root, root_scales, up=True)  # so that no divisor is rounded to zero
+    step = first / (1 - _BETA1) / ((second / (1 - _BETA2)).sqrt() + _EPS)
+    wide = weight if master is None else master
+    wide.mul_(1 - _LR * _DECAY).sub_(step.flatten()[: len(weight)], alpha=_LR)
+    return weight if master is None else weight.copy_(master)
+
+
+def muon(weight: Tensor, grad: Tensor, momentum: Tensor, master: Tensor | None = None) -> Tensor:
+    """`torch.optim.Muon` on one matrix."""
+    _muon(
+        [weight if master is None else master],
+        [grad.float()],
+        [momentum],
+        lr=_LR,
+        weight_decay=0.1,
+        momentum=0.95,
+        nesterov=True,
+        ns_coefficients=(3.4445, -4.7750, 2.0315),
+        ns_steps=NEWTON_SCHULZ_STEPS,
+        eps=1e-7,
+        adjust_lr_fn=None,
+        has_complex=False,
+    )
+    return weight if master is None else weight.copy_(master)
+
+
+def sgd(weight: Tensor, grad: Tensor, master: Tensor | None = None) -> Tensor:
+    """Without momentum."""
+    (weight if master is None else master).add_(grad, alpha=-_LR)
+    return weight if master is None else weight.copy_(master)
+
+
+def offloaded(
+    weight: Tensor, grad: Tensor, optimizer: str, state: Sequence[Tensor] | None = None
+) -> Tensor:
+    """The gradient goes to the host, which holds the `state`, and the new weight comes back."""
+    if weight.is_meta:
+        return weight
+    pinned = weight.is_cuda
+    sent = _staging("gradient", len(grad), grad.dtype, pinned).copy_(grad)
+    result = _staging("weight", len(weight), weight.dtype, pinned)
+    update = {"adamw": adamw, "adamw_8bit": adamw_8bit, "sgd": sgd}[optimizer]
+    return weight.copy_(update(result, sent, *(state or _timed_state(optimizer, len(weight)))))
+
+
+@lru_cache(maxsize=8)
+def _staging(purpose: str, size: int, dtype: torch.dtype, pinned: bool) -> Tensor:
+    return torch.empty(size, dtype=dtype, pin_memory=pinned)
+
+
+@lru_cache(maxsize=1)
+def _timed_state(optimizer: str, size: int) -> list[Tensor]:
+    return new_state(optimizer, torch.ones(size), on_host=True)

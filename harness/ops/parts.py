@@ -9,6 +9,7 @@ from typing import NamedTuple
 ITEM_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8}
 # So that a chunk's products run at full speed, and no input is so short that it is one chunk.
 _MOST_CHUNK_ROWS, _FEWEST_CHUNKS = 1024, 8
+NEWTON_SCHULZ_STEPS = 5  # torch's default
 
 
 class Product(NamedTuple):
@@ -23,6 +24,15 @@ class Product(NamedTuple):
     weight_grad: int
 
 
+class Update(NamedTuple):
+    """The sizes of an optimizer's op, on a matrix or on a flat bucket as one row."""
+
+    short: int
+    long: int
+    grad_bytes: int  # for each parameter
+    moment_bytes: int
+
+
 class Part(NamedTuple):
     runs: float
     kind: str  # with `name` and `sizes`, a measurement's shape
@@ -31,9 +41,12 @@ class Part(NamedTuple):
     dtype: str
     flops: float
     bytes: float
+    category: str = ""  # "transfer" to or from the host, or "host" for what runs there
 
 
 def parts_of(name: str, sizes: tuple[int, ...], dtype: str, backward: bool) -> list[Part]:
+    if name in _UPDATES:
+        return list(_UPDATES[name](Update(*sizes), dtype))
     return [part for part in _PARTS[name](Product(*sizes), dtype, backward) if part.runs]
 
 
@@ -91,6 +104,27 @@ def _unpacking_matmul(of: Product, dtype: str, backward: bool) -> Iterator[Part]
     yield from _gradients(of, of.m, 1, dtype) if backward else [_gemm(1, *of[:4], dtype)]
 
 
+def _muon(of: Update, dtype: str) -> Iterator[Part]:
+    """Each Newton-Schulz step is X ← aX + (bG + cG²)X, with G = XXᵀ, in bf16."""
+    short, long = of[:2]
+    for sizes in ((short, short, long), (short, short, short), (short, long, short)):
+        yield _gemm(NEWTON_SCHULZ_STEPS, 1, *sizes, "bf16")
+    yield _sweep(NEWTON_SCHULZ_STEPS, "clone", short, long + short, "bf16", 4)  # addmm's addends
+    # Two blends of the momentum, a cast, a norm and its quotient, the decay and the step.
+    for moved in (12, 12, 6, 2, 4, 8, 10):
+        yield _sweep(1, "mul", short, long, "fp32", moved)
+    yield _sweep((of.grad_bytes != 4) + (dtype != "fp32"), "to", short, long, dtype, 6)
+
+
+def _offloaded(of: Update, dtype: str) -> Iterator[Part]:
+    item = ITEM_BYTES[dtype]
+    for size in (of.grad_bytes, item):  # a transfer's bytes count both ends
+        yield _sweep(1, "cpu", 1, of.long, dtype, 2 * size)._replace(category="transfer")
+    moved = of.grad_bytes + 2 * (of.moment_bytes + 4) + item
+    yield _sweep(1, "update", 1, of.long, dtype, moved)._replace(category="host")
+
+
+_UPDATES = {"muon": _muon, "offloaded": _offloaded}
 _PARTS: dict[str, Callable[[Product, str, bool], Iterator[Part]]] = {
     "linear_cross_entropy": _linear_cross_entropy,
     "fp8_matmul": _fp8_matmul,

@@ -9,7 +9,12 @@ from harness.ops.call import Call, TensorType
 # Drawing is several times slower than copying, so a large tensor repeats one draw. The length is
 # prime so that no two rows are alike.
 _DRAW = 1_048_573
-_RANGES = {"positive": (0.5, 2.0), "unit": (0.05, 0.95), "above_one": (1.1, 3.0)}
+_RANGES = {
+    "positive": (0.5, 2.0),
+    "unit": (0.05, 0.95),
+    "small": (0.02, 0.2),
+    "above_one": (1.1, 3.0),
+}
 
 
 UNREAD = "unread"  # the domain of a tensor whose values nothing looks at

@@ -22,7 +22,7 @@ def flops(instance: Instance) -> int:
     if call.op.count_flops:
         return call.op.count_flops(call)
     if call.op.composite:
-        return 2 * prod(composite.product_of(call)[:4])
+        return composite.flops(call)
     if call.op.category == "linear":
         left, right = call.operands[-2:] if call.op.rule == "matmul" else call.operands[:2]
         if call.op.rule == "grouped_mm" and left.ndim == right.ndim == 2:

@@ -22,6 +22,7 @@ from harness.plan.layout import Layout
 from harness.plan.pins import layout_space
 from harness.plan.placing import shard
 from harness.plan.planning import Planning
+from harness.plan.recipes import check_recipes
 from harness.report.result import Planned, Result
 from harness.shard.sharded import Sharded
 from harness.spec.schema import Spec
@@ -62,6 +63,8 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
     for index in range(len(spec.sweeps)):
         list(own_kernels(spec, index))
     if spec.model:
+        if not is_local(name or spec.mesh.device):
+            check_recipes(spec, device)
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
         if spec.plan.model_fields_set & {"dp", "tp", "pp", "sp", "micro_batch"}:

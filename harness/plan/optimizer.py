@@ -1,29 +1,52 @@
 """What training keeps for a weight, and the ops that update it."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
 
 import torch
 
 from harness.graph.arguments import torch_dtype
-from harness.graph.graph import Graph
+from harness.graph.graph import Graph, Input
+from harness.graph.recipes.projections import hidden_matrices
 from harness.measure.job import Job, jobs_of
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
+from harness.ops.optimizers import state_of
 from harness.ops.registry import builtin
+from harness.ops.work import scratch_bytes
 from harness.spec.schema import Spec
 
 BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
 Calls = list[tuple[float, Job]]  # each job, with how often it runs
 
 
+@dataclass(frozen=True)
+class Orthogonalized(TensorType):
+    """A matrix that Muon updates, or one for each expert."""
+
+
 class Optimizer:
-    """Weights are trained ones at one device's shapes, before ZeRO divides them."""
+    """Weights are trained ones at one device's shapes, as `held` gives them, before ZeRO."""
 
     def __init__(self, spec: Spec, graph: Graph) -> None:
-        self.train = spec.train
+        self.train, self.on_host = spec.train, spec.train.offload == "optimizer"
+        muon = spec.train.optimizer == "muon"
+        self._matrices = hidden_matrices(graph) if muon else set()
+        self._others = "adamw" if muon else spec.train.optimizer
         trained = [each.type for each in graph.parameters if each.type.requires_grad]
         self._size = min(BUCKET, 1 << (graph.trainable_params - 1).bit_length())
         self._dtype = max(trained, key=lambda each: each.numel).dtype if trained else torch.float32
+
+    def held(self, weight: Input, local: TensorType) -> TensorType:
+        """A device's shard of the weight, marked if Muon updates it."""
+        if weight.name not in self._matrices:
+            return local
+        return Orthogonalized(local.shape, local.dtype, local.strides, local.requires_grad)
+
+    def name_for(self, weight: TensorType) -> str:
+        return "muon" if isinstance(weight, Orthogonalized) else self._others
 
     def gradient_dtype(self, weight: TensorType) -> torch.dtype:
         return torch_dtype(self.train.grad_dtype) if self.train.grad_dtype else weight.dtype
@@ -33,13 +56,21 @@ class Optimizer:
 
     def state_bytes(self, weight: TensorType) -> int:
         """On the device."""
-        return 4 * _state_tensors(weight) * weight.numel
+        if self.on_host:
+            return 0
+        return _bytes(self.name_for(weight), weight.numel, weight.dtype != torch.float32)
+
+    def host_bytes(self, weight: TensorType) -> int:
+        return _bytes(self.name_for(weight), weight.numel, mastered=True) if self.on_host else 0
+
+    def scratch_bytes(self, weights: Sequence[TensorType]) -> int:
+        """The most that an update holds for a moment, when no activation is left."""
+        return max((scratch_bytes(job.instance) for _, job in self._by_matrix(weights)), default=0)
 
     def update(self, weights: Sequence[TensorType]) -> Calls:
         flat = TensorType((self._size,), self._dtype)
-        gradient = TensorType(flat.shape, self.gradient_dtype(flat))
-        state = [TensorType(flat.shape, torch.float32)] * _state_tensors(flat)
-        return self._in_buckets(weights, job_of("optim.adamw", flat, gradient, *state))
+        others = [each for each in weights if not isinstance(each, Orthogonalized)]
+        return self._in_buckets(others, self._job(self._others, flat)) + self._by_matrix(weights)
 
     def accumulation(self, weights: Sequence[TensorType]) -> Calls:
         """Adding one micro-batch's gradients to those that are held."""
@@ -47,14 +78,27 @@ class Optimizer:
         held = TensorType(flat.shape, self.gradient_dtype(flat))
         return self._in_buckets(weights, job_of("Tensor.add_", held, flat))
 
+    def _by_matrix(self, weights: Sequence[TensorType]) -> Calls:
+        counts: Counter[TensorType] = Counter()
+        for each in weights:
+            if isinstance(each, Orthogonalized):
+                counts[TensorType(each.shape[-2:], each.dtype)] += prod(each.shape[:-2])
+        return [(count, self._job("muon", matrix)) for matrix, count in counts.items()]
+
+    def _job(self, name: str, weight: TensorType) -> Job:
+        gradient = TensorType(weight.shape, self.gradient_dtype(weight))
+        if self.on_host:
+            return job_of("optim.offloaded", weight, gradient, name)
+        state = state_of(name, weight.shape, weight.dtype != torch.float32)
+        return job_of(f"optim.{name}", weight, gradient, *(TensorType(*each) for each in state))
+
     def _in_buckets(self, weights: Sequence[TensorType], job: Job) -> Calls:
         return [(sum(each.numel for each in weights) / self._size, job)] if weights else []
 
 
-def _state_tensors(weight: TensorType) -> int:
-    """AdamW keeps two fp32 moments, and an fp32 master of a weight that is not fp32 itself."""
-    return 2 if weight.dtype == torch.float32 else 3
+def _bytes(optimizer: str, size: int, mastered: bool) -> int:
+    return sum(shape[0] * dtype.itemsize for shape, dtype in state_of(optimizer, (size,), mastered))
 
 
-def job_of(op: str, *operands: TensorType) -> Job:
-    return jobs_of(infer(Call(builtin().op(op), operands, {})))[0]
+def job_of(op: str, *arguments: TensorType | str) -> Job:
+    return jobs_of(infer(Call(builtin().op(op), arguments, {})))[0]

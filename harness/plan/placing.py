@@ -23,7 +23,8 @@ def graph_key(graph: Graph, layout: Layout) -> Layout:
     if graph.experts and "tp" in _expert_axes(layout):
         key = Layout(tp=layout.tp, cp=layout.cp * layout.tp)
     ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
-    if not padded(graph.sizes, _cuts(key)):
+    packed = any(each.packed > 1 for each in graph.parameters)  # in blocks that fit its shards
+    if not (packed or padded(graph.sizes, _cuts(key))):
         return Layout(cp=key.cp if graph.experts else 1, ep=ep)
     ragged = graph.seq % _cuts(key).seq_shards > 0
     cp = key.cp if ragged or graph.experts else 1

@@ -92,7 +92,7 @@ class Program:
                     spread,
                     each.name in running,
                 )
-                found[key].append(self.sharded.types[each.name])
+                found[key].append(self.optimizer.held(each, self.sharded.types[each.name]))
         return tuple(Holding(*key, tuple(weights)) for key, weights in found.items())
 
     def counted_jobs(self) -> Iterator[tuple[float, Job]]:

@@ -13,6 +13,8 @@ from harness.shard.sharded import Move
 from harness.verify.buckets import WEIGHTS
 from harness.verify.grid import Grid
 from harness.verify.task import Task, Unit
+from harness.verify.values import results_of
+from harness.verify.wiring import Wiring
 
 
 def task_of(plan: Plan, whole: Graph, overlaps: bool) -> Task:
@@ -95,8 +97,10 @@ def _between_stages(plan: Plan, task: Task, stage: int) -> Iterator[Collective]:
     if layout.pp == 1:
         return
     carry = program.sharded.types[program.graph.blocks[0].carry]
+    cuts = Wiring(task, results_of(task.whole)).cuts
     for chunk in range(stage, layout.chunks, layout.pp):
-        sends = (chunk + 1 < layout.chunks) + (chunk > 0 and carry.requires_grad)
+        returns = chunk > 0 and any(each.requires_grad for each in cuts[chunk].values())
+        sends = (chunk + 1 < layout.chunks) + returns
         yield from [Collective("send_recv", "pp", carry.nbytes)] * sends * task.micro_batches
     for each in program.holdings if stage in (0, layout.pp - 1) else ():
         if each.first != each.piece and not each.repeated:

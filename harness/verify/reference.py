@@ -22,6 +22,7 @@ Gradients = dict[tuple[str, int], Tensor]  # by input and repeat
 
 # Rounding alone stays well within these, unless a model is ill-conditioned: see `Reference.judge`.
 TOLERANCES = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+_FP8_TOLERANCE = 0.4  # each shard has its own scale, so it rounds its 2 or 3 bits afresh
 _FLOOR = 0.01  # a gradient that should be zero is held against this share of the usual one
 _SENSITIVITY = 4  # times what one rounding of the inputs does to the unsharded model
 
@@ -83,6 +84,8 @@ class Reference:
         self._nudged: Unsharded | None = None
         kinds = (each.dtype for each in graph.types.values() if each.dtype.is_floating_point)
         self.tolerance = max((TOLERANCES.get(each, 0.2) for each in kinds), default=0.0)
+        if any(node.op == "recipe.fp8_matmul" for node in graph.nodes):
+            self.tolerance = _FP8_TOLERANCE
         gradients = self.exact.gradients.values()
         squares = sum(
             float(torch.linalg.vector_norm(each, dtype=torch.float64)) ** 2 for each in gradients

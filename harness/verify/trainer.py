@@ -126,6 +126,10 @@ class Trainer:
                 shares = prod(links.mesh.sizes[a] for a in self.task.summing.waiting(name))
                 gradients[name] = feed.slope(name, links) / shares
         splits = self.task.layout.schedule == "zero_bubble"
+        types = self.task.sharded.types
+        for unit in list(passes):  # frozen layers at the start have no backward
+            if not any(types[n].requires_grad for step in unit.segment.steps for n in step.outputs):
+                del passes[unit]
         for unit, following in pairwise([*reversed(passes), None]):
             assert unit
             self.sends.settle()

@@ -74,7 +74,11 @@ class Weights:
                     (bucket, channels[a], task.sharded.mesh.axes[a], index) for a in late
                 ]
                 self._sums += [(bucket, tie, "pp", index)] if tie else []
-        self._updates = [updater(task.optimizer, each) for each in self.buckets if each.trained]
+        self._updates = [
+            updater(task.optimizer, bucket, [each for each, _ in held])
+            for bucket, held in self.buckets.items()
+            if bucket.trained
+        ]
         self._awaited: Counter[Bucket] = Counter()
         self._pending: list[Wait] = []
 

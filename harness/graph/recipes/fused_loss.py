@@ -37,7 +37,7 @@ def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
         raise spec.error(
             ("train", "loss"),
             "the model has no plain cross-entropy that alone reads a linear head's logits.",
-            'Use loss = "plain". Class weights, label smoothing and an adapter on the head need it.',
+            'Use loss = "plain". Class weights, smoothing and an adapter on the head need it.',
         )
     return rewritten(graph, graph.inputs, rewrites)
 

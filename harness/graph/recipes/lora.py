@@ -22,9 +22,7 @@ def with_adapters(spec: Spec, graph: Graph, lora: LoraSpec) -> Graph:
         chosen = [each for each in chosen if each.weight.type.requires_grad]
     if not chosen:
         cause = "`frozen` names every target." if spec.train.frozen else "no projection to adapt."
-        remedy = (
-            "Adapters go beside linear layers and matmuls with a weight that is not in `frozen`."
-        )
+        remedy = "Adapters need a linear layer, or a matmul with a weight, outside `frozen`."
         raise spec.error(("train", "lora"), cause, remedy)
     pairs = {each.node: (each, *_adapter(each, lora.rank)) for each in chosen}
     inputs = [untrained(each) if each.role == "parameter" else each for each in graph.inputs]
@@ -54,7 +52,7 @@ def _names(found: list[Projection]) -> list[str]:
 
 
 def _adapter(projection: Projection, rank: int) -> tuple[Input, Input]:
-    """Each is the weight with one side narrowed to the rank, and is sharded as the other side is."""
+    """Each is the weight with one side narrowed to the rank, sharded as the other side is."""
     weight, kind = projection.weight, projection.weight.type
 
     def narrowed(letter: str, dim: int) -> Input:

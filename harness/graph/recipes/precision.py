@@ -64,7 +64,7 @@ def _stored(spec: Spec, weight: Input, tp: int) -> list[Input]:
     scales = TensorType((*leading, last // block), torch.float32)
     return [
         replace(weight, type=TensorType((*leading, last // 2), torch.uint8), packed=2),
-        replace(weight, name=f"{weight.name}.absmax", type=scales, role="buffer"),
+        replace(weight, name=f"{weight.name}.absmax", type=scales, packed=0),
     ]
 
 

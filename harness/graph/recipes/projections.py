@@ -50,6 +50,21 @@ def projections(graph: Graph) -> Iterator[Projection]:
             yield Projection(node, source, weight, bias, transposed, inner)
 
 
+def hidden_matrices(graph: Graph) -> set[str]:
+    """The trained weights of inner projections, whichever op multiplies by them."""
+    readers, deciding = readers_of(graph), _deciding(graph)
+
+    def inner(node: Node) -> bool:
+        return node.instance.call.op.category == "linear" and node.outputs[0] not in deciding
+
+    return {
+        each.name
+        for each in graph.parameters
+        if each.type.requires_grad and each.type.ndim > 1 and "lm_head" not in each.name.split(".")
+        if readers[each.name] and all(map(inner, readers[each.name]))
+    }
+
+
 def product_operands(node: Node) -> tuple[str, str, str | None, bool] | None:
     """The input, the weight, the bias, and whether the weight is transposed."""
     call = node.instance.call
@@ -68,7 +83,7 @@ def _deciding(graph: Graph) -> set[str]:
     found: set[str] = set()
     for node in reversed(graph.nodes):
         op = node.instance.call.op
-        chooses = op.rule == "class_loss" or op.name.endswith(".topk")
+        chooses = op.rule == "class_loss" or op.name.endswith((".topk", "fused.cross_entropy"))
         if chooses or (op.category not in _PRODUCTS and not found.isdisjoint(node.outputs)):
             found.update(node.inputs)
     return found

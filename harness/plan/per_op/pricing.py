@@ -190,9 +190,10 @@ class _Pricing:
             return
         optimizer, (variable, placements) = self.optimizer, self.options.tensors[held.name]
         shares = held.count * self._bytes(held.name, placements) / max(held.type.nbytes, 1)
-        state = optimizer.gradient_bytes(held.type) + optimizer.state_bytes(held.type)
+        kind = optimizer.held(held, held.type)
+        state = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
         update_us, adding_us = (
-            sum(times * self.prices.op(job).time_us for times, job in calls([held.type]))
+            sum(times * self.prices.op(job).time_us for times, job in calls([kind]))
             for calls in (optimizer.update, optimizer.accumulation)
         )
         adding_us *= (self.micro_batches - 1) * self.constants["pointwise"]
