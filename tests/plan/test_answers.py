@@ -5,18 +5,19 @@ import pytest
 import harness
 from support import command, small_llama, write_spec
 
-DEVICE = {"tflops": 0.1, "memory_gib": 1.0, "memory_gb_per_s": 10.0, "link_gb_per_s": 5.0}
+DEVICE = {"tflops": 0.1, "memory_gb_per_s": 10.0, "link_gb_per_s": 5.0}
+WIDE = {"hidden": 1024, "ffn": 4096}
 OPEN = {"cp": 1, "sp": False, "micro_batch": [1, 2], "schedule": "1f1b"}
 
 
-def spec(train=None, plan=None, memory_gib=1.0):
+def spec(train=None, plan=None, memory_gib=80.0):
     tables = {
         "mesh": {"device": "d", "devices_per_node": 4},
         "devices": {"d": DEVICE | {"memory_gib": memory_gib}},
         "plan": OPEN | (plan or {}),
     }
     return write_spec(
-        **small_llama(train={"kernels": "eager", "seq": 128} | (train or {}), **tables)
+        **small_llama(WIDE, {"kernels": "eager", "seq": 2048} | (train or {}), **tables)
     )
 
 
@@ -37,10 +38,9 @@ def test_a_named_layout_is_the_one_that_pinning_gives():
 
 def test_why_a_layout_does_not_fit_or_cannot_run():
     whole = "tp=1,pp=1,zero=0,recompute=none"
-    needed = planned(spec(plan={"micro_batch": 1}), "--json", "--why", whole).json["why"][0][
-        "plan"
-    ]["peak_gib"]
-    path = spec({"framework": "deepspeed"}, memory_gib=needed * 0.9)
+    train, pins = {"framework": "deepspeed"}, {"micro_batch": 1, "headroom": 0.0}
+    [roomy] = planned(spec(train, pins), "--json", "--why", whole).json["why"]
+    path = spec(train, pins, memory_gib=roomy["plan"]["peak_gib"] * 0.9999)
     status, out, err = planned(path, "--why", whole, "--why", "tp=3", "--why", "pp=2,zero=3")
     assert status == 0, err
     assert f"{whole} does not fit." in out
