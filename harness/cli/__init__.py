@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs, so that `--help` does not load torch."""
 
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -36,6 +37,9 @@ def _root(
 
 
 def main() -> None:
+    # Loading torch and searching make millions of objects and hardly any cycles. At the usual
+    # threshold, looking for those takes a fifth of a plan's time.
+    gc.set_threshold(500_000)
     log = logging.getLogger("harness")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)

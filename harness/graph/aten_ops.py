@@ -6,7 +6,6 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import FlopCounterMode
 
 from harness.graph.arguments import Ref
 from harness.ops.call import Call, leaves
@@ -77,6 +76,8 @@ def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
 @lru_cache(maxsize=4096)
 def _counted_flops(call: Call) -> int:
     operands = [each.on_meta().detach() for each in call.operands]
+    from torch.utils.flop_counter import FlopCounterMode  # which loads Triton
+
     with FlopCounterMode(display=False) as counter:
         call.run(operands, "meta")
     return counter.get_total_flops()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from math import prod
 from typing import Any
 
@@ -75,6 +75,7 @@ def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
+@cache
 def short_dtype(dtype: torch.dtype) -> str:
     return str(dtype_name(str(dtype))).removeprefix("torch.")
 
@@ -169,6 +170,10 @@ class Call:
         return hash(self.signature)
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         named = (f"{key}={_show(value)}" for key, value in self.kwargs.items())
         return f"{self.op.name}({', '.join([*map(_show, self.args), *named])})"
 

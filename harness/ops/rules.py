@@ -323,7 +323,7 @@ def group_norm(call: Call, outputs: Outputs) -> Labels:
 def attention(call: Call, outputs: Outputs) -> Labels:
     sizes, batch = outputs[0].shape[:-2], numbered(outputs[0].ndim - 2)
     query, key = call.operands[:2]
-    # A causal or local mask counts queries from the first, so a shard of them would get the wrong one.
+    # These masks count queries from the first, so a shard of them would get the wrong one.
     queries = "keys" if any(Span.of(call)) else "queries"
 
     def leading(tensor: TensorType) -> Dims:

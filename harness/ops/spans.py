@@ -30,7 +30,7 @@ class Span(NamedTuple):
         return seen & (behind < self.window) if self.window else seen
 
     def scores(self, seq: int) -> float:
-        """Of one head, counting the diagonal as half, so that plain causal attention has seq² / 2."""
+        """Of one head. The diagonal counts half, so that plain causal attention has seq² / 2."""
 
         def within(length: int) -> float:
             reach = min(self.window or length, length)

@@ -99,6 +99,7 @@ class Demands:
         )
 
     def _op_lines(self, program: Program) -> Array:
+        self.prices.foresee(use.job for piece in program.pieces for use in piece.uses)
         lines = np.zeros((len(program.pieces), ROWS, COLUMNS))
         for piece, line in zip(program.pieces, lines, strict=True):
             trained = {each.name for each in piece.weights if each.type.requires_grad}
@@ -128,7 +129,7 @@ class Demands:
                 row = (
                     BESIDE_MATMUL if hidden and axis == "tp" and kind != "all_to_all" else BLOCKING
                 )
-                row = BESIDE_ATTENTION if isinstance(step, Compute) and step.runs > 1 else row
+                row = BESIDE_ATTENTION if axis == "cp" and in_core(step) else row
                 self._traffic(line[start + row], kind, group, size)
 
         for piece, line, activations in zip(

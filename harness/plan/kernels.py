@@ -50,6 +50,10 @@ def compare(
     for step in fused.computes:
         if kernel := step.node.kernel_name:
             places[kernel].append(step)
+    names = (name for steps in places.values() for step in steps for name in step.node.replaces)
+    asked = [_jobs([by_name[name] for name in names])]
+    asked += (_jobs(steps, impl) for steps in places.values() for impl in impls)
+    prices.foresee(job for each in asked for _, job in each)
     for kernel, steps in places.items():
         members = [by_name[name] for step in steps for name in step.node.replaces]
         rivals: dict[str, Price | None] = {}

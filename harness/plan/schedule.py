@@ -99,24 +99,26 @@ def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[Span]:
     ]
 
 
-def in_flight(layout: Layout, micro_batches: int, rank: int) -> tuple[tuple[int, ...], ...]:
+def in_flight(layout: Layout, micro_batches: int, rank: int) -> Array:
     """At each moment that may be the rank's fullest, the micro-batches that its chunks hold."""
     if layout.schedule == "gpipe":
-        return ((micro_batches,) * layout.vpp,)
+        return np.full((1, layout.vpp), micro_batches, float)
     if layout.vpp == 1:
-        return ((min(layout.pp - rank * (layout.schedule != "zero_bubble"), micro_batches),),)
+        ahead = layout.pp - rank * (layout.schedule != "zero_bubble")
+        return np.array([[min(ahead, micro_batches)]], float)
     return _held(_shortened(layout, micro_batches, 3 * layout.pp), rank)
 
 
 @lru_cache(maxsize=2**12)
-def _held(pipeline: _Pipeline, rank: int) -> tuple[tuple[int, ...], ...]:
-    held, found = [0] * pipeline.vpp, set()
+def _held(pipeline: _Pipeline, rank: int) -> Array:
+    held, found, grown = [0] * pipeline.vpp, set(), False
     last = "W" if pipeline.schedule == "zero_bubble" else "B"
     for kind, chunk, _ in pipeline.order(rank):
-        if kind == last:
+        if kind == last and grown:  # without a forward since the last, it only holds less
             found.add(tuple(held))
+        grown = kind == "F" or (grown and kind != last)
         held[chunk // pipeline.pp] += (kind == "F") - (kind == last)
-    return tuple(found)
+    return np.array(list(found), float)
 
 
 def _shortened(layout: Layout, count: int, enough: int) -> _Pipeline:

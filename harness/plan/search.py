@@ -10,15 +10,17 @@ from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from harness.costs.prices import CannotRun, Prices
+from harness.plan.bounds import Bounds
 from harness.plan.layout import Layout
 from harness.plan.memory import Memory
 from harness.plan.plan import Plan, Ranking
 from harness.plan.pricer import Pricer
 from harness.plan.program import Programs
-from harness.plan.space import RECOMPUTE, Space
+from harness.plan.schedule import Array
+from harness.plan.space import Space
 
 Layouts = Space | list[Layout]
 
@@ -39,6 +41,8 @@ class Planner(Pricer):
     ) -> None:
         super().__init__(programs, prices, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
+        self.bounds = Bounds(self)
+        self._held: dict[tuple[Layout, Space | None, float], bool] = {}
         self._peaks: dict[Layout, float] = {}
 
     def search(self, space: Layouts, top: int) -> Ranking:
@@ -115,8 +119,7 @@ class Planner(Pricer):
                     heappush(heap, (each.bound_s, next(arrivals), each))
 
         if isinstance(space, Space):
-            for chain in _by_micro_batch(space.grids if grids is None else grids):
-                add(partial(self._grid, space, chain))
+            add(partial(self._grids, space, space.grids if grids is None else grids))
         else:
             for layout in space if grids is None else grids:
                 add(partial(self._leaf, layout))
@@ -144,7 +147,7 @@ class Planner(Pricer):
         for chain in chains:
             for grid in chain:
                 with self._unless_it_cannot_run():
-                    if not any(map(self.fits, smallest(space, grid))):
+                    if not self._holds(space, grid):
                         break  # a larger micro-batch never takes less
                     yield grid
 
@@ -153,27 +156,45 @@ class Planner(Pricer):
             return self.memory(layout)
         return None
 
-    def _grid(self, space: Space, chain: list[Layout]) -> Iterator[Branch]:
-        for grid in chain:
+    def _grids(self, space: Space, grids: list[Layout]) -> Iterator[Branch]:
+        bounds = dict(zip(grids, self.bounds.rough_s(space, grids), strict=True))
+        for chain in _by_micro_batch(grids):
+            for at, grid in enumerate(chain):
+                yield Branch(bounds[grid], grid, partial(self._shapes, space, chain, at))
+
+    def _shapes(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
+        """A larger micro-batch never takes less memory, so it is lowered only if the smaller fit."""
+        for grid in chain[: at + 1]:
             with self._unless_it_cannot_run():
-                if not any(map(self.fits, smallest(space, grid))):
+                if not self._holds(space, grid):
                     return
-                yield Branch(self.floor_s(grid), grid, partial(self._shapes, space, grid))
+        for bounds, shape in zip(
+            self.bounds.variants_s(space, grid), space.shapes(grid), strict=True
+        ):
+            yield Branch(float(bounds.min()), shape, partial(self._variants, space, shape, bounds))
 
-    def _shapes(self, space: Space, grid: Layout) -> Iterator[Branch]:
-        for shape in space.shapes(grid):
-            bound_s = self.step(shape, weights=False).bound_us / 1e6
-            yield Branch(bound_s, shape, partial(self._variants, space, shape))
+    def _holds(self, space: Layouts, grid: Layout) -> bool:
+        if (
+            key := (grid, space if isinstance(space, Space) else None, self.limit_bytes)
+        ) not in self._held:
+            self._held[key] = any(map(self.fits, smallest(space, grid)))
+        return self._held[key]
 
-    def _variants(self, space: Space, shape: Layout) -> Iterator[Branch]:
+    def _variants(self, space: Space, shape: Layout, bounds: Array) -> Iterator[Branch]:
+        savings, sizes = space.savings(shape), self.bounds.least_bytes(space, shape)
+        for at in (sizes * (1 - 1e-9) <= self.limit_bytes).nonzero()[0]:
+            yield Branch(
+                float(bounds[at]), shape, partial(self._variant, space, shape, savings[at])
+            )
+
+    def _variant(self, space: Space, shape: Layout, saving: dict[str, Any]) -> Iterator[Branch]:
         """Recomputing only some layers is offered where recomputing none does not fit."""
-        for layout in filter(self.fits, space.variants(shape)):
-            partials = space.partials(layout)
-            if partials and not self.fits(replace(layout, recompute="none")):
-                fewer = partial(replace, layout)
-                at = bisect_left(partials, True, key=lambda n: self.fits(fewer(recompute_layers=n)))
-                layout = fewer(recompute_layers=partials[at]) if at < len(partials) else layout
-            yield from self._leaf(layout)
+        partials = space.partials(layout := replace(shape, **saving))
+        if partials and self.fits(layout) and not self.fits(replace(layout, recompute="none")):
+            fewer = partial(replace, layout)
+            at = bisect_left(partials, True, key=lambda n: self.fits(fewer(recompute_layers=n)))
+            layout = fewer(recompute_layers=partials[at]) if at < len(partials) else layout
+        return self._leaf(layout)
 
     def _leaf(self, layout: Layout) -> Iterator[Branch]:
         if self.fits(layout):
@@ -199,15 +220,7 @@ def smallest(space: Layouts, grid: Layout) -> Iterator[Layout]:
     shapes = space.shapes(grid)
     # No schedule holds fewer micro-batches than 1F1B.
     for shape in [each for each in shapes if each.schedule == "1f1b"] or shapes:
-        by_stage: dict[int, Layout] = {}
-        for each in sorted(space.variants(shape), key=_thrift, reverse=True):
-            by_stage.setdefault(each.zero, each)
-        yield from by_stage.values()
-
-
-def _thrift(layout: Layout) -> tuple[float, ...]:
-    layers, group = layout.recompute_layers or inf, layout.zero_group or inf
-    return layout.zero, RECOMPUTE.index(layout.recompute), layers, group
+        yield from space.thriftiest(shape)
 
 
 def _by_micro_batch(grids: list[Layout]) -> list[list[Layout]]:

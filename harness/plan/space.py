@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice, product
-from math import isqrt
+from math import inf, isqrt
 from typing import Any
 
 from harness.costs.roofline import Cluster
@@ -42,6 +42,7 @@ class Space:
     ) -> None:
         self.graph, self.pins, self.framework, self.cluster = graph, pins, framework, cluster
         self._savings = cache(self._all_savings)
+        self._thrifty = cache(self._thrifty_savings)
         self._pipelines = cache(self._all_pipelines)
 
     @cached_property
@@ -52,17 +53,25 @@ class Space:
     def shapes(self, grid: Layout) -> list[Layout]:
         return [
             replace(grid, schedule=schedule, vpp=vpp, stage_layers=counts)
-            for schedule, vpp, counts in self._pipelines_of(grid)
+            for schedule, vpp, counts in self.pipelines(grid)
         ]
 
     def variants(self, shape: Layout) -> list[Layout]:
         """All but those that `partials` gives."""
-        return [replace(shape, **each) for each in self._savings_of(shape)]
+        return [replace(shape, **each) for each in self.savings(shape)]
+
+    def thriftiest(self, shape: Layout) -> Iterator[Layout]:
+        """For each ZeRO stage, the variant that takes least memory."""
+        savings = self._thrifty(shape.dp * shape.cp, shape.tp, shape.pp > 1)
+        return (replace(shape, **each) for each in savings)
+
+    def may_spare(self, recompute: str) -> bool:
+        """Whether it may be confined to some of the layers."""
+        return recompute == "full" and not (self.pins.recompute or self.pins.recompute_layers)
 
     def partials(self, variant: Layout) -> range:
         """The numbers of a chunk's layers that it may recompute, in place of all of them."""
-        pins = self.pins
-        if variant.recompute != "full" or pins.recompute or pins.recompute_layers:
+        if not self.may_spare(variant.recompute):
             return range(0)
         return range(1, self._most_layers(variant.chunks, variant.stage_layers))
 
@@ -81,9 +90,9 @@ class Space:
     def __len__(self) -> int:
         total, searched = 0, not (self.pins.recompute or self.pins.recompute_layers)
         for grid in self.grids:
-            savings = self._savings_of(grid)
+            savings = self.savings(grid)
             full = searched * sum(each["recompute"] == "full" for each in savings)
-            for _, vpp, counts in self._pipelines_of(grid):
+            for _, vpp, counts in self.pipelines(grid):
                 total += len(savings) + full * (self._most_layers(grid.pp * vpp, counts) - 1)
         return total
 
@@ -130,10 +139,10 @@ class Space:
             runs = expert_axes(grid) is not None and not any(
                 rules.broken_by_degrees(self.framework, graph, grid)
             )
-            if runs and self._pipelines_of(grid) and self._savings_of(grid):
+            if runs and self.pipelines(grid) and self.savings(grid):
                 yield grid
 
-    def _pipelines_of(self, grid: Layout) -> list[tuple[str, int, tuple[int, ...] | None]]:
+    def pipelines(self, grid: Layout) -> list[tuple[str, int, tuple[int, ...] | None]]:
         return self._pipelines(grid.pp, grid.micro_batches(self.graph) % grid.pp == 0)
 
     def _all_pipelines(
@@ -172,8 +181,18 @@ class Space:
         balanced = balanced_counts(self.graph, chunks)
         return [None] + [balanced] * (balanced != layer_counts(sum(balanced), chunks))
 
-    def _savings_of(self, grid: Layout) -> list[dict[str, Any]]:
+    def savings(self, grid: Layout) -> list[dict[str, Any]]:
         return self._savings(grid.dp * grid.cp, grid.tp, grid.pp > 1)
+
+    def _thrifty_savings(self, replicas: int, tp: int, piped: bool) -> list[dict[str, Any]]:
+        def thrift(each: dict[str, Any]) -> tuple[float, ...]:
+            layers, group = each["recompute_layers"] or inf, each["zero_group"] or inf
+            return each["zero"], RECOMPUTE.index(each["recompute"]), layers, group
+
+        by_stage: dict[int, dict[str, Any]] = {}
+        for each in sorted(self._savings(replicas, tp, piped), key=thrift, reverse=True):
+            by_stage.setdefault(each["zero"], each)
+        return list(by_stage.values())
 
     def _all_savings(self, replicas: int, tp: int, piped: bool) -> list[dict[str, Any]]:
         graph, pins, found = self.graph, self.pins, []

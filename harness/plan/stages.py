@@ -1,6 +1,5 @@
 """Cut a model's layers into the chunks of a pipeline."""
 
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
 from math import floor
@@ -12,8 +11,7 @@ from harness.plan.layout import Layout
 from harness.shard.sharded import Sharded
 
 
-@dataclass(frozen=True)
-class Chunk:
+class Chunk(NamedTuple):
     repeats: tuple[int, ...]  # of each of the program's pieces
     recomputed: tuple[int, ...]  # how many of those, from the first
     layers: int

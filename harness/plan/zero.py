@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from enum import IntEnum
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -95,11 +96,18 @@ def buckets(
 
 def holding_counts(program: Program, layout: Layout, chunks: tuple[Chunk, ...]) -> Array:
     """How many of each holding each chunk has. A rank holds a shared weight once."""
+    return _counts(tuple(each[:3] for each in program.holdings), layout.pp, chunks)
+
+
+@lru_cache(maxsize=2**12)
+def _counts(
+    holdings: tuple[tuple[int, int, bool], ...], pp: int, chunks: tuple[Chunk, ...]
+) -> Array:
     repeats = np.array([chunk.repeats for chunk in chunks])
-    found = np.zeros((len(chunks), len(program.holdings)))
-    for column, each in enumerate(program.holdings):
-        found[:, column] = repeats[:, each.piece] if each.repeated else repeats[:, each.piece] > 0
-        if each.first != each.piece:
-            held = repeats[:, each.first].reshape(layout.vpp, layout.pp).any(0)
-            found[:, column] *= ~np.tile(held, layout.vpp)
+    found = np.zeros((len(chunks), len(holdings)))
+    for column, (piece, first, repeated) in enumerate(holdings):
+        found[:, column] = repeats[:, piece] if repeated else repeats[:, piece] > 0
+        if first != piece:
+            held = repeats[:, first].reshape(-1, pp).any(0)
+            found[:, column] *= ~np.tile(held, len(chunks) // pp)
     return found

@@ -5,11 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from math import inf
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.optimize import Bounds, LinearConstraint, OptimizeResult, milp
-from scipy.sparse import coo_array
 
 from harness.plan.per_op.problem import (
     BACKWARD,
@@ -188,7 +186,11 @@ class _Model:
             self._row([(redone, np.ones(len(rows))), _one(self.again[block], -1)], 0, 0)
         return self._halves[variable, block][again]
 
-    def run(self, integral: bool, seconds: float, gap: float) -> OptimizeResult:
+    def run(self, integral: bool, seconds: float, gap: float) -> Any:
+        # These take half a second to load, and most plans never solve.
+        from scipy.optimize import Bounds, LinearConstraint, milp
+        from scipy.sparse import coo_array
+
         rows, columns, values = map(np.concatenate, zip(*self.entries, strict=True))
         matrix = coo_array((values, (rows.astype(np.int32), columns.astype(np.int32))))
         matrix.resize(self.height, self.width)
