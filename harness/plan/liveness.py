@@ -39,7 +39,13 @@ class Liveness:
         saved: set[str] = set()
         found = []
         for segment in reversed(self.sharded.segments):  # so that later readers are known
-            block, mode = segment.block, recompute if segment.block else "none"
+            block = segment.block
+            if block and not self.sharded.graph.types[block.name].requires_grad:
+                # Frozen layers have no backward. Only the last repeat's result may be saved.
+                last = self._bytes(segment.output) * (block.name in saved)
+                found.append(Activations(last // block.count, self._peak(segment, set()), ()))
+                continue
+            mode = recompute if block else "none"
             own = {root for step in segment.steps for root in self._saves(step)}
             rerun = self._rerun(segment, own, mode)
             remade = {name for step in rerun for name in step.outputs}

@@ -9,6 +9,7 @@ from harness.plan.layout import Layout
 from harness.plan.memory import Memory
 from harness.plan.optimizer import Optimizer
 from harness.plan.pricer import ACROSS_THE_BATCH
+from harness.plan.savings import savings
 from harness.plan.search import Layouts, Planner, grids_of, smallest
 from harness.plan.space import Space, divisors, most_stages
 from harness.spec.fields import MAX_DEVICES
@@ -30,29 +31,35 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
             "  Change the op or its dtype. The next run tries it again."
         )
     layout, memory = least
-    weights = [each for each in planner.graph.parameters if each.type.requires_grad]
-    optimizer = Optimizer(spec, planner.graph)
-    state = sum(
-        each.count * part
-        for each in weights
-        for part in (
-            each.type.nbytes,
-            optimizer.gradient_bytes(each.type),
-            optimizer.state_bytes(each.type),
-        )
-    )
+    state = _state_bytes(planner)
     lines = [
         f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
         f"needs {memory.total / GIB:,.1f} GiB a device, which is "
         f"{(memory.total - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
         f"{planner.limit_bytes / GIB:,.1f} GiB ({spec.plan.headroom:.0%} is kept free)."
     ]
-    if weights:
+    if state:
         lines.append(
             f"Weights, gradients and optimizer state alone need {state / 1e9:,.1f} GB in all, at "
-            f"{state / planner.graph.trainable_params:.0f} B a parameter."
+            f"{state / planner.graph.params:.3g} B a parameter."
         )
-    return NoFitError(str(spec.error(("mesh",), " ".join(lines), _remedy(planner, state))))
+    remedies = [_remedy(planner, state)]
+    if settings := savings(planner, layout):
+        remedies += ["On this mesh, it fits with these under [train]:"]
+        remedies += (f"  {each}" for each in settings)
+    return NoFitError(str(spec.error(("mesh",), " ".join(lines), "\n  ".join(remedies))))
+
+
+def _state_bytes(planner: Planner) -> int:
+    """What the devices hold between steps, if none holds a copy."""
+    graph, total = planner.graph, 0
+    optimizer = Optimizer(planner.spec, graph)
+    for each in graph.inputs:
+        kind = optimizer.held(each, each.type)
+        if each.role != "data":
+            trained = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
+            total += each.count * (kind.nbytes + trained * kind.requires_grad)
+    return total if graph.parameters else 0
 
 
 def _least(planner: Planner, space: Layouts) -> tuple[Layout, Memory] | None:
