@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from harness.graph.graph import Graph
     from harness.pipeline.measuring import calibrate, run
     from harness.pipeline.planning import plan_layouts
+    from harness.pipeline.predicting import predict_runs
     from harness.pipeline.verifying import verify_plans
     from harness.plan.layout import Layout
     from harness.plan.plan import Plan
@@ -36,6 +37,7 @@ __all__ = [
     "calibrate",
     "load_spec",
     "plan_layouts",
+    "predict_runs",
     "run",
     "verify_plans",
     "write_report",
@@ -51,6 +53,7 @@ _HOMES = {
     "build_graph": "graph.build",
     "calibrate": "pipeline.measuring",
     "plan_layouts": "pipeline.planning",
+    "predict_runs": "pipeline.predicting",
     "run": "pipeline.measuring",
     "verify_plans": "pipeline.verifying",
     "write_report": "report.markdown",

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+import harness
 from harness.cli.options import AskedOut, Costs, Json, NoProfile, NoReport, TrustCode
 from harness.errors import InputError
 
@@ -29,9 +30,9 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict each run of a table, and score that against what was measured."""
-    from harness.pipeline.predicting import predict_runs
-
-    found = predict_runs(file, costs=costs, fit=fit, profile=not no_profile, trust_code=trust_code)
+    found = harness.predict_runs(
+        file, costs=costs, fit=fit, profile=not no_profile, trust_code=trust_code
+    )
     from harness.report.files import write_file
     from harness.report.runs_view import runs_data, runs_text
 

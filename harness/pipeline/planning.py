@@ -59,7 +59,7 @@ def plan_layouts(
 
 def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:
     """The graph as it is placed or, if `[plan]` narrows the layouts, under the first of them."""
-    device, sharded = _target(spec, name), None
+    device, sharded = target_of(spec, name), None
     for index in range(len(spec.sweeps)):
         list(own_kernels(spec, index))
     if spec.model:
@@ -77,7 +77,7 @@ def planning_of(
     spec: Spec, device: str | None = None, profile: bool = True, local: Machine | None = None
 ) -> Planning:
     """`local` is what the device "local" stands for, if the caller has already looked."""
-    target = _target(spec, device, local)
+    target = target_of(spec, device, local)
     if len(spec.meshes) > 1:
         log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
     return Planning(spec, _graph(spec), target, profile)
@@ -99,7 +99,7 @@ def points_of(spec: Spec) -> list[Point]:
     return sweep_points(spec)
 
 
-def _target(spec: Spec, name: str | None, local: Machine | None = None) -> Device:
+def target_of(spec: Spec, name: str | None = None, local: Machine | None = None) -> Device:
     """This machine's device keeps the links of the mesh's."""
     own = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
     if not is_local(name or spec.mesh.device):
@@ -123,12 +123,13 @@ def planned_from(
         questions or Questions(),
     )
     answers = Answers(planning, planner, ranking)
+    corrected = {"correction": "from predict --fit"} if planner.setting.corrected else {}
     return Planned(
         planning.graph,
         ranking,
         planner.prices,
         tuple(sets),
-        planning.assumed,
+        planning.assumed | corrected,
         answers,
         answers.export(asked.export) if asked.export else None,
         tuple(map(answers.why, asked.why)),

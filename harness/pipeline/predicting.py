@@ -10,8 +10,7 @@ from harness.costs.rows import correction_row
 from harness.costs.table import CostTable, Entry
 from harness.errors import HarnessError, InputError
 from harness.graph.build import build_graph
-from harness.pipeline.planning import File
-from harness.pipeline.planning import _target as target_of
+from harness.pipeline.planning import File, target_of
 from harness.plan.constants import Factors, setting_of, shipped_factors
 from harness.plan.layout import Layout
 from harness.plan.memory import footprints
@@ -40,29 +39,31 @@ def predict_runs(
     """Predict each run of a CSV. `fit` learns a correction from them, which later plans use."""
     table = CostTable(costs)
     priced = price_runs(read_runs(path, trust_code=trust_code), table, profile)
-    usable = [each for each in priced if isinstance(each, Priced)]
-    learnt, unseen, before = {}, [], [each.predict() for each in usable] if fit else []
-    if fit and not any(each.run.step_s or each.run.peak_gib for each in usable):
-        errors = [each.error for each in priced if isinstance(each, Run)]
-        raise InputError(
-            f"{path}: --fit needs measured runs, and no row that can be priced has any.\n  "
-            + (errors[0] if errors and errors[0] else "Fill in step_s or peak_gib.")
-        )
-    for device in dict.fromkeys(each.device for each in usable if fit):
-        learnt[device], held_out = _learn([e for e in usable if e.device == device], device, table)
-        unseen += held_out
+    learnt, fitted = _fit(path, priced, table) if fit else ({}, None)
     rows = tuple(
         each.predict(learnt.get(each.device)) if isinstance(each, Priced) else each
         for each in priced
     )
-    own = {
-        device: {s: f for s, f in each.items() if s not in shipped_factors()}
-        for device, each in learnt.items()
-    }
-    found = scores([each for each in rows if isinstance(each, Prediction)])
-    return Predicted(
-        rows, found, Fitted(table.path, own, scores(before), scores(unseen)) if fit else None
-    )
+    return Predicted(rows, scores([each for each in rows if isinstance(each, Prediction)]), fitted)
+
+
+def _fit(
+    path: File, priced: list[Priced | Run], table: CostTable
+) -> tuple[dict[str, Factors], Fitted]:
+    """The factors for each device that has measured runs."""
+    usable = [each for each in priced if isinstance(each, Priced)]
+    devices = {each.device for each in usable if each.run.step_s or each.run.peak_gib}
+    if not devices:
+        errors = (each.error for each in priced if isinstance(each, Run))
+        cause = "--fit needs measured runs, and no row that can be priced has any"
+        raise InputError(f"{path}: {cause}.\n  {next(errors, 'Fill in step_s or peak_gib.')}")
+    learnt, own, unseen = {}, {}, []
+    for device in sorted(devices):
+        learnt[device], held_out = _learn([e for e in usable if e.device == device], device, table)
+        own[device] = {s: f for s, f in learnt[device].items() if s not in shipped_factors()}
+        unseen += held_out
+    before = [each.predict() for each in usable if each.device in devices]
+    return learnt, Fitted(table.path, own, scores(before), scores(unseen))
 
 
 def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, list[Prediction]]:
@@ -94,9 +95,8 @@ def price_runs(runs: Sequence[Run], table: CostTable, profile: bool = True) -> l
                 found[at] = replace(run, error=str(error))
                 continue
             spec = with_whole_micro_batches(run.spec, layout)
-            models[
-                spec.source.path, spec.model_dump_json(exclude={"mesh", "plan"}), spec.mesh.device
-            ].append((at, spec, layout))
+            model = spec.model_dump_json(exclude={"mesh", "plan"})
+            models[spec.source.path, model, spec.mesh.device].append((at, spec, layout))
     for alike in models.values():
         plannings: dict[str, Planning] = {}
         for at, spec, layout in alike:
@@ -123,7 +123,7 @@ def _priced(
     if (key := spec.mesh.model_dump_json()) not in plannings:
         other = next(iter(plannings.values()), None)
         graph = other.graph if other else build_graph(spec)
-        plannings[key] = Planning(spec, graph, target_of(spec, None), profile)
+        plannings[key] = Planning(spec, graph, target_of(spec), profile)
         if other and not graph.placed:
             plannings[key].programs = other.programs
     planning = plannings[key]

@@ -153,4 +153,6 @@ def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
     for name, constant in CONSTANTS.items():
         trainer = constant.scopes.keys() & {"framework", "kernel"}
         scope = f"{cluster} under {spec.framework.name}" if trainer else cluster
-        yield scope, name, max(constant.scopes.values()) * (1 if name == "pace" else 0.5)
+        # The shipped factors tell much of a trainer or a GPU, but nothing of another's cluster.
+        unseen = constant.scopes.keys() & {"fabric", "cluster"}
+        yield scope, name, max(constant.scopes.values()) * (1 if unseen else 0.5)

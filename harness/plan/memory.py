@@ -119,7 +119,7 @@ def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: in
 
 @lru_cache(maxsize=2**14)
 def _activations(program: Program, recompute: str, chunk: Chunk) -> tuple[int, int, int, int]:
-    """For one micro-batch: its inputs, what it keeps, the most beyond that, and what it regathers."""
+    """For one micro-batch: its inputs, what it keeps, the most beyond that, what it regathers."""
     types, kept, peak, regathered = program.sharded.types, 0, 0, 0
     for index, (count, again) in enumerate(zip(chunk.repeats, chunk.recomputed, strict=True)):
         for repeats, mode in ((again, recompute), (count - again, "none")):

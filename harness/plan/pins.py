@@ -36,10 +36,11 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         raise spec.error(
             ("plan",),
             f"no layout has all of these settings on {devices} devices.",
-            f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch of "
-            f"{graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × cp, and so "
-            "does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved schedule, "
-            "which needs pp above 1 and a multiple of pp micro-batches. What is left out is searched.",
+            f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch "
+            f"of {graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × cp, "
+            "and so does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved "
+            "schedule, which needs pp above 1 and a multiple of pp micro-batches. What is left "
+            "out is searched.",
         )
     cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
     if spec.train.global_batch:

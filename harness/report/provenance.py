@@ -6,7 +6,16 @@ from harness.costs.calibration import Measured
 from harness.costs.prices import Price
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
-from harness.report.text import escape, folded, markdown_table, micros, percent, size, versions
+from harness.report.text import (
+    escape,
+    folded,
+    markdown_table,
+    micros,
+    percent,
+    rate,
+    size,
+    versions,
+)
 
 _MOST_ROWS = 200
 
@@ -132,10 +141,12 @@ def _sources(planned: Planned) -> Iterator[str]:
     yield markdown_table(("source", "share of the step", "meaning"), rows)
     constants = planned.ranking.plans[0].step.constants
     yield (
-        "The range is a 90 % interval from each source's assumed error. It has not been calibrated "
-        "on training runs, and published ones take longer than this model predicts. Traffic that "
-        f"overlaps compute is assumed to cost {constants['overlap_cost']:.0%} of its own time, and the "
-        f"allocator to reserve {constants['allocator']:.0%} more than is in use."
+        "The range is a 90 % interval, calibrated on published training runs (docs/accuracy.md). "
+        "These constants join the ops' own times to the step; docs/planner.md says what each is."
+    )
+    yield folded(
+        "Constants",
+        markdown_table(("constant", "value"), ((k, rate(v)) for k, v in constants.items())),
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())

@@ -1,5 +1,6 @@
 """The layout that a run states, whether or not the search would offer it."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,35 +11,22 @@ from harness.plan.placing import expert_axes
 from harness.plan.stages import counts_by_weights, layers_of
 from harness.spec.schema import Spec
 
-_LISTED = (
-    "tp",
-    "pp",
-    "cp",
-    "ep",
-    "vpp",
-    "zero",
-    "zero_group",
-    "sp",
-    "recompute",
-    "recompute_layers",
-    "micro_batch",
-    "schedule",
-)
-
 
 def stated_layout(spec: Spec) -> Layout:
     """What a run leaves out is the plainest setting, and dp takes the devices that are left."""
     given: dict[str, Any] = {
-        key: getattr(spec.plan, key)[0] for key in _LISTED if getattr(spec.plan, key)
+        key: pinned[0]
+        for key, pinned in spec.plan
+        if isinstance(pinned, list) and key != "stage_layers"
     }
     layout, devices = Layout(**given), spec.mesh.devices
     others = layout.tp * layout.pp * layout.cp
     dp = spec.plan.dp[0] if spec.plan.dp else max(devices // others, 1)
     if dp * others != devices:
-        cause = f"dp × tp × pp × cp is {dp} × {layout.tp} × {layout.pp} × {layout.cp}, but the mesh has {devices} devices."
-        raise spec.error(
-            ("plan", "dp"), cause, "Correct the degrees, or nodes and devices_per_node."
-        )
+        degrees = f"{dp} × {layout.tp} × {layout.pp} × {layout.cp}"
+        cause = f"dp × tp × pp × cp is {degrees}, but the mesh has {devices} devices."
+        raise spec.error(("plan", "dp"), cause, "Correct the degrees, or the nodes.")
+    hybrid = layout.zero and layout.zero_group != dp * layout.cp
     vpp = layout.vpp if layout.pp > 1 else 1
     plain = "1f1b" if layout.schedule == "interleaved" or layout.pp == 1 else layout.schedule
     return replace(
@@ -47,9 +35,7 @@ def stated_layout(spec: Spec) -> Layout:
         vpp=vpp,
         sp=layout.sp and layout.tp > 1,
         schedule="interleaved" if vpp > 1 and plain == "1f1b" else plain,
-        zero_group=layout.zero_group
-        if (layout.zero_group or dp * layout.cp) < dp * layout.cp
-        else None,
+        zero_group=layout.zero_group if hybrid else None,
         recompute=given.get("recompute", "full" if layout.recompute_layers else "none"),
         stage_layers=tuple(spec.plan.stage_layers) if spec.plan.stage_layers else None,
     )
@@ -66,44 +52,34 @@ def with_whole_micro_batches(spec: Spec, layout: Layout) -> Spec:
 
 def completed(spec: Spec, graph: Graph, layout: Layout) -> Layout:
     """With the stages that its trainer would make, or an error if no trainer could run it."""
-    heads, layers = graph.sizes.get("heads", 1), layers_of(graph) if graph.tp_divides else 0
-    faults = [
-        ("tp", heads % layout.tp, f"does not divide the model's {heads} heads"),
-        (
-            "pp",
-            layout.pp > 1 and layout.chunks > layers + 2 * bool(layers),
-            f"makes {layout.chunks} stages of {layers} layers",
-        ),
-        (
-            "cp",
-            layout.cp > 1 and (not layers or graph.seq % layout.cp),
-            f"does not divide seq = {graph.seq}",
-        ),
-        (
-            "ep",
-            (graph.experts or 1) % layout.ep,
-            f"does not divide the model's {graph.experts} experts",
-        ),
-        ("ep", expert_axes(layout) is None, "does not divide dp × tp × cp"),
-        ("zero_group", layout.dp * layout.cp % (layout.zero_group or 1), "does not divide dp × cp"),
-        (
-            "micro_batch",
-            graph.batch % (layout.dp * layout.micro_batch),
-            f"and dp do not divide the batch of {graph.batch}",
-        ),
-        (
-            "stage_layers",
-            len(layout.stage_layers or range(layout.chunks)) != layout.chunks,
-            "are not pp × vpp stages",
-        ),
-    ]
-    for key, wrong, cause in faults:
-        if wrong:
-            raise spec.error(
-                ("plan", key), f"{key} = {getattr(layout, key)} {cause}.", "Correct it."
-            )
+    for key, cause in _faults(spec, graph, layout):
+        raise spec.error(("plan", key), f"{key} = {getattr(layout, key)} {cause}.", "Correct it.")
     if problems := list(stage_problems(graph, spec.plan)):
         raise spec.source.error(problems)
     if layout.pp > 1 and not layout.stage_layers and spec.framework.stages == "weights":
         return replace(layout, stage_layers=counts_by_weights(graph, layout.chunks))
     return layout
+
+
+def _faults(spec: Spec, graph: Graph, layout: Layout) -> Iterator[tuple[str, str]]:
+    heads, layers = graph.sizes.get("heads", 1), layers_of(graph)
+    for key in ("tp", "pp", "cp"):
+        if getattr(layout, key) > 1 and not graph.tp_divides:
+            yield key, "needs a transformer family"
+    if heads % layout.tp:
+        yield "tp", f"does not divide the model's {heads} heads"
+    # A trainer that shares out weights leaves its last stages empty if the layers run out.
+    if layout.chunks > (2 * layers if spec.framework.stages == "weights" else layers) + 2:
+        yield "pp", f"makes {layout.chunks} stages of {layers} layers"
+    if graph.seq % layout.cp:
+        yield "cp", f"does not divide seq = {graph.seq}"
+    if (graph.experts or 1) % layout.ep:
+        yield "ep", f"does not divide the model's {graph.experts} experts"
+    if expert_axes(layout) is None:
+        yield "ep", "cannot be made of all of tp (under sp), all of cp and a part of dp"
+    if layout.dp * layout.cp % (layout.zero_group or 1):
+        yield "zero_group", "does not divide dp × cp"
+    if graph.batch % (layout.dp * layout.micro_batch):
+        yield "micro_batch", f"and dp do not divide the batch of {graph.batch}"
+    if layout.stage_layers and len(layout.stage_layers) != layout.chunks:
+        yield "stage_layers", "are not pp × vpp stages"

@@ -1,0 +1,135 @@
+import csv
+from itertools import product
+
+import pytest
+
+import harness
+from harness.runs.priced import Prediction
+from harness.runs.score import score
+from harness.runs.table import Run
+from support import command, write_spec
+
+MODEL = {"family": "llama", "layers": 8, "hidden": 4096, "heads": 32, "vocab": 32000}
+JOB = {"seq": 4096, "global_batch": 32, "framework": "megatron"}
+MESH = {"device": "h100", "nodes": 2}
+PLAIN = {"tp": 1, "pp": 1, "cp": 1, "zero": 1, "recompute": "none", "micro_batch": 1}
+LAYOUTS = [
+    PLAIN | {"tp": tp, "sp": tp > 1, "pp": pp, "schedule": "1f1b", "recompute": recompute}
+    for tp, pp, recompute in product((1, 4), (1, 2), ("none", "full"))
+]
+
+
+def table(*rows):
+    rows = [MODEL | JOB | MESH | row for row in rows]
+    with open("runs.csv", "w", newline="") as file:
+        writer = csv.DictWriter(file, list(dict.fromkeys(key for row in rows for key in row)))
+        writer.writeheader()
+        writer.writerows(rows)
+    return "runs.csv"
+
+
+def predicted(*rows):
+    return command("predict", table(*rows), "--json").json["rows"]
+
+
+def planned(layout, **mesh):
+    spec = harness.load_spec(write_spec(model=MODEL, train=JOB, mesh=MESH | mesh, plan=layout))
+    return harness.plan_layouts(spec).plans[0]
+
+
+def test_a_row_is_predicted_as_its_plan_is():
+    layout = LAYOUTS[-1] | {"stage_layers": [4, 4]}
+    kinds = ("", "allocated", "device")
+    rows = predicted(*(LAYOUTS[-1] | {"id": kind or "a", "peak_kind": kind} for kind in kinds))
+    plan = planned(layout)
+    assert [row["id"] for row in rows] == ["a", "allocated", "device"]
+    assert (rows[0]["step_s"], *rows[0]["step_s_range"]) == pytest.approx(
+        (plan.step_s, *plan.step_s_range)
+    )
+    assert rows[0]["peak_gib"] == pytest.approx(plan.peak_gib)
+    assert rows[1]["peak_gib"] == pytest.approx(plan.memory.allocated / 2**30)
+    assert rows[2]["peak_gib"] > plan.peak_gib
+
+
+def test_a_row_is_priced_where_the_search_would_not_offer_it():
+    rows = predicted(
+        {"pp": 2, "zero": 3},  # which Megatron-LM refuses
+        {"pp": 4, "vpp": 2, "global_batch": 20},  # five micro-batches
+        {"global_batch": 33},
+        {"global_batch": 48},
+        {"micro_batch": 64, "global_batch": 1024},
+    )
+    assert [row["fits"] for row in rows] == [True] * 4 + [False]
+    assert rows[2]["step_s"] == rows[3]["step_s"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "said"),
+    [
+        ({"dp": 3}, "column dp: dp × tp × pp × cp is 3 × 1 × 1 × 1"),
+        ({"tp": 16, "heads": 8}, "column tp: tp = 16 does not divide the model's 8 heads"),
+        ({"pp": 16}, "16 stages of 8 layers"),
+        ({"ep": 2}, "column ep"),
+        ({"zero": 3, "zero_group": 5}, "column zero_group"),
+        ({"device": "h1000"}, "column device"),
+        ({"framework": "megatorn"}, "megatron"),
+    ],
+)
+def test_a_bad_row_has_an_error_and_the_others_go_on(cells, said):
+    bad, good = predicted(cells, {})
+    assert (set(bad), good["fits"]) == ({"id", "error"}, True)
+    assert bad["error"].startswith("runs.csv:2: ")
+    assert said in bad["error"]
+    assert command("predict", table(cells)).status == 2
+
+
+def test_a_fit_learns_a_slower_cluster_and_later_plans_use_it():
+    layout = PLAIN | {"tp": 2, "sp": True}  # which no run has
+    before = planned(layout, fabric="lab")
+    runs = [
+        each | {"fabric": "lab", "step_s": 1.3 * row["step_s"]}
+        for each, row in zip(LAYOUTS, predicted(*LAYOUTS), strict=True)
+    ]
+    for _ in range(2):  # a second fit replaces the first
+        fit = command("predict", table(*runs), "--fit", "--json").json["fit"]
+        assert fit["cross_validated"]["step_worst"] < 0.02
+        after = planned(layout, fabric="lab")
+        assert after.step_s == pytest.approx(1.3 * before.step_s, rel=0.02)
+    assert after.step_s_range[1] / after.step_s < before.step_s_range[1] / before.step_s
+    assert planned(layout).step_s == planned(layout, fabric="other").step_s == before.step_s
+
+    assert command("costs", "export", "all.csv").status == 0
+    assert command("costs", "import", "all.csv", "--costs", "copy.sqlite").status == 0
+    rows = command("predict", "runs.csv", "--costs", "copy.sqlite", "--json").json["rows"]
+    assert rows[0]["step_s"] == pytest.approx(runs[0]["step_s"], rel=0.02)
+
+
+def test_a_fit_tells_a_slow_network_from_slow_devices():
+    layouts = [
+        PLAIN | {"global_batch": 16 * n, "overlap": "none", "inter_node_gbps": 3200}
+        for n in (1, 2, 4, 16)
+    ]
+    slow = predicted(*(each | {"inter_node_gbps": 800} for each in layouts))
+    runs = [each | {"step_s": row["step_s"]} for each, row in zip(layouts, slow, strict=True)]
+    alone = PLAIN | {"nodes": 1}
+    [before] = predicted(alone)
+    assert command("predict", table(*runs), "--fit", "--json").json["score"]["step_worst"] < 0.03
+    assert predicted(alone)[0]["step_s"] == pytest.approx(before["step_s"], rel=0.05)
+
+
+def test_a_fit_needs_measurements():
+    status, _, err = command("predict", table({}), "--fit")
+    assert (status, "Fill in step_s" in err) == (2, True)
+
+
+def test_the_score():
+    def row(step_s, measured, fits=True):
+        run = Run("", 0, group="g", step_s=measured, peak_gib=measured and 10, oom=not measured)
+        return Prediction(run, step_s, (step_s - 0.5, step_s + 0.5), 11, fits, {})
+
+    found = score(
+        [row(1, 2), row(2, 1.6), row(3, 3), row(4, 4, False), row(1, None, False), row(1, None)]
+    )
+    expected = {"step_mean": 0.75 / 4, "step_worst": 0.5, "in_range": 0.75, "pick_mean": 0.25}
+    expected |= {"peak_median": 0.1, "oom_called": 0.5, "oom_false": 0.25}
+    assert {key: found[key] for key in expected} == pytest.approx(expected)
