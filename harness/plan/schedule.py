@@ -134,7 +134,7 @@ def _ends(pipeline: _Pipeline, times: Array) -> list[float]:
     return ends
 
 
-@lru_cache(maxsize=128)
+@lru_cache(maxsize=512)
 def _events(pipeline: _Pipeline) -> list[tuple[Action, int, int, int]]:
     """Every action, after those that it waits for.
 

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from math import floor
+from math import ceil
 from typing import NamedTuple
 
 from harness.graph.graph import Graph
@@ -51,10 +51,10 @@ def balanced_counts(graph: Graph, chunks: int) -> tuple[int, ...]:
 
 
 def counts_by_weights(graph: Graph, chunks: int) -> tuple[int, ...]:
-    """A chunk ends with the layer that takes it past its share of the matmuls' weights."""
+    """A chunk ends with the layer that takes it to its share of the matmuls' weights."""
     layers = layers_of(graph)
     share = (layers + _ends(graph).weights) / chunks
-    shares = (floor(share * chunk) + 1 for chunk in range(1, chunks))
+    shares = (ceil(share * chunk - 1e-9) for chunk in range(1, chunks))
     cuts = accumulate([0, *shares], lambda before, cut: min(max(cut, before + 1), layers))
     return tuple(end - start for start, end in pairwise([*cuts, layers]))
 

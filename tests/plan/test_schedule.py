@@ -24,7 +24,7 @@ def pipelines(draw):
 
 
 def by_definition(layout, times, count):
-    """Each action starts when the one before it on its rank, and the one that feeds it, have ended."""
+    """Each action waits for the one before it on its rank, and for the one that feeds it."""
     orders = actions(layout, count)
     before = {each: order[:i][-1:] for order in orders for i, each in enumerate(order)}
 
