@@ -135,16 +135,18 @@ def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
     # The user's own measurements stand in for these.
-    measured = {"matmul": 1.0} if "sustained" in kinds else {}
-    measured |= {"attention": ratio} if "attention" in kinds else {}
+    fixed = {"matmul": 1.0} if "sustained" in kinds else {}
+    fixed |= {"attention": ratio} if "attention" in kinds else {}
+    if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
+        fixed["step_us"] = 0
     shipped = tuple(
         (scopes[kind], name, spread)
         for name, constant in CONSTANTS.items()
         for kind, spread in constant.scopes.items()
-        if kind in scopes and name not in measured
+        if kind in scopes and name not in fixed
     )
     usual = {name: each.usual for name, each in CONSTANTS.items()}
-    return Setting(usual | {"attention": ratio} | measured, shipped, own, known)
+    return Setting(usual | {"attention": ratio} | fixed, shipped, own, known)
 
 
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:

@@ -18,6 +18,8 @@ def broken(framework: Framework, graph: Graph, layout: Layout) -> Iterator[tuple
     """Each rule that it breaks, with the key to blame."""
     yield from broken_by_degrees(framework, graph, layout)
     yield from broken_by_schedule(framework, graph, layout)
+    if layout.vpp > 1 and layout.micro_batches(graph) % layout.pp:
+        yield "vpp", "interleaves only a number of micro-batches that is a multiple of pp"
     yield from broken_by_savings(framework, layout)
 
 
@@ -47,8 +49,6 @@ def broken_by_schedule(
 ) -> Iterator[tuple[str, str]]:
     if layout.pp > 1 and layout.schedule not in framework.schedules:
         yield "schedule", f"has no {SCHEDULES[layout.schedule]} schedule"
-    if layout.vpp > 1 and layout.micro_batches(graph) % layout.pp:
-        yield "vpp", "interleaves only a number of micro-batches that is a multiple of pp"
     uneven = len(set(layout.stage_layers or ())) > 1 or layers_of(graph) % layout.chunks
     if uneven and not framework.uneven_stages:
         yield "pp", "needs as many layers in every stage"

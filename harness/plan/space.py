@@ -159,14 +159,8 @@ class Space:
             vpps = virtual * (pp > 1 and whole_groups) if schedule == "interleaved" else [1]
             for vpp in _choices(pins.vpp, vpps):
                 for counts in self._splits(pp * vpp):
-                    # With one sample a micro-batch, `whole_groups` alone decides if it can interleave.
-                    shape = Layout(
-                        self.graph.batch, pp=pp, schedule=schedule, vpp=vpp, stage_layers=counts
-                    )
-                    if all(
-                        key == "vpp"
-                        for key, _ in rules.broken_by_schedule(self.framework, self.graph, shape)
-                    ):
+                    shape = Layout(pp=pp, schedule=schedule, vpp=vpp, stage_layers=counts)
+                    if not any(rules.broken_by_schedule(self.framework, self.graph, shape)):
                         found.append((schedule, vpp, counts))
         return found
 

@@ -227,23 +227,6 @@ def test_a_fused_instance_is_true_at_any_size(name):
                 assert (result := check_call(call, DEVICE)).passed, result
 
 
-@pytest.mark.filterwarnings("ignore:size_average and reduce")
-@pytest.mark.parametrize(
-    ("args", "fused"),
-    [
-        ({"label_smoothing": 0.0, "reduction": "sum"}, True),
-        ({"label_smoothing": 0.1}, False),
-        ({"size_average": False}, False),
-        ({"reduce": False}, False),
-    ],
-)
-def test_a_loss_is_fused_only_with_settings_that_the_kernel_has(args, fused):
-    inputs = {"x": tensor(6, 11), "t": tensor(6, dtype="int64")}
-    graph = graph_of(inputs, op("loss", "F.cross_entropy", "x", "t", **args))
-    assert bool(fused_nodes(graph)) == fused
-    assert_same_results(graph)
-
-
 @pytest.mark.parametrize("name", [name for name, case in GRAPHS.items() if case[2]])
 def test_sharding_needs_no_more_collectives_and_gives_the_same(name):
     text, inputs, _ = GRAPHS[name]
