@@ -4,7 +4,7 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
@@ -98,6 +98,11 @@ def joined() -> Iterator[World]:
 def connect(machine: Machine, timeout: timedelta, **where: Any) -> None:
     if machine.gpu:
         torch.cuda.set_device(machine.torch_device)
+    else:
+        # Woken on a busy core, gloo's network thread would displace the one that holds its lock,
+        # and spin until the scheduler's next tick. Linux's batch threads wait their turn.
+        with suppress(AttributeError, OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     dist.init_process_group("nccl" if machine.gpu else "gloo", timeout=timeout, **where)
 
 
