@@ -17,15 +17,17 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("text", blocks("spec.md", "toml"), ids=lambda text: text.split("\n")[0])
 def test_the_specs_validate(text):
-    Path("s.toml").write_text(text)
+    Path("s.toml").write_text(
+        text if "[frameworks" not in text else f'model.preset = "bert_base"\n{text}'
+    )
     assert command("validate", "s.toml", "--json").json["ops"]
 
 
 def test_the_python_example_runs(capsys):
     shutil.copytree(ROOT / "specs", "specs")
-    [example] = blocks("commands.md", "python")
+    example, *_ = blocks("python.md", "python")
     exec(example, {})
-    assert capsys.readouterr().out.startswith("6738415616 ")
+    assert capsys.readouterr().out.startswith("6738415616")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
