@@ -53,6 +53,12 @@ def broadcast(call: Call, outputs: Outputs) -> Labels:
 
 
 @rule
+def blocked(call: Call, outputs: Outputs) -> Labels:
+    """Flat tensors, of which some hold one value for each block of the others."""
+    return Labels((("blocks",),) * len(call.operands), (("blocks",),))
+
+
+@rule
 def cast(call: Call, outputs: Outputs) -> Labels:
     """Another tensor lends only its dtype, and `size` reads no values at all."""
     unread = frozenset(range(len(outputs), len(call.operands)))

@@ -153,6 +153,8 @@ class Liveness:
         for step in reversed(segment.steps):
             arrived = [grads.pop(name) for name in step.outputs if name in grads]
             done = list(arrived)
+            if isinstance(step, Compute) and step.instance.call.op.overwrites:
+                heap.release(self.root(step.inputs[0]))  # its gradient takes its place
             for name in dict.fromkeys(step.inputs) if arrived else ():
                 if types[name].requires_grad:
                     shared = _hands_on(step) and self._bytes(name) == heap.sizes[arrived[0]]

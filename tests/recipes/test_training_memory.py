@@ -121,5 +121,4 @@ def test_the_peak_is_within_three_percent(recipe):
     with pytest.MonkeyPatch.context() as patch:  # real training here is on the CPU
         patch.setattr("torch.cuda.is_available", lambda: False)
         plan = harness.plan_layouts(spec).plans[0]
-    print("RATIO", recipe, plan.memory.allocated / real_peak(recipe))
     assert plan.memory.allocated == pytest.approx(real_peak(recipe), rel=0.03)

@@ -101,6 +101,25 @@ def test_two_ranks_match_the_unsharded_model(two, model, layout, collectives):
     assert issued(checked(transformer(model, layout), two)) >= collectives
 
 
+LORA, FROZEN = {"lora": {"rank": 4}}, {"frozen": ["embed_tokens", "layers.0"]}
+
+
+@pytest.mark.parametrize(
+    ("model", "layout", "recipe"),
+    [
+        ({}, {"tp": 2, "sp": True}, LORA | {"loss": "fused", "optimizer": "muon"}),
+        ({}, HALVES | {"recompute": "full"}, FROZEN | {"optimizer": "sgd"}),
+        ({}, {"dp": 2, "zero": 3}, FROZEN | {"optimizer": "muon", "loss": "fused"}),
+        (MOE, {"dp": 2, "zero": 3}, LORA | {"base_dtype": "nf4", "optimizer": "adamw_8bit"}),
+    ],
+    ids=["LoRA", "frozen stage", "frozen shards", "NF4"],
+)
+def test_recipes_match_the_unsharded_model_and_learn(two, model, layout, recipe):
+    checked(spec := transformer(model, layout, **recipe), two)
+    losses = sum(torch.tensor(each) for each, _ in trained(spec, two))
+    assert losses[2] < losses[1] < losses[0]
+
+
 def conv_net(channels):
     layers = [
         op("a", "nn.Conv2d", "x", in_channels=channels, out_channels=channels, kernel_size=3),

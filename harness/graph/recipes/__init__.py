@@ -1,10 +1,13 @@
 """Training recipes, each a rewrite of the graph. What comes later knows only the result."""
 
+from dataclasses import replace
+
 from harness.graph.graph import Graph
 from harness.graph.recipes.freezing import freeze
 from harness.graph.recipes.fused_loss import with_fused_loss
 from harness.graph.recipes.lora import with_adapters
 from harness.graph.recipes.precision import in_base_dtype, in_fp8
+from harness.graph.recipes.projections import hidden_matrices
 from harness.spec.schema import Spec
 
 
@@ -22,4 +25,7 @@ def apply_recipes(spec: Spec, graph: Graph, tp: int = 1) -> Graph:
         graph = in_base_dtype(spec, graph, tp)
     if train.matmul_dtype:
         graph = in_fp8(spec, graph)
+    if train.optimizer == "muon" and not hidden_matrices(graph):
+        warning = "Muon updates only projections, and none is trained here, so AdamW updates all."
+        graph = replace(graph, warnings=(*graph.warnings, warning))
     return with_fused_loss(spec, graph) if train.loss == "fused" else graph

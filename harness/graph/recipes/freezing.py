@@ -1,6 +1,7 @@
 """Frozen weights, by name. A block whose repeats differ in what is frozen becomes several."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -67,16 +68,18 @@ def matches(pattern: str, name: str) -> bool:
 def _numbering(graph: Graph) -> dict[Block, tuple[str, int]]:
     """The list that each block's repeats are in, and the first one's number there.
 
-    An imported block is named for its range. A family's `dense_layers` are the first `layers`.
+    An imported block is named for its range. All of a transformer's blocks are its `layers`.
     """
     found: dict[Block, tuple[str, int]] = {}
+    counted: Counter[str] = Counter()
     for block in graph.blocks:
         stem, _, last = block.name.rpartition(".")
-        numbers = _RANGE.fullmatch(last)
-        found[block] = (stem, int(numbers[1])) if numbers else (block.name, 0)
-        for before in found:
-            if before.name == block.input and before.name.endswith(f"_{block.name}"):
-                found[before], found[block] = (block.name, 0), (block.name, before.count)
+        if numbers := _RANGE.fullmatch(last):
+            found[block] = stem, int(numbers[1])
+        else:
+            stem = "layers" if graph.tp_divides else block.name
+            found[block] = stem, counted[stem]
+            counted[stem] += block.count
     return found
 
 

@@ -11,7 +11,7 @@ from harness.graph.recipes.rewriting import Rewriter, rewritten, untrained
 from harness.ops.call import TensorType
 from harness.spec.schema import LoraSpec, Spec
 
-_SCALE = 2.0  # alpha over the rank; its value changes no cost
+_SCALE = 0.5  # alpha over the rank, whose value changes no cost
 _ALL = "all-linear"  # PEFT's name for the default
 
 
