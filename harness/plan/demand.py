@@ -130,7 +130,7 @@ class Demands:
                     BESIDE_MATMUL if hidden and axis == "tp" and kind != "all_to_all" else BLOCKING
                 )
                 row = BESIDE_ATTENTION if axis == "cp" and in_core(step) else row
-                self._traffic(line[start + row], kind, group, size)
+                self.traffic(line[start + row], kind, group, size)
 
         for piece, line, activations in zip(
             program.pieces, lines, program.activations(recompute), strict=True
@@ -139,13 +139,13 @@ class Demands:
             # A sharding that was chosen op by op moves its weights as ZeRO does.
             apart = {s for s in piece.segment.steps if per_op and zero.moves_weight(s, weights)}
             for moment, kind, axis, total in zero.buckets(program, apart, activations.rerun):
-                self._traffic(line[DATA + moment], kind, by_axis[axis], total)
+                self.traffic(line[DATA + moment], kind, by_axis[axis], total)
             for step in (each for each in piece.segment.steps if each not in apart):
                 move(line, FORWARD, step, step.forward, early=False)
                 back = [each for each in step.backward if not _summed_apart(program, step, each)]
                 if zero.moves_weight(step, weights):
                     for kind, group, size, _ in _joined(back, by_axis):
-                        self._traffic(line[ONCE], kind, group, size)
+                        self.traffic(line[ONCE], kind, group, size)
                 else:
                     move(line, BACKWARD, step, back, early=True)
             for step in (each for each in activations.rerun if each not in apart):
@@ -164,7 +164,7 @@ class Demands:
         lines, optimizer = np.zeros((len(program.holdings), ROWS, COLUMNS)), program.optimizer
         for holding, line in zip(program.holdings, lines, strict=True):
             for moment, *collective in zero.traffic(program, layout, holding):
-                self._traffic(line[DATA + moment], *collective)  # type: ignore[arg-type]
+                self.traffic(line[DATA + moment], *collective)  # type: ignore[arg-type]
             parts = zero.shards(program, layout, holding)
             for times, job in optimizer.update(holding.trained):
                 _charge(line[UPDATE], self.prices.op(job), times / parts.state)
@@ -174,7 +174,7 @@ class Demands:
             if holding.first != holding.piece and holding.trained and layout.pp > 1:
                 ends = Group(2, layout.stride("pp") * (layout.pp - 1))
                 size = sum(map(optimizer.gradient_bytes, holding.trained))
-                self._traffic(line[TIED], "all_reduce", ends, size)
+                self.traffic(line[TIED], "all_reduce", ends, size)
         return lines
 
     def _sends(self, program: Program, layout: Layout) -> Array:
@@ -182,12 +182,12 @@ class Demands:
         line = np.zeros((1, ROWS, COLUMNS))
         size: float = program.sharded.types[program.graph.blocks[0].carry].nbytes
         if self.spec.framework.scatters_sends and layout.tp > 1 and not layout.sp:
-            self._traffic(line[0, SEND], "all_gather", Group(layout.tp, layout.stride("tp")), size)
+            self.traffic(line[0, SEND], "all_gather", Group(layout.tp, layout.stride("tp")), size)
             size /= layout.tp
-        self._traffic(line[0, SEND], "send_recv", Group(layout.pp, layout.stride("pp")), size)
+        self.traffic(line[0, SEND], "send_recv", Group(layout.pp, layout.stride("pp")), size)
         return line
 
-    def _traffic(self, row: Array, kind: str, group: Group, size: float) -> None:
+    def traffic(self, row: Array, kind: str, group: Group, size: float) -> None:
         tier = tier_of(self.prices.cluster, kind, group)
         _charge(row, self.prices.collective(kind, group, size), tier=tier, calls=group.ranks > 1)
         row[RANKS] += group.ranks * (group.ranks > 1)

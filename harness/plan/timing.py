@@ -85,14 +85,19 @@ def tiers_of(constants: Constants) -> Array:
     return found * constants["pace"]
 
 
+def traffic_us(rows: Array, constants: Constants) -> Array:
+    """What each row of collectives takes in training, before any of it is hidden."""
+    each_us = constants["pace"] * np.array([constants["sync_us"], 0, constants["hop_us"]])
+    return rows[..., : HOPS + 1] @ np.append(tiers_of(constants), each_us)
+
+
 class Step:
     """Times are microseconds. Arrays have a row for each chunk."""
 
     def __init__(self, demand: Demand, constants: Constants) -> None:
         self.demand, self.constants = demand, constants
         layout, lines, count = demand.layout, demand.lines, demand.micro_batches
-        pace, each_us = constants["pace"], (constants["sync_us"], 0, constants["hop_us"])
-        traffic = lines[:, :, : HOPS + 1] @ np.append(tiers_of(constants), pace * np.array(each_us))
+        pace, traffic = constants["pace"], traffic_us(lines, constants)
         spent = demand.counts @ np.where(_IS_TRAFFIC, traffic, lines[:, :, 0] * rates_of(constants))
         for beside, work in ((BESIDE_MATMUL, MATMUL), (BESIDE_ATTENTION, ATTENTION)):
             hidden = np.minimum(spent[:, beside:DATA:6], spent[:, work:DATA:6])

@@ -78,19 +78,20 @@ def buckets(
 ) -> Iterator[tuple[Moment, str, str, float]]:
     """The collectives of these moves of weights. Those of one kind on one axis travel together."""
     sizes: dict[tuple[Moment, str, str], float] = defaultdict(float)
-    accumulates = MICRO in program.sharded.mesh.axes
+    forward, backward = Moment.FIRST_FORWARD, Moment.LAST_BACKWARD
+    if MICRO in program.sharded.mesh.axes:
+        forward, backward = Moment.EACH_FORWARD, Moment.EACH_BACKWARD
     for step in moves:
         weight = program.sharded.types[step.inputs[0]]
         for kind, axis, size in step.forward:
-            sizes[Moment.EACH_FORWARD, kind, axis] += size
+            sizes[forward, kind, axis] += size
         for kind, axis, size in step.backward:
             # A gradient that stays whole can be summed after the last micro-batch.
-            last = accumulates and kind == "all_reduce"
-            moment = Moment.LAST_BACKWARD if last else Moment.EACH_BACKWARD
+            moment = Moment.LAST_BACKWARD if kind == "all_reduce" else backward
             wider = program.optimizer.gradient_bytes(weight) / max(weight.nbytes, 1)
             sizes[moment, kind, axis] += size * wider
     for kind, axis, size in (each for step in rerun if step in moves for each in step.forward):
-        sizes[Moment.EACH_BACKWARD, kind, axis] += size
+        sizes[backward, kind, axis] += size
     return ((*key, size) for key, size in sorted(sizes.items()) if key[2] != MICRO)
 
 

@@ -1,6 +1,6 @@
 """Carry the inputs' placements through a graph, moving as few bytes as each op allows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
 from math import prod
@@ -140,13 +140,7 @@ class _State:
         local, call = instance.resized(units), instance.call
         local, runs = shard_of(local, tokens[0], tokens[2]) if tokens else (local, 1)
         by_axis = list(zip(self.mesh.axes, self.mesh.sizes, chosen, strict=True))
-        forward = tuple(
-            Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
-            for axis, ranks, each in by_axis
-            if ranks > 1 and each.label in instance.labels.exchanges
-        )
-        # Batch norm's backward needs two sums over the batch as well; a loss's needs nothing.
-        backward = forward if call.op.category == "batchnorm" and local.has_backward else ()
+        forward, backward = exchanges(self.mesh, local, chosen)
         draws = (call.op.random and call.get("training", True)) or call.get("dropout_p")
         seeded = tuple(axis for axis, n, each in by_axis if draws and n > 1 and not each.label)
         if tokens and call.op.category == "attention":
@@ -209,6 +203,19 @@ class _State:
             backward = back if kind.requires_grad else ()
             self.steps.append(Move(node, (name,), (moved,), forward, backward, gradient))
         return self.moved[key]
+
+
+def exchanges(
+    mesh: Mesh, local: Instance, strategies: Sequence[Strategy]
+) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
+    """The statistics that an op's shards swap, forward and backward."""
+    forward = tuple(
+        Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
+        for axis, ranks, each in zip(mesh.axes, mesh.sizes, strategies, strict=True)
+        if ranks > 1 and each.label in local.labels.exchanges
+    )
+    # Batch norm's backward needs two sums over the batch as well; a loss's needs nothing.
+    return forward, forward if local.call.op.category == "batchnorm" and local.has_backward else ()
 
 
 def _exchanged_bytes(local: Instance, label: str | None) -> int:

@@ -16,7 +16,7 @@ from harness.plan.per_op.search import layout_of, sharded_of
 from harness.plan.per_op.solver import solve
 from harness.shard.placement import Mesh
 from ranks import check_in_threads
-from support import command, op, small_llama, spec_of, tensor, write_spec
+from support import ROOT, command, op, small_llama, spec_of, tensor, write_spec
 
 CHIP = {"tflops": 1, "memory_gib": 64, "memory_gb_per_s": 50, "link_gb_per_s": 5}
 
@@ -82,7 +82,7 @@ def problem_for(model, sizes, merge=False, **train):
     return planner, options, pricing.problem_of(options, planner, ())
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(1, 4))
 def test_the_answer_is_the_fastest_of_all_that_the_planner_prices(seed):
     """The oracle shards the graph in every way, and prices each as it does any layout."""
     planner, options, problem = problem_for(random_model(seed, 2), (4,))
@@ -128,6 +128,22 @@ def test_any_choice_computes_what_the_whole_graph_does(seed):
     check_in_threads(sharded_of(options, [draw.randrange(size) for size in problem.sizes]))
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt"])
+def test_fused_kernels_keep_the_chosen_placements(family):
+    sizes = {"family": family, "layers": 1, "hidden": 16, "ffn": 32, "vocab": 32}
+    tables = small_llama(sizes, {"seq": 8, "global_batch": 1}, plan={"per_op": True})
+    slow = {"tflops": 1e-6, "memory_gb_per_s": 1e-3}  # so that every op is worth splitting
+    planning = planning_of(spec_of(**tables, **cluster(slow, axes={"m": 2})))
+    layout = planning.rank({}, 1).solved.plan.layout
+    fused = planning.programs.sharded(layout, None)
+    regions = [step for step in fused.computes if step.node.replaces]
+    assert any(strategy.label for step in regions for strategy in step.strategies)
+    for name in (name for step in fused.computes for name in step.outputs):
+        assert fused.placements[name] == layout.sharded.placements[name]
+    if family == "llama":  # which has no dropout
+        check_in_threads(fused)
+
+
 def test_a_wide_mlp_is_split_by_columns_and_then_by_rows():
     best, *others = planned(**mlp(16, 1024, 65536), **cluster(devices_per_node=4))["plans"]
     assert best["per_op"]
@@ -165,7 +181,7 @@ def test_on_a_llama_block_the_solver_alone_is_no_worse_than_the_named_layouts(
     named = planned(**tables)
     solved = planned("--set", "plan.per_op=true", **tables)["per_op"]["plan"]
     assert "per_op" not in named
-    assert solved["step_s"] <= named["plans"][0]["step_s"] * 1.001
+    assert solved["step_s"] <= named["plans"][0]["step_s"] * (1 + 1e-6)
 
 
 def test_a_written_shard_is_kept_and_the_other_tensors_are_placed():
@@ -272,3 +288,16 @@ def test_run_measures_the_sharding_that_it_recommends(quick):
     assert first["plans"][0]["per_op"]
     assert first["plans"][0]["provenance"]["measured"] > 0
     assert (first["measured"]["new"] > 0, second["measured"]["new"]) == (True, 0)
+
+
+def test_the_shipped_accelerator_lays_its_axes_on_the_grid():
+    def best(*changes):
+        pins = "plan.pp=1", "plan.cp=1", "plan.micro_batch=1", "plan.recompute=full", "plan.tp=4"
+        words = [word for each in (*pins, *changes) for word in ("--set", each)]
+        path = ROOT / "specs" / "accelerator_mesh2d.toml"
+        return command("plan", path, "--json", "--no-report", *words).json["plans"][0]
+
+    # Along a row of 8, two groups of dp would share every link. A column of 4 is tp's alone.
+    grid = best("plan.zero=3")
+    assert grid["order"].index("dp") < grid["order"].index("tp")
+    assert grid["step_s"] < best("plan.zero=3", "mesh.topology=ring")["step_s"]

@@ -4,12 +4,13 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import cache
-from itertools import groupby
+from itertools import groupby, product
 from math import inf, prod
 from time import monotonic
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.costs.prices import CannotRun
 from harness.costs.roofline import Group
@@ -17,7 +18,7 @@ from harness.graph.graph import Block, Input, Node
 from harness.measure.job import Job, jobs_of
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
-from harness.plan.demand import kind_of, tier_of
+from harness.plan.demand import ACCUMULATE, COLUMNS, OTHER, UPDATE, kind_of
 from harness.plan.layout import MICRO
 from harness.plan.optimizer import Optimizer, job_of
 from harness.plan.per_op.options import Options, Strategies, demand_of, local_units, shared_memory
@@ -39,11 +40,12 @@ from harness.plan.per_op.problem import (
     classes_of,
 )
 from harness.plan.pricer import Pricer
-from harness.plan.timing import rates_of, tiers_of
+from harness.plan.timing import rates_of, traffic_us
 from harness.shard.placement import Collective, Mesh, Placement, collectives, gradient_of
-from harness.shard.propagate import _exchanged_bytes
+from harness.shard.propagate import exchanges
 
 Demand = tuple[Placement, Placement]  # how a reader needs a tensor, and leaves its gradient
+Pairs = tuple[tuple[Placement, ...], tuple[Demand, ...]]  # each with each
 _MOVE_US = 1e-3  # so that of two equal choices, the one with fewer moves wins
 MOST_PAIRS = 400_000  # beyond this, even the relaxation takes longer than anyone would wait
 
@@ -58,6 +60,14 @@ class _Reader(NamedTuple):
     keeps: bool  # the tensor's memory, until backward
     overwrites: bool  # memory that others read too, so it cannot take a copy
     adds: bool  # its gradient to those of the tensor's other readers
+
+
+class _Buckets(NamedTuple):
+    """A segment's weights travel together: one collective of each kind on each axis."""
+
+    count: int  # the segment's repeats
+    bytes: int  # of all its trained weights
+    fixed: dict[tuple[Account, str, str], int]  # each one's place among the problem's fixed costs
 
 
 def problem_of(
@@ -84,9 +94,9 @@ class _Pricing:
         repeats = {block.name: block.count for block in self.graph.blocks}
         self.problem = Problem(options.sizes, options.starts, repeats, self.micro_batches)
         self.saved, self.resident = self._saved()
-        self.rates, self.tiers = rates_of(self.constants), tiers_of(self.constants)
+        self.rates, self.demands = rates_of(self.constants), pricer.demands
         self._ops, self._moves = cache(self._op_costs), cache(self._move_costs)
-        self._adds = cache(self._add_us)
+        self._adds, self._price = cache(self._add_us), cache(self._collective_us)
 
     def problem_of(self, kept: Collection[str]) -> Problem:
         options, types, shared = self.options, self.graph.types, shared_memory(self.graph.nodes)
@@ -123,12 +133,15 @@ class _Pricing:
         for block, readers in segments:
             weights = {n for n in readers if n in self.inputs and self.inputs[n].role != "data"}
             bucket = sum(types[name].nbytes for name in weights if types[name].requires_grad)
-            units += (block.count if block else 1) * bool(bucket)
+            buckets = _Buckets(block.count if block else 1, bucket, {})
+            units += buckets.count * bool(bucket)
             for name, each in readers.items():
                 self._in_time()
-                if each:
-                    self._link(block, name, each, bucket if name in weights else None, uses[name])
-                    self._keep(block, name, each)
+                if each and name in weights:
+                    self._link_weight(name, each, buckets, uses[name])
+                elif each:
+                    self._link(block, name, each)
+                self._keep(block, name, each)
         if self.spec.train.overlap != "none" and units:  # one unit has nothing to hide behind
             self.problem.hidden = (1 - 1 / units) * max(1 - self.constants["overlap_cost"], 0)
         return self.problem
@@ -196,10 +209,10 @@ class _Pricing:
             sum(times * self.prices.op(job).time_us for times, job in calls([kind]))
             for calls in (optimizer.update, optimizer.accumulation)
         )
-        adding_us *= (self.micro_batches - 1) * self.constants["pointwise"]
+        adding_us *= (self.micro_batches - 1) * self.rates[ACCUMULATE]
         self.problem.own += [
             (variable, Account(HELD), shares * state),
-            (variable, Account(ONCE), shares * update_us * self.constants["optimizer"]),
+            (variable, Account(ONCE), shares * update_us * self.rates[UPDATE]),
             (variable, Account(BACKWARD), shares * adding_us),
         ]
 
@@ -239,64 +252,63 @@ class _Pricing:
             raise reason
         return found
 
-    def _link(
-        self, block: Block | None, name: str, readers: list[_Reader], bucket: int | None, uses: int
-    ) -> None:
-        """A weight travels with its segment's others, in a `bucket` of so many bytes."""
-        kind, (variable, placements) = self.graph.types[name], self.options.tensors[name]
+    def _sides(self, name: str, readers: list[_Reader]) -> tuple[Side, tuple[Side, ...], Pairs]:
+        variable, placements = self.options.tensors[name]
         sources: dict[Placement, int] = {}
         demands: dict[Demand, int] = {}
         source = Side(variable, classes_of(placements, sources))
         sides = tuple(Side(each.variable, classes_of(each.demands, demands)) for each in readers)
-        pairs = tuple(sources), tuple(demands)
-        count = block.count if block else 1
-        runs = count * self.micro_batches
-        if bucket is not None:
-            together = max(bucket / max(kind.nbytes, 1), 1)
-            wider = self.optimizer.gradient_bytes(kind) / max(kind.nbytes, 1)
-            forward, scatters, sums, moved = self._moves(kind, *pairs, together, wider)
-            if self.micro_batches == 1:
-                scatters, sums = scatters + sums, 0 * sums
-            costs = {
-                Account(GATHERS): runs * forward,
-                Account(SCATTERS): runs * scatters,
-                Account(SUMS): count * sums,
-                Account(ONCE): _MOVE_US * moved,
-            }
-            if uses == 1:
-                self._prune(name, costs)
-        else:
-            forward, scatters, sums, moved = self._moves(kind, *pairs, 1, 1)
-            costs = {
-                Account(FORWARD, block.name if block else ""): runs * forward,
-                Account(BACKWARD): runs * (scatters + sums) + _MOVE_US * moved,
-            }
-            adders = [pair for pair in zip(readers, sides, strict=True) if pair[0].adds]
-            if kind.requires_grad and len(adders) > 1:
-                # Readers that share a move add their gradients before it, the others after it.
-                before = runs * self._adds(kind, tuple(target for target, _ in demands))
-                after = runs * self._adds(kind, tuple(sources))
-                costs[Account(BACKWARD)] += moved * (after[:, None] - before)
-                self.problem.own.append((variable, Account(BACKWARD), -after[source.classes]))
-                self.problem.own += [
-                    (side.variable, Account(BACKWARD), before[side.classes]) for _, side in adders
-                ]
+        return source, sides, (tuple(sources), tuple(demands))
+
+    def _link(self, block: Block | None, name: str, readers: list[_Reader]) -> None:
+        kind, (source, sides, pairs) = self.graph.types[name], self._sides(name, readers)
+        runs, moved = (block.count if block else 1) * self.micro_batches, _moved(pairs)
+        forward, backward = runs * self._moves(kind, pairs)
+        backward += _MOVE_US * moved
+        adders = [side for each, side in zip(readers, sides, strict=True) if each.adds]
+        if kind.requires_grad and len(adders) > 1:
+            # Readers that share a move add their gradients before it, the others after it.
+            before = runs * self._adds(kind, tuple(target for target, _ in pairs[1]))
+            after = runs * self._adds(kind, pairs[0])
+            backward += moved * (after[:, None] - before)
+            self.problem.own.append((source.variable, Account(BACKWARD), -after[source.classes]))
+            self.problem.own += [(e.variable, Account(BACKWARD), before[e.classes]) for e in adders]
+        costs = {
+            Account(FORWARD, block.name if block else ""): forward,
+            Account(BACKWARD): backward,
+        }
         self.problem.links.append(Link(source, sides, costs))
-        writers = tuple(s for each, s in zip(readers, sides, strict=True) if each.overwrites)
-        if writers and len(sources) > 1:
-            copies = np.array([[inf if at != to else 0 for to, _ in demands] for at in sources])
+        writers = tuple(side for each, side in zip(readers, sides, strict=True) if each.overwrites)
+        if writers and len(pairs[0]) > 1:
+            copies = np.array([[inf if at != to else 0 for to, _ in pairs[1]] for at in pairs[0]])
             self.problem.links.append(Link(source, writers, {Account(BACKWARD): copies}))
 
-    def _prune(self, name: str, costs: dict[Account, Array]) -> None:
-        """Rule out a weight's placement where another is as small, and as quick to move."""
-        variable, placements = self.options.tensors[name]
-        size = self._bytes(name, placements)[:, None] + 0 * costs[Account(ONCE)]
-        counts = np.array([size, *costs.values()])  # by account, placement and demand
-        no_worse = (counts[:, :, None] <= counts[:, None]).all(0)
-        earlier = np.tri(len(size), k=-1, dtype=bool).T[:, :, None]
-        beaten = (no_worse & (earlier | ~no_worse.transpose(1, 0, 2))).any(0)
-        beaten[self.options.starts[variable]] = False
-        costs[Account(ONCE)][beaten] = inf
+    def _link_weight(self, name: str, readers: list[_Reader], buckets: _Buckets, uses: int) -> None:
+        """A bucket's latency is paid once, and each weight in it pays for its own bytes."""
+        kind, (source, sides, pairs) = self.graph.types[name], self._sides(name, readers)
+        wider = self.optimizer.gradient_bytes(kind) / max(kind.nbytes, 1)
+        costs = {Account(ONCE): _MOVE_US * _moved(pairs)}
+        needs: dict[int, NDArray[np.bool_]] = {}
+        for (back, way, axis), sizes in _ways(self.mesh, kind, pairs).items():
+            last = way == "all_reduce" and self.micro_batches > 1
+            account = Account(GATHERS if not back else SUMS if last else SCATTERS)
+            runs = buckets.count * (1 if account.kind == SUMS else self.micro_batches)
+            empty, full = (Collective(way, axis, size) for size in (1, max(buckets.bytes, 2)))
+            us_per_byte = max(self._price(full) - self._price(empty), 0) / full.bytes
+            costs[account] = costs.get(account, 0) + runs * us_per_byte * sizes * wider**back
+            if (account, way, axis) not in buckets.fixed:
+                buckets.fixed[account, way, axis] = len(self.problem.fixed)
+                self.problem.fixed.append((account, runs * self._price(empty)))
+            needs[buckets.fixed[account, way, axis]] = sizes > 0
+        if uses == 1:  # rule out a placement where another is as small, and as quick to move
+            size = self._bytes(name, pairs[0])[:, None] + 0 * costs[Account(ONCE)]
+            counts = np.array([size, *costs.values(), *needs.values()])
+            no_worse = (counts[:, :, None] <= counts[:, None]).all(0)
+            earlier = np.tri(len(size), k=-1, dtype=bool).T[:, :, None]
+            beaten = (no_worse & (earlier | ~no_worse.transpose(1, 0, 2))).any(0)
+            beaten[self.options.starts[source.variable]] = False
+            costs[Account(ONCE)][beaten] = inf
+        self.problem.links.append(Link(source, sides, costs, needs))
 
     def _keep(self, block: Block | None, name: str, readers: list[_Reader]) -> None:
         """A copy stays in each placement that a reader saves, unless it is there anyway."""
@@ -315,35 +327,12 @@ class _Pricing:
         table = count * self._bytes(name, copies)[None]
         self.problem.links.append(Link(None, tuple(sides), {account: table}))
 
-    def _move_costs(
-        self,
-        kind: TensorType,
-        sources: tuple[Placement, ...],
-        demands: tuple[Demand, ...],
-        together: float,
-        wider: float,
-    ) -> Array:
-        """For each pair: forward's time, backward's but for all-reduces, theirs, and 1 if it moves.
-
-        It pays its share of a collective that is `together` times as large.
-        """
-        ways: list[Sequence[Collective]] = []
-        for source in sources:
-            for target, gradient in demands:
-                back = collectives(self.mesh, kind, gradient, gradient_of(source))
-                back *= kind.requires_grad
-                ways.append(collectives(self.mesh, kind, source, target))
-                ways += ([c for c in back if (c.kind == "all_reduce") == sums] for sums in (0, 1))
-        times = []
-        for first, scale in enumerate((together, together * wider, together * wider)):
-            scaled = {
-                c: c._replace(bytes=round(c.bytes * scale)) for w in ways[first::3] for c in w
-            }
-            self._foresee((), scaled.values())
-            each_us = {c: self._traffic_us([large]) / together for c, large in scaled.items()}
-            times.append([sum(each_us[c] for c in way) for way in ways[first::3]])
-        moved = [(at, gradient_of(at)) != each for at in sources for each in demands]
-        return np.array([*times, moved], float).reshape(4, len(sources), len(demands))
+    def _move_costs(self, kind: TensorType, pairs: Pairs) -> Array:
+        """Forward's time and backward's, for each pair."""
+        found = [_collectives(self.mesh, kind, *pair) for pair in product(*pairs)]
+        self._foresee((), (each for passes in found for way in passes for each in way))
+        times = np.array([[*map(self._traffic_us, passes)] for passes in found], float)
+        return times.T.reshape(2, *map(len, pairs))
 
     def _add_us(self, kind: TensorType, placements: tuple[Placement, ...]) -> Array:
         shapes = (TensorType(self.mesh.local(kind, at).shape, kind.dtype) for at in placements)
@@ -352,7 +341,7 @@ class _Pricing:
         found = np.zeros(len(jobs))
         for index, job in enumerate(jobs):
             with suppress(CannotRun):  # the planner will say so, if it comes to that
-                found[index] = self.constants["pointwise"] * self.prices.op(job).time_us
+                found[index] = self.rates[OTHER] * self.prices.op(job).time_us
         return found
 
     def _foresee(self, jobs: Iterable[Job], traffic: Iterable[Collective]) -> None:
@@ -360,21 +349,32 @@ class _Pricing:
         self.prices.foresee(jobs, sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
 
     def _traffic_us(self, traffic: Iterable[Collective]) -> float:
-        total = 0.0
-        for kind, axis, size in traffic:
-            if group := self.groups.get(axis):
-                slower = self.tiers[tier_of(self.prices.cluster, kind, group)]
-                total += self.prices.collective(kind, group, size).time_us * slower
-                total += self.constants["sync_us"]
-        return total
+        return sum(self._price(each) for each in traffic if each.axis != MICRO)
+
+    def _collective_us(self, each: Collective) -> float:
+        row = np.zeros(COLUMNS)
+        self.demands.traffic(row, each.kind, self.groups[each.axis], each.bytes)
+        return float(traffic_us(row, self.constants))
 
 
-def exchanges(
-    mesh: Mesh, local: Instance, strategies: Strategies
-) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
-    forward = tuple(
-        Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
-        for axis, ranks, each in zip(mesh.axes, mesh.sizes, strategies, strict=True)
-        if ranks > 1 and each.label in local.labels.exchanges
+def _collectives(
+    mesh: Mesh, kind: TensorType, source: Placement, demand: Demand
+) -> tuple[Sequence[Collective], Sequence[Collective]]:
+    back = collectives(mesh, kind, demand[1], gradient_of(source)) if kind.requires_grad else ()
+    return collectives(mesh, kind, source, demand[0]), back
+
+
+def _ways(mesh: Mesh, kind: TensorType, pairs: Pairs) -> dict[tuple[int, str, str], Array]:
+    """The bytes that each pair moves: by pass, kind of collective and axis."""
+    found: dict[tuple[int, str, str], Array] = defaultdict(lambda: np.zeros([*map(len, pairs)]))
+    for index, pair in enumerate(product(*pairs)):
+        for back, traffic in enumerate(_collectives(mesh, kind, *pair)):
+            for each in (each for each in traffic if each.axis != MICRO):
+                found[back, each.kind, each.axis].flat[index] += each.bytes
+    return found
+
+
+def _moved(pairs: Pairs) -> Array:
+    return np.array(
+        [[(at, gradient_of(at)) != each for each in pairs[1]] for at in pairs[0]], float
     )
-    return forward, forward if local.call.op.category == "batchnorm" and local.has_backward else ()

@@ -48,6 +48,7 @@ class Link(NamedTuple):
     source: Side | None  # None for costs that depend on the readers alone
     readers: tuple[Side, ...]
     costs: Mapping[Account, Array]  # infinite where the pair is not allowed
+    needs: Mapping[int, NDArray[np.bool_]] = {}  # for some of the `fixed` costs, the pairs that do
 
 
 class Choice(NamedTuple):
@@ -64,6 +65,7 @@ class Problem:
     hidden: float = 0.0  # the share that is saved of traffic that has compute to run beside
     own: list[tuple[int, Account, Array]] = field(default_factory=list)
     links: list[Link] = field(default_factory=list)
+    fixed: list[tuple[Account, float]] = field(default_factory=list)  # paid once, if any link needs
 
     def __post_init__(self) -> None:
         self.accounts = lru_cache(maxsize=64)(self._accounts)
@@ -72,11 +74,15 @@ class Problem:
         totals: dict[Account, float] = defaultdict(float)
         for variable, account, costs in self.own:
             totals[account] += costs[picks[variable]]
-        for source, readers, tables in self.links:
+        needed: set[int] = set()
+        for source, readers, tables, needs in self.links:
             row = source.classes[picks[source.variable]] if source else 0
             for column in {each.classes[picks[each.variable]] for each in readers}:
                 for account, table in tables.items():
                     totals[account] += table[row, column]
+                needed.update(index for index, pairs in needs.items() if pairs[row, column])
+        for account, cost in (self.fixed[index] for index in sorted(needed)):
+            totals[account] += cost
         return totals
 
     def time_us(self, choice: Choice) -> float:

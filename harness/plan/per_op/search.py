@@ -1,12 +1,13 @@
 """Solve a graph on each mesh that it might use, and hand the answers to the planner."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from math import inf, prod
+from math import gcd, inf, prod
 from time import monotonic
 
 from harness.costs.prices import CannotRun
-from harness.graph.graph import Graph
+from harness.ops.work import flops
 from harness.plan.layout import MICRO, Layout
 from harness.plan.per_op.meshes import Setting, base_of, settings
 from harness.plan.per_op.options import Options, sharded_as
@@ -15,6 +16,7 @@ from harness.plan.per_op.problem import Choice, Problem
 from harness.plan.per_op.solver import GAP, Solution, solve
 from harness.plan.plan import Plan, Solved
 from harness.plan.pricer import Pricer
+from harness.shard.placement import Mesh
 from harness.shard.sharded import Sharded
 
 MOST_OPS = 10_000  # a repeated block counts once
@@ -22,6 +24,7 @@ UNMERGED = 16  # a graph of no more ops than this is solved with every op free
 _LATE = "it ran out of time"
 _ROUNDS = 6  # of finding the limit at which the program's memory is the planner's
 _FULL = 0.98  # of the limit: an answer that uses this much ends them
+_MERGED_GAP = 2e-3  # enough for a larger graph, whose proof would take most of the time
 _TIGHT_GAP = 5e-3  # enough under a memory limit, which is itself less exact than that
 
 
@@ -97,8 +100,10 @@ class _Search:
         options = Options(base, axes, merge=len(base.graph.nodes) > UNMERGED)
         problem = problem_of(options, self.pricer, setting.kept, written)
         best_us = min((each.solution.time_us for each in self.answers if each.fits), default=inf)
-        free = solve(problem, deadline, recompute=self.recompute[:1], cutoff_us=best_us)
-        if not free.choice or free.bound_us * (1 - GAP) > best_us:
+        gap = _MERGED_GAP if options.merge else GAP
+        cutoff_us = best_us * (1 - gap)
+        free = solve(problem, deadline, inf, self.recompute[:1], gap=gap, cutoff_us=cutoff_us)
+        if not free.choice or free.bound_us > cutoff_us:
             return base, free.bound_us
         answer, bound_us = self._priced(options, setting, free), free.bound_us
         if not answer.fits:
@@ -173,18 +178,18 @@ def sharded_of(options: Options, picks: Sequence[int]) -> Sharded:
 
 
 def layout_of(sharded: Sharded, micro_batches: int) -> Layout:
-    """The axes that split the batch of the largest input count as dp, and the others as tp."""
+    """The ranks that split the batch, for most of the work, count as dp; the others as tp."""
     graph, mesh = sharded.graph, sharded.mesh
-    largest = max(_batched(graph), key=lambda name: graph.types[name].numel, default=None)
-    dp = mesh.parts(sharded.placements[largest], 0) // micro_batches if largest else 1
-    devices = prod(mesh.sizes) // micro_batches
+    ranks = Mesh(mesh.axes, (1, *mesh.sizes[1:]) if micro_batches > 1 else mesh.sizes)
+    votes: Counter[int] = Counter()
+    for node in graph.nodes:
+        for name in node.outputs:
+            if (kind := graph.types[name]).shape[:1] == (graph.batch,):
+                work = node.count * (flops(node.instance) + kind.numel)
+                votes[ranks.parts(sharded.placements[name], 0)] += work
+    dp = gcd(max(votes, key=votes.__getitem__, default=1), graph.batch // micro_batches)
     micro_batch = graph.batch // (dp * micro_batches)
-    return Layout(dp, devices // dp, micro_batch=micro_batch, sharded=sharded)
-
-
-def _batched(graph: Graph) -> Iterator[str]:
-    data = (each for each in graph.inputs if each.role == "data")
-    return (each.name for each in data if each.type.shape[:1] == (graph.batch,))
+    return Layout(dp, prod(ranks.sizes) // dp, micro_batch=micro_batch, sharded=sharded)
 
 
 def _peak(plan: Plan) -> float:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import product
 from math import inf
 from time import monotonic
 from typing import Any, NamedTuple
@@ -139,7 +140,10 @@ class _Model:
 
         self.options = [self._columns(size) for size in problem.sizes]
         self.again = dict(zip(problem.repeats, self._columns(len(problem.repeats)), strict=True))
+        self.needed = self._columns(len(problem.fixed))
         self.binaries = self.width
+        for index, (account, cost) in enumerate(problem.fixed):
+            self._charge(account, *_one(self.needed[index], cost))
         for columns in self.options:
             self._row([(columns, np.ones(len(columns)))], 1, 1)
         for column in self.again.values():
@@ -213,6 +217,9 @@ class _Model:
         pays = np.any([table != 0 for table in link.costs.values()], axis=0).ravel()
         uses = [self._pairs(link, index, allowed, options) for index in range(len(link.readers))]
         readers = sum(np.bincount(np.unique(pairs), minlength=allowed.size) for pairs, _ in uses)
+        for (index, needing), (pairs, columns) in product(link.needs.items(), uses):
+            at = columns[needing.ravel()[pairs]]
+            self._row([_one(self.needed[index]), (at, -np.ones(len(at)))], 0, inf)
         # A pair that several readers may take has a column that is 1 if any of them does.
         shared = np.flatnonzero((readers > 1) & pays & allowed.ravel())
         any_of = self._columns(len(shared))
