@@ -128,12 +128,16 @@ def _priced(
             plannings[key].programs = other.programs
     planning = plannings[key]
     graph, device = planning.graph, planning.cluster.device
-    planner = planning.planner(table.known(device.name, None, spec.mesh.fabric)[1])
-    layout = (
-        layout_space(spec, graph, planning.cluster)[0]
-        if graph.placed
-        else completed(spec, graph, layout)
-    )
+    planner = planning.planner(rows := table.known(device.name, None, spec.mesh.fabric)[1])
+    if spec.plan.per_op and spec.mesh.devices > 1:  # no columns can state it, so it is solved again
+        solved = Planning(spec, graph, device, profile).rank(rows, 1).solved
+        if not (solved and solved.plan):
+            raise CannotRun("no per-op sharding fits")
+        layout = solved.plan.layout
+    elif graph.placed:
+        layout = layout_space(spec, graph, planning.cluster)[0]
+    else:
+        layout = completed(spec, graph, layout)
     return Priced(
         replace(run, spec=spec),
         setting_of(spec, planner.prices, run.source),

@@ -151,6 +151,7 @@ class Verification:
                     break
                 calibration.ensure(jobs, 1.0 if len(self.leading.space) == 1 else 0.7)
                 links = self._links(ranking)
+                self.leading.settled = turn > 0  # a per-op sharding is solved twice at most
             calibration.ensure(jobs, 0.0)
             return ranking, links | calibration.rows, calibration.summary()
 

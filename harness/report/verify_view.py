@@ -150,13 +150,17 @@ def run_rows(result: Verified, folder: Path) -> Iterator[dict[str, Any]]:
     """Of the plans that passed. A rank that ran alone has a peak, but not a whole step."""
     spec = result.spec
     common = spec_cells(spec, folder) | {"source": "verify", "peak_kind": "reserved", "oom": False}
-    common["device"] = result.device if result.device in shipped() else LOCAL
+    device = result.device if result.device in shipped() else LOCAL
     group = f"{safe_name(spec.name, 60).lstrip('=-')}-on-{spec.mesh.devices}"
     for place, verdict in _placed(result):
         plan, graph = verdict.plan, verdict.plan.program.graph
-        row = common | {"id": f"{group}-plan{place}", "group": group}
+        row = common | {"id": f"{group}-plan{place}", "group": group, "device": device}
         row |= {"step_s": None if verdict.alone else verdict.measured_step_s}
         row |= {"peak_gib": verdict.measured_peak_gib}
+        if plan.layout.sharded:
+            row |= spec_cells(spec, folder, with_file=True) | {"per_op": True, "device": device}
+        elif spec.plan.per_op:
+            row |= {"per_op": False}
         if not graph.placed:
             row |= {key: getattr(plan.layout, key) for key in _LAYOUT.split()}
             row |= {"stage_layers": plan.layout.stage_layers, "global_batch": graph.batch}

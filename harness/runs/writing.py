@@ -19,7 +19,7 @@ peak_gib peak_kind oom fabric recompute_layers stage_layers spec"""
 _OF_THE_FILE = ("name", "preset", "hf_config", "exported", "module", "grid")
 
 
-def spec_cells(spec: Spec, folder: Path) -> dict[str, Any]:
+def spec_cells(spec: Spec, folder: Path, with_file: bool = False) -> dict[str, Any]:
     """All that the spec says but for its layout, with its path if columns cannot say that."""
     cells: dict[str, Any] = {}
     for name, column in COLUMNS.items():
@@ -31,7 +31,7 @@ def spec_cells(spec: Spec, folder: Path) -> dict[str, Any]:
                 cells[name] = value
     if spec.mesh.axes:
         cells["nodes"] = None
-    if spec.model and spec.model.family and not (spec.categories or spec.mesh.axes):
+    if spec.model and spec.model.family and not (with_file or spec.categories or spec.mesh.axes):
         return cells
     path = spec.source.path.resolve()
     same_drive = path.anchor == folder.resolve().anchor

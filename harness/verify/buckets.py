@@ -61,6 +61,7 @@ class Bucket:
             )
             self.gradient = self._held if self.zero > 1 else self._held[self.span]
             self.arriving = None if self.zero > 1 else self._held
+            self._places = [self.view(self._held, at) for at in range(len(kinds)) if self.zero < 2]
             for index, leaf in enumerate(self.leaves):
                 leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self._take, index))
 
@@ -111,7 +112,7 @@ class Bucket:
         if self.arriving is None:  # it belongs to a pass that the schedule has put off
             self._early.append((index, gradient))
             return
-        place = self.view(self.arriving, index)
+        place = self._places[index] if self._places else self.view(self.arriving, index)
         place.add_(gradient) if index in self.written else place.copy_(gradient)
         self.written.add(index)
 

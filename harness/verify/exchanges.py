@@ -120,6 +120,9 @@ def _batch_norm(
     named = dict(zip(call.operand_names, tensors, strict=True))
     x, ranks = tensors[0], torch.Size(map(links.ranks, axes)).numel()
 
+    if ranks == 1:  # the axes count only micro-batches
+        return [call.run(tensors)]
+
     def mean(values: list[Tensor]) -> Tensor:
         return _total(torch.stack(values).float(), axes, links) / ranks
 

@@ -56,12 +56,18 @@ class Outcome:
 
 
 class _Repeated:
-    """One micro-batch of data, which stands for all of them."""
+    """One micro-batch of data, which stands for all those of a step."""
 
     def __init__(self, trainer: Trainer, values: Values) -> None:
-        self.types, self.device = trainer.task.sharded.types, values.device
+        self.types, self.values, self.device = trainer.task.sharded.types, values, values.device
         chunks = trainer.wiring.data[trainer.stage :: trainer.task.layout.pp]
         self.held = {e: values.draw(e, 0, self.types[e.name]) for each in chunks for e in each}
+
+    def renew(self, turn: int) -> None:
+        """A model soon learns one batch by heart, and then computes with slow, denormal numbers."""
+        for each, held in self.held.items():
+            drawn = self.values.draw(each, turn, self.types[each.name])
+            held.untyped_storage().copy_(drawn.untyped_storage())
 
     def data(self, each: Input, _: Links) -> Tensor:
         return self.held[each]
@@ -108,7 +114,10 @@ def run_trial(trial: Trial, seat: Seat) -> Outcome:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         step()
-    steps_s = [_timed(step, seat) for _ in range(trial.steps)]
+    steps_s = []
+    for turn in range(trial.steps):
+        feed.renew(turn + 1)
+        steps_s.append(_timed(step, seat))
     if seat.machine.gpu:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     else:

@@ -24,7 +24,8 @@ def spec(**tables):
     return write_spec(**small_llama({"layers": 1}, {"seq": 16}, plan=PLAN, **tables))
 
 
-def test_two_local_ranks_and_their_rows(quick):
+def test_two_local_ranks_and_their_rows(quick, monkeypatch):
+    monkeypatch.setattr("harness.pipeline.verifying._cores", lambda: 1)  # one worker, in process
     Path("runs.csv").write_text("id,step_s,family,layers,hidden,heads\nmine,2.5,gpt,1,8,2\n")
     words = "--ranks", 2, "--steps", 2, "--rows", "runs.csv", "--json"
     data = command("verify", spec(), *words).json
