@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from math import prod
 from typing import Any
 
@@ -53,6 +53,8 @@ class TensorType:
     @property
     def extent(self) -> int:
         """The elements of storage that it spans: more for a slice, fewer when expanded."""
+        if self.strides is None:
+            return self.numel
         steps = zip(self.shape, self.layout, strict=True)
         return self.numel and 1 + sum((size - 1) * stride for size, stride in steps)
 
@@ -71,6 +73,7 @@ class TensorType:
         return f"{short_dtype(self.dtype)}[{','.join(map(str, self.shape))}]"
 
 
+@lru_cache(maxsize=2**14)
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
@@ -159,8 +162,7 @@ class Call:
     @cached_property
     def signature(self) -> str:
         """JSON that holds the whole call. Stored tables depend on every character of it."""
-        call = [self.op.name, self.args, self.kwargs]
-        return json.dumps(call, default=_encode, separators=(",", ":"))
+        return _ENCODER.encode([self.op.name, self.args, self.kwargs])
 
     # Python holds 1, 1.0 and True equal; torch gives each its own dtype.
     def __eq__(self, other: object) -> bool:
@@ -186,6 +188,9 @@ def _encode(value: Any) -> Any:
     if isinstance(value, slice):
         return {"slice": [value.start, value.stop, value.step]}
     return {"constant": str(value)}  # a dtype, a memory format, an ellipsis
+
+
+_ENCODER = json.JSONEncoder(default=_encode, separators=(",", ":"), check_circular=False)
 
 
 def _show(value: Any) -> str:

@@ -9,7 +9,7 @@ from harness.costs.device import Device, device_of, is_local, named_device
 from harness.costs.roofline import Cluster
 from harness.costs.table import CostTable
 from harness.errors import suggest
-from harness.graph.build import build_graph, padded_graph
+from harness.graph.build import build_graph
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
 from harness.measure.machine import this_machine
@@ -20,7 +20,7 @@ from harness.pipeline.meshes import over_meshes
 from harness.plan.answers import Answers, Questions
 from harness.plan.layout import Layout
 from harness.plan.pins import layout_space
-from harness.plan.placing import shard
+from harness.plan.placing import graph_for, graph_key, shard
 from harness.plan.planning import Planning
 from harness.plan.recipes import check_recipes
 from harness.report.result import Planned, Result
@@ -67,9 +67,10 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
             check_recipes(spec, device)
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
-        if spec.plan.model_fields_set & {"dp", "tp", "pp", "sp", "micro_batch"}:
+        if spec.plan.model_fields_set & {"dp", "tp", "pp", "cp", "ep", "sp", "micro_batch"}:
             layout = layout_space(spec, graph, Cluster.of(spec.mesh, device))[0]
-        sharded = shard(spec, padded_graph(spec, layout.tp) if layout.tp > 1 else graph, layout)
+        key = graph_key(graph, layout)
+        sharded = shard(spec, graph if key == Layout() else graph_for(spec, key), layout)
     return sharded, points_of(spec), device
 
 

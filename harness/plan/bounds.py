@@ -1,269 +1,220 @@
-"""The least that a grid's steps can take, found far more cheaply than a step is priced."""
+"""The least time and memory that the layouts on a grid can take, as arrays by shape and saving.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+They leave out the host's waits and all that follows the last backward, and hide what may overlap.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from harness.costs.prices import CannotRun
-from harness.costs.roofline import Group
-from harness.measure.job import Job, jobs_of
-from harness.ops.instance import Instance
 from harness.plan import demand, zero
-from harness.plan.demand import (
-    BACKWARD,
-    BLOCKING,
-    FORWARD,
-    RECOMPUTE,
-    SEND,
-    TIERS,
-    kind_of,
-    tier_of,
-)
 from harness.plan.layout import Layout
-from harness.plan.memory import Memory, footprints
+from harness.plan.memory import state_bytes
+from harness.plan.outline import Outlines, Slot, Traffic
 from harness.plan.pricer import Pricer
 from harness.plan.program import Program
-from harness.plan.schedule import Array, by_rank
+from harness.plan.schedule import Array, by_rank, in_flight
 from harness.plan.space import Space
 from harness.plan.stages import cut
-from harness.plan.timing import rates_of, stragglers, tiers_of
-from harness.shard.placement import Collective
-from harness.shard.sharded import Compute, Sharded
-
-Slot = tuple[int, int]  # a segment, and 0 for its forward or 1 for its backward
+from harness.plan.timing import stragglers
 
 
-class _Outline(NamedTuple):
-    """What a micro-batch of one sample does, whichever ops are fused. It grows with the samples."""
+class _Paths(NamedTuple):
+    """A grid's shapes, each with the ranks that may end last. Columns are pieces, then sends."""
 
-    sharded: Sharded
-    products: list[tuple[int, Compute, str]]  # each with its segment and the batch's label
-    traffic: Counter[tuple[Slot, Collective]]
+    own: Array  # by rank, how often a micro-batch runs each column's forward and backward there
+    before: Array  # and how often they run while it waits
+    starts: NDArray[np.intp]  # by shape, its first rank
+    shapes: NDArray[np.intp]  # by rank, its shape
+    holdings: Array  # by shape, those of its first rank
+    evenness: Array  # by shape, that rank's shortest chunk over the longest of all
+
+    def ends(self, micro_batches: int, times: Array, waits: bool = True) -> Array:
+        """`schedule.lower_bound`, by rank and row of `times`."""
+        return (micro_batches * self.own + waits * self.before) @ times.reshape(len(times), -1).T
+
+
+class _Weights(NamedTuple):
+    """By saving."""
+
+    traffic_us: Array  # in every pass of each piece
+    adding_us: Array  # of gradients, likewise
+    state_bytes: Array
 
 
 class Bounds:
-    """They leave out all waiting and what follows the last backward, and hide what may overlap."""
-
-    def __init__(self, pricer: Pricer) -> None:
-        self.pricer, self.prices, constants = pricer, pricer.prices, pricer.constants
-        self._rates, self._tiers = rates_of(constants), tiers_of(constants)
-        self._exposed = min(constants["tensor_overlap_cost"], 1)
-        self._outline, self._products_us = cache(self._outline_of), cache(self._products_us_of)
-        self._paths: dict[object, tuple[Array, Array]] = {}
-        self._weights: dict[object, Array] = {}
-        self._states: dict[object, Array] = {}
-        self._rough: dict[tuple[Space, Layout], float] = {}
-
+    def __init__(self, pricer: Pricer, space: Space) -> None:
+        self.pricer, self.space, self.outlines = pricer, space, Outlines(pricer)
+        self._paths: dict[object, _Paths] = {}
+        self._flights: dict[object, Array] = {}
+        self._weights: dict[object, _Weights] = {}
+        self._rough: dict[Layout, float] = {}
+        self._kept = cache(_kept_bytes)
         # From a line's rows and tiers to its forward and backward.
-        self._passes = np.zeros((demand.ROWS, TIERS, 2))
-        for way, start in ((0, FORWARD), (1, BACKWARD), (1, RECOMPUTE)):
-            ops = slice(start, start + BLOCKING)
-            self._passes[ops, 0, way] = self._rates[ops]
-            self._passes[[start + BLOCKING, SEND], :, way] = self._tiers
+        self._passes, tiers = np.zeros((demand.ROWS, demand.TIERS, 2)), self.outlines.tiers
+        for way, start in ((0, demand.FORWARD), (1, demand.BACKWARD), (1, demand.RECOMPUTE)):
+            ops = slice(start, start + demand.BLOCKING)
+            self._passes[ops, 0, way] = self.outlines.rates[ops]
+            self._passes[[start + demand.BLOCKING, demand.SEND], :, way] = tiers
             beside = [start + demand.BESIDE_MATMUL, start + demand.BESIDE_ATTENTION]
-            self._passes[beside, :, way] = self._exposed * self._tiers
+            self._passes[beside, :, way] = self.outlines.exposed * tiers
 
-    def rough_s(self, space: Space, grids: Iterable[Layout]) -> list[float]:
-        """Without lowering any of them: from products, attention and the traffic around those."""
-        grids = list(grids)
-        if not space.graph.tp_divides:  # only a transformer's ops all grow with the batch alike
+    def rough_s(self, grids: Sequence[Layout]) -> list[float]:
+        """For each grid, from its outline and its bubble."""
+        if not self.space.graph.tp_divides:
             return [0.0] * len(grids)
-        new = [grid for grid in grids if (space, grid) not in self._rough]
-        locals_ = [grid.local for grid in new]
-        traffic = [list(self._traffic(*each)) for each in zip(new, locals_, strict=True)]
-        self.prices.foresee(
-            (job for local in dict.fromkeys(locals_) for *_, job in self._jobs(local)),
-            (collective for each in traffic for *_, collective in each),
-        )
-        for grid, local, collectives in zip(new, locals_, traffic, strict=True):
-            times = self._products_us(local).copy()
-            for slot, share, collective in collectives:
-                times[slot] += share * self._traffic_us(*collective)
-            sharded = self._outline(_single(local)).sharded
-            self._rough[space, grid] = float(self._ends_s(space, grid, sharded, times[None]).min())
-        return [self._rough[space, grid] for grid in grids]
+        new = [grid for grid in grids if grid not in self._rough]
+        for grid, times in zip(new, self.outlines.times_us(new), strict=True):
+            paths = self._paths_of(self.outlines.program(grid), grid)
+            ends = paths.ends(grid.micro_batches(self.space.graph), times[None])
+            self._rough[grid] = float(self._seconds(grid, paths, ends).min())
+        return [self._rough[grid] for grid in grids]
 
-    def variants_s(self, space: Space, grid: Layout) -> Array:
-        """By shape and saving, from all ops and the traffic of every micro-batch."""
-        program, savings = self.pricer.program(grid), space.savings(grid)
-        surely = [
-            "none"
-            if each["recompute_layers"] or space.may_spare(each["recompute"])
-            else each["recompute"]
-            for each in savings
-        ]
-        by_mode = {
-            mode: self._ops_us(program, replace(grid, recompute=mode)) for mode in set(surely)
-        }
-        ops = np.array([by_mode[mode] for mode in surely])
-        weights = self._weights_us(space, program, grid)
-        # Whichever of the two hides behind the other still costs this share of its time.
-        cost = min(self.pricer.constants["overlap_cost"], 1)
+    def unlowered_s(self, grid: Layout, limit_bytes: float) -> float:
+        """The same, with what ZeRO must cost if the weights and their state are to fit."""
+        if not self.space.graph.tp_divides:
+            return 0.0
+        program, [times] = self.outlines.program(grid), self.outlines.times_us([grid])
+        ends = self._with_weights(program, grid, times[None])
+        fits = self._state_bytes(program, grid) <= self._room(limit_bytes)
+        return float(
+            self._seconds(grid, self._paths_of(program, grid), ends)[fits].min(initial=np.inf)
+        )
+
+    def may_fit(self, grid: Layout, limit_bytes: float) -> bool:
+        return bool(
+            self._sizes(self.pricer.program(grid), grid)[0].min() <= self._room(limit_bytes)
+        )
+
+    def variants_s(self, grid: Layout, limit_bytes: float) -> Array:
+        """By shape and saving, from all of its ops. Those that cannot fit take for ever."""
+        program, savings = self.pricer.program(grid), self.space.savings(grid)
+        paths, room = self._paths_of(program, grid), self._room(limit_bytes)
+        modes = ["none" if each["recompute_layers"] else each["recompute"] for each in savings]
+        ops = {mode: self._ops_us(program, grid, mode) for mode in {"none", *modes}}
+        ends = self._with_weights(program, grid, np.array([ops[mode] for mode in modes]))
+        least, most = self._sizes(program, grid)
+        spared = [self.space.may_spare(mode) for mode in modes]
+        if any(spared):  # they recompute at least the share of their layers that makes them fit
+            share = np.clip((most - room) / np.maximum(most - least, 1), 0, 1) * paths.evenness
+            plain = self._with_weights(program, grid, ops["none"][None])
+            ends = plain + (ends - plain) * np.where(spared, share, 1)[paths.shapes]
+        return np.where(least <= room, self._seconds(grid, paths, ends), np.inf)
+
+    def _seconds(self, grid: Layout, paths: _Paths, ends: Array) -> Array:
+        slower = stragglers(self.pricer.constants, grid.dp * grid.tp * grid.cp)
+        return np.maximum.reduceat(ends.reshape(-1, *ends.shape[-2:]).max(0), paths.starts) * (
+            slower / 1e6
+        )
+
+    def _with_weights(self, program: Program, grid: Layout, ops: Array) -> Array:
+        """Each rank's end, if the weights' traffic hides behind the ops and if the ops hide."""
+        count, paths = grid.micro_batches(self.space.graph), self._paths_of(program, grid)
+        traffic, adding, _ = self._weights_of(program, grid)
+        ops, cost = ops + adding * (1 - 1 / count), min(self.pricer.constants["overlap_cost"], 1)
         cost = 1 if self.pricer.spec.train.overlap == "none" else cost
-        return np.maximum(
-            self._ends_s(space, grid, program.sharded, ops + cost * weights),
-            self._ends_s(space, grid, program.sharded, weights + cost * ops, waits=False),
-        )
+        hidden = paths.ends(count, ops + cost * traffic)
+        return np.array([hidden, paths.ends(count, traffic + cost * ops, waits=False)])
 
-    def least_bytes(self, space: Space, shape: Layout) -> Array:
-        """For each saving, on the first rank: its state goes by ZeRO, and the rest by recompute."""
-        program, savings = self.pricer.program(shape), space.savings(shape)
+    def _ops_us(self, program: Program, grid: Layout, recompute: str) -> Array:
+        layout = replace(grid, recompute=recompute)
+        lines = self.pricer.demands.of(program, layout, weights=False).lines[len(program.pieces) :]
+        times = lines[:, :, : demand.TIERS].reshape(len(lines), -1) @ self._passes.reshape(-1, 2)
+        return times if grid.pp > 1 else np.vstack([times, (0, 0)])
 
-        def by(*keys: str) -> list[Memory]:
-            settings = [tuple((key, each[key]) for key in keys) for each in savings]
-            found = {
-                each: next(footprints(program, replace(shape, **dict(each)), [0])).tensors
-                for each in set(settings)
-            }
-            return [found[each] for each in settings]
+    def _room(self, limit_bytes: float) -> float:
+        return limit_bytes / (1 + self.pricer.constants["allocator"]) * (1 + 1e-9)
 
-        own = (chunk.repeats for chunk in cut(program.sharded, shape)[:: shape.pp])
-        key = (
-            space,
-            program.holdings,
-            shape.dp,
-            shape.tp,
-            shape.cp,
-            *map(sum, zip(*own, strict=True)),
-        )
-        if key not in self._states:
-            self._states[key] = np.array([m.total - _passing(m) for m in by("zero", "zero_group")])
-        passing = [*map(_passing, by("recompute", "recompute_layers"))]
-        return (self._states[key] + passing) * (1 + self.pricer.constants["allocator"])
+    def _state_bytes(self, program: Program, grid: Layout) -> Array:
+        counts, sizes = self._paths_of(program, grid).holdings, self._weights_of(program, grid)[2]
+        shared = ((counts > 0)[:, None] * sizes[:, :, 1]).max(2, initial=0)
+        return counts @ sizes[:, :, 0].T + shared
 
-    def _ops_us(self, program: Program, layout: Layout) -> Array:
-        """A row for each piece, and one for the sends."""
-        lines = self.pricer.demands.of(program, layout, weights=False).lines[:, :, :TIERS]
-        times = np.tensordot(lines[len(program.pieces) :], self._passes)
-        return times if layout.pp > 1 else np.vstack([times, (0, 0)])
+    def _sizes(self, program: Program, grid: Layout) -> tuple[Array, Array]:
+        """On the first rank, if every layer recomputes and if none does."""
+        count, space = grid.micro_batches(self.space.graph), self.space
+        if (key := (count, *self._key(program, grid))) not in self._flights:
+            self._flights[key] = np.array([_flight(program, s, count) for s in space.shapes(grid)])
+        kept = [self._kept(program, each["recompute"]) for each in space.savings(grid)]
+        state, flights = self._state_bytes(program, grid), self._flights[key]
+        return state + flights @ np.array(kept).T, state + flights @ self._kept(program, "none")[
+            :, None
+        ]
 
-    def _weights_us(self, space: Space, program: Program, grid: Layout) -> Array:
-        """For each saving, what ZeRO moves of a layer's weights in every pass."""
-        grid = replace(grid, micro_batch=1, sp=False)
-        if (key := (space, grid, program.holdings)) not in self._weights:
-            stages = [(each["zero"], each["zero_group"]) for each in space.savings(grid)]
-            found = {
-                (stage, group): [
-                    (holding.piece, each)
-                    for holding in program.holdings
-                    if holding.repeated
-                    for each in zero.traffic(
-                        program, replace(grid, zero=stage, zero_group=group), holding
-                    )
-                    if each[0] <= zero.Moment.EACH_BACKWARD
-                ]
-                for stage, group in set(stages)
-            }
-            self.prices.foresee(collectives=(each[1:] for own in found.values() for _, each in own))
-            times = {stage: np.zeros((len(program.pieces) + 1, 2)) for stage in found}
-            for stage, own in found.items():
-                for piece, each in own:
-                    times[stage][piece, each[0]] += self._traffic_us(*each[1:])
-            self._weights[key] = np.array([times[each] for each in stages])
+    def _key(self, program: Program, grid: Layout) -> tuple[object, ...]:
+        return program.structure, grid.pp, *self.space.pipelines(grid)
+
+    def _paths_of(self, program: Program, grid: Layout) -> _Paths:
+        if (key := self._key(program, grid)) not in self._paths:
+            self._paths[key] = _paths(program, self.space.shapes(grid))
+        return self._paths[key]
+
+    def _weights_of(self, program: Program, grid: Layout) -> _Weights:
+        key = program.weights_key, grid.dp, grid.tp, grid.cp, grid.pp, grid.order
+        if key not in self._weights:
+            stages = [(each["zero"], each["zero_group"]) for each in self.space.savings(grid)]
+            layouts = {(z, n): replace(grid, zero=z, zero_group=n) for z, n in stages}
+            moved = {stage: [*_each_pass(program, each)] for stage, each in layouts.items()}
+            self.pricer.prices.foresee(collectives=(c for own in moved.values() for _, c in own))
+            found = {z: self._zero(program, each, moved[z]) for z, each in layouts.items()}
+            self._weights[key] = _Weights(*map(np.array, zip(*map(found.get, stages), strict=True)))
         return self._weights[key]
 
-    def _traffic_us(self, kind: str, group: Group, size: float) -> float:
-        rate = float(self._tiers[tier_of(self.prices.cluster, kind, group)])
-        return rate * self.prices.collective(kind, group, size).time_us
-
-    def _ends_s(
-        self, space: Space, grid: Layout, sharded: Sharded, times: Array, waits: bool = True
-    ) -> Array:
-        """`schedule.lower_bound` by shape and by row of `times`, which are as `_ops_us` gives."""
-        blocks = tuple(each.block and each.count for each in sharded.segments)
-        if (key := (blocks, grid.pp, *space.pipelines(grid))) not in self._paths:
-            paths = [_paths(sharded, shape) for shape in space.shapes(grid)]
-            self._paths[key] = np.concatenate(paths), np.cumsum([0, *map(len, paths[:-1])])
-        counts, starts = self._paths[key]
-        counts = counts[:, 0] * waits + counts[:, 1] * grid.micro_batches(space.graph)
-        spans = np.maximum.reduceat(counts @ times.reshape(len(times), -1).T, starts)
-        return spans * (stragglers(self.pricer.constants, grid.dp * grid.tp * grid.cp) / 1e6)
-
-    def _outline_of(self, single: Layout) -> _Outline:
-        programs = self.pricer.programs
-        sharded = programs.sharded(single, frozenset())
-        traffic = _activations_traffic(sharded)
-        if self.pricer.impls:
-            traffic &= _activations_traffic(programs.sharded(single, None))
-        batch = [at for at, axis in enumerate(sharded.mesh.axes) if axis == "dp"]
-        products = [
-            (index, step, label)
-            for index, segment in enumerate(sharded.segments)
-            for step in segment.steps
-            if isinstance(step, Compute)
-            if step.instance.call.op.category in ("linear", "attention")
-            for label in (step.strategies[at].label for at in batch)
-            if label
-        ]
-        return _Outline(sharded, products, traffic)
-
-    def _jobs(self, local: Layout) -> Iterator[tuple[int, Compute, Job]]:
-        for index, step, label in self._outline(_single(local)).products:
-            for job in jobs_of(_grown(step.instance, label, local.micro_batch)):
-                yield index, step, job
-
-    def _products_us_of(self, local: Layout) -> Array:
-        times = np.zeros((len(self._outline(_single(local)).sharded.segments) + 1, 2))
-        for index, step, job in self._jobs(local):
-            with suppress(CannotRun):  # lowering will say so
-                rate = step.runs * self._rates[kind_of(step)]
-                times[index, int(job.backward)] += rate * self.prices.op(job).time_us
-        return times
-
-    def _traffic(
-        self, grid: Layout, local: Layout
-    ) -> Iterator[tuple[Slot, float, tuple[str, Group, float]]]:
-        """Each collective, with how much of its time is left at the least."""
-        spec = self.pricer.spec
-        for (slot, (kind, axis, size)), count in self._outline(_single(local)).traffic.items():
-            hides = axis == "cp" or spec.train.overlap == "all"
-            hides = hides or (slot[1] and spec.framework.hides_backward_tp)
-            group = Group(getattr(grid, axis), grid.stride(axis))
-            yield (
-                slot,
-                count * (self._exposed if hides else 1),
-                (kind, group, size * grid.micro_batch),
-            )
+    def _zero(
+        self, program: Program, layout: Layout, moved: list[tuple[Slot, Traffic]]
+    ) -> _Weights:
+        traffic, adding = np.zeros((2, len(program.pieces) + 1, 2))
+        for slot, collective in moved:
+            traffic[slot] += self.outlines.traffic_us(*collective)
+        for holding in (each for each in program.holdings if each.repeated):
+            if not program.framework.fuses_accumulation:
+                calls = program.optimizer.accumulation(holding.trained)
+                time_us = sum(times * self.pricer.prices.op(job).time_us for times, job in calls)
+                parts = zero.shards(program, layout, holding).gradients
+                adding[holding.piece, 1] += time_us / parts * self.outlines.rates[demand.ACCUMULATE]
+        return _Weights(traffic, adding, state_bytes(program, layout))
 
 
-def _passing(memory: Memory) -> float:
-    return memory.inputs + memory.activations + memory.temporaries
+def _each_pass(program: Program, layout: Layout) -> Iterator[tuple[Slot, Traffic]]:
+    """What ZeRO moves of the layers' weights for every micro-batch."""
+    for holding in (each for each in program.holdings if each.repeated):
+        for moment, kind, group, size in zero.traffic(program, layout, holding):
+            if moment <= zero.Moment.EACH_BACKWARD:
+                yield (holding.piece, moment), (kind, group, size)
 
 
-@cache
-def _single(local: Layout) -> Layout:
-    return replace(local, micro_batch=1)
+def _kept_bytes(program: Program, recompute: str) -> Array:
+    """Of each piece, whether or not this one of its repeats recomputes."""
+    both = [[each.kept_bytes for each in program.activations(mode)] for mode in (recompute, "none")]
+    return np.array(both, float).min(0)
 
 
-def _grown(instance: Instance, label: str, times: int) -> Instance:
-    return instance.resized({label: instance.units[label] * times})
+def _flight(program: Program, shape: Layout, micro_batches: int) -> Array:
+    """The repeats of each piece that the first rank holds at one of its fullest moments."""
+    repeats = [chunk.repeats for chunk in cut(program.sharded, shape)[:: shape.pp]]
+    moments = in_flight(shape, micro_batches, 0) @ np.array(repeats)
+    return moments[moments.sum(1).argmax()]
 
 
-def _activations_traffic(sharded: Sharded) -> Counter[tuple[Slot, Collective]]:
-    """On tp and cp, of the tensors that are split by the batch."""
-    axes = sharded.mesh.axes
-    return Counter(
-        ((index, way), each)
-        for index, segment in enumerate(sharded.segments)
-        for step in segment.steps
-        if "dp" in axes and step.inputs and sharded.placements[step.inputs[0]][0] >= 0
-        for way, collectives in enumerate((step.forward, step.backward))
-        for each in collectives
-        if each.axis in ("tp", "cp") and each.kind != "all_to_all"
-    )
-
-
-def _paths(sharded: Sharded, shape: Layout) -> Array:
-    """For each rank that may end last, how often each time counts: once, and for a micro-batch."""
-    repeats = np.array([(*chunk.repeats, 1) for chunk in cut(sharded, shape)], float)
-    first, own = repeats[: shape.pp], by_rank(shape, repeats)
-    before = first.cumsum(0) - first
-    once = np.stack([before, before * (shape.schedule != "zero_bubble")], -1)
-    paths = np.stack([once, np.stack([own, own], -1)], 1).reshape(shape.pp, 2, -1)
-    lasts = {row.tobytes(): rank for rank, row in enumerate(own)}  # of equals, it waits longest
-    return paths[list(lasts.values())]
+def _paths(program: Program, shapes: list[Layout]) -> _Paths:
+    owns, befores, holdings, evenness = [], [], [], []
+    for shape in shapes:
+        chunks = cut(program.sharded, shape)
+        repeats = np.array([(*chunk.repeats, 1) for chunk in chunks], float)
+        own, before = by_rank(shape, repeats), repeats[: shape.pp].cumsum(0) - repeats[: shape.pp]
+        # Of equal ranks, the last waits longest.
+        ranks = list({row.tobytes(): rank for rank, row in enumerate(own)}.values())
+        owns.append(own[ranks].repeat(2, 1))
+        befores.append(np.kron(before[ranks], (1, shape.schedule != "zero_bubble")))
+        holdings.append(by_rank(shape, zero.holding_counts(program, shape, chunks))[0])
+        layers = [chunk.layers for chunk in chunks]
+        alike = len(program.graph.blocks) == 1
+        evenness.append([alike * min(layers[:: shape.pp]) / max(*layers, 1)])
+    counts = [len(each) for each in owns]
+    starts, owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(shapes)), counts)
+    ranks_of = np.vstack(owns), np.vstack(befores), starts, owners
+    return _Paths(*ranks_of, np.array(holdings), np.array(evenness))

@@ -5,7 +5,7 @@ Nothing here knows what overlaps or waits: `timing` makes a step of it.
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from math import ceil, log2, prod
 
 import numpy as np
@@ -65,7 +65,8 @@ class Demands:
 
     def of(self, program: Program, layout: Layout, weights: bool = True) -> Demand:
         """Without `weights`, it leaves out their traffic and their update."""
-        chunks, groups = cut(program.sharded, layout), _groups(program, layout)
+        chunks, used = cut(program.sharded, layout), _used_axes(program)
+        groups = tuple(each for each in _groups(program, layout) if each[0] in used)
         repeats = np.array([each.repeats for each in chunks])
         recomputed = np.array([each.recomputed for each in chunks])
         modes, per_op = ("none", layout.recompute), layout.sharded is not None
@@ -226,6 +227,14 @@ def _summed_apart(program: Program, step: Step, collective: Collective) -> bool:
     """Summing gradients over the replicas is priced by the ZeRO stage."""
     replicated = collective.axis in REPLICA_AXES and collective.kind == "all_reduce"
     return replicated and not program.graph.placed and not isinstance(step, Compute)
+
+
+@lru_cache(maxsize=2**12)
+def _used_axes(program: Program) -> set[str]:
+    """Layouts that differ only on other axes share their pieces' lines."""
+    steps = program.sharded.steps
+    backward = (c for step in steps for c in step.backward if not _summed_apart(program, step, c))
+    return {each.axis for each in (*backward, *(c for step in steps for c in step.forward))}
 
 
 def _joined(

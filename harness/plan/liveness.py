@@ -1,8 +1,9 @@
 """Which activations are alive when, through one micro-batch's forward and backward."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 
 from harness.ops.work import scratch_bytes
 from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
@@ -16,8 +17,13 @@ class Activations:
     """For one repeat of a segment."""
 
     kept_bytes: int  # from its forward until its backward
-    peak_bytes: int  # while it runs, with what it keeps
     rerun: tuple[Step, ...]  # in backward, to bring back what was not kept
+    find_peak: Callable[[], int]  # which is slow, and which most searched layouts never need
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        """While it runs, with what it keeps."""
+        return self.find_peak()
 
 
 class Liveness:
@@ -43,7 +49,9 @@ class Liveness:
             if block and not self.sharded.graph.types[block.name].requires_grad:
                 # Frozen layers have no backward. Only the last repeat's result may be saved.
                 last = self._bytes(segment.output) * (block.name in saved)
-                found.append(Activations(last // block.count, self._peak(segment, set()), ()))
+                found.append(
+                    Activations(last // block.count, (), partial(self._peak, segment, set()))
+                )
                 continue
             mode = recompute if block else "none"
             own = {root for step in segment.steps for root in self._saves(step)}
@@ -59,7 +67,9 @@ class Liveness:
             made = {name for step in segment.steps for name in step.outputs} - self.roots.keys()
             buffers = sum(map(self._buffer, set(segment.steps) - set(rerun)))
             kept = buffers + sum(self._bytes(name) for name in made & saved)
-            found.append(Activations(kept, self._peak(segment, made & (saved | own)), rerun))
+            found.append(
+                Activations(kept, rerun, partial(self._peak, segment, made & (saved | own)))
+            )
         return found[::-1]
 
     def summed_gradients(self, segment: Segment) -> Iterator[str]:

@@ -73,7 +73,7 @@ def footprints(
         ranks = sorted(firsts.values())
     for rank in ranks:
         own = [_activations(program, layout.recompute, each) for each in chunks[rank :: layout.pp]]
-        moments = np.array(in_flight(layout, layout.micro_batches(program.graph), rank))
+        moments = in_flight(layout, layout.micro_batches(program.graph), rank)
         sizes = moments @ np.array(own, float)
         sizes[:, 2] = ((moments > 0) * [each[2] for each in own]).max(1)
         *passing, regathered = sizes[sizes[:, :3].sum(1).argmax()].tolist()
@@ -85,36 +85,54 @@ def footprints(
         yield Footprint(tensors, regathered, foreign)
 
 
+def state_bytes(program: Program, layout: Layout) -> Array:
+    """For each holding, the bytes of each of its repeats, and those that it needs in passing."""
+    held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
+    return np.stack([held[:, :4].sum(1), held[:, -2:].sum(1)], 1)
+
+
 @lru_cache(maxsize=2**12)
 def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: int | None) -> Array:
     """For each holding, what adds up over its repeats, then two sizes that all of them share."""
     layout = Layout(dp, pp=1 + piped, zero=stage, cp=cp, zero_group=group)
-    framework, optimizer, found = program.framework, program.optimizer, []
-    for holding in program.holdings:
+    framework, found = program.framework, []
+    for holding, sizes in zip(program.holdings, _sizes(program), strict=True):
+        weights, trained, gradients, state, mastered, half, shapes = sizes
         parts = zero.shards(program, layout, holding)
-        weights = sum(each.nbytes for each in holding.weights)
-        trained = sum(each.nbytes for each in holding.trained)
-        gradients = sum(map(optimizer.gradient_bytes, holding.trained))
-        mastered = sum(each.nbytes for each in holding.trained if each.dtype.itemsize < 4)
         spared = mastered * (parts.weights > 1 and framework.gathers_from_master)
-        half = sum(each.numel for each in holding.trained if each.dtype == torch.bfloat16)
         found.append(
             (
                 (weights - spared) / parts.weights,
                 gradients / parts.gradients
                 + 4 * half * (piped and framework.pp_accumulates_in_fp32),
-                sum(map(optimizer.state_bytes, holding.trained)) / parts.state,
+                state / parts.state,
                 trained * (framework.buckets_gradients and dp * cp > 1 and not stage),
                 trained * (1 - 1 / parts.state) * (stage == 1),
                 # One unit's whole gradient; its gathered weights, and the prefetched next unit's.
                 gradients * (parts.gradients > 1) + 2 * weights * (parts.weights > 1),
                 # Autograd still wants a gradient of a weight whose matmul has accumulated it.
                 # Transformer Engine keeps one to hand it, for each shape.
-                sum(each.nbytes for each in set(holding.trained) if each.ndim == 2)
-                * (framework.fuses_accumulation and holding.repeated),
+                shapes * (framework.fuses_accumulation and holding.repeated),
             )
         )
     return np.array(found, float).reshape(-1, 7)
+
+
+@lru_cache(maxsize=2**10)
+def _sizes(program: Program) -> list[tuple[int, ...]]:
+    """For each holding, the sums that `_held` divides."""
+    return [
+        (
+            sum(each.nbytes for each in holding.weights),
+            sum(each.nbytes for each in holding.trained),
+            sum(map(program.optimizer.gradient_bytes, holding.trained)),
+            sum(map(program.optimizer.state_bytes, holding.trained)),
+            sum(each.nbytes for each in holding.trained if each.dtype.itemsize < 4),
+            sum(each.numel for each in holding.trained if each.dtype == torch.bfloat16),
+            sum(each.nbytes for each in set(holding.trained) if each.ndim == 2),
+        )
+        for holding in program.holdings
+    ]
 
 
 @lru_cache(maxsize=2**14)

@@ -95,6 +95,16 @@ class Program:
                 found[key].append(self.optimizer.held(each, self.sharded.types[each.name]))
         return tuple(Holding(*key, tuple(weights)) for key, weights in found.items())
 
+    @cached_property
+    def structure(self) -> str:
+        """Programs that share it are cut into stages alike. Text is quick to hash."""
+        blocks = [each.block and each.count for each in self.sharded.segments]
+        return repr((blocks, [each[:3] for each in self.holdings]))
+
+    @cached_property
+    def weights_key(self) -> str:
+        return repr((self.structure, self.holdings))
+
     def counted_jobs(self) -> Iterator[tuple[float, Job]]:
         """Each with how often one micro-batch runs it."""
         for piece in self.pieces:

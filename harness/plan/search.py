@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from heapq import heappop, heappush
 from itertools import count
 from math import inf
@@ -41,8 +41,7 @@ class Planner(Pricer):
     ) -> None:
         super().__init__(programs, prices, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
-        self.bounds = Bounds(self)
-        self._held: dict[tuple[Layout, Space | None, float], bool] = {}
+        self.bounds = cache(partial(Bounds, self))
         self._peaks: dict[Layout, float] = {}
 
     def search(self, space: Layouts, top: int) -> Ranking:
@@ -116,7 +115,8 @@ class Planner(Pricer):
         def add(branches: Callable[[], Iterable[Branch]]) -> None:
             with self._unless_it_cannot_run():
                 for each in branches():
-                    heappush(heap, (each.bound_s, next(arrivals), each))
+                    if each.bound_s < inf:
+                        heappush(heap, (each.bound_s, next(arrivals), each))
 
         if isinstance(space, Space):
             add(partial(self._grids, space, space.grids if grids is None else grids))
@@ -147,7 +147,7 @@ class Planner(Pricer):
         for chain in chains:
             for grid in chain:
                 with self._unless_it_cannot_run():
-                    if not self._holds(space, grid):
+                    if not any(map(self.fits, smallest(space, grid))):
                         break  # a larger micro-batch never takes less
                     yield grid
 
@@ -157,35 +157,29 @@ class Planner(Pricer):
         return None
 
     def _grids(self, space: Space, grids: list[Layout]) -> Iterator[Branch]:
-        bounds = dict(zip(grids, self.bounds.rough_s(space, grids), strict=True))
+        bounds = dict(zip(grids, self.bounds(space).rough_s(grids), strict=True))
         for chain in _by_micro_batch(grids):
             for at, grid in enumerate(chain):
-                yield Branch(bounds[grid], grid, partial(self._shapes, space, chain, at))
+                yield Branch(bounds[grid], grid, partial(self._grid, space, chain, at))
+
+    def _grid(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
+        bound_s = self.bounds(space).unlowered_s(chain[at], self.limit_bytes)
+        yield Branch(bound_s, chain[at], partial(self._shapes, space, chain, at))
 
     def _shapes(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
-        """A larger micro-batch never takes less memory, so it is lowered only if the smaller fit."""
-        for grid in chain[: at + 1]:
+        """A larger micro-batch never takes less memory, so it is lowered only if smaller may fit."""
+        bounds, grid = self.bounds(space), chain[at]
+        for smaller in chain[:at]:
             with self._unless_it_cannot_run():
-                if not self._holds(space, grid):
+                if not bounds.may_fit(smaller, self.limit_bytes):
                     return
-        for bounds, shape in zip(
-            self.bounds.variants_s(space, grid), space.shapes(grid), strict=True
-        ):
-            yield Branch(float(bounds.min()), shape, partial(self._variants, space, shape, bounds))
-
-    def _holds(self, space: Layouts, grid: Layout) -> bool:
-        if (
-            key := (grid, space if isinstance(space, Space) else None, self.limit_bytes)
-        ) not in self._held:
-            self._held[key] = any(map(self.fits, smallest(space, grid)))
-        return self._held[key]
+        times = bounds.variants_s(grid, self.limit_bytes)
+        for row, shape in zip(times, space.shapes(grid), strict=True):
+            yield Branch(float(row.min()), shape, partial(self._variants, space, shape, row))
 
     def _variants(self, space: Space, shape: Layout, bounds: Array) -> Iterator[Branch]:
-        savings, sizes = space.savings(shape), self.bounds.least_bytes(space, shape)
-        for at in (sizes * (1 - 1e-9) <= self.limit_bytes).nonzero()[0]:
-            yield Branch(
-                float(bounds[at]), shape, partial(self._variant, space, shape, savings[at])
-            )
+        for bound_s, saving in zip(bounds.tolist(), space.savings(shape), strict=True):
+            yield Branch(bound_s, shape, partial(self._variant, space, shape, saving))
 
     def _variant(self, space: Space, shape: Layout, saving: dict[str, Any]) -> Iterator[Branch]:
         """Recomputing only some layers is offered where recomputing none does not fit."""

@@ -20,9 +20,11 @@ class Mesh:
     sizes: tuple[int, ...] = ()
 
     def local(self, kind: TensorType, placement: Placement) -> TensorType:
-        return kind.resized(
-            tuple(size // self.parts(placement, dim) for dim, size in enumerate(kind.shape))
-        )
+        shape = list(kind.shape)
+        for ranks, dim in zip(self.sizes, placement, strict=True):
+            if dim >= 0:
+                shape[dim] //= ranks
+        return kind.resized(tuple(shape))
 
     def parts(self, placement: Placement, dim: int) -> int:
         return prod(size for size, split in zip(self.sizes, placement, strict=True) if split == dim)
@@ -51,6 +53,7 @@ class Change(NamedTuple):
         return "all_gather" if self.after == WHOLE else "all_to_all"
 
 
+@cache
 def gradient_of(placement: Placement) -> Placement:
     """Every term of a sum has the same gradient."""
     return tuple(WHOLE if state == PARTIAL else state for state in placement)

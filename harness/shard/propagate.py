@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import groupby
 from math import prod
 
@@ -159,34 +160,20 @@ class _State:
         return over_tokens(node, dim, readers)
 
     def _choose(self, node: Node, axis: int, units: Mapping[str, int]) -> Strategy:
-        """Weights stay where they were put, if the op can run so. Then the least traffic wins."""
-        states = [self.placements[name][axis] for name in node.inputs]
-        ranks = self.mesh.sizes[axis]
-
-        def cost(strategy: Strategy) -> tuple[float, float]:
-            moved = [0.0, 0.0]
-            for name, before, after in zip(node.inputs, states, strategy.operands, strict=True):
-                if before not in (WHOLE, after):
-                    # Against an all-gather: an all-reduce moves twice, an all-to-all one shard.
-                    share = {(True, True): 2, (False, False): 1 / ranks}
-                    factor = share.get((before == PARTIAL, after == WHOLE), 1)
-                    moved[name not in self.weights] += factor * self.types[name].nbytes
-            return moved[0], moved[1]
-
-        options = list(continuing(node.instance, states, ranks, units))
+        states = tuple(self.placements[name][axis] for name in node.inputs)
+        ranks, scattered = self.mesh.sizes[axis], states
         if node.block and PARTIAL in states:
             # A sum that is shaped like the carry may be scattered like it, for half the traffic.
             carry = node.block.carry
-            scattered = [
+            scattered = tuple(
                 self.placements[carry][axis]
                 if state == PARTIAL and self.types[name].shape == self.types[carry].shape
                 else state
                 for name, state in zip(node.inputs, states, strict=True)
-            ]
-            options += continuing(node.instance, scattered, ranks, units)
-        if node.instance.call.in_place:  # other views of that memory keep their placement
-            options = [each for each in options if each.operands[0] == states[0]] or options
-        return min(options, key=cost)
+            )
+        weights = tuple(name in self.weights for name in node.inputs)
+        divisible = tuple(label for label, count in units.items() if count % ranks == 0)
+        return _cheapest(node.instance, states, scattered, weights, ranks, divisible)
 
     def _move(self, node: Node, name: str, target: Placement, gradient: Placement) -> str:
         """The tensor in that placement. Readers that want the same one share the move."""
@@ -216,6 +203,36 @@ def exchanges(
     )
     # Batch norm's backward needs two sums over the batch as well; a loss's needs nothing.
     return forward, forward if local.call.op.category == "batchnorm" and local.has_backward else ()
+
+
+@lru_cache(maxsize=2**16)  # layouts ask the same of most ops
+def _cheapest(
+    instance: Instance,
+    states: tuple[int, ...],
+    scattered: tuple[int, ...],
+    weights: tuple[bool, ...],
+    ranks: int,
+    divisible: tuple[str, ...],
+) -> Strategy:
+    """Weights stay where they were put, if the op can run so. Then the least traffic wins."""
+
+    def cost(strategy: Strategy) -> tuple[float, float]:
+        moved, operands = [0.0, 0.0], instance.call.operands
+        for kind, weight, before, after in zip(
+            operands, weights, states, strategy.operands, strict=True
+        ):
+            if before not in (WHOLE, after):
+                # Against an all-gather: an all-reduce moves twice, an all-to-all one shard.
+                share = {(True, True): 2, (False, False): 1 / ranks}
+                moved[not weight] += share.get((before == PARTIAL, after == WHOLE), 1) * kind.nbytes
+        return moved[0], moved[1]
+
+    units = dict.fromkeys(divisible, ranks)
+    ways = dict.fromkeys((states, scattered))
+    options = [each for way in ways for each in continuing(instance, way, ranks, units)]
+    if instance.call.in_place:  # other views of that memory keep their placement
+        options = [each for each in options if each.operands[0] == states[0]] or options
+    return min(options, key=cost)
 
 
 def _exchanged_bytes(local: Instance, label: str | None) -> int:

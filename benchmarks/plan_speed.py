@@ -1,0 +1,98 @@
+"""Time `harness plan --no-report` against `import torch`, and compare it with an unpruned search.
+
+    python benchmarks/plan_speed.py [--repeats N] [--unpruned] [SPEC ...]
+
+The unpruned search uses no bound. It visits every layout of the space, which takes minutes.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+SPECS = [Path(__file__).parents[1] / "specs" / f"{name}.toml" for name in ("gpt3_175b", "t_1t")]
+MOST_RATIO, MOST_GIB = 4, 1
+
+
+def run(*arguments: str) -> tuple[float, float, str]:
+    """Seconds, peak GiB and output of a new Python process."""
+    with tempfile.TemporaryFile("w+") as output:
+        start = time.perf_counter()
+        process = subprocess.Popen([sys.executable, *arguments], stdout=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        seconds, process.returncode = time.perf_counter() - start, status
+        if status:
+            sys.exit(f"{' '.join(arguments)} failed")
+        output.seek(0)
+        return (
+            seconds,
+            usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20),
+            output.read(),
+        )
+
+
+def unpruned(path: Path) -> tuple[float, str, int]:
+    """The fastest step of all that fit, its layout, and how many were priced."""
+    import harness
+    from harness.pipeline.planning import planning_of
+    from harness.plan.layout import Layout
+    from harness.plan.space import Space
+
+    planning = planning_of(harness.load_spec(path))
+    planner, space = planning.planner({}), planning.space
+    assert isinstance(space, Space)
+
+    def fits(layout: Layout) -> bool:
+        return max(each.total for each in planner.memory(layout)) <= planner.limit_bytes
+
+    def fitting() -> Iterator[Layout]:
+        """Of those that differ only in how many layers they recompute, the one with the fewest."""
+        for grid in space.grids:
+            for shape in space.shapes(grid):
+                for variant in filter(fits, space.variants(shape)):
+                    fewer = (replace(variant, recompute_layers=n) for n in space.partials(variant))
+                    yield next(filter(fits, fewer), variant)
+
+    times = [(planner.step(each).total_us / 1e6, str(each)) for each in fitting()]
+    return *min(times), len(times)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("specs", nargs="*", type=Path, default=SPECS)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--unpruned", action="store_true")
+    options, met = parser.parse_args(), True
+    for path in options.specs:
+        with tempfile.TemporaryDirectory() as folder:
+            plan = "-m", "harness", "plan", str(path), "--no-report", "--json"
+            plan_with_no_rows = *plan, "--costs", f"{folder}/costs.sqlite"
+            # They take turns, so that a slow spell falls on both.
+            pairs = [
+                (run("-c", "import torch"), run(*plan_with_no_rows)) for _ in range(options.repeats)
+            ]
+        torch_s, plan_s = (min(each[0] for each in runs) for runs in zip(*pairs, strict=True))
+        gib, data = max(each[1] for _, each in pairs), json.loads(pairs[0][1][2])
+        met &= plan_s <= MOST_RATIO * torch_s and gib < MOST_GIB
+        print(
+            f"{path.stem}: {data['searched']:,} layouts in {plan_s:.1f} s and {gib:.2f} GiB; "
+            f"{plan_s / torch_s:.2f} × import torch ({torch_s:.1f} s)"
+        )
+        if options.unpruned:
+            step_s, layout, count = unpruned(path)
+            same = abs(step_s / data["plans"][0]["step_s"] - 1) < 1e-9
+            met &= same
+            print(
+                f"  the best of {count:,} that fit is {'the same' if same else 'ANOTHER'}: {layout}"
+            )
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()
