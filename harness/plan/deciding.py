@@ -20,6 +20,7 @@ TIE = 0.005  # a layout that could win by no more than this is not worth measuri
 NEGLIGIBLE = 0.002  # nor is an op whose doubt is no more than this share of a step
 _PREFERENCE = 4  # how steeply likelier winners go first
 _HURRY = 0.4  # with this share of the budget left, only the winner is measured
+_FIRST_ROUND = 0.5  # of the budget, for a per-op sharding that leads before anything is measured
 _LAST_ROUND = 0.7  # of the time left; the rest is for a layout that the new times bring forward
 
 Rows = Mapping[CostKey, Measurement]
@@ -28,8 +29,10 @@ Lacks = Callable[[Job], bool]
 
 def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
     """Ends when the winner is measured whole and no rival could overtake it, or out of time."""
+    if planning.leader:
+        calibration.ensure(planning.jobs(planning.leader), _FIRST_ROUND if planning.space else 1.0)
     _measure_named(planning, calibration, links)
-    while planning.per_op and calibration.left_s > 0:
+    while planning.per_op and calibration.left_s > planning.solve_s:
         planner = planning.planner({**links, **calibration.rows})
         named = planner.best(planning.space, 1)
         if not ((solved := planning.solved(planner, named)) and solved.plan):
@@ -40,8 +43,6 @@ def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) 
             break
         calibration.ensure(own)
         _measure_named(planning, calibration, links)
-        if calibration.left_s < 2 * solved.seconds:
-            break
     planning.settled = True
 
 

@@ -62,6 +62,8 @@ class Planning:
         self.refused: set[tuple[str, str]] = set()
         self.per_op = wanted(spec, graph)
         self.settled = False  # the solver's last answer has been measured, and is to be kept
+        self.leader: Layout | None = None  # that answer, if it beat the named layouts
+        self.solve_s = 0.0
         self._solved: tuple[Planner, Solved] | None = None
         self._last: Planner | None = None  # which remembers much of its search
         self._jobs: dict[Layout, list[tuple[float, Job]]] = {}
@@ -106,8 +108,11 @@ class Planning:
             with suppress(CannotRun):
                 if planner.fits(plan.layout):
                     return replace(self._solved[1], plan=planner.plan(plan.layout))
-        self._solved = planner, solve_per_op(planner, next(iter(named), None))
-        return self._solved[1]
+        solved = solve_per_op(planner, next(iter(named), None))
+        self._solved, self.solve_s, self.leader = (planner, solved), solved.seconds, None
+        if (plan := solved.plan) and all(plan.step_s < each.step_s for each in named):
+            self.leader = plan.layout
+        return solved
 
     def _with(self, ranking: Ranking, solved: Solved, planner: Planner, top: int) -> Ranking:
         """A sharding that is no different from a named layout is not listed a second time."""

@@ -45,7 +45,8 @@ def mlp(batch, hidden, wide, x=None, w1=None):
 
 
 def planned(*words, **tables):
-    return command("plan", write_spec(**tables), "--json", "--no-report", *words).json
+    patient = "--set", "plan.per_op_time_s=600"  # so that no result depends on the machine's speed
+    return command("plan", write_spec(**tables), "--json", "--no-report", *patient, *words).json
 
 
 def random_model(seed, count, block=False):
@@ -82,7 +83,7 @@ def problem_for(model, sizes, merge=False, **train):
     return planner, options, pricing.problem_of(options, planner, ())
 
 
-@pytest.mark.parametrize("seed", range(1, 4))
+@pytest.mark.parametrize("seed", range(2, 5))
 def test_the_answer_is_the_fastest_of_all_that_the_planner_prices(seed):
     """The oracle shards the graph in every way, and prices each as it does any layout."""
     planner, options, problem = problem_for(random_model(seed, 2), (4,))

@@ -65,7 +65,7 @@ class _Reader(NamedTuple):
 class _Buckets(NamedTuple):
     """A segment's weights travel together: one collective of each kind on each axis."""
 
-    count: int  # the segment's repeats
+    repeats: int
     bytes: int  # of all its trained weights
     fixed: dict[tuple[Account, str, str], int]  # each one's place among the problem's fixed costs
 
@@ -134,14 +134,14 @@ class _Pricing:
             weights = {n for n in readers if n in self.inputs and self.inputs[n].role != "data"}
             bucket = sum(types[name].nbytes for name in weights if types[name].requires_grad)
             buckets = _Buckets(block.count if block else 1, bucket, {})
-            units += buckets.count * bool(bucket)
-            for name, each in readers.items():
+            units += buckets.repeats * bool(bucket)
+            for name, own in readers.items():
                 self._in_time()
-                if each and name in weights:
-                    self._link_weight(name, each, buckets, uses[name])
-                elif each:
-                    self._link(block, name, each)
-                self._keep(block, name, each)
+                if own and name in weights:
+                    self._link_weight(name, own, buckets, uses[name])
+                elif own:
+                    self._link(block, name, own)
+                self._keep(block, name, own)
         if self.spec.train.overlap != "none" and units:  # one unit has nothing to hide behind
             self.problem.hidden = (1 - 1 / units) * max(1 - self.constants["overlap_cost"], 0)
         return self.problem
@@ -292,7 +292,7 @@ class _Pricing:
         for (back, way, axis), sizes in _ways(self.mesh, kind, pairs).items():
             last = way == "all_reduce" and self.micro_batches > 1
             account = Account(GATHERS if not back else SUMS if last else SCATTERS)
-            runs = buckets.count * (1 if account.kind == SUMS else self.micro_batches)
+            runs = buckets.repeats * (1 if account.kind == SUMS else self.micro_batches)
             empty, full = (Collective(way, axis, size) for size in (1, max(buckets.bytes, 2)))
             us_per_byte = max(self._price(full) - self._price(empty), 0) / full.bytes
             costs[account] = costs.get(account, 0) + runs * us_per_byte * sizes * wider**back
@@ -305,7 +305,7 @@ class _Pricing:
             counts = np.array([size, *costs.values(), *needs.values()])
             no_worse = (counts[:, :, None] <= counts[:, None]).all(0)
             earlier = np.tri(len(size), k=-1, dtype=bool).T[:, :, None]
-            beaten = (no_worse & (earlier | ~no_worse.transpose(1, 0, 2))).any(0)
+            beaten = (no_worse & (earlier | ~np.swapaxes(no_worse, 0, 1))).any(0)
             beaten[self.options.starts[source.variable]] = False
             costs[Account(ONCE)][beaten] = inf
         self.problem.links.append(Link(source, sides, costs, needs))

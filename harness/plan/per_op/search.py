@@ -42,7 +42,7 @@ def solve_per_op(pricer: Pricer, named: Plan | None) -> Solved:
         return Solved(None, None, 0.0, f"the graph has over {MOST_OPS:,} distinct ops")
     deadline = began + pricer.spec.plan.per_op_time_s
     search = _Search(pricer)
-    tried = settings(pricer.spec, graph, pricer.prices.cluster, named and named.layout)
+    tried = settings(pricer.spec, graph, pricer.prices.cluster, named.layout if named else None)
     for index, setting in enumerate(tried):
         # Most settings need far less than their share, so each may take two shares.
         share = min(1, 2 / (len(tried) - index + 1))
@@ -79,7 +79,9 @@ class _Search:
             return
         if not (base := base_of(self.pricer.graph, setting)):
             return
-        axes = [index for index, axis in enumerate(base.mesh.axes) if axis != MICRO]
+        axes = [
+            i for i, axis in enumerate(base.mesh.axes) if axis != MICRO and base.mesh.sizes[i] > 1
+        ]
         try:
             try:
                 self.bounds_us.append(self._solve(base, setting, axes, written_by, deadline)[1])
@@ -134,6 +136,7 @@ class _Search:
                 last = self._priced(options, setting, solution)
                 size, used = problem.bytes(solution.choice), last.plan.memory.total / limit
                 low, high, best = (guess, high, last) if last.fits else (low, size, best)
+                bound_us = bound_us if last.fits else max(bound_us, solution.bound_us)
                 if last.fits and used > _FULL:
                     break
                 guess = size / used

@@ -1,7 +1,10 @@
 """Solve a problem with HiGHS."""
 
+import ctypes
+import os
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import product
 from math import inf
@@ -9,6 +12,7 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.plan.per_op.problem import (
     BACKWARD,
@@ -78,7 +82,8 @@ def solve(
         """Adds what it finds, and gives the bound that it proves."""
         if (left_s := deadline - monotonic()) <= 0:
             return 0.0
-        result = model.run(integral, left_s, gap)
+        with _silenced():
+            result = model.run(integral, left_s, gap)
         if result.x is not None:
             found.append(choice := model.rounded(result.x))
             found.extend(choice._replace(recomputed=each) for each in modes)
@@ -101,6 +106,25 @@ def solve(
     return best(bound_us)
 
 
+@contextmanager
+def _silenced() -> Iterator[None]:
+    """Some builds of HiGHS print a line of debugging to stdout, where it would break the JSON."""
+    try:
+        kept = os.dup(1)
+    except OSError:  # there is no stdout
+        yield
+        return
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        if os.name == "posix":
+            ctypes.CDLL(None).fflush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
 def _sparing(problem: Problem, picks: tuple[int, ...], limit_bytes: float) -> Choice:
     """Recompute every block, then spare those that fit, the dearest for their memory first."""
     totals, choice = problem.accounts(picks), Choice(picks, frozenset(problem.repeats))
@@ -121,8 +145,7 @@ def _least_us(problem: Problem) -> float:
     for variable, account, costs in problem.own:
         if account.kind in (FORWARD, BACKWARD):
             times[variable] = times[variable] + costs
-    least = sum(float(each.min()) for each in times.values())
-    return least
+    return sum(float(each.min()) for each in times.values())
 
 
 class _Model:
@@ -152,14 +175,14 @@ class _Model:
         self.recomputes = any(recompute)
         for variable, account, costs in problem.own:
             if limit_bytes < inf or account.kind not in BYTES:
-                for part, columns in self._parts(account):
-                    self._charge(part, columns(variable), costs)
+                for part, options in self._parts(account):
+                    self._charge(part, options(variable), costs)
         for link in problem.links:
             if (first := next(iter(link.costs))).kind not in BYTES:
                 self._link(link, self.options.__getitem__)
             elif limit_bytes < inf:
-                for part, columns in self._parts(first):
-                    self._link(link._replace(costs={part: link.costs[first]}), columns)
+                for part, options in self._parts(first):
+                    self._link(link._replace(costs={part: link.costs[first]}), options)
         self.fractions = self.width
         self.objective = self._dense(self._time())
         if limit_bytes < inf:
@@ -241,7 +264,7 @@ class _Model:
             self.moves[account] += self.accounts[account][before:]
 
     def _pairs(
-        self, link: Link, index: int, allowed: Array, options: Columns
+        self, link: Link, index: int, allowed: NDArray[np.bool_], options: Columns
     ) -> tuple[Indices, Indices]:
         """Columns that add up to 1 when the source and this reader take a pair; and their pairs."""
         source, reader, width = link.source, link.readers[index], allowed.shape[1]
@@ -311,7 +334,7 @@ class _Model:
 
     def _dense(self, terms: Sum) -> Array:
         columns, values = map(np.concatenate, zip(*terms, strict=True))
-        return np.bincount(columns, values, self.width)
+        return np.bincount(columns, values, self.width).astype(float)
 
     def _row(self, terms: Sum, low: float, high: float) -> None:
         self._rows(1, [(np.zeros_like(at), at, values) for at, values in terms], low, high)
