@@ -21,7 +21,17 @@ from harness.pipeline.verifying import Verification, team_for
 from harness.spec.schema import Spec
 from harness.verify.verdict import Verdict
 
+
+def features(given: int, made: int) -> dict[str, int]:
+    return {"in_features": given, "out_features": made}
+
+
 SIZES = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 2048}
+MLP = [
+    {"name": "up", "op": "nn.Linear", "inputs": ["x"], "args": features(1024, 4096)},
+    {"name": "active", "op": "F.gelu", "inputs": ["up"]},
+    {"name": "down", "op": "nn.Linear", "inputs": ["active"], "args": features(4096, 1024)},
+]
 MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "llama": ({"family": "llama", **SIZES, "ffn": 704}, {"seq": 128}),
     "wide llama": (
@@ -32,6 +42,7 @@ MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "bert": ({"family": "bert", **SIZES}, {"seq": 128}),
     "moe": ({"family": "moe", **SIZES, "layers": 2, "ffn": 512, "experts": 4}, {"seq": 128}),
     "resnet": ({"family": "resnet", "layers": 18, "hidden": 16}, {}),
+    "mlp": ({"inputs": {"x": {"shape": [256, 1024]}}, "ops": MLP}, {"global_batch": 256}),
 }
 PLAIN = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "ep": 1, "vpp": 1, "zero": 0, "sp": False}
 PLAIN |= {"recompute": "none", "micro_batch": 2, "per_op": False}
@@ -55,13 +66,14 @@ PAIRS: list[tuple[str, dict[str, Any]]] = [
     ("gpt", {"pp": 2, "vpp": 2, "stage_layers": [1] * 4, "schedule": "interleaved"}),
     ("moe", {"dp": 2, "ep": 2}),
     ("resnet", {"dp": 2, "micro_batch": 4}),
+    ("mlp", {"per_op": True}),
 ]
 STEPS = 7
 TARGETS = 10, 3  # per cent: the median error of the step, and the worst of peak memory
 
 
 def ranks_of(layout: dict[str, Any]) -> int:
-    return max(layout.get(axis, 1) for axis in ("dp", "tp", "pp", "cp"))
+    return 2 if layout.keys() & {"dp", "tp", "pp", "cp", "per_op"} else 1
 
 
 def name_of(model: str, layout: dict[str, Any]) -> str:
@@ -75,7 +87,7 @@ def spec_of(model: str, layout: dict[str, Any], folder: Path) -> Spec:
         "model": sizes,
         "train": {"dtype": "fp32", "global_batch": 8} | train,
         "mesh": {"devices_per_node": ranks_of(layout)},
-        "plan": PLAIN | layout,
+        "plan": layout if "per_op" in layout else PLAIN | layout,
     }
     (path := folder / "pair.toml").write_text(tomli_w.dumps(tables))
     return harness.load_spec(path)

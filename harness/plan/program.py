@@ -60,7 +60,7 @@ class Program:
     def __init__(self, spec: Spec, sharded: Sharded, gpu: bool, choices: Choices) -> None:
         self.sharded, self.graph, self.impls = sharded, sharded.graph, dict(choices)
         self.framework, self.optimizer = spec.framework, Optimizer(spec, self.graph)
-        self._liveness = Liveness(sharded, gpu, spec.framework)
+        self.gpu, self._liveness = gpu, Liveness(sharded, gpu, spec.framework)
         self._activations: dict[str, list[Activations]] = {}
         self.pieces = tuple(self._piece(segment) for segment in sharded.segments)
 
