@@ -1,7 +1,7 @@
 """The price of any op or collective on one device, and where that price came from."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import exp, hypot, log
 from statistics import fmean, pstdev
@@ -15,6 +15,7 @@ from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
 from harness.costs.rows import collective_row
 from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
+from harness.ops.parts import is_known
 
 if TYPE_CHECKING:
     from harness.measure.job import Job
@@ -70,14 +71,13 @@ class Prices:
         for row in rows.values():
             if row.shape.kind == "sustained" and row.status == "measured":
                 self.slowdown = max(self.slowdown, row.scale)
-            elif row.shape.kind == "composite" and row.time_us:
+            elif row.shape.kind == "composite" and row.time_us and is_known(*row.shape[1:]):
                 self._lessons[_Subject.of(row)].append(row)
             elif teaches(row, cluster.device.gpu):
                 self._lessons[_Subject.of(row)].append(row)
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
         self._fits: dict[_Subject, Fit | None] = {}
-        self._sums: dict[CostKey, Price] = {}
         self._known: dict[tuple[object, ...], Price] = {}
 
     def op(self, job: "Job") -> Price:
@@ -173,7 +173,7 @@ class Prices:
 
     def _modelled(self, subject: _Subject, queries: list[Measurement]) -> list[Price]:
         if subject.kind == "composite":
-            return [self._composite(subject, query) for query in queries]
+            return list(self._composites(subject, queries))
         fit = self._fit(subject)
         if fit is None and self.profile is None:
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
@@ -185,33 +185,30 @@ class Prices:
             for time_us, uncertainty, fitted in zip(*columns, strict=True)
         ]
 
-    def _composite(self, subject: _Subject, query: Measurement) -> Price:
-        """The sum of its kernels, corrected as that sum was for other sizes of the same op."""
-        price = self._summed(query)
-        errors = [
-            log(row.time_us / self._summed(row).time_us)
-            for row in self._lessons.get(subject, ())
-            if row.time_us
-            and (row.op, row.dtype, row.key[1:]) == (query.op, query.dtype, query.key[1:])
-        ]
-        if not errors:
-            return price
-        return Price(price.time_us * exp(fmean(errors)), "fitted", hypot(pstdev(errors), _DOUBTFUL))
+    def _composites(self, subject: _Subject, queries: list[Measurement]) -> Iterator[Price]:
+        """The sums of their kernels, corrected as such sums were for other sizes of each op."""
+        rows, errors = self._lessons.get(subject, []), defaultdict(list)
+        sums = list(self._summed([*rows, *queries]))
+        for row, price in zip(rows, sums, strict=False):
+            errors[row.op, row.dtype, row.key[1:]].append(log((row.time_us or 1) / price.time_us))
+        for query, price in zip(queries, sums[len(rows) :], strict=True):
+            if found := errors[query.op, query.dtype, query.key[1:]]:
+                doubt = hypot(pstdev(found), _DOUBTFUL)
+                price = Price(price.time_us * exp(fmean(found)), "fitted", doubt)
+            yield price
 
-    def _summed(self, op: Measurement) -> Price:
-        """Under the provenance that most of the time has."""
-        if op.key not in self._sums:
-            kernels = list(kernels_of(op))
-            prices = self.predict_all([kernel for _, kernel in kernels])
-            times = [runs * price.time_us for (runs, _), price in zip(kernels, prices, strict=True)]
-            time_us = max(sum(times), _SMALLEST_US)
-            pairs = list(zip(times, prices, strict=True))
-            fitted = sum(time for time, price in pairs if price.provenance != "datasheet")
-            uncertainty = sum(time * price.uncertainty for time, price in pairs) / time_us
+    def _summed(self, ops: list[Measurement]) -> Iterator[Price]:
+        """Each under the provenance that most of its time has."""
+        kernels = [list(kernels_of(op)) for op in ops]
+        prices = iter(self.predict_all([kernel for own in kernels for _, kernel in own]))
+        for own in kernels:
+            times = [(runs * (price := next(prices)).time_us, price) for runs, _ in own]
+            time_us = max(sum(time for time, _ in times), _SMALLEST_US)
+            fitted = sum(time for time, price in times if price.provenance != "datasheet")
+            uncertainty = sum(time * price.uncertainty for time, price in times) / time_us
             # No ratio of other types' times stands in for a product in FP8.
-            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in kernels)
-            self._sums[op.key] = Price(time_us, "fitted" if known else "datasheet", uncertainty)
-        return self._sums[op.key]
+            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in own)
+            yield Price(time_us, "fitted" if known else "datasheet", uncertainty)
 
     def _fit(self, subject: _Subject) -> Fit | None:
         """Only the kinds that are asked for are fitted."""

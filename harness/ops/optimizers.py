@@ -3,7 +3,7 @@
 A 16-bit weight is updated through its fp32 `master`. Settings are torch's defaults.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 
 import torch
@@ -130,8 +130,11 @@ def offloaded(
     pinned = weight.is_cuda
     sent = _staging("gradient", len(grad), grad.dtype, pinned).copy_(grad)
     result = _staging("weight", len(weight), weight.dtype, pinned)
-    update = {"adamw": adamw, "adamw_8bit": adamw_8bit, "sgd": sgd}[optimizer]
-    return weight.copy_(update(result, sent, *(state or _timed_state(optimizer, len(weight)))))
+    state = state or _timed_state(optimizer, len(weight))
+    return weight.copy_(_FLAT[optimizer](result, sent, *state))
+
+
+_FLAT: dict[str, Callable[..., Tensor]] = {"adamw": adamw, "adamw_8bit": adamw_8bit, "sgd": sgd}
 
 
 @lru_cache(maxsize=8)

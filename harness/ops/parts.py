@@ -50,6 +50,12 @@ def parts_of(name: str, sizes: tuple[int, ...], dtype: str, backward: bool) -> l
     return [part for part in _PARTS[name](Product(*sizes), dtype, backward) if part.runs]
 
 
+def is_known(name: str, sizes: tuple[int, ...]) -> bool:
+    """A stored row may come from another version, or from an edited file."""
+    fields = Update._fields if name in _UPDATES else Product._fields
+    return name in (*_UPDATES, *_PARTS) and len(sizes) == len(fields)
+
+
 def chunk_rows(rows: int) -> int:
     return max(min(_MOST_CHUNK_ROWS, -(-rows // _FEWEST_CHUNKS)), 1)
 

@@ -65,8 +65,8 @@ def footprints(
     counts = by_rank(layout, zero.holding_counts(program, layout, chunks))
     held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
     states, buffers = (
-        counts @ held[:, :-2],
-        ((counts > 0)[..., None] * held[:, -2:]).max(1, initial=0),
+        counts @ held[:, :-3],
+        ((counts > 0)[..., None] * held[:, -3:]).max(1, initial=0),
     )
     if ranks is None:
         firsts = {chunks[rank :: layout.pp]: rank for rank in reversed(range(layout.pp))}
@@ -78,7 +78,8 @@ def footprints(
         sizes[:, 2] = ((moments > 0) * [each[2] for each in own]).max(1)
         *passing, regathered = sizes[sizes[:, :3].sum(1).argmax()].tolist()
         weights, gradients, state, buckets, foreign = states[rank].tolist()
-        gathered, placeholders = buffers[rank].tolist()
+        gathered, placeholders, updating = buffers[rank].tolist()
+        passing[2] = max(passing[2], updating - passing[1])  # by then no activation is left
         tensors = Memory(
             weights, gradients + placeholders, state, *passing, buckets + gathered, 0.0
         )  # type: ignore[call-arg]
@@ -88,12 +89,12 @@ def footprints(
 def state_bytes(program: Program, layout: Layout) -> Array:
     """For each holding, the bytes of each of its repeats, and those that it needs in passing."""
     held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
-    return np.stack([held[:, :4].sum(1), held[:, -2:].sum(1)], 1)
+    return np.stack([held[:, :4].sum(1), held[:, -3:-1].sum(1)], 1)
 
 
 @lru_cache(maxsize=2**12)
 def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: int | None) -> Array:
-    """For each holding, what adds up over its repeats, then two sizes that all of them share."""
+    """For each holding, what adds up over its repeats, then three sizes that all of them share."""
     layout = Layout(dp, pp=1 + piped, zero=stage, cp=cp, zero_group=group)
     framework, found = program.framework, []
     for holding, sizes in zip(program.holdings, _sizes(program), strict=True):
@@ -113,9 +114,10 @@ def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: in
                 # Autograd still wants a gradient of a weight whose matmul has accumulated it.
                 # Transformer Engine keeps one to hand it, for each shape.
                 shapes * (framework.fuses_accumulation and holding.repeated),
+                program.optimizer.scratch_bytes(holding.trained),
             )
         )
-    return np.array(found, float).reshape(-1, 7)
+    return np.array(found, float).reshape(-1, 8)
 
 
 @lru_cache(maxsize=2**10)

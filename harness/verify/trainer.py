@@ -127,9 +127,9 @@ class Trainer:
                 gradients[name] = feed.slope(name, links) / shares
         splits = self.task.layout.schedule == "zero_bubble"
         types = self.task.sharded.types
-        for unit in list(passes):  # frozen layers at the start have no backward
-            if not any(types[n].requires_grad for step in unit.segment.steps for n in step.outputs):
-                del passes[unit]
+        for ran in list(passes):  # frozen layers at the start have no backward
+            if not any(types[n].requires_grad for step in ran.segment.steps for n in step.outputs):
+                del passes[ran]
         for unit, following in pairwise([*reversed(passes), None]):
             assert unit
             self.sends.settle()

@@ -14,6 +14,14 @@ def fused_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(function)
     def run(first: torch.Tensor, *rest: Any) -> Any:
-        return (compiled() if first.is_cuda and find_spec("triton") else function)(first, *rest)
+        if not _compiles(first):
+            return function(first, *rest)
+        # Each dtype and layout compiles apart, and past the limit it would run eagerly.
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return compiled()(first, *rest)
 
     return run
+
+
+def _compiles(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and find_spec("triton") is not None

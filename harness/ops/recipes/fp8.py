@@ -33,10 +33,11 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
         rows, narrow = input.reshape(-1, input.shape[-1]), _formats(input)[0]
-        ctx.scales, ctx.shape = (_scale(rows, narrow), _scale(weight, narrow)), input.shape
+        scales = _scale(rows, narrow), _scale(weight, narrow)
+        ctx.scales, ctx.shape = scales, input.shape
         for_input, for_weight = ctx.needs_input_grad
         ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
-        return _product(rows, weight, *ctx.scales, narrow).unflatten(0, input.shape[:-1])
+        return _product(rows, weight, *scales, narrow).unflatten(0, input.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
