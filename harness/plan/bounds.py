@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from harness.plan import demand, zero
 from harness.plan.layout import Layout
-from harness.plan.memory import state_bytes
+from harness.plan.memory import GIB, state_bytes
 from harness.plan.outline import Outlines, Slot, Traffic
 from harness.plan.pricer import Pricer
 from harness.plan.program import Program
@@ -127,7 +127,7 @@ class Bounds:
         return times if grid.pp > 1 else np.vstack([times, (0, 0)])
 
     def _room(self, limit_bytes: float) -> float:
-        return limit_bytes / (1 + self.pricer.constants["allocator"]) * (1 + 1e-9)
+        return limit_bytes * (1 + 1e-9) - self.pricer.constants["allocator_gib"] * GIB
 
     def _state_bytes(self, program: Program, grid: Layout) -> Array:
         counts, sizes = self._paths_of(program, grid).holdings, self._weights_of(program, grid)[2]
@@ -141,9 +141,9 @@ class Bounds:
             self._flights[key] = np.array([_flight(program, s, count) for s in space.shapes(grid)])
         kept = [self._kept(program, each["recompute"]) for each in space.savings(grid)]
         state, flights = self._state_bytes(program, grid), self._flights[key]
-        return state + flights @ np.array(kept).T, state + flights @ self._kept(program, "none")[
-            :, None
-        ]
+        flights = flights * (1 + self.pricer.constants["allocator"])
+        plain = flights @ self._kept(program, "none")
+        return state + flights @ np.array(kept).T, state + plain[:, None]
 
     def _key(self, program: Program, grid: Layout) -> tuple[object, ...]:
         return program.structure, grid.pp, *self.space.pipelines(grid)

@@ -60,10 +60,10 @@ TIME = {
     "pace": Constant(1, 1, {"cluster": 0.3}),
 }
 MEMORY = {
-    # What the allocator reserves beyond what is in use: a share, and a fixed part.
-    "allocator": Constant(0.04, 0.04, {"framework": 0.3}),
+    # What the allocator reserves beyond what is in use: a share of the activations, and a fixed part.
+    "allocator": Constant(0.08, 0.08, {"framework": 0.3}),
     "allocator_gib": Constant(0.2, 0, {"all": 0.5}),
-    # Of the tensors that sp gathers again in backward, the share that is held all the same.
+    # Of the tensors that sp gathers again in backward, the share that stays reserved.
     "held_gathers": Constant(0.02, 0, {"framework": 2.5}),
     # ZeRO-1's buffers for the update, as a share of the weights that other ranks update.
     "zero_buffers": Constant(0.02, 0, {"framework": 2.5}),
@@ -139,6 +139,8 @@ def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
     fixed |= {"attention": ratio} if "attention" in kinds else {}
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
         fixed["step_us"] = 0
+    if not device.architecture:  # a declared device need have no CUDA context, nor torch's pools
+        fixed |= {"allocator_gib": 0, "context_gib": 0}
     shipped = tuple(
         (scopes[kind], name, spread)
         for name, constant in CONSTANTS.items()

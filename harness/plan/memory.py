@@ -44,12 +44,13 @@ class Footprint(NamedTuple):
     """A rank's tensors at its fullest, with the sizes that its allocator's slack grows with."""
 
     tensors: Memory
-    regathered_bytes: float  # what sp would save if it did not gather again
+    regathered_bytes: float  # of what sp gathers and drops, while the host may be ahead
     foreign_bytes: float  # of the weights that other ranks update under ZeRO-1
 
     def memory(self, constants: Constants) -> Memory:
         slack = (
-            constants["allocator"] * self.tensors.total
+            # What lasts from step to step is allocated once, and leaves no holes.
+            constants["allocator"] * (self.tensors.activations + self.tensors.temporaries)
             + constants["allocator_gib"] * GIB
             + constants["held_gathers"] * self.regathered_bytes
             + constants["zero_buffers"] * self.foreign_bytes
@@ -83,7 +84,10 @@ def footprints(
         tensors = Memory(
             weights, gradients + placeholders, state, *passing, buckets + gathered, 0.0
         )  # type: ignore[call-arg]
-        yield Footprint(tensors, regathered, foreign)
+        # A block that NCCL has read is free again only when the device has caught up with the host.
+        # A pipeline's host waits for its neighbour, and gets ahead only while it warms up.
+        ahead = 1 - 2 / layout.pp * (layout.pp > 1)
+        yield Footprint(tensors, regathered * ahead, foreign)
 
 
 def state_bytes(program: Program, layout: Layout) -> Array:

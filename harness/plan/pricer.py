@@ -34,7 +34,7 @@ class Pricer:
         whole, pins = prices.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.
         outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
-        self.limit_bytes = whole - max(whole * pins.headroom, min(outside, whole / 4))
+        self.limit_bytes = whole - max(whole * pins.headroom, outside)
         self.demands = Demands(self.spec, prices, self.graph.batch)
         self._lowered = cache(self._lower)
 

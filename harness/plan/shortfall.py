@@ -31,12 +31,12 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
             "  Change the op or its dtype. The next run tries it again."
         )
     layout, memory = least
-    state = _state_bytes(planner)
+    state, free = _state_bytes(planner), 1 - planner.limit_bytes / cluster.device.memory_bytes
     lines = [
         f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
         f"needs {memory.total / GIB:,.1f} GiB a device, which is "
         f"{(memory.total - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
-        f"{planner.limit_bytes / GIB:,.1f} GiB ({spec.plan.headroom:.0%} is kept free)."
+        f"{planner.limit_bytes / GIB:,.1f} GiB ({free:.0%} is kept free)."
     ]
     if state:
         lines.append(

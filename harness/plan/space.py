@@ -199,14 +199,14 @@ class Space:
             _choices(pins.recompute, modes, matters=bool(graph.blocks)),
             pins.recompute_layers or [None],
         ):
-            # Unless it is asked for, hybrid sharding is tried where it spares every micro-batch
-            # some traffic, in groups of whole nodes.
+            # A pinned stage shards over every replica. Otherwise hybrid sharding is tried where it
+            # spares each micro-batch some traffic, in groups of whole nodes.
             groups = [
                 group
                 for group in divisors(replicas)
                 if group == replicas
                 or (stage and pins.zero_group)
-                or (stage > 1 and group > 1 and group * tp % node == 0)
+                or (stage > 1 and not pins.zero and group > 1 and group * tp % node == 0)
             ]
             for group in reversed(_choices(pins.zero_group, groups)):
                 each: dict[str, Any] = {

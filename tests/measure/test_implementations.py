@@ -136,7 +136,8 @@ def planned(kernels, triton_us, note=""):
     """On an H100 whose every eager op takes 10 µs."""
     train = {"kernels": kernels} if kernels else {}
     planning = planning_of(
-        spec_of(model=CHAIN, train=train, mesh={"device": "h100"}, plan={"micro_batch": 8})
+        spec_of(model=CHAIN, train=train, mesh={"device": "h100"}, plan={"micro_batch": 8}),
+        profile=False,
     )
     rows = [job.record("measured", time_us=10.0) for job in planning.jobs(planning.space[0])]
     fields = {"status": "failed", "time_us": None, "note": note} if note else {"time_us": triton_us}
@@ -286,4 +287,4 @@ def test_the_common_options(verb):
     assert command(verb, write_spec(model=CHAIN), *words.split(), "--no-report").json
     assert not Path("o").exists()
     assert command(verb, "spec.toml", *words.split()).json
-    assert len(list(Path("o").iterdir())) == 1
+    assert len([*Path("o").glob("*.md"), *Path("o").glob("*.txt")]) == 1

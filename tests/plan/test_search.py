@@ -11,6 +11,7 @@ from harness.plan.search import rank
 from support import LLAMA_7B, command, op, small_llama, spec_of, write_spec
 from support import tensor as T
 
+NAMED = {"per_op": False}
 H100S = {"device": "h100", "nodes": 2, "devices_per_node": 4}
 
 
@@ -81,7 +82,7 @@ def test_the_space_on_six_devices():
 
 
 def test_the_main_spec():
-    data = command("plan", LLAMA_7B, "--json").json
+    data = command("plan", LLAMA_7B, "--json", "--no-report").json
     times = [each["step_s"] for each in data["plans"]]
     assert (data["device"], len(set(times)), times) == ("h100-sxm-80gb", 5, sorted(times))
     for each in data["plans"]:
@@ -128,8 +129,9 @@ def test_full_recompute_runs_each_layers_forward_again():
 
 
 def test_a_layout_that_fills_the_memory_is_not_offered():
-    peak_gib = plan_of(*pinned(64, 1, 1)).peak_gib
-    chip = f"devices.chip={{tflops=989,memory_gib={peak_gib / 0.99},memory_gb_per_s=3350}}"
+    declared = "devices.chip={{tflops=989,memory_gib={},memory_gb_per_s=3350}}".format
+    peak_gib = plan_of(*pinned(64, 1, 1), declared(80), "mesh.device=chip").peak_gib
+    chip = declared(peak_gib / 0.99)
     with pytest.raises(NoFitError, match=r"Without the settings under \[plan\], this mesh fits it"):
         plan_of(*pinned(64, 1, 1), chip, "mesh.device=chip")
     assert (
@@ -146,14 +148,14 @@ def test_a_model_that_cannot_fit_names_the_smallest_mesh_that_would(verb):
     status, out, err = on(1)
     assert (status, out) == (3, "")
     assert "107.8 GB in all, at 16 B a parameter" in err
-    assert re.search(r"[\d.]+ GiB over the limit of 21.8 GiB", err)
+    assert re.search(r"[\d.]+ GiB over the limit of 21.2 GiB", err)
     smallest = int(re.search(r"smallest mesh that fits is (\d+) devices", err)[1])
     assert [on(devices).status for devices in (smallest - 1, smallest)] == [3, 0]
 
 
 def test_when_no_mesh_would_do():
     with pytest.raises(NoFitError, match="No larger mesh fits"):
-        plan_of("train.seq=4000000")
+        plan_of("train.seq=4000000", "plan.cp=1")
 
 
 def test_a_graph_with_no_shards_is_split_by_its_batch():
@@ -161,14 +163,14 @@ def test_a_graph_with_no_shards_is_split_by_its_batch():
         "inputs": {"x": T(64, 256)},
         "ops": [op("y", "nn.Linear", "x", in_features=256, out_features=256)],
     }
-    [plan, *_] = harness.plan_layouts(spec_of(model=model, mesh=H100S)).plans
+    [plan, *_] = harness.plan_layouts(spec_of(model=model, mesh=H100S, plan=NAMED)).plans
     assert (plan.layout.dp, plan.layout.micro_batch) == (8, 8)
     assert plan.parts_s["data-parallel traffic"] > 0
 
 
 def test_an_op_across_the_batch_allows_one_micro_batch():
     model = {"inputs": {"x": T(64, 256)}, "ops": [op("y", "F.softmax", "x", dim=0)]}
-    [plan] = harness.plan_layouts(spec_of(model=model, mesh=H100S)).plans
+    [plan] = harness.plan_layouts(spec_of(model=model, mesh=H100S, plan=NAMED)).plans
     assert (plan.layout.micro_batch, plan.parts_s["collectives in ops"] > 0) == (8, True)
     status, _, err = command("plan", "spec.toml", "--set", "plan.micro_batch=1")
     assert (status, "'y' reads across the batch" in err) == (2, True)
@@ -179,6 +181,7 @@ def test_a_placed_graph_is_priced_as_written():
     tables = {
         "model": {"inputs": inputs, "ops": [op("y", "F.linear", "x", "w")]},
         "mesh": {"device": "h100", "axes": {"d": 2, "m": 4}},
+        "plan": NAMED,
     }
     [plan] = harness.plan_layouts(spec_of(**tables)).plans
     assert (plan.layout, plan.memory.weights) == (Layout(2, 4, micro_batch=32), 128 * 256 * 4)
