@@ -11,19 +11,20 @@ from harness.pipeline.planning import planning_of
 SPEC = Path(__file__).parents[1] / "specs" / "resnet50.toml"
 MOST_S = 20
 TWO_NODES = "mesh.nodes=2", "mesh.devices_per_node=4"
+TIGHT = "plan.headroom=0.937", "plan.micro_batch=128"
 CASES = {
     "2 nodes × 4": TWO_NODES,
     "axes 2 × 4": ("mesh.nodes=None", "mesh.axes={ a = 2, b = 4 }"),
     "2 nodes × 4, batch 4": (*TWO_NODES, "train.global_batch=4"),
-    "2 nodes × 4, 5 GiB each": (*TWO_NODES, "plan.headroom=0.937", "plan.micro_batch=128"),
+    "2 nodes × 4, 5 GiB each, stopped at 15 s": (*TWO_NODES, *TIGHT, "plan.per_op_time_s=15"),
 }
 
 
 def main() -> None:
     rows, slowest_s = [], 0.0
     for name, changes in CASES.items():
-        # Far more time than the target, so that the limit is not what is measured.
-        spec = harness.load_spec(SPEC, [*changes, "plan.per_op=true", "plan.per_op_time_s=300"])
+        # Far more time than the target, unless the case says otherwise.
+        spec = harness.load_spec(SPEC, ["plan.per_op=true", "plan.per_op_time_s=300", *changes])
         ranking = planning_of(spec).rank({}, 5)
         solved = ranking.solved
         assert solved

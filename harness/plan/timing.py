@@ -126,6 +126,8 @@ class Step:
         demand, layout = self.demand, self.demand.layout
         moved = by_rank(layout, spent[:, DATA : DATA + 4])
         units = by_rank(layout, demand.counts @ (demand.lines[:, DATA : DATA + 4, CALLS] > 0))
+        if layout.sharded:  # a unit whose weights need no gathering is compute to hide behind too
+            units = units.max(1, keepdims=True)
         # An interleaved rank takes pp micro-batches through a chunk before it needs the next.
         turns = min(layout.pp, demand.micro_batches) if layout.vpp > 1 else 1
         windows = by_rank(layout, passes)
