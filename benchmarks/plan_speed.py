@@ -2,7 +2,8 @@
 
     python benchmarks/plan_speed.py [--repeats N] [--unpruned] [SPEC ...]
 
-The unpruned search uses no bound. It visits every layout of the space, which takes minutes.
+The unpruned search finds the memory of every layout and prices each that fits, which takes minutes.
+It only spares itself the simulation of a schedule whose closed form has lost already.
 """
 
 import argparse
@@ -12,8 +13,10 @@ import subprocess
 import sys
 import tempfile
 import time
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import replace
+from math import inf
 from pathlib import Path
 
 SPECS = [Path(__file__).parents[1] / "specs" / f"{name}.toml" for name in ("gpt3_175b", "t_1t")]
@@ -51,16 +54,24 @@ def unpruned(path: Path) -> tuple[float, str, int]:
     def fits(layout: Layout) -> bool:
         return max(each.total for each in planner.memory(layout)) <= planner.limit_bytes
 
+    def fewest(variant: Layout) -> Layout:
+        """Of those that differ only in how many layers they recompute, the first that fits."""
+        counts = [*space.partials(variant), variant.recompute_layers]
+        at = bisect_left(counts, True, key=lambda n: fits(replace(variant, recompute_layers=n)))
+        return replace(variant, recompute_layers=counts[at])
+
     def fitting() -> Iterator[Layout]:
-        """Of those that differ only in how many layers they recompute, the one with the fewest."""
         for grid in space.grids:
             for shape in space.shapes(grid):
                 for variant in filter(fits, space.variants(shape)):
-                    fewer = (replace(variant, recompute_layers=n) for n in space.partials(variant))
-                    yield next(filter(fits, fewer), variant)
+                    yield fewest(variant)
 
-    times = [(planner.step(each).total_us / 1e6, str(each)) for each in fitting()]
-    return *min(times), len(times)
+    best, count = (inf, ""), 0
+    for layout in fitting():
+        step, count = planner.step(layout), count + 1
+        if step.bound_us <= best[0] * (1 + 1e-9):
+            best = min(best, (step.total_us, str(layout)))
+    return best[0] / 1e6, best[1], count
 
 
 def main() -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from harness.errors import OpError, first_line, suggest
+from harness.ops import dynamo
 from harness.ops.call import Call, TensorType, bind, leaves, map_leaves
 from harness.ops.registry import Module, Op
 from harness.spec.fields import DTYPES, dtype_name
@@ -135,7 +136,7 @@ def construct(
 @lru_cache(maxsize=4096)
 def _construct(name: str, constructor: Any, args: str, op: Op, dtype: torch.dtype) -> Any:
     settings = keywords(op, json.loads(args), lambda _: None)
-    with torch.device("meta"):
+    with torch.device("meta"), dynamo.unloaded():
         return constructor(**settings).to(settings.get("dtype", dtype))
 
 

@@ -8,6 +8,7 @@ from functools import lru_cache
 import torch
 
 from harness.errors import OpError, first_line
+from harness.ops import dynamo
 from harness.ops.call import Call, TensorType, dense_strides, leaves
 from harness.ops.checks import check_view, remedy_for, try_for_real
 from harness.ops.instance import Instance, Saved
@@ -24,7 +25,7 @@ def infer(call: Call) -> Instance:
             raise OpError("it is given no tensor.", "Name a tensor in its inputs.")
         check_view(call)
         _check_pieces(call)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), dynamo.unloaded():
             return try_for_real(_trace(call))
     except OpError as error:
         raise OpError(f"{call}: {error.cause}", error.remedy) from None

@@ -54,7 +54,7 @@ class Outlines:
         new = {key: grid for key, grid in zip(keys, grids, strict=True) if key not in self._times}
         traffic = {key: list(self._traffic(grid)) for key, grid in new.items()}
         self.prices.foresee(
-            (job for local, *_ in new for *_, job in self._jobs(local)),
+            dict.fromkeys(job for local, *_ in new for *_, job in self._jobs(local)),
             (collective for each in traffic.values() for *_, collective in each),
         )
         for key, grid in new.items():

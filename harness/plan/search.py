@@ -167,7 +167,7 @@ class Planner(Pricer):
         yield Branch(bound_s, chain[at], partial(self._shapes, space, chain, at))
 
     def _shapes(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
-        """A larger micro-batch never takes less memory, so it is lowered only if smaller may fit."""
+        """A larger micro-batch never takes less memory, so the smaller are looked at first."""
         bounds, grid = self.bounds(space), chain[at]
         for smaller in chain[:at]:
             with self._unless_it_cannot_run():
