@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import PydanticKnownError
 
 from harness.errors import InputError
-from harness.spec.keys import choices, spelled
+from harness.spec.keys import choices, spelled, squeezed
 
 MAX_SPEC_BYTES = 16 * 2**20
 MAX_OPS = 200_000
@@ -116,7 +116,7 @@ OneOrMore = Annotated[
 ]
 Ops = Annotated[list[T], BeforeValidator(_few_enough)]
 Name = Annotated[str, Field(min_length=1, max_length=500)]
-Lower = Annotated[Name, AfterValidator(lambda name: name.strip(" .").lower() or name)]
+Lower = Annotated[Name, AfterValidator(lambda name: squeezed(name) or name)]
 Size = Annotated[int, Field(gt=0, lt=2**40), BeforeValidator(whole)]
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(whole)]
 Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES), BeforeValidator(whole)]
