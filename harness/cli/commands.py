@@ -263,7 +263,7 @@ def _finish(
     from harness.report.files import write_exports
     from harness.report.summary import summary
 
-    if out:
+    if out and not with_report:
         write_exports(result, out)
     report = harness.write_report(result, out) if out and with_report else None
     if as_json:

@@ -36,7 +36,8 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         raise spec.error(
             ("plan",),
             f"no layout has all of these settings on {devices} devices.",
-            f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch "
+            _misfit(graph, spec.plan, devices)
+            or f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch "
             f"of {graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × cp, "
             "and so does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved "
             "schedule, which needs pp above 1 and a multiple of pp micro-batches. What is left "
@@ -51,6 +52,18 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         f"{cause} The batch is the first size of the input with the most dimensions.",
         f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
     )
+
+
+def _misfit(graph: Graph, pins: PlanSpec, devices: int) -> str | None:
+    """What is wrong with degrees that each have one value."""
+    given = {axis: getattr(pins, axis) for axis in ("dp", "tp", "pp", "cp")}
+    fixed = {axis: values[0] for axis, values in given.items() if values and len(values) == 1}
+    ranks, names = prod(fixed.values()), " × ".join(fixed)
+    if devices % ranks or (len(fixed) == 4 and ranks != devices):
+        return f"{names} is {ranks:,}, but dp × tp × pp × cp must be {devices:,}."
+    if fixed.keys() == {"tp", "pp", "cp"} and graph.batch % (dp := devices // ranks):
+        return f"They leave dp = {dp:,}, which must divide the global batch of {graph.batch:,}."
+    return None
 
 
 def _samples(space: Space) -> Iterator[Layout]:

@@ -79,7 +79,7 @@ class Attachments:
     def link(self, label: str, name: str, content: str | bytes) -> str:
         path = beside(self.report, self.prefix + name)
         self.contents[path] = content
-        return f"[{label}]({quote(os.fsencode(path.name))})"
+        return f"[{label}]({quote(os.fsencode(path.name), '=')})"
 
     def picture(self, label: str, name: str, png: bytes) -> str:
         return "!" + self.link(label, f"{name}.png", png)

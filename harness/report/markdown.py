@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.report import answers_view, ops_view, per_op_view, plan_view
-from harness.report.files import Attachments, report_path, write_file
+from harness.report.files import Attachments, report_path, write_exports, write_file
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
 from harness.report.result import Planned, Result
@@ -19,6 +19,7 @@ def write_report(result: Result, out: str | os.PathLike[str] = "reports") -> Pat
     files = Attachments(report_path(result.spec, out))
     body = _comparison(result, files) if result.meshes else _sections(result, files)
     blocks = [f"# {escape(title(result))}", *body, *reproduce(result, files)]
+    write_exports(result, out)
     for path, content in files.contents.items():
         write_file(path, content)
     return write_file(files.report, "\n\n".join(blocks) + "\n")

@@ -20,7 +20,7 @@ def summary(
     result: Result, report: Path | None, out: Path | None = None, explain: bool = False
 ) -> str:
     """`out` is where any export went. What a report has worked out is shown unasked."""
-    lines = []
+    lines: list[str] = []
     for each in result.meshes or (result,):
         lines += _lines(each)
         if each.planned:

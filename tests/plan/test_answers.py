@@ -41,10 +41,13 @@ def test_why_a_layout_does_not_fit_or_cannot_run():
     train, pins = {"framework": "deepspeed"}, {"micro_batch": 1, "headroom": 0.0}
     [roomy] = planned(spec(train, pins), "--json", "--why", whole).json["why"]
     path = spec(train, pins, memory_gib=roomy["plan"]["peak_gib"] * 0.9999)
-    status, out, err = planned(path, "--why", whole, "--why", "tp=3", "--why", "pp=2,zero=3")
+    status, out, err = planned(
+        path, "--why", whole, "--why", "tp=3", "--why", "pp=2,zero=3", "--why", "tp=4,pp=2"
+    )
     assert status == 0, err
     assert f"{whole} does not fit." in out
     assert "tp=3 cannot run: tp = 3 does not divide model.heads (4)." in out
+    assert "tp × pp is 8, but dp × tp × pp × cp must be 4." in out
     assert "pp=2,zero=3 cannot run: deepspeed cannot run ZeRO-3 in a pipeline." in out
 
 

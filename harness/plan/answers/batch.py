@@ -43,7 +43,7 @@ def better_batches(planning: Planning, planner: Planner, best: Plan) -> tuple[Be
             plan = its_planner.fastest(other.space, most_s)
         except InputError:  # the pins do not divide it
             return None
-        return plan and BetterBatch(batch, plan)
+        return BetterBatch(batch, plan) if plan else None
 
     *nearer, furthest = nearby_batches(planning) or [0]
     if not (last := furthest and planned(furthest)):

@@ -3,9 +3,9 @@
 from harness.plan.plan import Plan
 from harness.plan.search import Layouts, Planner
 
-MOST_POINTS = 6  # below the winner
-_STEP = 0.85  # each limit is this share of the last plan's peak
-_TOO_SLOW = 1.5  # times the winner's step
+MOST_POINTS = 4  # below the winner
+_STEP = 0.8  # each limit is this share of the last plan's peak
+_TOO_SLOW = 1.3  # times the winner's step
 _LARGER_DEVICE = 2  # times the limit
 
 

@@ -59,7 +59,7 @@ def notes(launch: Launch) -> Iterator[str]:
     if train.optimizer == "adamw_8bit":
         yield "Its 8-bit Adam keeps the moments in FP8, and needs Transformer Engine."
     if train.doc_len:
-        yield "Documents end at the tokenizer's end-of-document token, whatever train.doc_len says."
+        yield "train.doc_len saves time only if your data loader gives packed (THD) batches."
     if train.compiled:
         yield "It has no flag for torch.compile (train.compiled), and uses its own fused kernels."
 

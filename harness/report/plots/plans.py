@@ -1,13 +1,13 @@
 """Pictures of plans: time, memory, the schedule, the frontier, and meshes side by side."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from textwrap import fill
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import FuncFormatter, MaxNLocator
 
 from harness.plan.outlay import Estimate
 from harness.plan.plan import Plan
@@ -29,6 +29,7 @@ from harness.report.text import days, dollars, duration, rate
 from harness.report.trace import KINDS
 
 GIB = 2**30
+_SPANS_ACROSS = 60  # that half a picture shows well
 _SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733", "M": GREY}
 
 
@@ -73,6 +74,7 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
     """Each mesh has a plan. Without `tokens`, speed stands in for days."""
     spent = [each.outlay(each.plans[0]) for each in results]
     costs = [each.usd or each.usd_per_billion_tokens for each in spent]
+    charts: list[tuple[str, str, list[Estimate | None], Callable[[float], str]]]
     if spent[0].days:
         charts = [("Time to train", "days", [each.days for each in spent], days)]
     else:
@@ -90,13 +92,17 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
                 axes.text(each.high, row, f"  {shown(each.value)}", va="center")
         axes.set(xlim=(0, 1.35 * max(each.high for each in figures if each)))
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.xaxis.set_major_formatter(lambda x, _, show=rate if unit else dollars: show(x))
+        axes.xaxis.set_major_formatter(_formatter(rate if unit else dollars))
         axes.set_xlabel(f"{unit or 'US dollars'}, with the 90 % interval")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
     axes.set_yticks(range(len(results)), [short(each.spec.mesh.name, 30) for each in results])
     axes.set_ylim(len(results) - 0.4, -0.6)
     return axes
+
+
+def _formatter(shown: Callable[[float], str]) -> FuncFormatter:
+    return FuncFormatter(lambda value, _: shown(value))
 
 
 def _speed(plan: Plan) -> Estimate | None:
@@ -106,28 +112,43 @@ def _speed(plan: Plan) -> Estimate | None:
 
 @png
 def timeline_plot(plan: Plan, spans: Sequence[Span]) -> Axes:
+    """The whole step or, if its spans would be too thin to tell apart, its two ends."""
+    pp, (unit, step) = plan.layout.pp, _unit(plan.step_s)
+    windows = {"The simulated step": (0.0, plan.step_s)}
+    first = [span for span in spans if span.rank == 0]
+    if len(first) > 2 * _SPANS_ACROSS:
+        filling = next(at for at, span in enumerate(first) if span.kind == "B")
+        shown = min(max(_SPANS_ACROSS, filling * 3 // 2), len(first) // 3)
+        width_s = first[shown].end_s
+        windows = {"The simulated step's start": (0.0, width_s)}
+        windows["… and its end"] = plan.step_s - width_s, plan.step_s
+    row_of_axes = panels(list(windows), 1.7 + min(0.24 * pp, 4), sharey=True)
+    for axes, (start_s, end_s) in zip(row_of_axes, windows.values(), strict=True):
+        _spans(axes, plan, [s for s in spans if s.end_s > start_s and s.start_s < end_s], step)
+        axes.set(xlim=(start_s / step, end_s / step), xlabel=f"time ({unit})")
+        axes.ticklabel_format(axis="x", useOffset=False)
+        axes.tick_params(axis="y", length=0)
+    axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
+    row_of_axes[0].set(ylim=(pp - 0.5, -0.5), ylabel="stage")
+    legend(axes)
+    return axes
+
+
+def _spans(axes: Axes, plan: Plan, spans: Sequence[Span], step: float) -> None:
     """A rank's later chunks are paler. Where a rank waits, its row is blank."""
-    layout, (unit, step) = plan.layout, _unit(plan.step_s)
-    [axes] = panels(["The simulated step"], 1.7 + min(0.24 * layout.pp, 4))
-    edge = 0.4 if len(spans) <= 220 * layout.pp else 0
+    pp, vpp = plan.layout.pp, plan.layout.vpp
+    edge = 0.4 if len(spans) <= 2 * _SPANS_ACROSS * pp else 0
     for kind, colour in _SPAN_COLOURS.items():
         if own := [span for span in spans if span.kind == kind]:
-            rank, start, end = np.array([(s.rank, s.start_s, s.end_s) for s in own]).T
+            rank, chunk, start, end = np.array(
+                [(s.rank, s.chunk, s.start_s, s.end_s) for s in own]
+            ).T
             x, y = np.array([start, end, end, start]) / step, rank + np.c_[[-0.4, -0.4, 0.4, 0.4]]
-            pale = np.c_[
-                [0.55 * (span.chunk // layout.pp) / max(layout.vpp - 1, 1) for span in own]
-            ]
+            pale = np.c_[0.5 * (chunk // pp) / max(vpp - 1, 1)]
             faces = np.array(to_rgb(colour)) * (1 - pale) + pale
             corners = list(np.stack([x.T, y.T], axis=2))
             axes.add_collection(PolyCollection(corners, fc=faces, ec="white", lw=edge, snap=False))
-            name = KINDS[kind] if kind != "M" else f"{own[0].micro:,} {KINDS[kind]}"
-            axes.fill([], [], color=colour, label=name)
-    axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
-    axes.set(xlim=(0, plan.step_s / step), ylim=(layout.pp - 0.5, -0.5))
-    axes.set(xlabel=f"time ({unit})", ylabel="stage")
-    axes.tick_params(axis="y", length=0)
-    legend(axes)
-    return axes
+            axes.fill([], [], color=colour, label=KINDS[kind])
 
 
 @png
