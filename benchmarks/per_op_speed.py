@@ -16,7 +16,7 @@ CASES = {
     "2 nodes × 4": TWO_NODES,
     "axes 2 × 4": ("mesh.nodes=None", "mesh.axes={ a = 2, b = 4 }"),
     "2 nodes × 4, batch 4": (*TWO_NODES, "train.global_batch=4"),
-    "2 nodes × 4, 5 GiB each, stopped at 15 s": (*TWO_NODES, *TIGHT, "plan.per_op_time_s=15"),
+    "2 nodes × 4, 5 GiB each, limit 15 s": (*TWO_NODES, *TIGHT, "plan.per_op_time_s=15"),
 }
 
 
