@@ -12,7 +12,12 @@ from harness.spec.source import Key
 from harness.tabular.figures import Figures, truth
 from harness.tabular.files import Refusal
 
-_TABLES = {"model": ModelSpec, "train": TrainSpec, "mesh": MeshSpec, "plan": PlanSpec}
+_TABLES: dict[str, type[BaseModel]] = {
+    "model": ModelSpec,
+    "train": TrainSpec,
+    "mesh": MeshSpec,
+    "plan": PlanSpec,
+}
 _LISTS = {("plan", "stage_layers"), ("train", "frozen"), ("train", "lora", "targets")}
 _PEAK_KINDS = ("allocated", "reserved", "device")
 
