@@ -37,9 +37,9 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
             ("plan",),
             f"no layout has all of these settings on {devices} devices.",
             _misfit(graph, spec.plan, devices)
-            or f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global batch "
-            f"of {graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × cp, "
-            "and so does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved "
+            or f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global "
+            f"batch of {graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × "
+            "cp, and so does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved "
             "schedule, which needs pp above 1 and a multiple of pp micro-batches. What is left "
             "out is searched.",
         )
