@@ -51,6 +51,10 @@ def main() -> None:
     except HarnessError as error:
         print(f"error: {_in_full(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
+    finally:
+        # Spares a second of collecting at exit. Triton would report what is left as leaks.
+        if "triton" not in sys.modules:
+            gc.freeze()
 
 
 def _in_full(error: HarnessError) -> HarnessError:

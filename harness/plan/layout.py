@@ -1,6 +1,7 @@
 """A layout: how a model lies on its devices, and how a step runs there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from math import prod
 
 from harness.graph.graph import Graph
@@ -42,13 +43,9 @@ class Layout:
     @property
     def local(self) -> "Layout":
         """Only the settings that change an op's shape on a device."""
-        return Layout(
-            tp=self.tp,
-            sp=self.sp,
-            micro_batch=self.micro_batch,
-            cp=self.cp,
-            ep=self.ep,
-            sharded=self.sharded,
+        settings = self.tp, self.sp, self.micro_batch, self.cp, self.ep
+        return (
+            replace(_local(*settings), sharded=self.sharded) if self.sharded else _local(*settings)
         )
 
     @property
@@ -80,3 +77,8 @@ class Layout:
             f"micro-batch {self.micro_batch}",
         ]
         return ", ".join(filter(None, parts))
+
+
+@lru_cache(maxsize=2**12)
+def _local(tp: int, sp: bool, micro_batch: int, cp: int, ep: int) -> Layout:
+    return Layout(tp=tp, sp=sp, micro_batch=micro_batch, cp=cp, ep=ep)

@@ -14,6 +14,7 @@ from harness.plan.layout import Layout
 
 Array = NDArray[np.float64]
 KINDS = "FBW"  # forward; backward; the weights' gradients, where a schedule puts them off
+_DIRECTIONS = {"F": 1, "B": -1, "W": 0}  # in which each sends to the next chunk
 _SIMULATED = 128  # micro-batches; by then every further one costs what the slowest rank takes
 
 
@@ -149,7 +150,7 @@ def _events(pipeline: _Pipeline) -> list[tuple[Action, int, int, int]]:
         queue = queues[rank := woken.pop()]
         while queue:
             kind, chunk, micro = action = queue[-1]
-            step = {"F": 1, "B": -1, "W": 0}[kind]
+            step = _DIRECTIONS[kind]
             source = (
                 places.get((kind, chunk - step, micro))
                 if step and 0 <= chunk - step < chunks
@@ -159,5 +160,6 @@ def _events(pipeline: _Pipeline) -> list[tuple[Action, int, int, int]]:
                 break
             found.append((queue.pop(), 3 * chunk + KINDS.index(kind), previous[rank], source))
             places[action] = previous[rank] = len(found)
-            woken.append((rank + step) % pp)
+            if (neighbour := (rank + step) % pp) not in woken:
+                woken.append(neighbour)
     return found
