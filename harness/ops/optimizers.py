@@ -17,6 +17,7 @@ from harness.ops.recipes.compiling import fused_on_gpu
 
 _LR, _BETA1, _BETA2, _DECAY, _EPS = 1e-3, 0.9, 0.999, 1e-2, 1e-8
 _BLOCK = 256  # 8-bit moments that share one fp32 scale, as in bitsandbytes
+_SLAB = 64 * _BLOCK
 State = list[tuple[tuple[int, ...], torch.dtype]]
 
 
@@ -65,7 +66,6 @@ def adamw(
     return weight if master is None else weight.copy_(master)
 
 
-@fused_on_gpu
 def adamw_8bit(
     weight: Tensor,
     grad: Tensor,
@@ -76,6 +76,19 @@ def adamw_8bit(
     master: Tensor | None = None,
 ) -> Tensor:
     """The first moment and the root of the second are held in steps of their block's scale."""
+    # A CPU runs eager ops, whose temporaries have to stay small.
+    size = _SLAB if weight.is_cpu else -(-len(weight) // _BLOCK) * _BLOCK
+    wide = weight if master is None else master
+    values = (each.split(size) for each in (wide, grad, mean, root))
+    scales = (each.split(size // _BLOCK) for each in (mean_scales, root_scales))
+    for slab in zip(*values, *scales, strict=True):
+        _step_8bit(*slab)
+    return weight if master is None else weight.copy_(master)
+
+
+@fused_on_gpu
+def _step_8bit(weight: Tensor, grad: Tensor, *state: Tensor) -> None:
+    mean, root, mean_scales, root_scales = state
 
     def blocks(flat: Tensor) -> Tensor:
         return F.pad(flat, (0, -len(flat) % _BLOCK)).view(-1, _BLOCK).float()
@@ -91,9 +104,7 @@ def adamw_8bit(
     store(first, mean, mean_scales, up=False)
     store(second.sqrt(), root, root_scales, up=True)  # so that no divisor is rounded to zero
     step = first / (1 - _BETA1) / ((second / (1 - _BETA2)).sqrt() + _EPS)
-    wide = weight if master is None else master
-    wide.mul_(1 - _LR * _DECAY).sub_(step.flatten()[: len(weight)], alpha=_LR)
-    return weight if master is None else weight.copy_(master)
+    weight.mul_(1 - _LR * _DECAY).sub_(step.flatten()[: len(weight)], alpha=_LR)
 
 
 def muon(weight: Tensor, grad: Tensor, momentum: Tensor, master: Tensor | None = None) -> Tensor:

@@ -122,7 +122,7 @@ def test_a_first_update_is_torchs(name, twin):
 
 
 def test_8_bit_and_offloaded_states_follow_adamw():
-    start, *gradients = torch.randn(6, 1000, generator=torch.Generator().manual_seed(0))
+    start, *gradients = torch.randn(6, 20_000, generator=torch.Generator().manual_seed(0))
     exact, coarse, hosted = (start.clone() for _ in range(3))
     states = optimizers.new_state("adamw", exact), optimizers.new_state("adamw_8bit", coarse)
     host = optimizers.new_state("adamw", hosted, on_host=True)
