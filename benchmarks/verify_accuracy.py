@@ -78,7 +78,7 @@ def ranks_of(layout: dict[str, Any]) -> int:
 
 def name_of(model: str, layout: dict[str, Any]) -> str:
     shown = (f"{key} {value}" for key, value in layout.items() if key != "stage_layers")
-    return ", ".join([model, *shown]).lower()
+    return ", ".join([model, *(shown if ranks_of(layout) > 1 else ["alone", *shown])]).lower()
 
 
 def spec_of(model: str, layout: dict[str, Any], folder: Path) -> Spec:

@@ -261,7 +261,7 @@ def _as_run(spec: Spec) -> Spec:
     """The interpreter is the framework `other`, on this machine's own links."""
     train = {"framework": "other"} if spec.train.framework != "other" else {}
     train |= {"overlap": "dp"} if spec.train.overlap == "all" else {}
-    mesh = {"device": LOCAL} if not is_local(spec.mesh.device) else dict[str, object]()
+    mesh: dict[str, object] = {} if is_local(spec.mesh.device) else {"device": LOCAL}
     mesh |= {"topology": "switched", "grid": None} if spec.mesh.topology != "switched" else {}
     changes = {
         "train": spec.train.model_copy(update=train),
@@ -271,8 +271,6 @@ def _as_run(spec: Spec) -> Spec:
 
 
 def _cores() -> int:
-    return (
-        len(os.sched_getaffinity(0))
-        if hasattr(os, "sched_getaffinity")
-        else psutil.cpu_count() or 1
-    )
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return psutil.cpu_count() or 1

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from harness.plan import zero
+from harness.plan import backward, zero
 from harness.plan.constants import Constants
 from harness.plan.layout import Layout
 from harness.plan.program import Program
@@ -69,9 +69,10 @@ def footprints(
         counts @ held[:, :-3],
         ((counts > 0)[..., None] * held[:, -3:]).max(1, initial=0),
     )
+    splits = layout.schedule == "zero_bubble" and layout.vpp == 1
     if ranks is None:
         firsts = {chunks[rank :: layout.pp]: rank for rank in reversed(range(layout.pp))}
-        ranks = sorted(firsts.values())
+        ranks = range(layout.pp) if splits else sorted(firsts.values())
     for rank in ranks:
         own = [_activations(program, layout.recompute, each) for each in chunks[rank :: layout.pp]]
         moments = in_flight(layout, layout.micro_batches(program.graph), rank)
@@ -80,6 +81,18 @@ def footprints(
         *passing, regathered = sizes[sizes[:, :3].sum(1).argmax()].tolist()
         weights, gradients, state, buckets, foreign = states[rank].tolist()
         gathered, placeholders, updating = buffers[rank].tolist()
+        if not program.gpu and layout.zero:
+            besides = backward.blocking(program, layout)
+            gathered = max(
+                backward.peak_bytes(program, layout.recompute, chunk, besides) - kept - beyond
+                for chunk, (_, kept, beyond, _) in zip(chunks[rank :: layout.pp], own, strict=True)
+            )
+        if splits:  # a later rank holds some of its micro-batches only for their weights' gradients
+            late = max(float(moments[0, 0]) - (layout.pp - rank), 0)
+            passing[1] += late * (backward.owed_bytes(program, chunks[rank]) - own[0][1])
+            besides = backward.put_off(program)
+            peak = backward.peak_bytes(program, layout.recompute, chunks[rank], besides)
+            passing[2] = peak - own[0][1]
         passing[2] = max(passing[2], updating - passing[1])  # by then no activation is left
         tensors = Memory(
             weights, gradients + placeholders, state, *passing, buckets + gathered, 0.0
@@ -114,7 +127,8 @@ def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: in
                 trained * (framework.buckets_gradients and dp * cp > 1 and not stage),
                 trained * (1 - 1 / parts.state) * (stage == 1),
                 # One unit's whole gradient; its gathered weights, and the prefetched next unit's.
-                gradients * (parts.gradients > 1) + 2 * weights * (parts.weights > 1),
+                program.gpu
+                * (gradients * (parts.gradients > 1) + 2 * weights * (parts.weights > 1)),
                 # Autograd still wants a gradient of a weight whose matmul has accumulated it.
                 # Transformer Engine keeps one to hand it, for each shape.
                 shapes * (framework.fuses_accumulation and holding.repeated),

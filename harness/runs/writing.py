@@ -4,7 +4,6 @@ import csv
 import io
 import os
 from collections.abc import Iterable, Mapping
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,9 @@ def spec_cells(spec: Spec, folder: Path, with_file: bool = False) -> dict[str, A
     cells: dict[str, Any] = {}
     for name, column in COLUMNS.items():
         if column.key[:1] not in ((), ("plan",)) and name not in _OF_THE_FILE:
-            table = reduce(lambda at, key: getattr(at, str(key), None), column.key[:-1], spec)
+            table: Any = spec
+            for key in column.key[:-1]:
+                table = getattr(table, str(key), None)
             value = getattr(table, str(column.key[-1]), None)
             stated = value is not None and column.key[-1] in table.model_fields_set
             if stated or name in _ALWAYS.split():

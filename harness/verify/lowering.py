@@ -79,7 +79,7 @@ def listed(plan: Plan, task: Task, stage: int) -> list[Collective]:
 
 
 def _in_ops(task: Task, stage: int) -> Iterator[Collective]:
-    axes, once = task.sharded.mesh.axes, set[tuple[object, ...]]()
+    axes, once = task.sharded.mesh.axes, set[tuple[str, int, Collective]]()
     for unit in (unit for chunk in task.chunks[stage :: task.layout.pp] for unit in chunk):
         found = [each for step in (*unit.segment.steps, *unit.rerun) for each in step.forward]
         for step in unit.segment.steps:
@@ -89,7 +89,7 @@ def _in_ops(task: Task, stage: int) -> Iterator[Collective]:
             late = (each for each in step.backward if each.axis in set(waiting) - {*task.data_axes})
             once.update((name, unit.repeat, each) for each in late)
         yield from [each for each in found if task.grid.ranks(each.axis) > 1] * task.micro_batches
-    yield from (each[-1] for each in once)  # type: ignore[misc]
+    yield from (each for _, _, each in once)
 
 
 def _between_stages(plan: Plan, task: Task, stage: int) -> Iterator[Collective]:

@@ -11,7 +11,7 @@ from harness.plan.optimizer import Optimizer
 from harness.plan.program import running_statistics
 from harness.plan.schedule import Action
 from harness.shard.placement import WHOLE
-from harness.shard.sharded import Segment, Sharded, Step
+from harness.shard.sharded import Compute, Segment, Sharded, Step
 from harness.verify.grid import Grid
 from harness.verify.summing import Summing
 
@@ -34,7 +34,7 @@ class Task:
     micro_batches: int
     chunks: tuple[tuple[Unit, ...], ...]
     actions: list[list[Action]]  # of each pipeline stage
-    impls: Mapping[Step, str]  # of the fused steps
+    impls: Mapping[Compute, str]  # of the fused steps
     optimizer: Optimizer
     overlaps: bool  # whether the weights' traffic runs beside compute
 

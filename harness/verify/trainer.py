@@ -1,8 +1,7 @@
 """One rank's training step: its stage's actions, in the order of the plan's schedule."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import pairwise
 from math import prod
 from typing import NamedTuple, Protocol
 
@@ -56,8 +55,9 @@ class Trainer:
         self.links = Links(mesh, tuple(task.grid.index(rank, a) for a in mesh.axes), channels)
         self.log, self.device = self.links.log, self.seat.machine.torch_device
         self.sends = Sends(task.grid, self.seat, rank, self.log)
+        links, draw = self.links, self.draw
         self.weights = Weights(
-            task, self.seat, rank, channels, lambda *of: self.draw(*of, self.links), self.log
+            task, self.seat, rank, channels, lambda each, at: draw(each, at, links), self.log
         )
         self.stage = task.grid.index(rank, "pp")
         self.results = results_of(task.whole)
@@ -93,8 +93,7 @@ class Trainer:
         known |= {
             key: self.sends.receive(kind, FORWARD) for key, kind in wiring.cuts[chunk].items()
         }
-        for unit, following in pairwise([*self.task.chunks[chunk], None]):
-            assert unit
+        for unit, following in _with_next(self.task.chunks[chunk]):
             self.sends.settle()
             self.weights.gather(unit, following)
             wires, seed = wiring.units[unit], hash((self._steps, unit.repeat))
@@ -130,8 +129,7 @@ class Trainer:
         for ran in list(passes):  # frozen layers at the start have no backward
             if not any(types[n].requires_grad for step in ran.segment.steps for n in step.outputs):
                 del passes[ran]
-        for unit, following in pairwise([*reversed(passes), None]):
-            assert unit
+        for unit, following in _with_next([*reversed(passes)]):
             self.sends.settle()
             self.weights.gather(unit, following)
             if not splits:
@@ -172,6 +170,10 @@ class Trainer:
     def _copies(self, name: str) -> int:
         states = zip(self.links.mesh.sizes, self.task.sharded.placements[name], strict=True)
         return prod(size for size, state in states if state == WHOLE)
+
+
+def _with_next(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit | None]]:
+    return zip(units, [*units[1:], None], strict=False)
 
 
 def _trained(kinds: Mapping[str, TensorType]) -> dict[str, TensorType]:

@@ -251,14 +251,15 @@ def test_a_wrong_loss_and_a_missing_collective_fail_it_too(two):
         (GPT, {"micro_batch": 4}),
         ({}, {"micro_batch": 4, "recompute": "full", "recompute_layers": 1}),
         ({}, HALVES | {"tp": 2, "sp": True, "dp": 2, "zero": 1, "micro_batch": 1}),
+        ({}, HALVES | {"schedule": "zero_bubble", "recompute": "full"}),
     ],
-    ids=["dropout", "partial recompute", "one rank of eight"],
+    ids=["dropout", "partial recompute", "one rank of eight", "put-off gradients"],
 )
 def test_the_counted_peak_is_the_predicted_one(one, model, layout):
     sizes = {"hidden": 64, "ffn": 128, "vocab": 512}
     run, plan = planned(transformer(model | sizes, layout, seq=64), one)
     verdict = run.verdict(plan, {}, 1)
     assert verdict.failures == []
-    assert (verdict.alone, verdict.loss_error is None) == ("tp" in layout,) * 2
+    assert (verdict.alone, verdict.loss_error is None) == ("pp" in layout,) * 2
     counted = verdict.measured_allocated_gib * 2**30
     assert counted == pytest.approx(verdict.predicted.allocated, rel=0.03)
