@@ -60,7 +60,7 @@ TIME = {
     "pace": Constant(1, 1, {"cluster": 0.3}),
 }
 MEMORY = {
-    # What the allocator reserves beyond what is in use: a share of the activations, and a fixed part.
+    # What the allocator reserves unused: a share of the activations, and a fixed part.
     "allocator": Constant(0.08, 0.08, {"framework": 0.3}),
     "allocator_gib": Constant(0.2, 0, {"all": 0.5}),
     # Of the tensors that sp gathers again in backward, the share that stays reserved.
