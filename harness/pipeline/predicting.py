@@ -69,7 +69,7 @@ def _fit(
 def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, list[Prediction]]:
     """Store the correction, in place of any earlier one. Each run is also predicted unseen."""
     learner = Learner(runs, lambda each: each.setting.own, shipped_factors())
-    factors, unseen = learner.factors(), []
+    factors, unseen = learner.factors(), list[Prediction]()
     for fold in range(min(MOST_FOLDS, len(runs))):
         places = range(fold, len(runs), MOST_FOLDS)
         without = learner.factors(without=places)

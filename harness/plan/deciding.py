@@ -5,6 +5,7 @@ from contextlib import suppress
 from math import exp, hypot, inf
 
 from harness.costs.calibration import Calibration
+from harness.costs.model.fit import Z90
 from harness.costs.prices import CannotRun
 from harness.measure.job import Job
 from harness.measure.pool import budget_shares
@@ -13,7 +14,6 @@ from harness.plan.layout import Layout
 from harness.plan.plan import Plan
 from harness.plan.planning import Planning
 from harness.plan.search import Planner, grids_of
-from harness.plan.timing import Z_90
 
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring
@@ -75,7 +75,7 @@ def _urgent(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) ->
             continue
         # Ops err apart, but ops that were priced by one model also err together.
         shares = [share for share, _ in doubts.values()]
-        luck = exp(-Z_90 * (hypot(*shares) + sum(shares)) / 2)
+        luck = exp(-Z90 * (hypot(*shares) + sum(shares)) / 2)
         step_s = winner.step_s
         if alike[0].local != winner.layout.local:
             needed_s = winner.step_s * (1 - TIE)

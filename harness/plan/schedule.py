@@ -39,7 +39,7 @@ class _Pipeline(NamedTuple):
     schedule: str
     pp: int
     vpp: int
-    count: int  # of micro-batches
+    micro_batches: int
 
     def order(self, rank: int) -> Iterator[Action]:
         """Interleaving takes pp micro-batches at a time through each chunk, as Megatron-LM does."""
@@ -86,7 +86,7 @@ def simulate(layout: Layout, times: Array, micro_batches: int) -> float:
         return micro_batches * float(times.sum())
     pipeline = _shortened(layout, micro_batches, max(_SIMULATED, 4 * layout.pp))
     slowest = float(by_rank(layout, times).sum(1).max())
-    return max(_ends(pipeline, times)) + (micro_batches - pipeline.count) * slowest
+    return max(_ends(pipeline, times)) + (micro_batches - pipeline.micro_batches) * slowest
 
 
 def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[Span]:

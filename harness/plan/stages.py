@@ -89,7 +89,7 @@ def _cut(
 ) -> tuple[Chunk, ...]:
     found, layers = [], sum(counts)
     for index, (start, end) in enumerate(pairwise(accumulate(counts, initial=0))):
-        repeats, recomputed, before = [], [], 0
+        repeats, recomputed, before = [], list[int](), 0
         for block in blocks:
             count, recomputes = block or (0, False)
             if block:

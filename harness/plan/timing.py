@@ -5,6 +5,7 @@ from math import exp, hypot, log2
 
 import numpy as np
 
+from harness.costs.model.fit import Z90
 from harness.costs.prices import PROVENANCES
 from harness.plan import schedule
 from harness.plan.constants import Constants
@@ -36,7 +37,6 @@ from harness.plan.demand import (
 )
 from harness.plan.schedule import Array, by_rank
 
-Z_90 = 1.645
 WAITING = "host and stragglers"
 
 _PASSES = FORWARD, BACKWARD, RECOMPUTE
@@ -173,7 +173,7 @@ class Step:
     @property
     def range_s(self) -> tuple[float, float]:
         """A 90 % interval."""
-        spread = exp(Z_90 * self.uncertainty * self.constants["spread"])
+        spread = exp(Z90 * self.uncertainty * self.constants["spread"])
         return self.total_us / 1e6 / spread, self.total_us / 1e6 * spread
 
     @cached_property

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.costs.model.fit import Z90
 from harness.plan.constants import MEMORY, TIME, Constants, Factors, Unknown
 from harness.plan.schedule import Array
-from harness.plan.timing import Z_90, Step
+from harness.plan.timing import Step
 from harness.runs.priced import Priced
 
 Unknowns = Callable[[Priced], Iterable[Unknown]]
@@ -65,11 +66,11 @@ class Learner:
     def factors(self, without: Collection[int] = ()) -> Factors:
         """As learnt from all the runs but those at these places."""
         found = _merged(self.under, *(each.factors(without) for each in self._fits))
-        errors = defaultdict(list)
+        errors: dict[str, list[float]] = defaultdict(list)
         for at, each in enumerate(self.runs):
             if each.run.step_s and at not in without:
                 step = Step(each.demand, each.setting.constants(found))
-                scores = abs(log(step.total_us / 1e6 / each.run.step_s)) / (Z_90 * step.uncertainty)
+                scores = abs(log(step.total_us / 1e6 / each.run.step_s)) / (Z90 * step.uncertainty)
                 for scope, name, _ in self.unknowns(each):
                     errors[scope] += [scores] * (name == "spread")
         return _merged(found, {s: {"spread": _width(each)} for s, each in errors.items() if each})
