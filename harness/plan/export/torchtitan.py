@@ -95,6 +95,8 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "activation_checkpoint": {"mode": layout.recompute},
         "compile": {"enable": train.compiled or train.kernels == "compile" or _async_tp(launch)},
     }
+    if layout.recompute != "none":  # as it is priced
+        config["activation_checkpoint"]["early_stop"] = True
     if layout.recompute == "selective":
         config["activation_checkpoint"]["selective_ac_option"] = "op"
     if launch.steps:
