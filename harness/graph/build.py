@@ -68,6 +68,10 @@ def _with_batch(spec: Spec, graph: Graph) -> Graph:
     ):
         cause = "it applies only to a model given by its family, preset or hf_config."
         raise spec.error(("train", key), cause, "Remove it.")
+    kinds = (node.instance.call.op.category for node in graph.nodes)
+    if spec.train.attention == "unfused" and "attention" in kinds:
+        cause = '"unfused" applies only to a model given by its family, preset or hf_config.'
+        raise spec.error(("train", "attention"), cause, "Remove it, or write attention as its ops.")
     graph = replace(graph, batch=batch, seq=spec.train.seq or 1)
     if any(each.shard for each in graph.inputs) or any(each.shard for each in graph.blocks):
         return replace(graph, placed=True)

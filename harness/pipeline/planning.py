@@ -68,7 +68,7 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
         if spec.plan.model_fields_set & {"dp", "tp", "pp", "cp", "ep", "sp", "micro_batch"}:
-            layout = layout_space(spec, graph, Cluster.of(spec.mesh, device))[0]
+            layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
         key = graph_key(graph, layout)
         sharded = shard(spec, graph if key == Layout() else graph_for(spec, key), layout)
     return sharded, points_of(spec), device
@@ -88,6 +88,8 @@ def _graph(spec: Spec) -> Graph:
     graph = build_graph(spec)
     for warning in graph.warnings:
         log.warning("warning: %s", warning)
+    if "none" not in (spec.plan.recompute or ["none"]) and not graph.blocks:
+        log.warning("warning: plan.recompute reruns repeated blocks, and this model has none.")
     return graph
 
 

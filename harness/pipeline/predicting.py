@@ -1,5 +1,6 @@
 """Predict a table of training runs, score the predictions, and learn from the runs."""
 
+import logging
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +25,7 @@ from harness.runs.score import scores
 from harness.runs.table import Run, read_runs
 from harness.spec.schema import Spec
 
+log = logging.getLogger("harness")
 MOST_FOLDS = 10
 SOFTWARE = {"source": "training runs"}  # of the set that holds a device's corrections
 
@@ -86,7 +88,7 @@ def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, 
 def price_runs(runs: Sequence[Run], table: CostTable, profile: bool = True) -> list[Priced | Run]:
     """In their order. A run that cannot be priced comes back with its `error`."""
     found: list[Priced | Run] = list(runs)
-    models = defaultdict(list)
+    models, rounded = defaultdict(list), []
     for at, run in enumerate(runs):
         if run.spec:
             try:
@@ -95,8 +97,18 @@ def price_runs(runs: Sequence[Run], table: CostTable, profile: bool = True) -> l
                 found[at] = replace(run, error=str(error))
                 continue
             spec = with_whole_micro_batches(run.spec, layout)
+            if run.spec.train.global_batch not in (None, spec.train.global_batch):
+                rounded.append((run, spec.train.global_batch))
             model = spec.model_dump_json(exclude={"mesh", "plan"})
             models[spec.source.path, model, spec.mesh.device].append((at, spec, layout))
+    if rounded:
+        log.warning(
+            "warning: in %d of the runs, dp × micro_batch does not divide global_batch. Each is "
+            "priced at the next batch that it does divide: run %r at %d.",
+            len(rounded),
+            rounded[0][0].id,
+            rounded[0][1],
+        )
     for alike in models.values():
         plannings: dict[str, Planning] = {}
         for at, spec, layout in alike:

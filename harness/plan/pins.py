@@ -17,6 +17,10 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
     if graph.placed:
         return [_as_written(spec, graph)]
     devices = cluster.devices
+    if spec.plan.per_op and not graph.tp_divides and (spec.plan.dp or spec.plan.tp):
+        if (devices, 1) not in _per_op_meshes(spec, devices):
+            return []  # the only named layouts of such a graph are data parallel
+        spec = spec.model_copy(update={"plan": spec.plan.model_copy(update={"tp": None})})
     if problems := [
         *_degree_problems(graph, spec.plan, devices),
         *stage_problems(graph, spec.plan),
@@ -37,11 +41,8 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
             ("plan",),
             f"no layout has all of these settings on {devices} devices.",
             _misfit(graph, spec.plan, devices)
-            or f"dp × tp × pp × cp must be {devices}, dp × micro_batch must divide the global "
-            f"batch of {graph.batch}, and sp needs tp × cp to divide seq. zero_group divides dp × "
-            "cp, and so does ep, or what tp leaves of it under sp. vpp above 1 is the interleaved "
-            "schedule, which needs pp above 1 and a multiple of pp micro-batches. What is left "
-            "out is searched.",
+            or next(_contradictions(spec.plan), None)
+            or " ".join(_rules(graph, spec.plan, devices)),
         )
     cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
     if spec.train.global_batch:
@@ -51,6 +52,50 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         ("mesh",),
         f"{cause} The batch is the first size of the input with the most dimensions.",
         f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
+    )
+
+
+def _per_op_meshes(spec: Spec, devices: int) -> list[tuple[int, int]]:
+    """The dp × tp that the pins allow."""
+    dps, tps = spec.plan.dp or divisors(devices), spec.plan.tp or divisors(devices)
+    if found := [(devices // tp, tp) for tp in tps if devices % tp == 0 and devices // tp in dps]:
+        return found
+    cause = f"dp × tp must be the mesh's {devices:,} devices."
+    raise spec.error(("plan", "tp" if spec.plan.tp else "dp"), cause, "Change them, or the mesh.")
+
+
+def _contradictions(pins: PlanSpec) -> Iterator[str]:
+    """Settings that no model or mesh could have together."""
+    virtual, interleaved = 1 not in (pins.vpp or [1]), pins.schedule == ["interleaved"]
+    if (virtual or interleaved) and pins.pp == [1]:
+        yield "The interleaved schedule, and so vpp above 1, needs pp above 1."
+    if virtual and "interleaved" not in (pins.schedule or ["interleaved"]):
+        yield 'vpp above 1 is the interleaved schedule. Set schedule = "interleaved", or remove it.'
+    if interleaved and pins.vpp == [1]:
+        yield "The interleaved schedule needs vpp above 1."
+    if pins.stage_layers and pins.pp:
+        chunks = len(pins.stage_layers)
+        if not any(
+            chunks % pp == 0 and chunks // pp in (pins.vpp or [chunks // pp]) for pp in pins.pp
+        ):
+            yield f"stage_layers lists {chunks} stages, and there must be pp × vpp."
+
+
+def _rules(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
+    """Those that bear on what is pinned."""
+    if max(pins.ep or [1]) > 1:
+        yield (
+            "ep is a divisor of dp, which may be multiplied by all of cp and, under sp, by all of tp."
+        )
+    if pins.zero_group:
+        yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
+    if pins.sp == [True]:
+        yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.seq:,}."
+    if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
+        yield "The interleaved schedule needs pp above 1, and a multiple of pp micro-batches."
+    yield (
+        f"dp × tp × pp × cp must be {devices:,}, and dp × micro_batch must divide the global batch "
+        f"of {graph.batch:,}. What is left out is searched."
     )
 
 
@@ -104,9 +149,10 @@ def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Pro
         for value in getattr(pins, key) or []:
             if why := cause(key, value):
                 legal = [str(n) for n in divisors(targets[0][1]) if not cause(key, n)]
-                yield Problem(
-                    ("plan", key), f"{key} = {value} {why}.", f"Use one of {', '.join(legal[:12])}."
-                )
+                remedy = f"Use one of {', '.join(legal[:12])}." if legal != ["1"] else "Remove it."
+                if key == "tp" and not graph.tp_divides:
+                    remedy = "Remove it, or add per_op = true to shard the graph op by op."
+                yield Problem(("plan", key), f"{key} = {value} {why}.", remedy)
 
 
 def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:

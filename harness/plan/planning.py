@@ -95,6 +95,9 @@ class Planning:
             return ranking
         if not self.space and not (solved and solved.smallest):
             layout_space(self.spec, self.graph, self.cluster)  # which says why it has none
+            cause = f"per-op sharding gave no plan: {solved.reason if solved else 'it is off'}."
+            remedy = "Raise per_op_time_s, or leave more of [plan] open."
+            raise self.spec.error(("plan", "per_op"), cause, remedy)
         smallest = [solved.smallest.layout] if solved and solved.smallest else []
         raise no_plan(planner, self.space or smallest)
 

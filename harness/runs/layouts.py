@@ -25,7 +25,10 @@ def stated_layout(spec: Spec) -> Layout:
     if dp * others != devices:
         degrees = f"{dp} × {layout.tp} × {layout.pp} × {layout.cp}"
         cause = f"dp × tp × pp × cp is {degrees}, but the mesh has {devices} devices."
-        raise spec.error(("plan", "dp"), cause, "Correct the degrees, or the nodes.")
+        blamed = next(key for key in ("dp", "tp", "pp", "cp") if key in given)
+        if blamed != "dp":
+            cause = f"tp × pp × cp is {others}, which does not divide the mesh's {devices} devices."
+        raise spec.error(("plan", blamed), cause, "Correct the degrees, or the nodes.")
     hybrid = layout.zero and layout.zero_group != dp * layout.cp
     vpp = layout.vpp if layout.pp > 1 else 1
     plain = "1f1b" if layout.schedule == "interleaved" or layout.pp == 1 else layout.schedule
@@ -76,7 +79,7 @@ def _faults(spec: Spec, graph: Graph, layout: Layout) -> Iterator[tuple[str, str
     if (graph.experts or 1) % layout.ep:
         yield "ep", f"does not divide the model's {graph.experts} experts"
     if expert_axes(layout) is None:
-        yield "ep", "cannot be made of all of tp (under sp), all of cp and a part of dp"
+        yield "ep", "is no divisor of dp, even times all of cp and, under sp, all of tp"
     if layout.dp * layout.cp % (layout.zero_group or 1):
         yield "zero_group", "does not divide dp × cp"
     if graph.batch % (layout.dp * layout.micro_batch):

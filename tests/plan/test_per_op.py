@@ -302,3 +302,33 @@ def test_the_shipped_accelerator_lays_its_axes_on_the_grid():
     grid = best("plan.zero=3")
     assert grid["order"].index("dp") < grid["order"].index("tp")
     assert grid["step_s"] < best("plan.zero=3", "mesh.topology=ring")["step_s"]
+
+
+@pytest.mark.parametrize("pins", [{"tp": 2}, {"dp": 4}, {"dp": 4, "tp": 2}])
+def test_dp_and_tp_give_the_mesh_of_a_written_graph(pins):
+    tables = mlp(64, 256, 4096) | cluster(nodes=1) | {"plan": pins | {"per_op": True}}
+    (plan,) = planned(**tables)["plans"]
+    assert list(plan["axes"].values()) == [4, 2]
+    assert command("validate", "spec.toml").status == 0
+
+
+@pytest.mark.parametrize(
+    ("pins", "said"),
+    [
+        ({"tp": 2}, "add per_op = true"),
+        ({"tp": 3, "per_op": True}, "dp × tp must be the mesh's 8 devices"),
+        ({"tp": 2, "per_op": True, "per_op_time_s": 1e-9}, "gave no plan: it ran out of time"),
+    ],
+)
+def test_a_written_graphs_tp_is_refused_with_its_reason(pins, said):
+    done = command("plan", write_spec(**mlp(64, 256, 4096), **cluster(nodes=1), plan=pins))
+    assert done.status == 2
+    assert said in done.err
+
+
+def test_settings_that_a_written_graph_cannot_follow_are_not_passed_over():
+    ops = [op("out", "F.scaled_dot_product_attention", "q", "q", "q")]
+    spec = write_spec(model={"inputs": {"q": tensor(8, 2, 16, 8)}, "ops": ops})
+    unfused = command("validate", spec, "--set", "train.attention=unfused")
+    assert (unfused.status, "train.attention" in unfused.err) == (2, True)
+    assert "has none" in command("validate", spec, "--set", "plan.recompute=full").err

@@ -157,3 +157,23 @@ def test_small_work_waits_for_the_host():
     one, two = (planning_of(spec).planner({}).plan(Layout(micro_batch=n)).step for n in (1, 2))
     assert one.times.sum() == pytest.approx(two.times.sum(), rel=0.05)
     assert one.parts_us()["host and stragglers"] > one.total_us / 2
+
+
+@pytest.mark.parametrize(
+    ("pins", "said"),
+    [
+        ({"pp": 1, "vpp": 2}, "and so vpp above 1, needs pp above 1"),
+        ({"vpp": 2, "schedule": "1f1b"}, 'Set schedule = "interleaved"'),
+        ({"vpp": 1, "schedule": "interleaved"}, "needs vpp above 1"),
+        ({"pp": 4, "stage_layers": [2, 2]}, "stage_layers lists 2 stages"),
+        ({"dp": 4, "zero": 0, "zero_group": 2}, "needs zero above 0"),
+        ({"ep": 4, "tp": 2, "sp": False}, "ep is a divisor of dp"),
+    ],
+)
+def test_pins_that_conflict_are_told_their_own_rule(pins, said):
+    mesh = {"device": "h100", "devices_per_node": 4}
+    tables = small_llama({"family": "moe", "experts": 4}, mesh=mesh, plan=pins)
+    done = command("plan", write_spec(**tables), "--no-report")
+    assert done.status == 2
+    assert said in done.err
+    assert "sp needs" not in done.err

@@ -69,6 +69,7 @@ def test_a_row_is_priced_where_the_search_would_not_offer_it():
         ({"dp": 3}, "column dp: dp × tp × pp × cp is 3 × 1 × 1 × 1"),
         ({"tp": 16, "heads": 8}, "column tp: tp = 16 does not divide the model's 8 heads"),
         ({"pp": 16}, "16 stages of 8 layers"),
+        ({"pp": 3}, "column pp: tp × pp × cp is 3, which does not divide"),
         ({"ep": 2}, "column ep"),
         ({"zero": 3, "zero_group": 5}, "column zero_group"),
         ({"device": "h1000"}, "column device"),
@@ -133,3 +134,9 @@ def test_the_score():
     expected = {"step_mean": 0.75 / 4, "step_worst": 0.5, "in_range": 0.75, "pick_mean": 0.25}
     expected |= {"peak_median": 0.1, "oom_called": 0.5, "oom_false": 0.25}
     assert {key: found[key] for key in expected} == pytest.approx(expected)
+
+
+def test_a_batch_that_is_rounded_up_is_told():
+    done = command("predict", table({"micro_batch": 2}, {"micro_batch": 3, "id": "odd"}))
+    assert "in 1 of the runs" in done.err
+    assert "run 'odd' at 48" in done.err
