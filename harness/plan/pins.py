@@ -84,9 +84,7 @@ def _contradictions(pins: PlanSpec) -> Iterator[str]:
 def _rules(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     """Those that bear on what is pinned."""
     if max(pins.ep or [1]) > 1:
-        yield (
-            "ep is a divisor of dp, which may be multiplied by all of cp and, under sp, by all of tp."
-        )
+        yield ("ep is a divisor of dp, or that times all of cp and, under sp, all of tp.")
     if pins.zero_group:
         yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
     if pins.sp == [True]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from math import log
+from statistics import median_high, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -104,8 +105,21 @@ class _Fit:
         self.measured = np.log([target.measured(each) or 0 for each in self.runs])
         self.sources = np.unique([each.run.source for each in self.runs], return_inverse=True)[1]
         self.slopes = np.zeros((len(self.runs), len(self.keys)))
-        start = np.array([_STARTS.get(name, 0) for _, name, _ in self.keys]) * self.spreads
-        self.logs = self._solve(np.arange(len(self.runs)), start, fresh=True)
+        self.logs = self._solve(np.arange(len(self.runs)), self._start(), fresh=True)
+
+    def _start(self) -> Array:
+        """A pace starts at its runs' median error, or runs that agree would pass for outliers."""
+        logs: Array = np.array([_STARTS.get(name, 0) for _, name, _ in self.keys]) * self.spreads
+        factors = _merged(self.under, self._factors(logs))
+        for at, key in enumerate(self.keys):
+            if key[1] == "pace":
+                errors = [
+                    measured - log(self.target.exact(run, run.setting.constants(factors)))
+                    for run, own, measured in zip(self.runs, self.own, self.measured, strict=True)
+                    if key in own
+                ]
+                logs[at] = min(median_low(errors), median_high(errors), key=abs)
+        return logs
 
     def factors(self, without: Collection[int]) -> Factors:
         kept = np.flatnonzero(~np.isin(self.places, list(without)))

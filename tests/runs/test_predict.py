@@ -140,3 +140,12 @@ def test_a_batch_that_is_rounded_up_is_told():
     done = command("predict", table({"micro_batch": 2}, {"micro_batch": 3, "id": "odd"}))
     assert "in 1 of the runs" in done.err
     assert "run 'odd' at 48" in done.err
+
+
+@pytest.mark.parametrize("factors", [[2], [0.5], [4, 4, 4], [1, 10, 1, 1]])
+def test_a_fit_follows_a_few_runs_that_agree_however_far_off(factors):
+    layouts = LAYOUTS[: len(factors)]
+    before = [row["step_s"] for row in predicted(*layouts)]
+    runs = [e | {"step_s": k * s} for e, k, s in zip(layouts, factors, before, strict=True)]
+    after = command("predict", table(*runs), "--fit", "--json").json["rows"]
+    assert after[0]["step_s"] == pytest.approx(runs[0]["step_s"], rel=0.03)
