@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from math import exp, hypot, inf
+from math import exp, hypot
 
 from harness.costs.calibration import Calibration
 from harness.costs.model.fit import Z90
@@ -18,6 +18,9 @@ from harness.plan.search import Planner, grids_of
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring
 NEGLIGIBLE = 0.002  # nor is an op whose doubt is no more than this share of a step
+_RIVALS = 12  # in doubt, that one search puts forward
+_FURTHEST = 1.5  # times the winner's step: no slower layout is a rival
+_STALE = 1.5  # once measuring has changed the best step by this factor, the rivals are sought again
 _PREFERENCE = 4  # how steeply likelier winners go first
 _HURRY = 0.4  # with this share of the budget left, only the winner is measured
 _FIRST_ROUND = 0.5  # of the budget, for a per-op sharding that leads before anything is measured
@@ -25,6 +28,7 @@ _LAST_ROUND = 0.7  # of the time left; the rest is for a layout that the new tim
 
 Rows = Mapping[CostKey, Measurement]
 Lacks = Callable[[Job], bool]
+Doubts = dict[CostKey, tuple[float, Job]]  # ops still to be measured, with their uncertain seconds
 
 
 def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
@@ -47,60 +51,87 @@ def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) 
 
 
 def _measure_named(planning: Planning, calibration: Calibration, links: Rows) -> None:
+    """A search takes seconds, so between two the rounds price only the contenders of the first."""
     alone = len({layout.local for layout in grids_of(planning.space)}) == 1
-    alone = alone and not planning.per_op
-    while True:
-        planner = planning.planner({**links, **calibration.rows})
-        if not (plans := planner.best(planning.space, 1)):
-            return
-        own = planning.jobs(plans[0].layout)
-        lacking = _distinct(filter(calibration.lacks, own))
-        hurried = alone or calibration.left_s < calibration.spec.calibrate.budget_s * _HURRY
-        if not hurried and (urgent := _urgent(planning, planner, plans[0], calibration.lacks)):
+    alone, lacks = alone and not planning.per_op, calibration.lacks
+
+    def now() -> Planner:
+        return planning.planner({**links, **calibration.rows})
+
+    def hurried() -> bool:
+        return alone or calibration.left_s < calibration.spec.calibrate.budget_s * _HURRY
+
+    def measure_round(winner: Plan, contenders: list[Layout]) -> bool:
+        """Whether there was anything to measure."""
+        own = _distinct(planning.jobs(winner.layout))
+        lacking = list(filter(lacks, own))
+        if not hurried() and (urgent := _urgent(planning, now(), winner, contenders, lacks)):
             # A round gets its jobs' part of the time, were the winner and one rival still to do.
-            ahead = _shares(lacking) + _shares(_distinct(own))
+            ahead = _shares(lacking) + _shares(own)
             calibration.measure(urgent, _shares(urgent) / (_shares(urgent) + ahead))
-            continue
+            return True
         calibration.ensure(own, 1.0 if alone else _LAST_ROUND)
-        if not lacking or calibration.left_s <= 0:
-            return
+        return bool(lacking)
+
+    while plans := now().best(planning.space, 1):
+        [first], rounds = plans, 0
+        contenders = [first.layout, *(() if hurried() else _rivals(planning, now(), first, lacks))]
+        while plans and 1 / _STALE < plans[0].step_s / first.step_s < _STALE:
+            measured = measure_round(plans[0], contenders)
+            if calibration.left_s <= 0 or not (measured or rounds):
+                return
+            plans, rounds = now().best(contenders, 1) if measured else [], rounds + 1
 
 
-def _urgent(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Job]:
+def _rivals(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Layout]:
+    """Best first, one for each set of ops. Of those in doubt, only the first few are looked at."""
+    seen, found, doubtful = {winner.layout.local}, [], 0
+    for bound_s, layout in planner.candidates(
+        planning.space,
+        beaten=lambda bound_s: doubtful == _RIVALS or bound_s > _FURTHEST * winner.step_s,
+        wanted=lambda layout: layout.local not in seen,
+    ):
+        seen.add(layout.local)
+        found.append(layout)
+        doubts = _doubts(planning, planner, layout, lacks)
+        doubtful += any(doubt_s > NEGLIGIBLE * bound_s for doubt_s, _ in doubts.values())
+    return found
+
+
+def _urgent(
+    planning: Planning, planner: Planner, winner: Plan, contenders: list[Layout], lacks: Lacks
+) -> list[Job]:
     """The most doubtful ops of the winner, and of the layouts that could still overtake it."""
     weights: dict[CostKey, tuple[float, Job]] = {}
-    for floor_s, alike in planner.floors(planning.space):
-        doubts = _doubts(planning, planner, alike[0], floor_s, lacks)
-        if not any(share > NEGLIGIBLE for share, _ in doubts.values()):
+    for step_s, layout in planner.candidates(contenders):
+        doubts = _doubts(planning, planner, layout, lacks)
+        if layout == winner.layout:
+            step_s = winner.step_s
+        elif step_s - _luck_s(planner.floor_s(layout), doubts) >= winner.step_s * (1 - TIE):
             continue
-        # Ops err apart, but ops that were priced by one model also err together.
-        shares = [share for share, _ in doubts.values()]
-        luck = exp(-Z90 * (hypot(*shares) + sum(shares)) / 2)
-        step_s = winner.step_s
-        if alike[0].local != winner.layout.local:
-            needed_s = winner.step_s * (1 - TIE)
-            rivals = planner.candidates(planning.space, alike) if floor_s * luck < needed_s else ()
-            step_s = next((bound_s for bound_s, _ in rivals), inf)
-            if step_s - floor_s * (1 - luck) >= needed_s:
-                continue
-        for key, (share, job) in doubts.items():
-            weight = share * floor_s / step_s * (winner.step_s / step_s) ** _PREFERENCE
-            if share * floor_s / step_s > NEGLIGIBLE and weight > weights.get(key, (0,))[0]:
+        for key, (doubt_s, job) in doubts.items():
+            weight = doubt_s / step_s * (winner.step_s / step_s) ** _PREFERENCE
+            if doubt_s > NEGLIGIBLE * step_s and weight > weights.get(key, (0,))[0]:
                 weights[key] = weight, job
     return [job for _, job in sorted(weights.values(), key=lambda each: -each[0])[:ROUND]]
 
 
-def _doubts(
-    planning: Planning, planner: Planner, layout: Layout, floor_s: float, lacks: Lacks
-) -> dict[CostKey, tuple[float, Job]]:
-    """For each op that is still to be measured, its uncertain time as a share of `floor_s`."""
+def _luck_s(floor_s: float, doubts: Doubts) -> float:
+    """What ops that take `floor_s` may prove faster by. Those of one model also err together."""
+    shares = [doubt_s / floor_s for doubt_s, _ in doubts.values()]
+    return floor_s * (1 - exp(-Z90 * (hypot(*shares) + sum(shares)) / 2))
+
+
+def _doubts(planning: Planning, planner: Planner, layout: Layout, lacks: Lacks) -> Doubts:
     runs = layout.micro_batches(planning.graph) / layout.pp
-    found: dict[CostKey, tuple[float, Job]] = {}
-    for count, job in planning.counted_jobs(layout):
+    lacking = [(times, job) for times, job in planning.counted_jobs(layout) if lacks(job)]
+    planner.prices.foresee(job for _, job in lacking)
+    found: Doubts = {}
+    for times, job in lacking:
         with suppress(CannotRun):  # a rival kernel, which the layout does without
-            if lacks(job) and (price := planner.prices.op(job)):
-                share = count * runs * price.time_us * price.uncertainty / 1e6 / floor_s
-                found[job.key] = found.get(job.key, (0,))[0] + share, job
+            price = planner.prices.op(job)
+            doubt_s = times * runs * price.time_us * price.uncertainty / 1e6
+            found[job.key] = found.get(job.key, (0,))[0] + doubt_s, job
     return found
 
 

@@ -105,10 +105,13 @@ class Planner(Pricer):
     def candidates(
         self,
         space: Layouts,
-        grids: list[Layout] | None = None,
         beaten: Callable[[float], bool] = lambda _: False,
+        wanted: Callable[[Layout], bool] = bool,
     ) -> Iterator[tuple[float, Layout]]:
-        """The layouts that fit and can run, in the order of the least that their steps can take."""
+        """The layouts that fit and can run, in the order of the least that their steps can take.
+
+        `wanted` is asked of grids and shapes too, and rules out all that is on them.
+        """
         heap: list[tuple[float, int, Branch]] = []
         arrivals = count()
 
@@ -119,27 +122,18 @@ class Planner(Pricer):
                         heappush(heap, (each.bound_s, next(arrivals), each))
 
         if isinstance(space, Space):
-            add(partial(self._grids, space, space.grids if grids is None else grids))
+            add(partial(self._grids, space))
         else:
-            for layout in space if grids is None else grids:
+            for layout in space:
                 add(partial(self._leaf, layout))
         while heap and not beaten(heap[0][0]):
             bound_s, _, branch = heappop(heap)
+            if not wanted(branch.layout):
+                continue
             if branch.opened:
                 add(branch.opened)
             else:
                 yield bound_s, branch.layout
-
-    def floors(self, space: Layouts) -> list[tuple[float, list[Layout]]]:
-        """Grids that run the same ops, with the time that those take if no device ever waits."""
-        groups: dict[Layout, list[Layout]] = defaultdict(list)
-        for grid in self.fitting(space):
-            groups[grid.local].append(grid)
-        found = []
-        for alike in groups.values():
-            with self._unless_it_cannot_run():
-                found.append((self.floor_s(alike[0]), alike))
-        return sorted(found, key=lambda each: each[0])
 
     def fitting(self, space: Layouts) -> Iterator[Layout]:
         """The grids on which some layout fits."""
@@ -156,7 +150,8 @@ class Planner(Pricer):
             return self.memory(layout)
         return None
 
-    def _grids(self, space: Space, grids: list[Layout]) -> Iterator[Branch]:
+    def _grids(self, space: Space) -> Iterator[Branch]:
+        grids = space.grids
         bounds = dict(zip(grids, self.bounds(space).rough_s(grids), strict=True))
         for chain in _by_micro_batch(grids):
             for at, grid in enumerate(chain):

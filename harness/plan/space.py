@@ -23,6 +23,7 @@ from harness.spec.schema import PlanSpec
 
 RECOMPUTE = ("none", "selective", "full")
 LEAST_CONTEXT = 512  # tokens: with fewer, a ring's steps are too short to fill a GPU
+MOST_CHUNKS = 256  # of a pipeline, unless pinned: a schedule's simulation grows with their square
 
 
 @cache
@@ -47,8 +48,8 @@ class Space:
 
     @cached_property
     def grids(self) -> list[Layout]:
-        """Micro-batches ascend. Short contexts are split only if nothing else uses the devices."""
-        return list(self._grids(LEAST_CONTEXT)) or list(self._grids(0))
+        """Micro-batches ascend. Extremes are offered only if nothing else uses the devices."""
+        return list(self._grids(LEAST_CONTEXT, MOST_CHUNKS)) or list(self._grids(0, inf))
 
     def shapes(self, grid: Layout) -> list[Layout]:
         return [
@@ -101,8 +102,9 @@ class Space:
             return 1
         return max(counts) if counts else -(-layers_of(self.graph) // chunks)
 
-    def _grids(self, least_context: int) -> Iterator[Layout]:
+    def _grids(self, least_context: int, deepest: float) -> Iterator[Layout]:
         graph, pins, devices = self.graph, self.pins, self.cluster.devices
+        most = min(most_stages(graph), inf if pins.pp or pins.stage_layers else deepest)
         for tp in _choices(pins.tp, [tp for tp in divisors(devices) if graph.splits_by(tp)]):
             contexts = [
                 cp
@@ -115,7 +117,7 @@ class Space:
                 )
             ]
             for cp in _choices(pins.cp, contexts):
-                stages = [pp for pp in divisors(devices // (tp * cp)) if pp <= most_stages(graph)]
+                stages = [pp for pp in divisors(devices // (tp * cp)) if pp <= most]
                 for pp in _choices(pins.pp, stages):
                     dp = devices // (tp * cp * pp)
                     if graph.batch % dp == 0 and _choices(pins.dp, [dp]):
@@ -153,7 +155,9 @@ class Space:
         virtual = [
             v
             for v in range(2, (layers + 2) // pp + 1)
-            if pins.vpp or pins.stage_layers or 0 in (layers % (pp * v), (layers + 2) % (pp * v))
+            if pins.vpp
+            or pins.stage_layers
+            or (pp * v <= MOST_CHUNKS and 0 in (layers % (pp * v), (layers + 2) % (pp * v)))
         ]
         for schedule in _choices(pins.schedule, list(SCHEDULES), matters=pp > 1):
             vpps = virtual * (pp > 1 and whole_groups) if schedule == "interleaved" else [1]
