@@ -3,6 +3,7 @@
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from hashlib import sha256
 from math import isfinite
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,7 @@ from harness.report.text import (
     versions,
 )
 from harness.runs.writing import spec_cells
+from harness.spec.schema import Spec
 from harness.verify.links import volumes
 from harness.verify.verdict import Verdict, Verified
 
@@ -146,15 +148,22 @@ def _cells(place: int, verdict: Verdict) -> list[object]:
     ]
 
 
+def job_key(spec: Spec, device: str) -> str:
+    """Only layouts of one job are rivals, and `--set` changes a job without changing its name."""
+    job = spec.model_dump_json(include={"model", "train", "mesh"}) + device
+    return sha256(job.encode()).hexdigest()[:8]
+
+
 def run_rows(result: Verified, folder: Path) -> Iterator[dict[str, Any]]:
     """Of the plans that passed. A rank that ran alone has a peak, but not a whole step."""
     spec = result.spec
     common = spec_cells(spec, folder) | {"source": "verify", "peak_kind": "reserved", "oom": False}
     device = result.device if result.device in shipped() else LOCAL
-    group = f"{safe_name(spec.name, 60).lstrip('=-')}-on-{spec.mesh.devices}"
+    name = f"{safe_name(spec.name, 60).lstrip('=-')}-on-{spec.mesh.devices}"
+    group = f"{name}-{job_key(spec, result.device)}"
     for place, verdict in _placed(result):
         plan, graph = verdict.plan, verdict.plan.program.graph
-        row = common | {"id": f"{group}-plan{place}", "group": group, "device": device}
+        row = common | {"id": f"{name}-plan{place}", "group": group, "device": device}
         row |= {"step_s": None if verdict.alone else verdict.measured_step_s}
         row |= {"peak_gib": verdict.measured_peak_gib}
         if plan.layout.sharded:

@@ -12,9 +12,10 @@ import pytest
 
 from harness.measure.child import pickled
 from harness.measure.machine import this_machine
+from harness.report.verify_view import job_key
 from harness.runs.table import read_runs
 from harness.verify.team import LocalTeam
-from support import LLAMA_7B, command, small_llama, write_spec
+from support import LLAMA_7B, command, small_llama, spec_of, write_spec
 
 PLAN = {"dp": 2, "zero": 3, "micro_batch": 2, "recompute": "none"}
 KEYS = {"dp", "zero", "step_s", "peak_gib", "measured_step_s", "measured_peak_gib", "loss_error"}
@@ -40,6 +41,13 @@ def test_two_local_ranks_and_their_rows(quick, monkeypatch):
     assert (added.step_s, added.peak_gib) == (plan["measured_step_s"], plan["measured_peak_gib"])
     assert (added.spec.plan.zero, added.spec.mesh.devices, added.spec.train.seq) == ([3], 2, 16)
     assert not psutil.Process().children()
+
+
+def test_rows_share_a_group_only_if_they_differ_in_layout_alone():
+    def key(**tables):
+        return job_key(spec_of(**small_llama(**tables)), "cpu")
+
+    assert key() == key(plan={"zero": 3}) != key(train={"seq": 64})
 
 
 def test_under_torchrun():
