@@ -3,10 +3,11 @@
 They leave out the host's waits and all that follows the last backward, and hide what may overlap.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,13 +15,16 @@ from numpy.typing import NDArray
 from harness.plan import demand, zero
 from harness.plan.layout import Layout
 from harness.plan.memory import GIB, state_bytes
-from harness.plan.outline import Outlines, Slot, Traffic
+from harness.plan.outline import Outlines, Traffic
 from harness.plan.pricer import Pricer
-from harness.plan.program import Program
+from harness.plan.program import Holding, Program
+from harness.plan.sample import Slot
 from harness.plan.schedule import Array, by_rank, in_flight
 from harness.plan.space import Space
 from harness.plan.stages import cut
 from harness.plan.timing import stragglers
+
+_ByMode = Callable[[str], Array]  # of recompute
 
 
 class _Paths(NamedTuple):
@@ -46,14 +50,17 @@ class _Weights(NamedTuple):
     state_bytes: Array
 
 
+# Paths and flights need no prices, and a run searches one space again at others.
+_KNOWN = WeakKeyDictionary[Space, tuple[dict[object, _Paths], dict[object, Array]]]()
+
+
 class Bounds:
     def __init__(self, pricer: Pricer, space: Space) -> None:
         self.pricer, self.space, self.outlines = pricer, space, Outlines(pricer)
-        self._paths: dict[object, _Paths] = {}
-        self._flights: dict[object, Array] = {}
+        self._paths, self._flights = _KNOWN.setdefault(space, ({}, {}))
         self._weights: dict[object, _Weights] = {}
         self._rough: dict[Layout, float] = {}
-        self._kept = cache(_kept_bytes)
+        self._adding = cache(self._adding_us)
         # From a line's rows and tiers to its forward and backward.
         self._passes, tiers = np.zeros((demand.ROWS, demand.TIERS, 2)), self.outlines.tiers
         for way, start in ((0, demand.FORWARD), (1, demand.BACKWARD), (1, demand.RECOMPUTE)):
@@ -64,40 +71,50 @@ class Bounds:
             self._passes[beside, :, way] = self.outlines.exposed * tiers
 
     def rough_s(self, grids: Sequence[Layout]) -> list[float]:
-        """For each grid, from its outline and its bubble."""
+        """For each grid, from its products, its traffic and its bubble."""
         if not self.space.graph.tp_divides:
             return [0.0] * len(grids)
         new = [grid for grid in grids if grid not in self._rough]
-        for grid, times in zip(new, self.outlines.times_us(new), strict=True):
-            paths = self._paths_of(self.outlines.program(grid), grid)
+        for grid, times in zip(new, self.outlines.rough_us(new), strict=True):
+            paths = self._paths_of(self.outlines.sample(grid).eager, grid)
             ends = paths.ends(grid.micro_batches(self.space.graph), times[None])
             self._rough[grid] = float(self._seconds(grid, paths, ends).min())
         return [self._rough[grid] for grid in grids]
 
-    def unlowered_s(self, grid: Layout, limit_bytes: float) -> float:
-        """The same, with what ZeRO must cost if the weights and their state are to fit."""
-        if not self.space.graph.tp_divides:
-            return 0.0
-        program, [times] = self.outlines.program(grid), self.outlines.times_us([grid])
-        ends = self._with_weights(program, grid, times[None])
-        fits = self._state_bytes(program, grid) <= self._room(limit_bytes)
-        return float(
-            self._seconds(grid, self._paths_of(program, grid), ends)[fits].min(initial=np.inf)
-        )
+    def products_s(self, grid: Layout, limit_bytes: float) -> float:
+        """The same, with what ZeRO and recompute must cost if it is to fit."""
+        return self._outlined_s(grid, limit_bytes, whole=False)
 
-    def may_fit(self, grid: Layout, limit_bytes: float) -> bool:
-        return bool(
-            self._sizes(self.pricer.program(grid), grid)[0].min() <= self._room(limit_bytes)
-        )
+    def unlowered_s(self, grid: Layout, limit_bytes: float) -> float:
+        """The same, with its other ops."""
+        return self._outlined_s(grid, limit_bytes, whole=True)
 
     def variants_s(self, grid: Layout, limit_bytes: float) -> Array:
-        """By shape and saving, from all of its ops. Those that cannot fit take for ever."""
-        program, savings = self.pricer.program(grid), self.space.savings(grid)
+        """By shape and saving, from its program. Those that cannot fit take for ever."""
+        program = self.pricer.program(grid)
+        ops, kept = partial(self._ops_us, program, grid), partial(_kept_bytes, program)
+        return self._variants_s(program, grid, ops, kept, limit_bytes)
+
+    def _outlined_s(self, grid: Layout, limit_bytes: float, whole: bool) -> float:
+        if not self.space.graph.tp_divides:
+            return 0.0
+        sample = self.outlines.sample(grid)
+
+        def kept(mode: str) -> Array:
+            return grid.micro_batch * np.minimum(sample.kept_bytes[mode], sample.kept_bytes["none"])
+
+        ops = self.outlines.times_us(grid, whole).__getitem__
+        return float(self._variants_s(sample.eager, grid, ops, kept, limit_bytes).min())
+
+    def _variants_s(
+        self, program: Program, grid: Layout, ops_us: _ByMode, kept: _ByMode, limit_bytes: float
+    ) -> Array:
         paths, room = self._paths_of(program, grid), self._room(limit_bytes)
+        savings = self.space.savings(grid)
         modes = ["none" if each["recompute_layers"] else each["recompute"] for each in savings]
-        ops = {mode: self._ops_us(program, grid, mode) for mode in {"none", *modes}}
+        ops = {mode: ops_us(mode) for mode in {"none", *modes}}
         ends = self._with_weights(program, grid, np.array([ops[mode] for mode in modes]))
-        least, most = self._sizes(program, grid)
+        least, most = self._sizes(program, grid, kept)
         spared = [self.space.may_spare(mode) for mode in modes]
         if any(spared):  # they recompute at least the share of their layers that makes them fit
             share = np.clip((most - room) / np.maximum(most - least, 1), 0, 1) * paths.evenness
@@ -134,16 +151,16 @@ class Bounds:
         shared = ((counts > 0)[:, None] * sizes[:, :, 1]).max(2, initial=0)
         return counts @ sizes[:, :, 0].T + shared
 
-    def _sizes(self, program: Program, grid: Layout) -> tuple[Array, Array]:
+    def _sizes(self, program: Program, grid: Layout, kept: _ByMode) -> tuple[Array, Array]:
         """On the first rank, if every layer recomputes and if none does."""
         count, space = grid.micro_batches(self.space.graph), self.space
         if (key := (count, *self._key(program, grid))) not in self._flights:
             self._flights[key] = np.array([_flight(program, s, count) for s in space.shapes(grid)])
-        kept = [self._kept(program, each["recompute"]) for each in space.savings(grid)]
-        state, flights = self._state_bytes(program, grid), self._flights[key]
-        flights = flights * (1 + self.pricer.constants["allocator"])
-        plain = flights @ self._kept(program, "none")
-        return state + flights @ np.array(kept).T, state + plain[:, None]
+        modes = [each["recompute"] for each in space.savings(grid)]
+        flights = self._flights[key] * (1 + self.pricer.constants["allocator"])
+        held = {mode: flights @ kept(mode) for mode in {"none", *modes}}
+        state = self._state_bytes(program, grid)
+        return state + np.array([held[mode] for mode in modes]).T, state + held["none"][:, None]
 
     def _key(self, program: Program, grid: Layout) -> tuple[object, ...]:
         return program.structure, grid.pp, *self.space.pipelines(grid)
@@ -164,18 +181,24 @@ class Bounds:
             self._weights[key] = _Weights(*map(np.array, zip(*map(found.get, stages), strict=True)))
         return self._weights[key]
 
+    def _adding_us(self, program: Program) -> list[tuple[Holding, float]]:
+        """What it takes to add each layer's whole gradients to those of the step."""
+        rate, price = self.outlines.rates[demand.ACCUMULATE], self.pricer.prices.op
+        return [
+            (each, rate * sum(times * price(job).time_us for times, job in calls))
+            for each in program.holdings
+            if each.repeated and not program.framework.fuses_accumulation
+            for calls in [program.optimizer.accumulation(each.trained)]
+        ]
+
     def _zero(
         self, program: Program, layout: Layout, moved: list[tuple[Slot, Traffic]]
     ) -> _Weights:
         traffic, adding = np.zeros((2, len(program.pieces) + 1, 2))
         for slot, collective in moved:
             traffic[slot] += self.outlines.traffic_us(*collective)
-        for holding in (each for each in program.holdings if each.repeated):
-            if not program.framework.fuses_accumulation:
-                calls = program.optimizer.accumulation(holding.trained)
-                time_us = sum(times * self.pricer.prices.op(job).time_us for times, job in calls)
-                parts = zero.shards(program, layout, holding).gradients
-                adding[holding.piece, 1] += time_us / parts * self.outlines.rates[demand.ACCUMULATE]
+        for holding, time_us in self._adding(program):
+            adding[holding.piece, 1] += time_us / zero.shards(program, layout, holding).gradients
         return _Weights(traffic, adding, state_bytes(program, layout))
 
 
@@ -187,6 +210,7 @@ def _each_pass(program: Program, layout: Layout) -> Iterator[tuple[Slot, Traffic
                 yield (holding.piece, moment), (kind, group, size)
 
 
+@lru_cache(maxsize=2**12)
 def _kept_bytes(program: Program, recompute: str) -> Array:
     """Of each piece, whether or not this one of its repeats recomputes."""
     both = [[each.kept_bytes for each in program.activations(mode)] for mode in (recompute, "none")]

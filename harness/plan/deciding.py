@@ -86,10 +86,12 @@ def _measure_named(planning: Planning, calibration: Calibration, links: Rows) ->
 def _rivals(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Layout]:
     """Best first, one for each set of ops. Of those in doubt, only the first few are looked at."""
     seen, found, doubtful = {winner.layout.local}, [], 0
+
+    def beaten(bound_s: float) -> bool:
+        return doubtful == _RIVALS or bound_s > _FURTHEST * winner.step_s
+
     for bound_s, layout in planner.candidates(
-        planning.space,
-        beaten=lambda bound_s: doubtful == _RIVALS or bound_s > _FURTHEST * winner.step_s,
-        wanted=lambda layout: layout.local not in seen,
+        planning.space, beaten, lambda each: each.local not in seen
     ):
         seen.add(layout.local)
         found.append(layout)

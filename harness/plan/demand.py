@@ -66,7 +66,7 @@ class Demands:
     def of(self, program: Program, layout: Layout, weights: bool = True) -> Demand:
         """Without `weights`, it leaves out their traffic and their update."""
         chunks, used = cut(program.sharded, layout), _used_axes(program)
-        groups = tuple(each for each in _groups(program, layout) if each[0] in used)
+        groups = tuple(each for each in groups_of(program, layout) if each[0] in used)
         repeats = np.array([each.repeats for each in chunks])
         recomputed = np.array([each.recomputed for each in chunks])
         modes, per_op = ("none", layout.recompute), layout.sharded is not None
@@ -108,7 +108,7 @@ class Demands:
                 price, kind, runs = self.prices.op(job), kind_of(step), step.runs if step else 1
                 row = (BACKWARD if in_backward else FORWARD) + kind
                 _charge(line[row], price, runs, calls=job.touches_data)
-                if step and row == BACKWARD + MATMUL and trained & set(map(_source, step.inputs)):
+                if step and row == BACKWARD + MATMUL and trained & set(map(source_of, step.inputs)):
                     operands = step.instance.call.operands
                     products = sum(each.requires_grad and each.ndim > 1 for each in operands)
                     _charge(line[WEIGHT_GRADIENTS], price, runs / max(products, 1))
@@ -122,7 +122,7 @@ class Demands:
         def move(
             line: Array, start: int, step: Step, found: Iterable[Collective], early: bool
         ) -> None:
-            for kind, group, size, axis in _joined(found, by_axis):
+            for kind, group, size, axis in joined(found, by_axis):
                 # Only the gradient of a linear's input can travel while that of its weight is made.
                 hidden = hides_all or (
                     hides_backward and early and (start == RECOMPUTE or kind != "all_gather")
@@ -143,9 +143,9 @@ class Demands:
                 self.traffic(line[DATA + moment], kind, by_axis[axis], total)
             for step in (each for each in piece.segment.steps if each not in apart):
                 move(line, FORWARD, step, step.forward, early=False)
-                back = [each for each in step.backward if not _summed_apart(program, step, each)]
+                back = [each for each in step.backward if not summed_apart(program, step, each)]
                 if zero.moves_weight(step, weights):
-                    for kind, group, size, _ in _joined(back, by_axis):
+                    for kind, group, size, _ in joined(back, by_axis):
                         self.traffic(line[ONCE], kind, group, size)
                 else:
                     move(line, BACKWARD, step, back, early=True)
@@ -218,12 +218,12 @@ def kind_of(step: Compute | None) -> int:
     return ATTENTION if in_core(step) else MATMUL if multiplies else OTHER
 
 
-def _source(name: str) -> str:
+def source_of(name: str) -> str:
     """The tensor that this one is, in whatever placement."""
     return name.partition("\0")[0]
 
 
-def _summed_apart(program: Program, step: Step, collective: Collective) -> bool:
+def summed_apart(program: Program, step: Step, collective: Collective) -> bool:
     """Summing gradients over the replicas is priced by the ZeRO stage."""
     replicated = collective.axis in REPLICA_AXES and collective.kind == "all_reduce"
     return replicated and not program.graph.placed and not isinstance(step, Compute)
@@ -233,11 +233,11 @@ def _summed_apart(program: Program, step: Step, collective: Collective) -> bool:
 def _used_axes(program: Program) -> set[str]:
     """Layouts that differ only on other axes share their pieces' lines."""
     steps = program.sharded.steps
-    backward = (c for step in steps for c in step.backward if not _summed_apart(program, step, c))
+    backward = (c for step in steps for c in step.backward if not summed_apart(program, step, c))
     return {each.axis for each in (*backward, *(c for step in steps for c in step.forward))}
 
 
-def _joined(
+def joined(
     collectives: Iterable[Collective], groups: dict[str, Group]
 ) -> list[tuple[str, Group, int, str]]:
     """All-to-alls on one axis after another are run as one, among all their ranks."""
@@ -251,7 +251,7 @@ def _joined(
     return found
 
 
-def _groups(program: Program, layout: Layout) -> Groups:
+def groups_of(program: Program, layout: Layout) -> Groups:
     mesh = program.sharded.mesh
     if program.graph.placed:
         sizes = [1 if axis == MICRO else n for axis, n in zip(mesh.axes, mesh.sizes, strict=True)]

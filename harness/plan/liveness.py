@@ -19,6 +19,7 @@ class Activations:
     kept_bytes: int  # from its forward until its backward
     rerun: tuple[Step, ...]  # in backward, to bring back what was not kept
     find_peak: Callable[[], int]  # which is slow, and which most searched layouts never need
+    kept: frozenset[str] = frozenset()  # the tensors that count towards `kept_bytes`
 
     @cached_property
     def peak_bytes(self) -> int:
@@ -67,9 +68,8 @@ class Liveness:
             made = {name for step in segment.steps for name in step.outputs} - self.roots.keys()
             buffers = sum(map(self._buffer, set(segment.steps) - set(rerun)))
             kept = buffers + sum(self._bytes(name) for name in made & saved)
-            found.append(
-                Activations(kept, rerun, partial(self._peak, segment, made & (saved | own)))
-            )
+            peak = partial(self._peak, segment, made & (saved | own))
+            found.append(Activations(kept, rerun, peak, frozenset(made & saved)))
         return found[::-1]
 
     def summed_gradients(self, segment: Segment) -> Iterator[str]:

@@ -1,128 +1,129 @@
-"""The part of a transformer's time that can be priced without lowering each micro-batch size.
+"""The least time of a transformer's pieces, priced without lowering each micro-batch size."""
 
-Products and attention are never fused, and they and their traffic all grow with the batch alike.
-"""
-
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
-from typing import NamedTuple
+from functools import cache, lru_cache
+from math import inf
 
 import numpy as np
 
 from harness.costs.prices import CannotRun
 from harness.costs.roofline import Group
 from harness.measure.job import Job, jobs_of
-from harness.plan.demand import kind_of, tier_of
+from harness.plan.demand import groups_of, joined, tier_of
 from harness.plan.layout import Layout
 from harness.plan.pricer import Pricer
-from harness.plan.program import Program
+from harness.plan.sample import Op, Sample, Slot, sample_of
 from harness.plan.schedule import Array
+from harness.plan.space import RECOMPUTE
 from harness.plan.timing import rates_of, tiers_of
-from harness.shard.placement import Collective
-from harness.shard.sharded import Compute, Sharded
 
-Slot = tuple[int, int]  # a piece, and 0 for its forward or 1 for its backward
 Traffic = tuple[str, Group, float]
-
-
-class _Sample(NamedTuple):
-    """What a micro-batch of one sample does."""
-
-    program: Program
-    products: list[tuple[int, Compute, str]]  # each with its piece, and its label of the batch
-    traffic: Counter[tuple[Slot, Collective]]
+_Way = list[tuple[Op, Job]]  # to run a region
 
 
 class Outlines:
+    """Times are by piece and pass, with a last row of zeros for the sends."""
+
     def __init__(self, pricer: Pricer) -> None:
         self.pricer, self.prices, constants = pricer, pricer.prices, pricer.constants
         self.rates, self.tiers = rates_of(constants), tiers_of(constants)
         self.exposed = min(constants["tensor_overlap_cost"], 1)  # of traffic that is hidden
-        self._sample, self._jobs = cache(self._sample_of), cache(self._jobs_of)
-        self._times: dict[tuple[Layout, int, int], Array] = {}
+        self._samples, self._ops = cache(self._sample_of), cache(self._ops_us)
+        self._ways = cache(self._ways_of)
+        self._moving: dict[tuple[object, ...], Array] = {}
 
-    def program(self, grid: Layout) -> Program:
-        """It has the grid's pieces and weights, but not its activations."""
-        return self._sample(_single(grid.local)).program
+    def sample(self, grid: Layout) -> Sample:
+        return self._samples(_single(grid.local))
 
-    def times_us(self, grids: Sequence[Layout]) -> list[Array]:
-        """For each, every piece's forward and backward, and a last row of zeros for the sends."""
-        keys = [(grid.local, grid.stride("tp"), grid.stride("cp")) for grid in grids]
-        new = {key: grid for key, grid in zip(keys, grids, strict=True) if key not in self._times}
-        traffic = {key: list(self._traffic(grid)) for key, grid in new.items()}
-        self.prices.foresee(
-            dict.fromkeys(job for local, *_ in new for *_, job in self._jobs(local)),
-            (collective for each in traffic.values() for *_, collective in each),
-        )
-        for key, grid in new.items():
-            self._times[key] = times = np.zeros((len(self.program(grid).pieces) + 1, 2))
-            for piece, step, job in self._jobs(key[0]):
-                with suppress(CannotRun):  # lowering will say so
-                    rate = step.runs * self.rates[kind_of(step)]
-                    times[piece, int(job.backward)] += rate * self.prices.op(job).time_us
-            for slot, share, collective in traffic[key]:
-                times[slot] += share * self.traffic_us(*collective)
-        return [self._times[key] for key in keys]
+    def rough_us(self, grids: Sequence[Layout]) -> list[Array]:
+        """For each, its products and its traffic."""
+        self._foresee(dict.fromkeys(grid.local for grid in grids), whole=False)
+        pairs = zip(grids, self._moving_us(grids), strict=True)
+        return [self._ops(grid.local, False, False)[0] + moving for grid, moving in pairs]
+
+    def times_us(self, grid: Layout, whole: bool) -> dict[str, Array]:
+        """By mode of recompute. The `whole` has the other ops too, each region at its fastest."""
+        times = self._ops(grid.local, whole, True) + self._moving_us([grid])[0]
+        return dict(zip(RECOMPUTE, times, strict=True))
 
     def traffic_us(self, kind: str, group: Group, size: float) -> float:
         rate = float(self.tiers[tier_of(self.prices.cluster, kind, group)])
         return rate * self.prices.collective(kind, group, size).time_us
 
-    def _sample_of(self, single: Layout) -> _Sample:
-        programs = self.pricer.programs
-        sharded = (program := programs.get(single)).sharded
-        traffic = _activations_traffic(sharded)
-        if self.pricer.impls:
-            traffic &= _activations_traffic(programs.sharded(single, None))
-        products = [
-            (piece, step, label)
-            for piece, segment in enumerate(sharded.segments)
-            for step in segment.steps
-            if isinstance(step, Compute) and sharded.mesh.axes[:1] == ("dp",)
-            if step.instance.call.op.category in ("linear", "attention")
-            if (label := step.strategies[0].label)
-        ]
-        return _Sample(program, products, traffic)
+    def _sample_of(self, single: Layout) -> Sample:
+        programs, impls = self.pricer.programs, self.pricer.impls
+        nodes = programs.graph_of(single, None).nodes if impls else ()
+        kernels = frozenset((each.kernel_name, "eager") for each in nodes if each.kernel_name)
+        return sample_of(programs.get(single), programs.get(single, kernels))
 
-    def _jobs_of(self, local: Layout) -> list[tuple[int, Compute, Job]]:
+    def _ways_of(self, local: Layout, whole: bool) -> list[tuple[int, list[_Way]]]:
+        """Each region's piece, and the ways to run it."""
+
+        def way(ops: list[Op], impl: str) -> _Way:
+            return [(op, job) for op in ops for job in jobs_of(op.at(local.micro_batch), impl)]
+
+        sample, impls = self.sample(local), self.pricer.impls
         return [
-            (piece, step, job)
-            for piece, step, label in self._sample(_single(local)).products
-            for samples in [step.instance.units[label] * local.micro_batch]
-            for job in jobs_of(step.instance.resized({label: samples}))
+            (piece, [way(eager, "eager"), *(way([fused], impl) for impl in impls if fused)])
+            for piece, eager, fused in (sample.regions if whole else sample.products)
         ]
+
+    def _foresee(self, locals_: Iterable[Layout], whole: bool) -> None:
+        regions = (ways for local in locals_ for _, ways in self._ways(local, whole))
+        self.prices.foresee(dict.fromkeys(job for ways in regions for w in ways for _, job in w))
+
+    def _op_us(self, op: Op, job: Job) -> float:
+        try:
+            return float(op.step.runs * self.rates[op.kind] * self.prices.op(job).time_us)
+        except CannotRun:  # lowering will say so, or do without the kernel
+            return 0 if job.impl == "eager" else inf
+
+    def _ops_us(self, local: Layout, whole: bool, reruns: bool) -> Array:
+        """By mode of recompute, which adds nothing without `reruns`."""
+        sample = self.sample(local)
+
+        def passes_us(way: _Way) -> list[float]:
+            """Forward, then backward in each mode."""
+            found = [0.0] * (1 + len(RECOMPUTE))
+            for op, job in way:
+                time_us = self._op_us(op, job)
+                found[0] += 0 if job.backward else time_us
+                for mode in range(len(RECOMPUTE)):
+                    if job.backward or (reruns and sample.reruns[op.step][mode]):
+                        found[1 + mode] += time_us
+            return found
+
+        self._foresee([local], whole)
+        times = np.zeros((len(sample.eager.pieces) + 1, 1 + len(RECOMPUTE)))
+        for piece, ways in self._ways(local, whole):
+            times[piece] += [min(each) for each in zip(*map(passes_us, ways), strict=True)]
+        return np.array([times[:, [0, 1 + mode]] for mode in range(len(RECOMPUTE))])
+
+    def _moving_us(self, grids: Sequence[Layout]) -> list[Array]:
+        keys = [(each.local, *map(each.stride, ("tp", "cp", "dp"))) for each in grids]
+        new = {key: grid for key, grid in zip(keys, grids, strict=True) if key not in self._moving}
+        traffic = {key: list(self._traffic(grid)) for key, grid in new.items()}
+        self.prices.foresee(collectives=(each for own in traffic.values() for *_, each in own))
+        for key, grid in new.items():
+            self._moving[key] = times = np.zeros((len(self.sample(grid).eager.pieces) + 1, 2))
+            for slot, share, collective in traffic[key]:
+                times[slot] += share * self.traffic_us(*collective)
+        return [self._moving[key] for key in keys]
 
     def _traffic(self, grid: Layout) -> Iterator[tuple[Slot, float, Traffic]]:
         """Each collective, with how much of its time is left at the least."""
-        spec = self.pricer.spec
-        for (slot, (kind, axis, size)), count in self._sample(_single(grid.local)).traffic.items():
-            hides = axis == "cp" or spec.train.overlap == "all"
-            hides = hides or bool(slot[1] and spec.framework.hides_backward_tp)
-            group = Group(getattr(grid, axis), grid.stride(axis))
-            yield (
-                slot,
-                count * (self.exposed if hides else 1),
-                (kind, group, size * grid.micro_batch),
-            )
+        spec, sample = self.pricer.spec, self.sample(grid)
+        groups = dict(groups_of(sample.eager, grid))
+        for (slot, collectives), count in sample.traffic.items():
+            for kind, group, size, axis in joined(collectives, groups):
+                hides = axis == "cp" or spec.train.overlap == "all"
+                hides = hides or bool(slot[1] and spec.framework.hides_backward_tp)
+                share = self.exposed if hides and kind != "all_to_all" else 1
+                if axis != "dp":
+                    yield slot, count * share, (kind, group, size * grid.micro_batch)
 
 
-@cache
+@lru_cache(maxsize=2**14)
 def _single(local: Layout) -> Layout:
     return replace(local, micro_batch=1)
-
-
-def _activations_traffic(sharded: Sharded) -> Counter[tuple[Slot, Collective]]:
-    """On tp and cp, of the tensors that are split by the batch."""
-    return Counter(
-        ((piece, way), each)
-        for piece, segment in enumerate(sharded.segments)
-        for step in segment.steps
-        if sharded.mesh.axes[:1] == ("dp",)
-        if step.inputs and sharded.placements[step.inputs[0]][0] >= 0
-        for way, collectives in enumerate((step.forward, step.backward))
-        for each in collectives
-        if each.axis in ("tp", "cp") and each.kind != "all_to_all"
-    )

@@ -23,6 +23,7 @@ from harness.plan.schedule import Array
 from harness.plan.space import Space
 
 Layouts = Space | list[Layout]
+GridBound = Callable[[Layout, float], float]  # under a limit on memory
 
 
 class Branch(NamedTuple):
@@ -151,23 +152,19 @@ class Planner(Pricer):
         return None
 
     def _grids(self, space: Space) -> Iterator[Branch]:
-        grids = space.grids
-        bounds = dict(zip(grids, self.bounds(space).rough_s(grids), strict=True))
-        for chain in _by_micro_batch(grids):
-            for at, grid in enumerate(chain):
-                yield Branch(bounds[grid], grid, partial(self._grid, space, chain, at))
+        bounds = self.bounds(space)
+        tighter = bounds.products_s, bounds.unlowered_s
+        for bound_s, grid in zip(bounds.rough_s(space.grids), space.grids, strict=True):
+            yield Branch(bound_s, grid, partial(self._grid, space, grid, *tighter))
 
-    def _grid(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
-        bound_s = self.bounds(space).unlowered_s(chain[at], self.limit_bytes)
-        yield Branch(bound_s, chain[at], partial(self._shapes, space, chain, at))
+    def _grid(
+        self, space: Space, grid: Layout, bound: GridBound, *tighter: GridBound
+    ) -> Iterator[Branch]:
+        opened = partial(self._grid if tighter else self._shapes, space, grid, *tighter)
+        yield Branch(bound(grid, self.limit_bytes), grid, opened)
 
-    def _shapes(self, space: Space, chain: list[Layout], at: int) -> Iterator[Branch]:
-        """A larger micro-batch never takes less memory, so the smaller are looked at first."""
-        bounds, grid = self.bounds(space), chain[at]
-        for smaller in chain[:at]:
-            with self._unless_it_cannot_run():
-                if not bounds.may_fit(smaller, self.limit_bytes):
-                    return
+    def _shapes(self, space: Space, grid: Layout) -> Iterator[Branch]:
+        bounds = self.bounds(space)
         times = bounds.variants_s(grid, self.limit_bytes)
         for row, shape in zip(times, space.shapes(grid), strict=True):
             yield Branch(float(row.min()), shape, partial(self._variants, space, shape, row))

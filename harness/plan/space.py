@@ -23,6 +23,7 @@ from harness.spec.schema import PlanSpec
 
 RECOMPUTE = ("none", "selective", "full")
 LEAST_CONTEXT = 512  # tokens: with fewer, a ring's steps are too short to fill a GPU
+MOST_SIZES = 64  # of micro-batch; of a batch with more divisors, the large ones are thinned
 MOST_CHUNKS = 256  # of a pipeline, unless pinned: a schedule's simulation grows with their square
 
 
@@ -135,7 +136,7 @@ class Space:
             orders(self.cluster, degrees),
             _choices(pins.sp, [False, True] if splits else [False], matters=tp > 1),
             _choices(pins.ep, divisors(graph.experts or 1)),
-            _choices(pins.micro_batch, divisors(graph.batch // degrees["dp"])),
+            _choices(pins.micro_batch, self._micro_batches(degrees["dp"])),
         ):
             grid = Layout(**degrees, order=order, sp=sp, ep=ep, micro_batch=micro_batch)
             runs = expert_axes(grid) is not None and not any(
@@ -143,6 +144,12 @@ class Space:
             )
             if runs and self.pipelines(grid) and self.savings(grid):
                 yield grid
+
+    def _micro_batches(self, dp: int) -> Sequence[int]:
+        *smaller, whole = sizes = divisors(self.graph.batch // dp)
+        if self.pins.micro_batch or len(divisors(self.graph.batch)) <= MOST_SIZES:
+            return sizes
+        return [*(each for each in smaller if each <= MOST_SIZES or each.bit_count() == 1), whole]
 
     def pipelines(self, grid: Layout) -> list[tuple[str, int, tuple[int, ...] | None]]:
         return self._pipelines(grid.pp, grid.micro_batches(self.graph) % grid.pp == 0)

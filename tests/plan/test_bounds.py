@@ -11,6 +11,15 @@ from support import small_llama, spec_of
 MOE = {"family": "moe", "experts": 4}
 
 
+def check_sample(programs, sample, grid, draw):
+    """Whichever kernels are fused, a micro-batch keeps no less than its samples would."""
+    kernels = [(name, "triton") for name in sorted(sample.fused.impls) if draw.random() < 0.5]
+    program = programs.get(grid, frozenset(kernels))
+    for mode, least in sample.kept_bytes.items():
+        kept = [each.kept_bytes for each in program.activations(mode)]
+        assert (grid.micro_batch * least <= kept).all(), (grid, mode, kernels)
+
+
 @pytest.mark.parametrize(
     ("model", "train"),
     [
@@ -31,6 +40,7 @@ def test_no_layout_that_fits_is_faster_than_its_bounds(model, train):
     planner, space = planning.planner({}), planning.space
     bounds = planner.bounds(space)
     for grid in draw.sample(space.grids, 6):
+        check_sample(planning.programs, bounds.outlines.sample(grid), grid, draw)
         for _ in range(8):
             row, shape = draw.choice(list(enumerate(space.shapes(grid))))
             column, layout = draw.choice(list(enumerate(space.variants(shape))))
@@ -39,7 +49,7 @@ def test_no_layout_that_fits_is_faster_than_its_bounds(model, train):
             # Under a limit that it only just meets, the bounds are at their highest.
             plan = planner.plan(layout)
             limit, most_s = plan.memory.total, plan.step_s * (1 + 1e-9)
-            assert bounds.may_fit(grid, limit), layout
             assert 0 < bounds.rough_s([grid])[0] <= most_s, layout
+            assert bounds.products_s(grid, limit) <= most_s, layout
             assert bounds.unlowered_s(grid, limit) <= most_s, layout
             assert bounds.variants_s(grid, limit)[row, column] <= most_s, layout
