@@ -26,7 +26,7 @@ def edited(old, new):
     ("old", "new", "place", "remedy"),
     [
         ("hidden =", "hiden =", "s.toml:5: model.hiden: unknown key", "Did you mean 'hidden'?"),
-        ("[train]", "[trian]", "s.toml:11: trian: unknown key", "Did you mean 'train'?"),
+        ("[train]", "[trian]", "s.toml:12: trian: unknown key", "Did you mean 'train'?"),
         ("vocab = 32000", "seq = 8", "s.toml:9: model.seq: unknown key", "belongs under [train]"),
         (
             "layers = 32",
@@ -56,38 +56,38 @@ def edited(old, new):
         ("hidden = 4096\n", "", "s.toml:1: model.hidden: the llama family needs", "Add hidden"),
         ("vocab = 32000", "top_k = 2", "s.toml:9: model.top_k: the llama family has no", "Remove"),
         ('"llama"', '"lama"', "s.toml:3: model.family: no family 'lama'", "Did you mean 'llama'?"),
-        ("seq = 4096", "seq = -5", "s.toml:12: train.seq: -5 is out of range", "greater than 0"),
-        ('"bf16"', '"bf17"', "s.toml:14: train.dtype: 'bf17' is not supported", "'bf16'"),
-        ("h100-sxm-80gb", "h100-smx", "s.toml:17: mesh.device: no device", "Did you mean"),
-        ("nodes = 8", "nodes = 1000000", "s.toml:18: mesh.nodes: 8,000,000 devices", "smaller"),
-        ("nodes = 8", "nodes = 8\naxes = { a = 2 }", "s.toml:19: mesh.axes", "Remove one"),
+        ("seq = 4096", "seq = -5", "s.toml:13: train.seq: -5 is out of range", "greater than 0"),
+        ('"bf16"', '"bf17"', "s.toml:15: train.dtype: 'bf17' is not supported", "'bf16'"),
+        ("h100-sxm-80gb", "h100-smx", "s.toml:18: mesh.device: no device", "Did you mean"),
+        ("nodes = 8", "nodes = 1000000", "s.toml:19: mesh.nodes: 8,000,000 devices", "smaller"),
+        ("nodes = 8", "nodes = 8\naxes = { a = 2 }", "s.toml:20: mesh.axes", "Remove one"),
         (
             "gbps = 3200",
             "gbps = nan",
-            "s.toml:20: mesh.inter_node_gbps: expected a finite",
+            "s.toml:21: mesh.inter_node_gbps: expected a finite",
             "like 1.5",
         ),
         ("ffn = 11008", "ffn = 11,008", "s.toml:8: not valid TOML", "key = value"),
         (
             "[calibrate]",
             "[plan]\ntp = 3\n[calibrate]",
-            "s.toml:23: plan.tp: tp = 3 does not divide model.heads (32)",
+            "s.toml:24: plan.tp: tp = 3 does not divide model.heads (32)",
             "1, 2, 4, 8",
         ),
         (
             "[calibrate]",
             "[plan]\npp = 64\n[calibrate]",
-            "s.toml:23: plan.pp: pp = 64 is more than the model's 32 layers",
+            "s.toml:24: plan.pp: pp = 64 is more than the model's 32 layers",
             "1, 2, 4",
         ),
         (
             "[calibrate]",
             "[plan]\ntp = 8\ndp = 64\n[calibrate]",
-            "s.toml:22: plan: no layout has all",
+            "s.toml:23: plan: no layout has all",
             "must be 64",
         ),
-        ("[calibrate]", "[plan]\nzero = [1, 4]\n[calibrate]", "s.toml:23: plan.zero[1]", "3"),
-        ("budget_s = 60", 'categories = ["linaer"]', "s.toml:23: calibrate.categories", "'linear'"),
+        ("[calibrate]", "[plan]\nzero = [1, 4]\n[calibrate]", "s.toml:24: plan.zero[1]", "3"),
+        ("budget_s = 60", 'categories = ["linaer"]', "s.toml:24: calibrate.categories", "'linear'"),
         (
             'family = "llama"',
             'module = "os:abort"',
@@ -108,7 +108,7 @@ def test_all_errors_come_at_once_in_the_order_of_their_lines():
         .replace("seq = 4096", "seq = 1.5")
         .replace("nodes = 8", "nodes = 0")
     )
-    assert re.findall(r"s\.toml:(\d+)", command("validate", "s.toml").err) == ["8", "12", "18"]
+    assert re.findall(r"s\.toml:(\d+)", command("validate", "s.toml").err) == ["8", "13", "19"]
 
 
 @pytest.mark.parametrize(
