@@ -149,7 +149,7 @@ def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Pro
                 legal = [str(n) for n in divisors(targets[0][1]) if not cause(key, n)]
                 remedy = f"Use one of {', '.join(legal[:12])}." if legal != ["1"] else "Remove it."
                 if key == "tp" and not graph.tp_divides:
-                    remedy = "Remove it, or add per_op = true to shard the graph op by op."
+                    remedy = "Other graphs take it only as the mesh of a plan with per_op = true."
                 yield Problem(("plan", key), f"{key} = {value} {why}.", remedy)
 
 

@@ -307,15 +307,16 @@ def test_the_shipped_accelerator_lays_its_axes_on_the_grid():
 @pytest.mark.parametrize("pins", [{"tp": 2}, {"dp": 4}, {"dp": 4, "tp": 2}])
 def test_dp_and_tp_give_the_mesh_of_a_written_graph(pins):
     tables = mlp(64, 256, 4096) | cluster(nodes=1) | {"plan": pins | {"per_op": True}}
-    (plan,) = planned(**tables)["plans"]
-    assert list(plan["axes"].values()) == [4, 2]
+    found = planned("--why", "zero=3", **tables)
+    assert [list(plan["axes"].values()) for plan in found["plans"]] == [[4, 2]]
+    assert found["why"][0]["plan"]["zero"] == 3
     assert command("validate", "spec.toml").status == 0
 
 
 @pytest.mark.parametrize(
     ("pins", "said"),
     [
-        ({"tp": 2}, "add per_op = true"),
+        ({"tp": 2}, "with per_op = true"),
         ({"tp": 3, "per_op": True}, "dp × tp must be the mesh's 8 devices"),
         ({"tp": 2, "per_op": True, "per_op_time_s": 1e-9}, "gave no plan: it ran out of time"),
     ],

@@ -95,7 +95,8 @@ def _rival(planner: Planner, name: str, pins: dict[str, Any]) -> Rival:
 
 
 def _space(planner: Planner, pins: PlanSpec) -> Layouts:
-    spec = planner.spec.model_copy(update={"plan": pins})
+    named = pins.model_copy(update={"per_op": None})
+    spec = planner.spec.model_copy(update={"plan": named})
     spec._source = Source()  # the pins are on no line of the spec's
     return layout_space(spec, planner.graph, planner.prices.cluster)
 
