@@ -60,9 +60,6 @@ class Optimizer:
             return 0
         return _bytes(self.name_for(weight), weight.numel, weight.dtype != torch.float32)
 
-    def host_bytes(self, weight: TensorType) -> int:
-        return _bytes(self.name_for(weight), weight.numel, mastered=True) if self.on_host else 0
-
     def scratch_bytes(self, weights: Sequence[TensorType]) -> int:
         """The most that an update holds for a moment, when no activation is left."""
         return max((scratch_bytes(job.instance) for _, job in self._by_matrix(weights)), default=0)
