@@ -1,6 +1,6 @@
 """The least time and memory that the layouts on a grid can take, as arrays by shape and saving.
 
-They leave out the host's waits and all that follows the last backward, and hide what may overlap.
+They leave out all that follows the last backward, and hide what may overlap.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ from harness.plan.sample import Slot
 from harness.plan.schedule import Array, by_rank, in_flight
 from harness.plan.space import Space
 from harness.plan.stages import cut
-from harness.plan.timing import stragglers
+from harness.plan.timing import least_passes_us, stragglers, tangent
 
 _ByMode = Callable[[str], Array]  # of recompute
 
@@ -61,14 +61,6 @@ class Bounds:
         self._weights: dict[object, _Weights] = {}
         self._rough: dict[Layout, float] = {}
         self._adding = cache(self._adding_us)
-        # From a line's rows and tiers to its forward and backward.
-        self._passes, tiers = np.zeros((demand.ROWS, demand.TIERS, 2)), self.outlines.tiers
-        for way, start in ((0, demand.FORWARD), (1, demand.BACKWARD), (1, demand.RECOMPUTE)):
-            ops = slice(start, start + demand.BLOCKING)
-            self._passes[ops, 0, way] = self.outlines.rates[ops]
-            self._passes[[start + demand.BLOCKING, demand.SEND], :, way] = tiers
-            beside = [start + demand.BESIDE_MATMUL, start + demand.BESIDE_ATTENTION]
-            self._passes[beside, :, way] = self.outlines.exposed * tiers
 
     def rough_s(self, grids: Sequence[Layout]) -> list[float]:
         """For each grid, from its products, its traffic and its bubble."""
@@ -92,8 +84,15 @@ class Bounds:
     def variants_s(self, grid: Layout, limit_bytes: float) -> Array:
         """By shape and saving, from its program. Those that cannot fit take for ever."""
         program = self.pricer.program(grid)
-        ops, kept = partial(self._ops_us, program, grid), partial(_kept_bytes, program)
-        return self._variants_s(program, grid, ops, kept, limit_bytes)
+        passes = cache(partial(self._passes_us, program, grid))
+        counts = [*(each.segment.count for each in program.pieces), 1]
+        weights = tangent(counts @ passes("none"))[:, None]
+
+        def ops(mode: str) -> Array:
+            times: Array = (weights * passes(mode)).sum(0)
+            return times
+
+        return self._variants_s(program, grid, ops, partial(_kept_bytes, program), limit_bytes)
 
     def _outlined_s(self, grid: Layout, limit_bytes: float, whole: bool) -> float:
         if not self.space.graph.tp_divides:
@@ -103,18 +102,19 @@ class Bounds:
         def kept(mode: str) -> Array:
             return grid.micro_batch * np.minimum(sample.kept_bytes[mode], sample.kept_bytes["none"])
 
-        ops = self.outlines.times_us(grid, whole).__getitem__
+        ops = partial(self.outlines.times_us, grid, whole)
         return float(self._variants_s(sample.eager, grid, ops, kept, limit_bytes).min())
 
     def _variants_s(
         self, program: Program, grid: Layout, ops_us: _ByMode, kept: _ByMode, limit_bytes: float
     ) -> Array:
         paths, room = self._paths_of(program, grid), self._room(limit_bytes)
-        savings = self.space.savings(grid)
+        savings, (least, most) = self.space.savings(grid), self._sizes(program, grid, kept)
+        if least.min() > room:
+            return np.full(least.shape, np.inf)
         modes = ["none" if each["recompute_layers"] else each["recompute"] for each in savings]
         ops = {mode: ops_us(mode) for mode in {"none", *modes}}
         ends = self._with_weights(program, grid, np.array([ops[mode] for mode in modes]))
-        least, most = self._sizes(program, grid, kept)
         spared = [self.space.may_spare(mode) for mode in modes]
         if any(spared):  # they recompute at least the share of their layers that makes them fit
             share = np.clip((most - room) / np.maximum(most - least, 1), 0, 1) * paths.evenness
@@ -137,11 +137,11 @@ class Bounds:
         hidden = paths.ends(count, ops + cost * traffic)
         return np.array([hidden, paths.ends(count, traffic + cost * ops, waits=False)])
 
-    def _ops_us(self, program: Program, grid: Layout, recompute: str) -> Array:
+    def _passes_us(self, program: Program, grid: Layout, recompute: str) -> Array:
         layout = replace(grid, recompute=recompute)
         lines = self.pricer.demands.of(program, layout, weights=False).lines[len(program.pieces) :]
-        times = lines[:, :, : demand.TIERS].reshape(len(lines), -1) @ self._passes.reshape(-1, 2)
-        return times if grid.pp > 1 else np.vstack([times, (0, 0)])
+        sends = np.zeros((int(grid.pp == 1), *lines.shape[1:]))
+        return least_passes_us(np.concatenate([lines, sends]), self.pricer.constants)
 
     def _room(self, limit_bytes: float) -> float:
         return limit_bytes * (1 + 1e-9) - self.pricer.constants["allocator_gib"] * GIB

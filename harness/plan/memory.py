@@ -72,7 +72,9 @@ def footprints(
     splits = layout.schedule == "zero_bubble" and layout.vpp == 1
     if ranks is None:
         firsts = {chunks[rank :: layout.pp]: rank for rank in reversed(range(layout.pp))}
-        ranks = range(layout.pp) if splits else sorted(firsts.values())
+        # What is put off grows with the rank, so then the last of them may hold the most.
+        lasts = {chunks[rank]: rank for rank in range(layout.pp) if splits}
+        ranks = sorted({*firsts.values(), *lasts.values()})
     for rank in ranks:
         own = [_activations(program, layout.recompute, each) for each in chunks[rank :: layout.pp]]
         moments = in_flight(layout, layout.micro_batches(program.graph), rank)

@@ -42,10 +42,10 @@ class Outlines:
         pairs = zip(grids, self._moving_us(grids), strict=True)
         return [self._ops(grid.local, False, False)[0] + moving for grid, moving in pairs]
 
-    def times_us(self, grid: Layout, whole: bool) -> dict[str, Array]:
-        """By mode of recompute. The `whole` has the other ops too, each region at its fastest."""
-        times = self._ops(grid.local, whole, True) + self._moving_us([grid])[0]
-        return dict(zip(RECOMPUTE, times, strict=True))
+    def times_us(self, grid: Layout, whole: bool, recompute: str) -> Array:
+        """The `whole` has the other ops too, each region at its fastest."""
+        ops: Array = self._ops(grid.local, whole, True)[RECOMPUTE.index(recompute)]
+        return ops + self._moving_us([grid])[0]
 
     def traffic_us(self, kind: str, group: Group, size: float) -> float:
         rate = float(self.tiers[tier_of(self.prices.cluster, kind, group)])

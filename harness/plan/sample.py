@@ -70,7 +70,7 @@ class Sample:
     @cached_property
     def reruns(self) -> dict[Compute, list[bool]]:
         """Whether each mode of recompute runs a step again."""
-        found = {}
+        found: dict[Compute, list[bool]] = {}
         for program in self._both:
             again = [{s for each in program.activations(m) for s in each.rerun} for m in RECOMPUTE]
             found |= {step: [step in each for each in again] for _, step in _computes(program)}

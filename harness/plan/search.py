@@ -43,7 +43,7 @@ class Planner(Pricer):
         super().__init__(programs, prices, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
         self.bounds = cache(partial(Bounds, self))
-        self._peaks: dict[Layout, float] = {}
+        self._peak = cache(self._peak_bytes)
 
     def search(self, space: Layouts, top: int) -> Ranking:
         plans = self.best(space, top)
@@ -88,9 +88,7 @@ class Planner(Pricer):
         return other
 
     def fits(self, layout: Layout) -> bool:
-        if layout not in self._peaks:
-            self._peaks[layout] = max(each.total for each in self.memory(layout))
-        return self._peaks[layout] <= self.limit_bytes
+        return all(self._peak(layout, ranks) <= self.limit_bytes for ranks in ((0,), None))
 
     def kind(self, layout: Layout) -> Layout:
         """Layouts that differ only in finer settings that the spec leaves open are of one kind."""
@@ -151,6 +149,9 @@ class Planner(Pricer):
             return self.memory(layout)
         return None
 
+    def _peak_bytes(self, layout: Layout, ranks: tuple[int, ...] | None) -> float:
+        return max(each.total for each in self.memory(layout, ranks))
+
     def _grids(self, space: Space) -> Iterator[Branch]:
         bounds = self.bounds(space)
         tighter = bounds.products_s, bounds.unlowered_s
@@ -183,8 +184,10 @@ class Planner(Pricer):
         return self._leaf(layout)
 
     def _leaf(self, layout: Layout) -> Iterator[Branch]:
-        if self.fits(layout):
-            yield Branch(self.step(layout).bound_us / 1e6, layout)
+        """The first rank is most often the fullest, and a deep pipeline has many to look at."""
+        if self._peak(layout, (0,)) <= self.limit_bytes:
+            fitting = Branch(self.step(layout).bound_us / 1e6, layout)
+            yield fitting._replace(opened=lambda: [fitting] * self.fits(layout))
 
     @contextmanager
     def _unless_it_cannot_run(self) -> Iterator[None]:

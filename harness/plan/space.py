@@ -208,7 +208,7 @@ class Space:
         for stage, recompute, layers in product(
             _choices(pins.zero, stages, matters=replicas > 1 and bool(graph.parameters)),
             _choices(pins.recompute, modes, matters=bool(graph.blocks)),
-            list[int | None](pins.recompute_layers or [None]),
+            [*(pins.recompute_layers or ())] or list[int | None]([None]),
         ):
             # A pinned stage shards over every replica. Otherwise hybrid sharding is tried where it
             # spares each micro-batch some traffic, in groups of whole nodes.

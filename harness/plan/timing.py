@@ -91,6 +91,34 @@ def traffic_us(rows: Array, constants: Constants) -> Array:
     return rows[..., : HOPS + 1] @ np.append(tiers_of(constants), each_us)
 
 
+def _host_us(lines: Array, constants: Constants) -> Array:
+    """What the host needs for each line's forward and backward."""
+    stall_us = constants["stall_us"] * lines[:, SEND, HOPS].any()
+    host = lines[:, :DATA, CALLS] * constants["launch_us"] + lines[:, :DATA, RANKS] * stall_us
+    return host @ _WHEN[:DATA, :2]
+
+
+def least_passes_us(lines: Array, constants: Constants) -> Array:
+    """On the device, on the host and in sends, by line and pass, if all is hidden that may be."""
+    spent = np.where(
+        _IS_TRAFFIC, traffic_us(lines, constants), lines[:, :, 0] * rates_of(constants)
+    )
+    for beside in (BESIDE_MATMUL, BESIDE_ATTENTION):
+        spent[:, beside:DATA:6] *= min(constants["tensor_overlap_cost"], 1)
+    host = constants["pace"] * _host_us(lines, constants)
+    return np.array([spent[:, :DATA] @ _WHEN[:DATA, :2], host, spent[:, [SEND, SEND]]])
+
+
+def tangent(passes: Array) -> Array:
+    """Weights on those three. No pass is shorter than their sum, and these are as long as that.
+
+    A pass takes a norm of the device's and the host's times, and a norm lies above its tangents.
+    """
+    norm = np.linalg.norm(passes[:2], _SHARPNESS, axis=0)
+    slopes = (passes[:2] / np.maximum(norm, 1e-30)) ** (_SHARPNESS - 1)
+    return np.vstack([slopes, (1, 1)])
+
+
 class Step:
     """Times are microseconds. Arrays have a row for each chunk."""
 
@@ -105,9 +133,7 @@ class Step:
         spent[:, ACCUMULATE] *= 1 - 1 / count  # the first gradients have nothing to be added to
 
         device = spent[:, :DATA] @ _WHEN[:DATA, :2]
-        stall_us = constants["stall_us"] * lines[:, SEND, HOPS].any()
-        host = lines[:, :DATA, CALLS] * constants["launch_us"] + lines[:, :DATA, RANKS] * stall_us
-        host = pace * demand.counts @ (host @ _WHEN[:DATA, :2])
+        host = pace * demand.counts @ _host_us(lines, constants)
         self._waits = (device**_SHARPNESS + host**_SHARPNESS) ** (1 / _SHARPNESS) - device
         self._waits = np.maximum(self._waits, 0) * (host > 0)
         if demand.overlaps_data:

@@ -49,6 +49,7 @@ def test_no_layout_that_fits_is_faster_than_its_bounds(model, train):
             # Under a limit that it only just meets, the bounds are at their highest.
             plan = planner.plan(layout)
             limit, most_s = plan.memory.total, plan.step_s * (1 + 1e-9)
+            assert max(each.total for each in planner.memory(layout)) == pytest.approx(limit)
             assert 0 < bounds.rough_s([grid])[0] <= most_s, layout
             assert bounds.products_s(grid, limit) <= most_s, layout
             assert bounds.unlowered_s(grid, limit) <= most_s, layout
