@@ -93,8 +93,10 @@ class Planner(Pricer):
     def kind(self, layout: Layout) -> Layout:
         """Layouts that differ only in finer settings that the spec leaves open are of one kind."""
         pins = self.spec.plan
+        plain = layout.schedule == "gpipe" and not pins.schedule  # it has 1F1B's bubble
         return replace(
             layout,
+            schedule="1f1b" if plain else layout.schedule,
             stage_layers=None,
             order=(),
             zero_group=layout.zero_group if pins.zero_group else None,

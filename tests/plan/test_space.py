@@ -177,3 +177,29 @@ def test_pins_that_conflict_are_told_their_own_rule(pins, said):
     assert done.status == 2
     assert said in done.err
     assert "sp needs" not in done.err
+
+
+def test_gpipe_takes_no_place_beside_1f1b_unless_it_is_asked_for():
+    def schedules(**more):
+        pins = {"pp": 2, "vpp": 1, "tp": 8, "sp": True, "micro_batch": 32, "recompute": "full"}
+        spec = spec_of(**small_llama(WIDE, JOB, mesh=MESH, plan=pins | more))
+        return [each.layout.schedule for each in harness.plan_layouts(spec).plans]
+
+    assert sorted(schedules()) == ["1f1b", "zero_bubble"]
+    assert sorted(schedules(schedule=["gpipe", "1f1b"])) == ["1f1b", "gpipe"]
+
+
+def test_what_is_too_fine_to_search_can_still_be_pinned():
+    def space(**pins):
+        tables = small_llama(
+            {"layers": 1024},
+            {"global_batch": 720720},
+            mesh={"device": "h100", "devices_per_node": 2},
+        )
+        found = planning_of(spec_of(**tables, plan={"pp": 2} | pins)).space
+        shapes = [shape for grid in found.grids for shape in found.shapes(grid)]
+        return {each.vpp for each in shapes}, {each.micro_batch for each in shapes}
+
+    vpps, micro_batches = space()
+    assert (max(vpps), {63, 720720} <= micro_batches, 65 in micro_batches) == (128, True, False)
+    assert space(vpp=512, micro_batch=65) == ({512}, {65})
