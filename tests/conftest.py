@@ -7,6 +7,10 @@ from hypothesis import HealthCheck, settings
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
+    # A CUDA build of torch 2.11 keeps its stand-in for a missing GPU in the thread that first asks
+    # for it, and crashes once that thread has ended. Tests start threads, so this one asks first.
+    if torch.version.cuda and hasattr(torch._C, "_ensureCUDADeviceGuardSet"):
+        torch._C._ensureCUDADeviceGuardSet()
 
 settings.register_profile(
     "seeded",

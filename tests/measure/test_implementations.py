@@ -196,7 +196,7 @@ def test_a_plan_can_name_its_set():
     assert steps["old"] != steps["new"]
 
 
-def test_a_survey_covers_each_kind_of_op():
+def test_a_survey_covers_each_kind_of_op(quick):
     assert command("calibrate", "--budget", 6).status == 0
     rows = CostTable().measurements(CostTable().sets()[0].id).values()
     assert {row.shape.kind for row in rows if row.time_us} >= {"gemm", "pointwise"}
