@@ -124,7 +124,8 @@ def test_the_last_stage_gives_up_layers_for_a_large_vocabulary():
     tables = small_llama(
         WIDE, JOB, mesh=MESH, plan={"pp": 2, "tp": 8, "schedule": "1f1b", "micro_batch": 1}
     )
-    assert harness.plan_layouts(spec_of(**tables)).plans[0].stage_layers == (5, 3)
+    # Without the host's time, which goes by the number of ops and not by their size.
+    assert harness.plan_layouts(spec_of(**tables), profile=False).plans[0].stage_layers == (5, 3)
 
 
 def test_schedules_trade_the_bubble_for_memory():
