@@ -10,6 +10,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 import harness
+from harness.costs.table import CostTable
+from harness.pipeline.planning import planning_of
 
 SPEC = """
 model = { family = "llama", layers = 8, hidden = 256, heads = 8, ffn = 768, vocab = 2048 }
@@ -25,16 +27,17 @@ def main() -> None:
         (path := Path(name, "small.toml")).write_text(SPEC)
         spec, full, rows = harness.load_spec(path), Path(name, "full.sqlite"), []
         everything = harness.calibrate(spec, costs=full, every_layout=True).measured
-        plans = harness.plan_layouts(spec, costs=full, top=10**6).plans
-        steps = {plan.layout: plan.step_s for plan in plans}
+        planning = planning_of(spec)
+        known = CostTable(full).known(planning.cluster.device.name)[1]
+        planner, [best] = planning.planner(known), planning.rank(known, 1).plans
         for run in range(RUNS):
             result = harness.run(spec, costs=Path(name, f"{run}.sqlite"))
             pick = result.plans[0].layout
-            loss = 100 * (steps[pick] / plans[0].step_s - 1)
+            loss = 100 * (planner.plan(pick).step_s / best.step_s - 1)
             rows.append((result.measured.new, result.measured.seconds, pick, loss))
     print(tabulate(rows, ("measurements", "s", "pick", "% over the best"), "pipe", floatfmt=".1f"))
     print(f"\nThe full table: {everything.new} measurements in {everything.seconds:.0f} s.")
-    print(f"Its best of {len(plans)} layouts: {plans[0].layout}.")
+    print(f"Its best of {len(planning.space):,} layouts: {best.layout}.")
 
 
 if __name__ == "__main__":
