@@ -24,7 +24,11 @@ Gradients = dict[tuple[str, int], Tensor]  # by input and repeat
 TOLERANCES = {torch.float64: 1e-3, torch.float32: 1e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 _FP8_TOLERANCE = 0.4  # each shard has its own scale, so it rounds its 2 or 3 bits afresh
 _FLOOR = 0.01  # a gradient that should be zero is held against this share of the usual one
-_SENSITIVITY = 4  # times what one rounding of the inputs does to the unsharded model
+# By how many roundings the inputs are moved, and how many times the effect of that is allowed.
+_NUDGES = [(1, 4.0)]
+# In 32 bits few branches turn, so one nudge may miss the one that did. Of two opposite ones that
+# are larger than a shard's rounding, one turns it.
+_FINE_NUDGES = [(32, 1.5), (-32, 1.5)]
 
 
 class Unsharded(NamedTuple):
@@ -80,12 +84,13 @@ class Reference:
 
     def __init__(self, graph: Graph, sliced: Sharded | None, values: Values) -> None:
         self.graph, self.sliced, self.values = graph, sliced, values
-        self.exact = self._compute(nudged=False)
-        self._nudged: Unsharded | None = None
+        self.exact = self._compute(nudge=0)
+        self._effects: dict[int, dict[tuple[str, int], float]] = {}
         kinds = (each.dtype for each in graph.types.values() if each.dtype.is_floating_point)
         self.tolerance = max((TOLERANCES.get(each, 0.2) for each in kinds), default=0.0)
         if any(node.op == "recipe.fp8_matmul" for node in graph.nodes):
             self.tolerance = _FP8_TOLERANCE
+        self._nudges = _NUDGES + _FINE_NUDGES * (self.tolerance <= TOLERANCES[torch.float32])
         gradients = self.exact.gradients.values()
         squares = sum(
             float(torch.linalg.vector_norm(each, dtype=torch.float64)) ** 2 for each in gradients
@@ -102,14 +107,21 @@ class Reference:
         whole = self.exact.gradients[key]
         scale = max(_rms(whole), self._floor, 1e-30)
         error, tolerance = _rms(found.float() - wanted.float()) / scale, self.tolerance
-        if error > tolerance:
-            self._nudged = self._nudged or self._compute(nudged=True)
-            tolerance += _SENSITIVITY * _rms(self._nudged.gradients[key].float() - whole) / scale
+        for nudge, times in self._nudges:
+            if error > tolerance:
+                explained = self.tolerance + times * self._effect(nudge)[key] / scale
+                tolerance = max(explained, tolerance)
         return Difference(key[0], error, tolerance)
 
-    def _compute(self, nudged: bool) -> Unsharded:
+    def _effect(self, nudge: int) -> dict[tuple[str, int], float]:
+        if nudge not in self._effects:
+            exact, moved = self.exact.gradients, self._compute(nudge).gradients
+            self._effects[nudge] = {key: _rms(moved[key].float() - exact[key]) for key in exact}
+        return self._effects[nudge]
+
+    def _compute(self, nudge: int) -> Unsharded:
         leaves = {
-            (each.name, repeat): self._leaf(each, repeat, nudged)
+            (each.name, repeat): self._leaf(each, repeat, nudge)
             for each in self.graph.inputs
             for repeat in range(each.count)
         }
@@ -126,10 +138,11 @@ class Reference:
         }
         return Unsharded(loss, scale, gradients)
 
-    def _leaf(self, each: Input, repeat: int, nudged: bool) -> Tensor:
+    def _leaf(self, each: Input, repeat: int, nudge: int) -> Tensor:
         drawn = self.values.draw(each, repeat)
-        if nudged and each.type.requires_grad:
-            drawn = drawn * (1 + torch.finfo(drawn.dtype).eps * torch.randn_like(drawn).sign())
+        if nudge and each.type.requires_grad:
+            way = self.values.signs(each, repeat)
+            drawn = drawn * (1 + nudge * torch.finfo(drawn.dtype).eps * way)
         return drawn.requires_grad_(each.type.requires_grad)
 
     def _terms(self, leaves: Gradients) -> Iterator[list[Tensor]]:

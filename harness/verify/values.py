@@ -32,6 +32,11 @@ class Values:
             memory.copy_(memory.float() / 10 + (not each.name.endswith(("bias", "mean"))))
         return drawn
 
+    def signs(self, each: Input, repeat: int) -> Tensor:
+        """One for each element, and the same whenever they are asked for."""
+        kind = TensorType(each.type.shape, each.type.dtype)
+        return sample(kind, self._generator(f"{each.name} signs", repeat)).sign()
+
     def slope(self, name: str) -> Tensor:
         """The loss's gradient for one of the graph's results: a mean, with uneven weights."""
         kind = self.graph.types[name]
