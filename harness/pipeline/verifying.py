@@ -4,7 +4,6 @@ import os
 from dataclasses import replace
 from functools import partial
 
-import psutil
 import torch
 
 from harness.costs.calibration import Calibration, Measured, Progress
@@ -14,6 +13,7 @@ from harness.costs.roofline import Group
 from harness.costs.table import CostTable
 from harness.errors import InputError
 from harness.measure.collectives import Point, Timed, World, measure_collectives
+from harness.measure.host import cores
 from harness.measure.machine import free_bytes, this_machine
 from harness.measure.record import CostKey, Measurement
 from harness.pipeline.calibrations import links_calibration, point_row, timed_row
@@ -82,7 +82,7 @@ def team_for(spec: Spec, ranks: int | None, patience_s: float) -> Team:
         if ranks not in (None, size):
             raise InputError(f"--ranks {ranks}: torchrun has started {size}.\n  Leave it out.")
     else:
-        present = gpus or _cores()
+        present = gpus or len(cores())
         size = node_size = ranks or (devices if devices <= present else 1)
     if node_size > (gpus or MOST_RANKS):
         has = f"has {gpus} GPUs" if gpus else f"runs at most {MOST_RANKS} ranks on its CPU"
@@ -140,7 +140,9 @@ class Verification:
 
     def measure(self, top: int, progress: Progress | None = None) -> tuple[Ranking, Rows, Measured]:
         """What the table lacks for the leading plans. Ranks that share a CPU measure at once."""
-        machines = [self.machine] * (1 if self.machine.gpu else min(self.team.node_size, _cores()))
+        machines = [self.machine] * (
+            1 if self.machine.gpu else min(self.team.node_size, len(cores()))
+        )
         with Calibration(self.running.spec, self.table, machines, "", progress) as calibration:
             calibration.ensure_sustained()
             links: Rows = {}
@@ -234,8 +236,8 @@ class Verification:
             'Only the weights\' traffic overlaps compute here, as with overlap = "dp".': (
                 spec.train.overlap == "all" and self.machine.gpu
             ),
-            f"{ranks} ranks share {_cores()} cores, so their times say little.": (
-                not self.machine.gpu and self.team.node_size > _cores()
+            f"{ranks} ranks share {len(cores())} cores, so their times say little.": (
+                not self.machine.gpu and self.team.node_size > len(cores())
             ),
         }
         return [note for note, holds in notes.items() if holds]
@@ -268,9 +270,3 @@ def _as_run(spec: Spec) -> Spec:
         "mesh": spec.mesh.model_copy(update=mesh),
     }
     return spec.model_copy(update=changes | {"frameworks": {}})
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return psutil.cpu_count() or 1

@@ -1,5 +1,6 @@
 """The ranks of a run. One process directs, and every rank runs each function that it is given."""
 
+import faulthandler
 import os
 import pickle
 import queue
@@ -26,6 +27,7 @@ from harness.verify.channels import Seat
 
 T = TypeVar("T")
 _BLAME_S = 1.0  # a rank that dies makes its peers fail too, and they may report first
+_OPEN_S = 5.0  # for the file that the ranks meet through
 _IDLE = timedelta(days=30)  # ranks wait for as long as the first one measures and plans
 
 
@@ -179,6 +181,18 @@ def _end_with(parent: int) -> None:
     os._exit(1)
 
 
+def _store(folder: str, size: int) -> dist.Store:
+    """If the run is over and its folder gone, torch waits for minutes and lets no thread run."""
+    with open(os.devnull, "w") as nowhere:
+        faulthandler.dump_traceback_later(_OPEN_S, exit=True, file=nowhere)
+        try:
+            store = dist.FileStore(str(Path(folder, "store")), size)
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+    store.set_timeout(timedelta(seconds=START_S))
+    return store
+
+
 def _serve() -> None:
     folder, joined = os.environ[_FOLDER], False
     parent = Parent(partial(shutil.rmtree, folder, ignore_errors=True))
@@ -187,8 +201,7 @@ def _serve() -> None:
         try:
             function = parent.request()
             if not joined:
-                store = dist.FileStore(str(Path(folder, "store")), seat.size)
-                store.set_timeout(timedelta(seconds=START_S))
+                store = _store(folder, seat.size)
                 _join(seat, patience_s, store=store, rank=seat.rank, world_size=seat.size)
                 joined = True
             parent.reply(function(seat))

@@ -26,7 +26,7 @@ def spec(**tables):
 
 
 def test_two_local_ranks_and_their_rows(quick, monkeypatch):
-    monkeypatch.setattr("harness.pipeline.verifying._cores", lambda: 1)  # one worker, in process
+    monkeypatch.setattr("harness.pipeline.verifying.cores", lambda: [0])  # one worker, in process
     Path("runs.csv").write_text("id,step_s,family,layers,hidden,heads\nmine,2.5,gpt,1,8,2\n")
     words = "--ranks", 2, "--steps", 2, "--rows", "runs.csv", "--json"
     data = command("verify", spec(), *words).json
@@ -98,5 +98,13 @@ def test_ranks_end_with_a_parent_that_is_killed():
         [child], folder = team._children, Path(team._folder)
         child.send(pickled(waits))
         child.process.stdin.close()
-        assert child.process.wait(300) == -signal.SIGKILL
+        assert child.process.wait(120) in (-signal.SIGKILL, 1)
         assert not folder.exists()
+
+
+def test_a_rank_that_starts_after_the_run_has_ended_does_not_wait():
+    with LocalTeam(this_machine(0, 1), 1, 1, 120) as team:
+        [child] = team._children
+        Path(team._folder).rmdir()
+        child.send(pickled(repr))
+        assert child.process.wait(120) == 1
