@@ -14,6 +14,7 @@ from harness.shard.placement import WHOLE, gradient_of
 from harness.verify.channels import ProcessGroup
 from harness.verify.interpreter import Interpreter
 from harness.verify.links import Links
+from harness.verify.ring import folded_axis
 
 
 class ThreadChannel:
@@ -43,9 +44,6 @@ class ThreadChannel:
 
     def all_to_all(self, received, sent):
         received.copy_(self._everyones(sent).chunk(self.size, 1)[self.index].flatten())
-
-    def shift(self, received, sent):
-        received.copy_(self._everyones(sent)[self.index - 1])
 
 
 def gloo_links(mesh):
@@ -146,7 +144,7 @@ def check_in_threads(sharded, tolerance=1e-4):
             axis: ThreadChannel(at, axis, size, board, barrier) for axis, size in enumerate(sizes)
         }
         try:
-            links = Links(sharded.mesh, at, channels)
+            links = Links(sharded.mesh, at, channels, folded=folded_axis(sharded))
             return check_rank(sharded, inputs, expected, links, tolerance)
         except threading.BrokenBarrierError:
             return None  # another rank says why

@@ -29,6 +29,13 @@ class Span(NamedTuple):
             seen &= queries[:, None] // self.doc_len == keys // self.doc_len
         return seen & (behind < self.window) if self.window else seen
 
+    def reach(self, queries: range, seq: int) -> range:
+        """The keys that any of these queries sees."""
+        doc_len = self.doc_len or seq
+        first = max(queries.start // doc_len * doc_len, queries.start - (self.window or seq) + 1)
+        last = queries.stop if self.is_causal else ceil(queries.stop / doc_len) * doc_len
+        return range(first, min(last, seq))
+
     def scores(self, seq: int) -> float:
         """Of one head. The diagonal counts half, so that plain causal attention has seq² / 2."""
 

@@ -36,9 +36,6 @@ class Group:
     def all_to_all(self, received: Tensor, sent: Tensor) -> None:
         self.start("all_to_all", received, sent)()
 
-    def shift(self, received: Tensor, sent: Tensor) -> None:
-        self.start("shift", received, sent)()
-
 
 class ProcessGroup(Group):
     """By default, of all ranks."""
@@ -65,11 +62,6 @@ class ProcessGroup(Group):
         return wait
 
     def _issue(self, kind: str, *tensors: Tensor) -> list[Any]:
-        if kind == "shift":
-            after, before = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
-            send = dist.P2POp(dist.isend, tensors[1], after, self.group)
-            receive = dist.P2POp(dist.irecv, tensors[0], before, self.group)
-            return dist.batch_isend_irecv([send, receive])
         how: dict[str, Any] = {"group": self.group, "async_op": True}
         if kind == "maximum":
             kind, how["op"] = "all_reduce", dist.ReduceOp.MAX

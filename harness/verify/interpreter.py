@@ -87,9 +87,9 @@ class Interpreter:
         def backward(links: Links, gradient: Tensor) -> Tensor:
             gradient = links.reshard(gradient, route.source, route.target)
             for axis in route.padded:
-                parts = [torch.zeros_like(gradient)] * links.mesh.sizes[axis]
+                parts = gradient.new_zeros(links.mesh.sizes[axis], *gradient.shape)
                 parts[links.at[axis]] = gradient
-                gradient = torch.cat(parts, route.target[axis])
+                gradient = links.joined(parts, axis, route.target[axis])
             return gradient / route.divisor if route.divisor > 1 else gradient
 
         return lambda tensors, links: [

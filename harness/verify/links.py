@@ -22,20 +22,21 @@ class Channel(Protocol):
     def all_gather(self, whole: Tensor, part: Tensor) -> None: ...
     def reduce_scatter(self, part: Tensor, whole: Tensor) -> None: ...
     def all_to_all(self, received: Tensor, sent: Tensor) -> None: ...
-    def shift(self, received: Tensor, sent: Tensor) -> None: ...
 
 
 @dataclass(frozen=True)
 class Links:
     """An axis is given by its position in the mesh. Without a channel, it has one rank.
 
-    An axis that also counts micro-batches is longer than its channel.
+    An axis that also counts micro-batches is longer than its channel. On the `folded` axis a shard
+    is two slices, as far from the start as from the end, which evens out causal attention.
     """
 
     mesh: Mesh
     at: tuple[int, ...]
     channels: Mapping[int, Channel]
     log: list[Collective] = field(default_factory=list)
+    folded: int | None = None
 
     def ranks(self, axis: int) -> int:
         return self.channels[axis].size if axis in self.channels else 1
@@ -50,26 +51,20 @@ class Links:
     def all_gather(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
         parts = tensor.new_empty(self.ranks(axis), *tensor.shape)
         self._issue("all_gather", axis, parts).all_gather(parts.view(-1), _flat(tensor))
-        return _joined(parts, dim)
+        return self.joined(parts, axis, dim)
 
     def reduce_scatter(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
-        parts = _parted(tensor, dim, self.ranks(axis))
+        parts = self._parted(tensor, axis, dim)
         part = tensor.new_empty(parts.shape[1:])
         self._issue("reduce_scatter", axis, parts).reduce_scatter(part.view(-1), _flat(parts))
         return part
 
     def all_to_all(self, tensor: Tensor, axis: int, join: int, split: int) -> Tensor:
         """Shards of dimension `join` become shards of dimension `split`."""
-        parts = _parted(tensor, split, self.ranks(axis))
+        parts = self._parted(tensor, axis, split)
         received = tensor.new_empty(parts.shape)
         self._issue("all_to_all", axis, parts).all_to_all(received.view(-1), _flat(parts))
-        return _joined(received, join)
-
-    def shift(self, tensor: Tensor, axis: int) -> Tensor:
-        """Send to the next rank of a ring, and return what the one before has sent."""
-        received = tensor.new_empty(tensor.shape)
-        self._issue("send_recv", axis, tensor).shift(received.view(-1), _flat(tensor))
-        return received
+        return self.joined(received, axis, join)
 
     def reshard(self, tensor: Tensor, source: Placement, target: Placement) -> Tensor:
         """The same value in another placement. The result may be a view of the tensor."""
@@ -80,7 +75,7 @@ class Links:
             if before == WHOLE and after == PARTIAL:
                 tensor = torch.zeros_like(tensor) if self.at[axis] else tensor
             elif before == WHOLE:
-                tensor = tensor.chunk(self.mesh.sizes[axis], after)[self.at[axis]]
+                tensor = self._shard(tensor, axis, after, self.at[axis])
             elif before == PARTIAL and after == WHOLE:
                 tensor = self.all_reduce(tensor, axis)
             elif before == PARTIAL:
@@ -94,6 +89,25 @@ class Links:
                 shards = self.all_to_all(shards, axis, before + (before > after), after + 1)
                 tensor = shards.flatten(after, after + 1)
         return tensor
+
+    def joined(self, parts: Tensor, axis: int, dim: int) -> Tensor:
+        """From every rank's shard, stacked."""
+        if axis != self.folded:
+            return parts.movedim(0, dim).flatten(dim, dim + 1)
+        early, late = (each.unbind() for each in parts.chunk(2, dim + 1))
+        return torch.cat([*early, *reversed(late)], dim)
+
+    def _parted(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
+        ranks = self.ranks(axis)
+        if axis != self.folded:
+            return tensor.unflatten(dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
+        return torch.stack([self._shard(tensor, axis, dim, each) for each in range(ranks)])
+
+    def _shard(self, tensor: Tensor, axis: int, dim: int, index: int) -> Tensor:
+        if axis != self.folded:
+            return tensor.chunk(self.mesh.sizes[axis], dim)[index]
+        slices = tensor.chunk(2 * self.mesh.sizes[axis], dim)
+        return torch.cat([slices[index], slices[-1 - index]], dim)
 
     def _issue(self, kind: str, axis: int, whole: Tensor) -> Channel:
         self.log.append(Collective(kind, self.mesh.axes[axis], whole.nbytes))
@@ -110,11 +124,3 @@ def volumes(collectives: Iterable[Collective]) -> Counter[tuple[str, str]]:
 
 def _flat(tensor: Tensor) -> Tensor:
     return tensor.contiguous().view(-1)
-
-
-def _parted(tensor: Tensor, dim: int, parts: int) -> Tensor:
-    return tensor.unflatten(dim, (parts, tensor.shape[dim] // parts)).movedim(dim, 0)
-
-
-def _joined(parts: Tensor, dim: int) -> Tensor:
-    return parts.movedim(0, dim).flatten(dim, dim + 1)

@@ -15,6 +15,7 @@ from harness.shard.sharded import Compute
 from harness.verify.channels import Seat
 from harness.verify.interpreter import Interpreter
 from harness.verify.links import Links
+from harness.verify.ring import folded_axis
 from harness.verify.routine import Pass, Routine, Tensors
 from harness.verify.sends import BACKWARD, FORWARD, Sends
 from harness.verify.task import Task, Unit
@@ -52,7 +53,8 @@ class Trainer:
         task, rank, mesh = self.task, self.rank, self.task.sharded.mesh
         groups = (self.seat.group(task.grid.members(axis), rank) for axis in mesh.axes)
         channels = {axis: group for axis, group in enumerate(groups) if group}
-        self.links = Links(mesh, tuple(task.grid.index(rank, a) for a in mesh.axes), channels)
+        at = tuple(task.grid.index(rank, axis) for axis in mesh.axes)
+        self.links = Links(mesh, at, channels, folded=folded_axis(task.sharded))
         self.log, self.device = self.links.log, self.seat.machine.torch_device
         self.sends = Sends(task.grid, self.seat, rank, self.log)
         links, draw = self.links, self.draw
