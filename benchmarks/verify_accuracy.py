@@ -1,18 +1,20 @@
 """Predicted beside measured training steps on this machine: python benchmarks/verify_accuracy.py
 
-Ops and collectives are timed alone, into a new cost table. Nothing is fitted to the steps. Words
-pick the pairs whose names hold one of them; with --memory nothing is timed.
+Ops and collectives are timed alone, into a new cost table for each round. Nothing is fitted to the
+steps. A pair's figures are the medians of its rounds. Words pick the pairs whose names hold one of
+them; --held-out takes other models, which nothing was tuned on; with --memory nothing is timed.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tomli_w
+from numpy.typing import NDArray
 from tabulate import tabulate
 
 import harness
@@ -43,6 +45,23 @@ MODELS: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
     "moe": ({"family": "moe", **SIZES, "layers": 2, "ffn": 512, "experts": 4}, {"seq": 128}),
     "resnet": ({"family": "resnet", "layers": 18, "hidden": 16}, {}),
     "mlp": ({"inputs": {"x": {"shape": [256, 1024]}}, "ops": MLP}, {"global_batch": 256}),
+    "deep llama": (
+        {"family": "llama", "layers": 6, "hidden": 384, "heads": 6, "kv_heads": 2, "vocab": 3072},
+        {"seq": 96, "global_batch": 4},
+    ),
+    "long gpt": (
+        {"family": "gpt", "layers": 2, "hidden": 192, "heads": 6, "vocab": 1024},
+        {"seq": 384, "global_batch": 4},
+    ),
+    "wide bert": (
+        {"family": "bert", "layers": 2, "hidden": 512, "heads": 8, "vocab": 8192},
+        {"seq": 64},
+    ),
+    "fine moe": (
+        {"family": "moe", **SIZES, "layers": 2, "hidden": 320, "ffn": 256, "experts": 8},
+        {"seq": 192},
+    ),
+    "resnet-34": ({"family": "resnet", "layers": 34, "hidden": 24}, {"global_batch": 4}),
 }
 PLAIN = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "ep": 1, "vpp": 1, "zero": 0, "sp": False}
 PLAIN |= {"recompute": "none", "micro_batch": 2, "per_op": False}
@@ -67,6 +86,21 @@ PAIRS: list[tuple[str, dict[str, Any]]] = [
     ("moe", {"dp": 2, "ep": 2}),
     ("resnet", {"dp": 2, "micro_batch": 4}),
     ("mlp", {"per_op": True}),
+]
+HELD_OUT: list[tuple[str, dict[str, Any]]] = [
+    ("deep llama", {"recompute": "selective"}),
+    ("long gpt", {"micro_batch": 1}),
+    ("wide bert", {"micro_batch": 4}),
+    ("resnet-34", {}),
+    ("deep llama", {"dp": 2, "zero": 3, "micro_batch": 1}),
+    ("deep llama", {"tp": 2, "sp": True, "recompute": "full"}),
+    ("deep llama", {"cp": 2}),
+    ("long gpt", {"tp": 2}),
+    ("long gpt", {"pp": 2, "stage_layers": [1, 1], "schedule": "1f1b", "micro_batch": 1}),
+    ("wide bert", {"dp": 2, "zero": 1}),
+    ("wide bert", {"tp": 2, "sp": True}),
+    ("fine moe", {"dp": 2, "ep": 2, "zero": 2}),
+    ("resnet-34", {"dp": 2}),
 ]
 STEPS = 7
 TARGETS = 10, 3  # per cent: the median error of the step, and the worst of peak memory
@@ -93,12 +127,10 @@ def spec_of(model: str, layout: dict[str, Any], folder: Path) -> Spec:
     return harness.load_spec(path)
 
 
-def verdicts(words: list[str], timed: bool, folder: Path) -> Iterator[tuple[str, Verdict]]:
-    named = {name_of(*pair): pair for pair in PAIRS}
-    chosen = {k: pair for k, pair in named.items() if not words or any(w in k for w in words)}
+def verdicts(pairs: dict[str, Any], timed: bool, folder: Path) -> Iterator[tuple[str, Verdict]]:
     for ranks in (1, 2):
         specs = {
-            k: spec_of(*pair, folder) for k, pair in chosen.items() if ranks_of(pair[1]) == ranks
+            k: spec_of(*pair, folder) for k, pair in pairs.items() if ranks_of(pair[1]) == ranks
         }
         if not specs:
             continue
@@ -110,32 +142,57 @@ def verdicts(words: list[str], timed: bool, folder: Path) -> Iterator[tuple[str,
                 yield name, run.verdict(ranking.plans[0], rows, STEPS if timed else 1)
 
 
+def round_of(pairs: dict[str, Any], timed: bool) -> Iterator[list[float]]:
+    """Predicted and measured: the step in ms, then the peak in MiB."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name, each in verdicts(pairs, timed, Path(folder)):
+            if each.failures:
+                sys.exit(f"{name}: {each.failures[0]}")
+            figures = [1e3 * each.predicted_step_s, 1e3 * each.measured_step_s]
+            figures += [each.predicted.allocated / 2**20, each.measured_allocated_gib * 2**10]
+            print(name, *(f"{value:.1f}" for value in figures), sep="\t", file=sys.stderr)
+            yield figures
+
+
+def off(figures: NDArray) -> NDArray:
+    return 100 * (figures[..., 0] / figures[..., 1] - 1)
+
+
+def summary(what: str, errors: NDArray, target: float) -> str:
+    sizes = abs(errors)
+    return (
+        f"{what}: {np.median(sizes):.1f} % at the median, {sizes.max():.1f} % at worst, bias "
+        f"{np.median(errors):+.1f} %; {(sizes <= target).sum()} of {sizes.size} within {target} %"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--held-out", action="store_true")
     parser.add_argument("--memory", action="store_true")
-    options, rows = parser.parse_args(), []
-    with tempfile.TemporaryDirectory() as folder:
-        for name, each in verdicts(options.words, not options.memory, Path(folder)):
-            if each.failures:
-                sys.exit(f"{name}: {each.failures[0]}")
-            times = [1e3 * each.predicted_step_s, 1e3 * each.measured_step_s]
-            peaks = [each.predicted.allocated / 2**20, each.measured_allocated_gib * 2**10]
-            figures = [[*pair, 100 * (pair[0] / pair[1] - 1)] for pair in (times, peaks)]
-            rows.append([name, len(each.outcomes), *figures[0], *figures[1]])
-            print(name, *(f"{value:.1f}" for value in rows[-1][2:]), sep="\t", file=sys.stderr)
-    headers = ["pair", "ranks", "step, ms", "measured", "off, %", "peak, MiB", "measured", "off, %"]
-    shown = [0, 1, 5, 6, 7] if options.memory else range(8)
-    table = [[row[column] for column in shown] for row in [headers, *rows]]
-    print(tabulate(table, "firstrow", "pipe", floatfmt=".1f"))
-    for what, column, target in [("step", 4, TARGETS[0]), ("peak", 7, TARGETS[1])][
-        options.memory :
-    ]:
-        errors = [abs(row[column]) for row in rows]
-        print(
-            f"\n{what}: {statistics.median(errors):.1f} % at the median, {max(errors):.1f} % at "
-            f"worst; {sum(each <= target for each in errors)} of {len(rows)} within {target} %"
-        )
+    options = parser.parse_args()
+    named = {name_of(*pair): pair for pair in (HELD_OUT if options.held_out else PAIRS)}
+    pairs = {k: pair for k, pair in named.items() if any(w in k for w in options.words or [""])}
+    timed, ranks = not options.memory, np.array([ranks_of(each) for _, each in pairs.values()])
+    rounds = np.array([list(round_of(pairs, timed)) for _ in range(options.rounds if timed else 1)])
+    steps, peaks = np.split(np.median(rounds, 0), 2, axis=1)
+    columns = [("pair", pairs), ("ranks", ranks)]
+    for name, figures in [("step, ms", steps), ("peak, MiB", peaks)][not timed :]:
+        columns += [(name, figures[:, 0]), ("measured", figures[:, 1]), ("off, %", off(figures))]
+    headers, values = zip(*columns, strict=True)
+    print(tabulate(zip(*values, strict=True), headers, "pipe", floatfmt=".1f"), end="\n\n")
+    print(summary("peak", off(peaks), TARGETS[1]))
+    if timed:
+        print(summary("step", off(steps), TARGETS[0]))
+        for count in np.unique(ranks):
+            print(summary(f"  on {count}", off(steps[ranks == count]), TARGETS[0]))
+        for number, each in enumerate(rounds, 1):
+            print(summary(f"  round {number} alone", off(each), TARGETS[0]))
+    if len(rounds) > 1:
+        repeats = np.stack([rounds[1:, :, 1], rounds[:-1, :, 1]], -1)
+        print(summary("a measured step against the round before", off(repeats), TARGETS[0]))
 
 
 if __name__ == "__main__":

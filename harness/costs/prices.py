@@ -7,6 +7,7 @@ from math import exp, hypot, log
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from harness.costs.cold import ColdStarts
 from harness.costs.composite import kernels_of
 from harness.costs.model.fit import Fit
 from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches, times_of
@@ -77,16 +78,21 @@ class Prices:
                 self._lessons[_Subject.of(row)].append(row)
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
+        self._cold = None if cluster.device.gpu else ColdStarts(rows.values())
         self._fits: dict[_Subject, Fit | None] = {}
         self._known: dict[tuple[object, ...], Price] = {}
 
     def op(self, job: "Job") -> Price:
-        """As it runs in training, under sustained load."""
+        """As it runs in training: under sustained load, and after other ops."""
         if job.key not in self._known:
-            self._known[job.key] = self._sustained(query := job.record(), self.predict(query))
+            self._known[job.key] = self._in_training(query := job.record(), self.predict(query))
         return self._known[job.key]
 
-    def _sustained(self, query: Measurement, price: Price) -> Price:
+    def _in_training(self, query: Measurement, price: Price) -> Price:
+        if self._cold and price.time_us:
+            row = self._row(query)
+            cold_us = row.launch_us if row and row.time_us else self._cold.time_us(query)
+            price = price._replace(time_us=price.time_us + (cold_us or 0))
         if self.slowdown > 1 and query.shape.kind in ("gemm", "attention", "composite"):
             slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
             return price._replace(time_us=price.time_us * slower)
@@ -106,11 +112,12 @@ class Prices:
         rows = ((self.rows.get(key), query) for key, query in queries.items())
         runnable = [query for row, query in rows if not row or row.status != "failed"]
         for query, price in zip(runnable, self.predict_all(runnable), strict=True):
-            self._known[query.key] = self._sustained(query, price)
+            self._known[query.key] = self._in_training(query, price)
         keys = [key for key in dict.fromkeys(collectives) if key not in self._known]
         switched = [self._switched(*key) for key in keys]
         if self.cluster.topology == "switched":
-            self._known.update(zip(keys, self.predict_all(switched), strict=True))
+            prices = map(self._in_training, switched, self.predict_all(switched))
+            self._known.update(zip(keys, prices, strict=True))
         elif keys:
             for key, share in zip(keys, self._reached(switched), strict=True):
                 time_us = collective_us(self.cluster, *key) / share
@@ -158,8 +165,11 @@ class Prices:
             return max(rates)
         return device.fp32_tflops if dtype == "fp32" else device.tflops
 
+    def _row(self, query: Measurement) -> Measurement | None:
+        return self.rows.get(query.key) or self._collectives.get(query.shape[1:])
+
     def _looked_up(self, query: Measurement) -> Price | None:
-        row = self.rows.get(query.key) or self._collectives.get(query.shape[1:])
+        row = self._row(query)
         if row and row.status == "failed" and query.shape.kind != "collective":
             raise CannotRun(f"{row.call}, {row.key.direction}: {row.note}")
         if row and row.time_us is not None:

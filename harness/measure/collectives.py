@@ -4,17 +4,19 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import product
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from harness.errors import HarnessError, InputError, first_line
+from harness.measure.host import Eviction, own_cores
 from harness.measure.machine import this_machine
 from harness.measure.record import COLLECTIVES, Machine
 from harness.measure.timers import Sample, Timing
@@ -52,6 +54,12 @@ class World:
         sizes = [2**power for power in range(10, _LARGEST[self.machine.gpu] + 1, 2)]
         found = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
         return [each for each in found if each[2] != "send_recv" or each[1].ranks == 2]
+
+    def apart(self) -> AbstractContextManager[None]:
+        """While ranks on one CPU work in step."""
+        if self.machine.gpu:
+            return nullcontext()
+        return own_cores(self.rank % self.node_size, self.node_size)
 
 
 def groups(size: int, node_size: int) -> dict[GroupShape, list[list[int]]]:
@@ -130,8 +138,12 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
         dist.all_reduce(found := torch.tensor(values, device=device), dist.ReduceOp.MAX)
         return [float(each) for each in found]
 
-    def block(run: Callable[[], Any], calls: int) -> float:
+    def block(
+        run: Callable[[], Any], calls: int, before: Callable[[], None] | None = None
+    ) -> float:
         slowest(0.0)  # start together
+        if before:
+            before()
         start = time.perf_counter()
         for _ in range(calls):
             run()
@@ -139,18 +151,24 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
+    evict = None if world.machine.gpu else Eviction()
     last_s: dict[tuple[str, GroupShape], float] = {}
     for size, shape, kind in points:
-        expected_s = 4 * (_SAMPLES + 2) * last_s.get((kind, shape), 0)
+        expected_s = 4 * (_SAMPLES * (2 if evict else 1) + 2) * last_s.get((kind, shape), 0)
         if slowest(time.monotonic() - began)[0] + expected_s > seconds:
             continue
         whole = whole_bytes(size, shape.ranks)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), world.apart():
             run = _collective(kind, own[shape], whole, device)
             block(run, 1)  # the warm-up connects the ranks
             calls = max(1, min(50, int(_BLOCK_S / slowest(block(run, 1))[0])))
             times = slowest(*(block(run, calls) for _ in range(_SAMPLES)))
-        timing = Timing(tuple(Sample(each * 1e6) for each in times))
+            samples = [Sample(each * 1e6) for each in times]
+            if evict:  # the quickest rank came last, and so its time holds no waiting
+                cold = [-each for each in slowest(*(-block(run, 1, evict) for _ in times))]
+                extra_us = max(median(cold) - median(times), 0.0) * 1e6
+                samples = [each._replace(launch_us=extra_us) for each in samples]
+        timing = Timing(tuple(samples))
         last_s[kind, shape] = timing.median_us / 1e6
         yield Timed(kind, shape, whole, timing)
 

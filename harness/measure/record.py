@@ -54,7 +54,8 @@ class Measurement:
     time_us: float | None = None  # the median on the device; None if skipped or failed
     spread: float | None = None  # the samples' robust standard deviation, over their median
     samples: int = 0
-    launch_us: float | None = None  # the host's time to issue it, on a GPU
+    # What starting it takes besides: on a GPU the host's time, on a CPU that of filling the caches.
+    launch_us: float | None = None
     peak_bytes: int | None = None  # allocated during the call, beyond its inputs
     clock_mhz: int | None = None
     flags: str = ""  # "noisy" and "throttled", with a space between

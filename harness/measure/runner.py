@@ -11,12 +11,22 @@ from harness.errors import first_line
 from harness.graph.fusion import check_call
 from harness.measure.agreement import disagreement
 from harness.measure.health import Clock, open_card
+from harness.measure.host import Eviction
 from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
 from harness.measure.peak import peak_bytes
 from harness.measure.record import DIFFERS, Machine, Measurement
-from harness.measure.timers import CpuTimer, CudaTimer, Sample, Timer, Timing, Trial, repeat
+from harness.measure.timers import (
+    CpuTimer,
+    CudaTimer,
+    Sample,
+    Timer,
+    Timing,
+    Trial,
+    cold_start_us,
+    repeat,
+)
 from harness.ops.work import Work, footprint_bytes
 from harness.spec.code import describe
 from harness_kernels.check import interpreting
@@ -45,11 +55,12 @@ class Runner:
     new_timer: Callable[[], Timer]
     free_bytes: Callable[[], int]
     clock: Callable[[], Clock | None] = lambda: None
+    evict: Callable[[], None] | None = None  # where the timer leaves the caches warm
 
     @classmethod
     def on(cls, machine: Machine) -> "Runner":
         if not machine.gpu:
-            return cls(machine, CpuTimer, lambda: free_bytes(machine))
+            return cls(machine, CpuTimer, lambda: free_bytes(machine), evict=Eviction())
         cache = torch.empty(CudaTimer.FLUSH_BYTES, dtype=torch.uint8, device=machine.torch_device)
         runner = cls(machine, lambda: CudaTimer(cache.zero_), lambda: free_bytes(machine))
         card = open_card(machine.torch_device)
@@ -109,14 +120,16 @@ class Runner:
             again = self._sample(timer, trial, timer.sample(trial), deadline)
             if (len(again[2]), again[0].error) < (len(flags), timing.error):
                 timing, clock, flags = again
-        whole = probe.job is job
+        whole, launch_us = probe.job is job, timing.launch_us
+        if self.evict:
+            launch_us = cold_start_us(trial, timing.median_us, self.evict, timer.clock, deadline)
         factor = 1.0 if whole else _extrapolation(lowest, probe.job, timing.median_us, job)
         return job.record(
             "measured" if whole else "fitted",
             time_us=timing.median_us * factor,
             spread=timing.spread,
             samples=len(timing.samples),
-            launch_us=timing.launch_us,
+            launch_us=launch_us,
             peak_bytes=probe.peak_bytes if whole else None,
             clock_mhz=clock.mhz if clock else None,
             flags=" ".join(flags),

@@ -13,6 +13,8 @@ from harness.measure.record import median_error, spread_of
 
 Clock = Callable[[], float]
 MOST_SAMPLES = 1000
+_COLD_PAIRS, _COLD_S = 3, 0.02  # the least of each
+_LONGEST_COLD_US = 20_000  # beyond this, what the caches add is lost in the noise
 
 
 class Sample(NamedTuple):
@@ -145,3 +147,27 @@ def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing
         if due and Timing(tuple(samples)).error <= timer.tolerance:
             break
     return Timing(tuple(samples))
+
+
+def cold_start_us(
+    trial: Trial, time_us: float, evict: Callable[[], Any], clock: Clock, deadline: float
+) -> float | None:
+    """How much longer a call takes after other work than straight after itself.
+
+    The two are timed in pairs, so that a slow spell of the host meets both.
+    """
+
+    def timed(before: Callable[[], Any]) -> float:
+        if trial.reset:
+            trial.reset()
+        before()
+        start = clock()
+        trial.run()
+        return (clock() - start) * 1e6
+
+    began, found = clock(), list[float]()
+    if time_us > _LONGEST_COLD_US or began + 2 * _COLD_PAIRS * time_us / 1e6 > deadline:
+        return None
+    while len(found) < _COLD_PAIRS or clock() < min(began + _COLD_S, deadline):
+        found.append(timed(evict) - timed(lambda: None))
+    return max(statistics.median(found), 0.0)

@@ -100,4 +100,6 @@ def point_row(size: int, shape: GroupShape, kind: str, **figures: Any) -> Measur
 def timed_row(timed: Timed) -> Measurement:
     kind, shape, size, timing = timed
     row = point_row(size, shape, kind, time_us=timing.median_us)
-    return replace(row, spread=timing.spread, samples=len(timing.samples))
+    return replace(
+        row, spread=timing.spread, samples=len(timing.samples), launch_us=timing.launch_us
+    )

@@ -115,9 +115,10 @@ def run_trial(trial: Trial, seat: Seat) -> Outcome:
         torch.cuda.reset_peak_memory_stats()
         step()
     steps_s = []
-    for turn in range(trial.steps):
-        feed.renew(turn + 1)
-        steps_s.append(_timed(step, seat))
+    with seat.apart():
+        for turn in range(trial.steps):
+            feed.renew(turn + 1)
+            steps_s.append(_timed(step, seat))
     if seat.machine.gpu:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     else:
