@@ -43,6 +43,7 @@ class Calibration:
         machines: Sequence[Machine],
         tag: str = "",
         progress: Progress | None = None,
+        in_step: bool = False,
     ) -> None:
         self.spec, self.table, self.machine, self.progress = spec, table, machines[0], progress
         self.device = device_of(self.machine).name
@@ -52,7 +53,7 @@ class Calibration:
         self._impls = {
             each for each in spec.impls if each != "triton" or (self.machine.gpu and available())
         }
-        self._pool = Pool(machines)
+        self._pool = Pool(machines, in_step=in_step)
         self._seen: dict[CostKey, tuple[str, Measurement]] = {}
         self._began, self._started = monotonic(), False
 

@@ -10,7 +10,7 @@ from harness.measure.job import Job
 from harness.measure.record import OUT_OF_BUDGET, Machine, Measurement
 from harness.measure.runner import Runner
 from harness.measure.sustained import LOAD_S, load_job, sustained
-from harness.measure.worker import HUNG, Worker
+from harness.measure.worker import HUNG, Crew, Worker
 
 _HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
 GRACE_S = 15.0  # beyond an allowance or the budget, before an op counts as hung
@@ -24,10 +24,15 @@ def budget_shares(job: Job) -> int:
 
 class Pool:
     def __init__(
-        self, machines: Sequence[Machine], clock: Callable[[], float] = time.monotonic
+        self,
+        machines: Sequence[Machine],
+        clock: Callable[[], float] = time.monotonic,
+        in_step: bool = False,
     ) -> None:
-        self.workers, self.clock = [Worker(each) for each in machines], clock
-        self._threads = ThreadPoolExecutor(len(machines))
+        """Workers share the jobs out, unless they are `in_step`."""
+        workers = [Worker(each) for each in machines]
+        self.workers: Sequence[Worker | Crew] = [Crew(workers)] if in_step else workers
+        self.clock, self._threads = clock, ThreadPoolExecutor(len(self.workers))
 
     def start(self) -> None:
         list(self._threads.map(lambda worker: worker.start(), self.workers))
@@ -42,7 +47,7 @@ class Pool:
     def measure_all(self, jobs: Sequence[Job], seconds: float) -> Iterator[Measurement]:
         """Small jobs go first, and pass the time that they leave on to the large ones."""
         deadline, shares = self.clock() + seconds, sum(map(budget_shares, jobs))
-        idle, busy = list(self.workers), dict[Future[Measurement], Worker]()
+        idle, busy = list(self.workers), dict[Future[Measurement], Worker | Crew]()
 
         def finished() -> Iterator[Measurement]:
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
@@ -66,7 +71,7 @@ class Pool:
             yield from finished()
 
     def measure(
-        self, job: Job, seconds: float, left_s: float = inf, worker: Worker | None = None
+        self, job: Job, seconds: float, left_s: float = inf, worker: Worker | Crew | None = None
     ) -> Measurement:
         """`seconds` are the job's allowance, and `left_s` what remains of the whole budget."""
         patient_s = seconds + GRACE_S + _KNOWN_RUNS * (job.known_us or 0) / 1e6

@@ -1,8 +1,9 @@
 """Measure in another process, so that a crash, a hang or a broken device costs one op."""
 
 import queue
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import torch
 
@@ -12,6 +13,7 @@ from harness.measure.job import Job
 from harness.measure.record import Machine, Measurement
 from harness.measure.runner import Runner
 
+T = TypeVar("T")
 Task = Callable[[Runner], Measurement]
 HUNG = "it hung"
 
@@ -67,6 +69,31 @@ class Worker:
         if fate is None:
             return f"{HUNG}: it had not finished after {timeout_s:.0f} s"
         return f"the worker {fate}"
+
+
+class Crew:
+    """Workers that each take every task at once, as ranks that share a CPU do.
+
+    Ranks wait for each other, so the slowest one's time counts.
+    """
+
+    def __init__(self, workers: Sequence[Worker]) -> None:
+        self.workers = workers
+
+    def start(self) -> None:
+        self._each(lambda worker: worker.start())
+
+    def run(self, task: Task, job: Job, timeout_s: float) -> Measurement:
+        rows = self._each(lambda worker: worker.run(task, job, timeout_s))
+        return max(rows, key=lambda row: (row.status == "measured", row.time_us or 0))
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.close()
+
+    def _each(self, action: Callable[[Worker], T]) -> list[T]:
+        with ThreadPoolExecutor(len(self.workers)) as threads:
+            return list(threads.map(action, self.workers))
 
 
 def _serve() -> None:

@@ -140,10 +140,9 @@ class Verification:
 
     def measure(self, top: int, progress: Progress | None = None) -> tuple[Ranking, Rows, Measured]:
         """What the table lacks for the leading plans. Ranks that share a CPU measure at once."""
-        machines = [self.machine] * (
-            1 if self.machine.gpu else min(self.team.node_size, len(cores()))
-        )
-        with Calibration(self.running.spec, self.table, machines, "", progress) as calibration:
+        ranks = 1 if self.machine.gpu else min(self.team.node_size, len(cores()))
+        spec, machines = self.running.spec, [self.machine] * ranks
+        with Calibration(spec, self.table, machines, "", progress, ranks > 1) as calibration:
             calibration.ensure_sustained()
             links: Rows = {}
             for turn in range(_ROUNDS + 1):

@@ -112,6 +112,8 @@ class Passage(torch.autograd.Function):
 
 def laid_out(tensor: Tensor, kind: TensorType) -> Tensor:
     """In memory of its own size, in the order that the views after it were checked against."""
+    if tensor.stride() == kind.layout and tensor.untyped_storage().nbytes() == tensor.nbytes:
+        return tensor.detach()
     order = sorted(range(kind.ndim), key=lambda dim: -kind.layout[dim])
     dense = tensor.permute(order).contiguous()
     if dense.untyped_storage().nbytes() > dense.nbytes:

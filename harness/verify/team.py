@@ -193,9 +193,15 @@ def _store(folder: str, size: int) -> dist.Store:
     return store
 
 
+def _remove(folder: str) -> None:
+    """Under another name, since ranks may still be making the store in it."""
+    with suppress(OSError):
+        shutil.rmtree(Path(folder).rename(f"{folder}-ended"))
+
+
 def _serve() -> None:
     folder, joined = os.environ[_FOLDER], False
-    parent = Parent(partial(shutil.rmtree, folder, ignore_errors=True))
+    parent = Parent(partial(_remove, folder))
     seat, patience_s = parent.request()
     while True:
         try:

@@ -15,8 +15,8 @@ EPS = torch.finfo(torch.float32).eps
     ("gap", "passes"), [(8 * EPS, True), (-8 * EPS, True), (1e-4, False), (-1e-4, False)]
 )
 def test_only_a_relu_at_its_corner_may_take_the_other_branch(monkeypatch, gap, passes):
-    inputs = {"x": tensor(1, 4), "w": tensor(4, parameter=True)}
-    ops = [op("gap", "torch.sub", ["w", "x"]), op("y", "F.relu", "gap")]
+    inputs = {"x": tensor(1, 4, requires_grad=False), "w": tensor(4, parameter=True)}
+    ops = [op("gap", "torch.sub", "w", "x"), op("y", "F.relu", "gap")]
     spec = spec_of(model={"inputs": inputs, "ops": ops}, train={"dtype": "fp32"})
     graph = harness.build_graph(spec)
     given = {"w": torch.ones(4), "x": 1 - torch.tensor([[gap, 0.5, 0.5, 0.5]])}
