@@ -75,3 +75,5 @@ def quick(monkeypatch):
 
     monkeypatch.setattr("harness.measure.pool.Worker", InProcess)
     monkeypatch.setattr("harness.measure.timers.MOST_SAMPLES", 5)
+    monkeypatch.setattr("harness.measure.timers._COLD_S", 0)
+    monkeypatch.setattr("harness.measure.host.Eviction.BYTES", 2**20)

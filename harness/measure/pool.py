@@ -47,7 +47,8 @@ class Pool:
     def measure_all(self, jobs: Sequence[Job], seconds: float) -> Iterator[Measurement]:
         """Small jobs go first, and pass the time that they leave on to the large ones."""
         deadline, shares = self.clock() + seconds, sum(map(budget_shares, jobs))
-        idle, busy = list(self.workers), dict[Future[Measurement], Worker | Crew]()
+        idle = list(self.workers)
+        busy: dict[Future[Measurement], Worker | Crew] = {}
 
         def finished() -> Iterator[Measurement]:
             for future in wait(busy, return_when=FIRST_COMPLETED).done:

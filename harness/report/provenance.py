@@ -83,19 +83,21 @@ def _price(price: Price | None) -> str:
 def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     yield "## Measured on this machine"
     apart = planned and planned.prices.cluster.device.name != measured.device
-    method = "device events, cold cache" if measured.machine.gpu else "CPU clock, warm cache"
+    cpu = not measured.machine.gpu
+    method = "CPU clock, warm cache" if cpu else "device events, cold cache"
     yield escape(
         f"{counts(measured)} Medians ({method}) under {versions(measured.machine.software)}."
         + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
     )
     rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
     table = markdown_table(
-        ("call", "pass", "time", "spread", "samples", "source"),
+        ("call", "pass", "time", *["cold caches add"] * cpu, "spread", "samples", "source"),
         (
             (
                 row.call,
                 row.key.direction + f", {row.key.impl}" * (row.key.impl != "eager"),
                 micros(row.time_us),
+                *[micros(row.launch_us)] * cpu,
                 percent(row.spread) if row.spread is not None and row.samples > 2 else "",
                 row.samples or "",
                 f"fitted from {_part(row.scale)}"
@@ -117,6 +119,7 @@ def _sources(planned: Planned) -> Iterator[str]:
     if known:
         table = f"this very op on {device.name}, under "
         table += "; ".join(versions(each.software) for each in known)
+        table += ", with what it loses to cold caches" * (not device.gpu)
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"

@@ -5,6 +5,7 @@ import pytest
 from harness.costs.device import device_of, named_device, shipped
 from harness.costs.prices import CannotRun, Prices
 from harness.costs.roofline import Cluster, Group
+from harness.costs.rows import collective_row
 from harness.measure.job import Job
 from harness.measure.record import Machine, Shape
 from support import instance_of, small_llama, spec_of
@@ -104,3 +105,24 @@ def test_sustained_load_slows_a_plans_matmuls_alone():
     assert prices.op(linear(1)).time_us == pytest.approx(240)
     relu = Job(instance_of("F.relu", T(2**28)))
     assert prices.op(relu) == prices.predict(relu.record())
+
+
+def test_a_cpu_pays_for_cold_caches_in_training_but_not_in_a_burst():
+    def relu(size):
+        return Job(instance_of("F.relu", T(size)))
+
+    cpu = Cluster(device_of(Machine("some", "cpu", 2**34, {})), 2, 2, 100)
+    rows = [
+        relu(2**10).record("measured", time_us=5.0, launch_us=20.0),
+        relu(2**14).record("measured", time_us=50.0, launch_us=40.0),
+        relu(2**26).record("measured", time_us=5e4),
+        collective_row("all_reduce", 2, 2, 1024, time_us=100.0, launch_us=250.0),
+    ]
+    prices = Prices(cpu, {row.key: row for row in rows})
+    jobs = relu(2**10), relu(2**12), relu(2**26), Job(instance_of("torch.exp", T(8)))
+    added = [prices.op(job).time_us - prices.predict(job.record()).time_us for job in jobs]
+    assert added == pytest.approx([20, 30, 0, 30], abs=0.01)
+    assert prices.op(relu(2**10))[:2] == (25, "measured")
+    assert prices.collective("all_reduce", Group(2, 1), 1024).time_us == 350
+    assert prices.collective("all_reduce", Group(1, 1), 1024).time_us == 0
+    assert knowing(*rows).op(relu(2**10)).time_us == 5, "a GPU's host launches ahead"

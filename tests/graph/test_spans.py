@@ -58,6 +58,9 @@ def test_local_attention_equals_attention_under_a_mask(seq, doc_len, window, cau
     span = Span(causal, doc_len, window)
     assert span.mask(torch.arange(seq), torch.arange(seq)).equal(mask)
     assert span.scores(seq) == pytest.approx(int(mask.sum()), abs=seq / 2 * causal)
+    for start in range(seq):
+        queries = range(start, min(start + 3, seq))
+        assert list(span.reach(queries, seq)) == mask[queries].any(0).nonzero().flatten().tolist()
     torch.manual_seed(0)
     inputs = [torch.randn(2, heads, seq, 4, requires_grad=True) for heads in (4, 2, 2)]
     found = local_attention(*inputs, doc_len, window, is_causal=causal, enable_gqa=True)

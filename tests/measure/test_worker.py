@@ -146,6 +146,7 @@ def test_two_ranks_calibrate_collectives_and_a_plan_uses_them(monkeypatch):
         "send_recv",
     }
     assert all(row.shape.sizes[:2] == (2, 2) and row.time_us > 0 for row in rows)
+    assert min(row.launch_us for row in rows) >= 0
     after = command("plan", path, "--json").json["plans"][0]["provenance"]
     assert (before["datasheet"], after["datasheet"] < 1) == (pytest.approx(1), True)
 

@@ -1,8 +1,10 @@
 """Named layouts as placements: on real shards, and against the closed forms of their traffic."""
 
 import json
+import threading
 from collections import Counter
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -95,6 +97,8 @@ def summed_over(sharded, weight):
         ("llama", {"seq": 13}, {"cp": 2, "tp": 2, "sp": True}),
         ("llama", {"attention": "unfused"}, {"cp": 2, "tp": 2}),
         ("llama", {"doc_len": 6}, {"cp": 2}),
+        ("llama", {"seq": 6}, {"cp": 2}),  # shards that cannot be halved
+        ("llama", {"lora": {"rank": 2, "targets": ["v_proj"]}}, {"cp": 2}),
         ("gpt", {}, {"cp": 4, "tp": 2, "sp": True}),
         ("bert", {}, {"cp": 2}),
         ("moe", {}, {"tp": 2}),
@@ -242,3 +246,16 @@ def test_a_trainer_packs_projections_and_leaves_the_model_what_it_is(family, tra
     )
     assert projections <= {word for node in packed.nodes for word in node.name.split(".")}
     assert (packed.params, packed.forward_flops) == (plain.params, plain.forward_flops)
+
+
+def test_every_rank_of_a_causal_ring_computes_as_many_scores(monkeypatch):
+    scores, attend = Counter(), torch.nn.functional.scaled_dot_product_attention
+
+    def counted(query, key, *args, **kwargs):
+        scores[threading.get_ident()] += query.shape[-2] * key.shape[-2]
+        return attend(query, key, *args, **kwargs)
+
+    sharded = laid(spec_for("llama"), cp=4)
+    monkeypatch.setattr("harness.verify.ring.F", Mock(scaled_dot_product_attention=counted))
+    check_in_threads(sharded, tolerance=2e-3)
+    assert list(scores.values()) == [(SEQ // 8) ** 2 * 9] * 4  # of the triangle's 36 blocks

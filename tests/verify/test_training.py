@@ -86,6 +86,7 @@ SP = {"all_gather tp", "reduce_scatter tp", "all_reduce tp"}
         ({"kv_heads": 1, "vocab": 31}, {"tp": 2}, {"all_reduce tp"}),
         (GPT, {"tp": 2, "sp": True, "recompute": "selective"}, SP),
         ({}, {"cp": 2}, {"all_gather cp", "reduce_scatter cp", "all_reduce weights"}),
+        (GPT, {"cp": 2, "recompute": "full"}, {"all_gather cp", "reduce_scatter cp"}),
         (MOE, {"dp": 2, "ep": 2}, {"all_to_all ep", "all_reduce weights"}),
         (GPT, HALVES | {"stage_layers": [2, 0]}, {"send_recv pp", "all_reduce pp"}),
         (MOE, HALVES | {"schedule": "zero_bubble", "recompute": "selective"}, {"send_recv pp"}),
@@ -95,7 +96,19 @@ SP = {"all_gather tp", "reduce_scatter tp", "all_reduce tp"}
             {"send_recv pp"},
         ),
     ],
-    ids=["dp", "ZeRO-2", "ZeRO-3", "tp", "sp", "cp", "ep", "pp", "zero bubble", "interleaved"],
+    ids=[
+        "dp",
+        "ZeRO-2",
+        "ZeRO-3",
+        "tp",
+        "sp",
+        "cp",
+        "cp rerun",
+        "ep",
+        "pp",
+        "zero bubble",
+        "interleaved",
+    ],
 )
 def test_two_ranks_match_the_unsharded_model(two, model, layout, collectives):
     assert issued(checked(transformer(model, layout), two)) >= collectives
@@ -252,14 +265,15 @@ def test_a_wrong_loss_and_a_missing_collective_fail_it_too(two):
         ({}, {"micro_batch": 4, "recompute": "full", "recompute_layers": 1}),
         ({}, HALVES | {"tp": 2, "sp": True, "dp": 2, "zero": 1, "micro_batch": 1}),
         ({}, HALVES | {"schedule": "zero_bubble", "recompute": "full"}),
+        ({}, {"cp": 4, "micro_batch": 4}),
     ],
-    ids=["dropout", "partial recompute", "one rank of eight", "put-off gradients"],
+    ids=["dropout", "partial recompute", "one rank of eight", "put-off gradients", "ring"],
 )
 def test_the_counted_peak_is_the_predicted_one(one, model, layout):
     sizes = {"hidden": 64, "ffn": 128, "vocab": 512}
     run, plan = planned(transformer(model | sizes, layout, seq=64), one)
     verdict = run.verdict(plan, {}, 1)
     assert verdict.failures == []
-    assert (verdict.alone, verdict.loss_error is None) == ("pp" in layout,) * 2
+    assert (verdict.alone, verdict.loss_error is None) == (bool(layout.keys() & {"pp", "cp"}),) * 2
     counted = verdict.measured_allocated_gib * 2**30
     assert counted == pytest.approx(verdict.predicted.allocated, rel=0.03)
