@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import product
-from statistics import median
+from statistics import fmean, median
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +151,15 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
+    def in_a_step(run: Callable[[], Any], sent: torch.Tensor) -> float:
+        """One call after other work, with the copy that makes its data flat.
+
+        The quickest rank came last, so its time holds no waiting. A step sums many: hence the mean.
+        """
+        source = sent.clone()
+        times = (block(lambda: (sent.copy_(source), run()), 1, evict) for _ in range(_SAMPLES))
+        return -fmean(slowest(*(-each for each in times)))
+
     evict = None if world.machine.gpu else Eviction()
     last_s: dict[tuple[str, GroupShape], float] = {}
     for size, shape, kind in points:
@@ -159,21 +168,23 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
             continue
         whole = whole_bytes(size, shape.ranks)
         with warnings.catch_warnings(action="ignore"), world.apart():
-            run = _collective(kind, own[shape], whole, device)
+            run, sent = _collective(kind, own[shape], whole, device)
             block(run, 1)  # the warm-up connects the ranks
             calls = max(1, min(50, int(_BLOCK_S / slowest(block(run, 1))[0])))
             times = slowest(*(block(run, calls) for _ in range(_SAMPLES)))
             samples = [Sample(each * 1e6) for each in times]
-            if evict:  # the quickest rank came last, and so its time holds no waiting
-                cold = [-each for each in slowest(*(-block(run, 1, evict) for _ in times))]
-                extra_us = max(median(cold) - median(times), 0.0) * 1e6
+            if evict:
+                extra_us = max(in_a_step(run, sent) - median(times), 0.0) * 1e6
                 samples = [each._replace(launch_us=extra_us) for each in samples]
         timing = Timing(tuple(samples))
         last_s[kind, shape] = timing.median_us / 1e6
         yield Timed(kind, shape, whole, timing)
 
 
-def _collective(kind: str, group: Any, size: int, device: str) -> Callable[[], Any]:
+def _collective(
+    kind: str, group: Any, size: int, device: str
+) -> tuple[Callable[[], Any], torch.Tensor]:
+    """The call, and what it sends."""
     ranks, dtype = dist.get_world_size(group), torch.float32 if device == "cpu" else torch.bfloat16
     # Zeros, since repeated sums of anything else overflow; links do not care what they carry.
     whole = torch.zeros(size // dtype.itemsize, dtype=dtype, device=device)
@@ -186,9 +197,9 @@ def _collective(kind: str, group: Any, size: int, device: str) -> Callable[[], A
             dist.P2POp(dist.isend, whole, peer, group),
             dist.P2POp(dist.irecv, other, peer, group),
         ]
-        return lambda: [each.wait() for each in dist.batch_isend_irecv(both)]
+        return lambda: [each.wait() for each in dist.batch_isend_irecv(both)], whole
     tensors = {"all_reduce": (whole,), "all_gather": (whole, other)}.get(kind, (other, whole))
-    return partial(collective(kind), *tensors, group=group)
+    return partial(collective(kind), *tensors, group=group), tensors[-1]
 
 
 def collective(kind: str) -> Callable[..., Any]:
