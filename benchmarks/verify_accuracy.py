@@ -1,8 +1,8 @@
 """Predicted beside measured training steps on this machine: python benchmarks/verify_accuracy.py
 
-Ops and collectives are timed alone, into a new cost table for each round. Nothing is fitted to the
-steps. A pair's figures are the medians of its rounds. Words pick the pairs whose names hold one of
-them; --held-out takes other models, which nothing was tuned on; with --memory nothing is timed.
+Before each run of a pair, its ops and collectives are timed alone into a new cost table. Nothing is
+fitted to the steps. A pair's figures are the medians of its rounds. Words pick the pairs whose
+names hold one of them; --held-out takes other models; with --memory nothing is timed.
 """
 
 import argparse
@@ -134,10 +134,9 @@ def verdicts(pairs: dict[str, Any], timed: bool, folder: Path) -> Iterator[tuple
         }
         if not specs:
             continue
-        table = CostTable(folder / f"{ranks}.sqlite")
         with team_for(next(iter(specs.values())), ranks, patience_s=600) as team:
             for name, spec in specs.items():
-                run = Verification(spec, team, table)
+                run = Verification(spec, team, CostTable(folder / f"{name}.sqlite"))
                 ranking, rows = run.measure(1)[:2] if timed else (run.rank({}, 1), {})
                 yield name, run.verdict(ranking.plans[0], rows, STEPS if timed else 1)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
 from itertools import product
-from statistics import fmean, median
+from statistics import median
 from typing import Any, NamedTuple
 
 import torch
@@ -154,11 +154,11 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
     def in_a_step(run: Callable[[], Any], sent: torch.Tensor) -> float:
         """One call after other work, with the copy that makes its data flat.
 
-        The quickest rank came last, so its time holds no waiting. A step sums many: hence the mean.
+        The quickest rank came last, so its time holds no waiting.
         """
         source = sent.clone()
         times = (block(lambda: (sent.copy_(source), run()), 1, evict) for _ in range(_SAMPLES))
-        return -fmean(slowest(*(-each for each in times)))
+        return -median(slowest(*(-each for each in times)))
 
     evict = None if world.machine.gpu else Eviction()
     last_s: dict[tuple[str, GroupShape], float] = {}
