@@ -82,7 +82,8 @@ class Calibration:
         row = self.rows.get(job.key)
         if row is None or row.time_us is None:
             return True
-        doubtful = row.status == "fitted" or row.flags
+        partial = row.lacks_cold_start and not self.machine.gpu
+        doubtful = row.status == "fitted" or row.flags or partial
         return bool(doubtful) and row.budget_s < self.spec.calibrate.budget_s
 
     def ensure(self, jobs: Iterable[Job], share: float = 1.0) -> None:

@@ -10,6 +10,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send
 # Notes that more than one stage acts on.
 OUT_OF_BUDGET = "the budget ran out"
 DIFFERS = "differs from torch"
+LONGEST_COLD_US = 20_000  # beyond this, what a CPU's cold caches add is lost in the noise
 
 
 class CostKey(NamedTuple):
@@ -64,6 +65,12 @@ class Measurement:
     note: str = ""
     recipe: str = ""  # JSON that rebuilds an op which the registry does not hold
     samples_us: tuple[float, ...] = field(default=(), compare=False)  # not stored
+
+    @property
+    def lacks_cold_start(self) -> bool:
+        """For a CPU's row."""
+        short = self.status == "measured" and 0 < (self.time_us or 0) <= LONGEST_COLD_US
+        return short and self.launch_us is None
 
     @property
     def error(self) -> float | None:

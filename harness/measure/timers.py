@@ -9,12 +9,11 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from harness.measure.record import median_error, spread_of
+from harness.measure.record import LONGEST_COLD_US, median_error, spread_of
 
 Clock = Callable[[], float]
 MOST_SAMPLES = 1000
 _COLD_PAIRS, _COLD_S = 3, 0.02  # the least of each
-_LONGEST_COLD_US = 20_000  # beyond this, what the caches add is lost in the noise
 
 
 class Sample(NamedTuple):
@@ -165,9 +164,10 @@ def cold_start_us(
         trial.run()
         return (clock() - start) * 1e6
 
-    began, found = clock(), list[float]()
-    if time_us > _LONGEST_COLD_US or began + 2 * _COLD_PAIRS * time_us / 1e6 > deadline:
+    if time_us > LONGEST_COLD_US:
         return None
-    while len(found) < _COLD_PAIRS or clock() < min(began + _COLD_S, deadline):
+    due, found = clock() + _COLD_S, list[float]()
+    # Most of a short op's price may be this, so it is worth a moment past the deadline.
+    while not found or clock() < (max if len(found) < _COLD_PAIRS else min)(due, deadline):
         found.append(timed(evict) - timed(lambda: None))
     return max(statistics.median(found), 0.0)

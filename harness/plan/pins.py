@@ -123,7 +123,7 @@ def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Pro
         "tp": [*sizes, mesh],
         "pp": [mesh],
         "dp": [mesh, batch],
-        "cp": [mesh, ("half of train.seq", graph.seq // 2 if graph.seq % 2 == 0 else 1)],
+        "cp": [mesh, ("half of train.seq", graph.seq // 2)],
         "ep": [("model.experts", graph.experts or 1), mesh],
         "zero_group": [mesh],
         "micro_batch": [batch],
@@ -136,6 +136,8 @@ def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Pro
             return "needs a model with experts"
         if key == "pp" and value > most_stages(graph):
             return f"is more than the model's {most_stages(graph)} layers"
+        if key == "cp" and graph.seq % 2:
+            return f"needs an even train.seq, and that is {graph.seq}" if value > 1 else None
         for name, size in divided[key]:
             if size % value:
                 return f"does not divide {name} ({size})"

@@ -112,6 +112,16 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
         yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
 
 
+def _cold_starts(planned: Planned) -> str:
+    lacking = sum(row.lacks_cold_start for row in planned.prices.rows.values())
+    return (
+        f". {lacking:,} rows lack what cold caches add, so the step is too short: measure again "
+        "with a larger --budget"
+        if lacking
+        else ". A price is the warm time plus, for short ops, what cold caches add"
+    )
+
+
 def _sources(planned: Planned) -> Iterator[str]:
     cluster, profile, known = planned.prices.cluster, planned.prices.profile, planned.sets
     device, shares = cluster.device, planned.ranking.plans[0].provenance
@@ -119,7 +129,7 @@ def _sources(planned: Planned) -> Iterator[str]:
     if known:
         table = f"this very op on {device.name}, under "
         table += "; ".join(versions(each.software) for each in known)
-        table += ", with what it loses to cold caches" * (not device.gpu)
+        table += "" if device.gpu else _cold_starts(planned)
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"

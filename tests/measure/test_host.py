@@ -1,7 +1,10 @@
 """A CPU measured as a training step meets it."""
 
 import os
+import sqlite3
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
@@ -14,13 +17,16 @@ from harness.measure.machine import this_machine
 from harness.measure.pool import Pool
 from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
-from support import instance_of, tensor
+from support import command, instance_of, small_llama, tensor, write_spec
 
 JOB = Job(instance_of("F.relu", tensor(8)))
 
 
+@pytest.mark.parametrize("seconds", [0, 10])
 @pytest.mark.parametrize(("warm_us", "added_us"), [(10, 70), (5000, 70), (50_000, None)])
-def test_what_cold_caches_add_is_stored_beside_the_warm_time(monkeypatch, warm_us, added_us):
+def test_what_cold_caches_add_is_stored_beside_the_warm_time(
+    monkeypatch, warm_us, added_us, seconds
+):
     host = Mock(now=0.0, cold=True)
 
     def run():
@@ -32,7 +38,7 @@ def test_what_cold_caches_add_is_stored_beside_the_warm_time(monkeypatch, warm_u
 
     monkeypatch.setattr(Job, "trial", lambda *_: Trial(run))
     runner = Runner(this_machine(), lambda: CpuTimer(lambda: host.now), lambda: 2**32, evict=evict)
-    row = runner.measure(JOB, 10)
+    row = runner.measure(JOB, seconds)
     assert (row.time_us, row.launch_us) == pytest.approx((warm_us, added_us))
 
 
@@ -65,3 +71,20 @@ def test_ranks_keep_to_cores_of_their_own_if_those_suffice(monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: len(whole))
     with own_cores(0, 2):
         assert used() == {whole}
+
+
+def test_rows_without_a_cold_start_are_named_and_a_larger_budget_retakes_them(quick):
+    path = write_spec(**small_llama({"layers": 1}, {"seq": 8}, plan={"micro_batch": 1}))
+
+    def run(budget):
+        words = "--device", "local", "--costs", "old.sqlite", "--budget", budget, "--json"
+        data = command("run", path, *words).json
+        return data["measured"]["new"], "rows lack what" in Path(data["report"]).read_text()
+
+    new, warned = run(100)
+    assert not warned
+    with closing(sqlite3.connect("old.sqlite")) as table, table:
+        table.execute("UPDATE measurements SET launch_us = NULL")
+        table.execute("UPDATE sets SET revision = revision + 1")
+    assert run(100) == (0, True)
+    assert run(200)[0] > new / 2

@@ -61,6 +61,11 @@ def test_what_cannot_run_is_refused_by_name(framework, plan, said):
     assert (status, said in err) == (2, True), err
 
 
+def test_an_odd_sequence_rules_out_context_parallelism():
+    tables = small_llama(train={"seq": 65}, mesh=MESH, plan={"cp": 2})
+    assert "needs an even train.seq, and that is 65" in command("plan", write_spec(**tables)).err
+
+
 def test_a_spec_can_declare_a_trainer():
     own = {"ours": {"like": "fsdp", "zero": [3], "recompute": ["full"]}}
     tables = small_llama(train={"framework": "ours", "global_batch": 16}, mesh=MESH, frameworks=own)
