@@ -189,7 +189,8 @@ class Prices:
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
             times = roofline_us(self.cluster, queries)
             return [Price(max(time_us, _SMALLEST_US), "datasheet", error) for time_us in times]
-        columns = (column.tolist() for column in times_of(self.cluster, fit, queries))
+        # The last bits depend on what else is in the batch, and a second run must plan the same.
+        columns = (each.astype("float32").tolist() for each in times_of(self.cluster, fit, queries))
         return [
             Price(time_us, "fitted" if fitted else "datasheet", uncertainty)
             for time_us, uncertainty, fitted in zip(*columns, strict=True)

@@ -128,7 +128,7 @@ def test_a_region_under_torch_compile(monkeypatch):
     }
     assert list(plan["kernels"].values()) == ["compile"]
     assert plan["step_s"] == pytest.approx(
-        sum(r.time_us for r in rows if r.key.impl == "compile") / 1e6
+        sum(r.time_us + r.launch_us for r in rows if r.key.impl == "compile") / 1e6
     )
 
 

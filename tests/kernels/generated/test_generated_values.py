@@ -58,6 +58,8 @@ def test_an_op_on_strided_broadcast_and_empty_tensors(name):
 @pytest.mark.parametrize("name", FLOAT_OPS)
 def test_an_op_at_nan_infinity_and_its_corners(name):
     values = [math.nan, math.inf, -math.inf, 0.0, -0.0, 0.5, -0.5, 1, -1, 2, 3, -3, 6, 2.5]
+    if name == "logit":  # at -0, torch's vector loop gives -inf and its scalar loop inf
+        values[4] = 0.25
     x = torch.tensor(values, device=DEVICE).repeat(len(values), 1)
     if name.split()[0] in NO_SLOPE_AT_NAN:
         check(FLOAT_OPS[name], x, x)
