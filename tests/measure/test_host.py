@@ -19,13 +19,16 @@ from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
 from support import command, instance_of, small_llama, tensor, write_spec
 
-JOB = Job(instance_of("F.relu", tensor(8)))
+
+@pytest.fixture
+def job():
+    return Job(instance_of("F.relu", tensor(8)))
 
 
 @pytest.mark.parametrize("seconds", [0, 10])
 @pytest.mark.parametrize(("warm_us", "added_us"), [(10, 70), (5000, 70), (50_000, None)])
 def test_what_cold_caches_add_is_stored_beside_the_warm_time(
-    monkeypatch, warm_us, added_us, seconds
+    monkeypatch, job, warm_us, added_us, seconds
 ):
     host = Mock(now=0.0, cold=True)
 
@@ -38,7 +41,7 @@ def test_what_cold_caches_add_is_stored_beside_the_warm_time(
 
     monkeypatch.setattr(Job, "trial", lambda *_: Trial(run))
     runner = Runner(this_machine(), lambda: CpuTimer(lambda: host.now), lambda: 2**32, evict=evict)
-    row = runner.measure(JOB, seconds)
+    row = runner.measure(job, seconds)
     assert (row.time_us, row.launch_us) == pytest.approx((warm_us, added_us))
 
 
@@ -46,13 +49,13 @@ def test_what_cold_caches_add_is_stored_beside_the_warm_time(
     ("others", "kept_us"),
     [({"time_us": 9.0}, 9), ({"time_us": 9.0, "status": "fitted"}, 5), ({"status": "failed"}, 5)],
 )
-def test_of_workers_in_step_the_slowest_counts(monkeypatch, others, kept_us):
-    own = JOB.record("measured", time_us=5.0)
+def test_of_workers_in_step_the_slowest_counts(monkeypatch, job, others, kept_us):
+    own = job.record("measured", time_us=5.0)
     rows = iter([own, replace(own, **{"time_us": None} | others)])
     monkeypatch.setattr(
         "harness.measure.pool.Worker", lambda _: Mock(**{"run.return_value": next(rows)})
     )
-    [row] = Pool([this_machine()] * 2, in_step=True).measure_all([JOB], 10)
+    [row] = Pool([this_machine()] * 2, in_step=True).measure_all([job], 10)
     assert row.time_us == kept_us
 
 
