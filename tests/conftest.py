@@ -1,9 +1,10 @@
 import os
 
-import psutil
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+
+from harness.measure.host import cores
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -35,18 +36,13 @@ def pytest_cmdline_main(config):
         return
     chosen = option.file_or_dir or option.keyword or option.markexpr
     alone = option.usepdb or getattr(option, "harness", None) or torch.cuda.is_available()
-    if option.numprocesses is None and not (chosen or alone) and (cores := usable_cores()) > 1:
-        option.numprocesses = min(cores, MOST_WORKERS)
+    if option.numprocesses is None and not (chosen or alone) and (count := len(cores())) > 1:
+        option.numprocesses = min(count, MOST_WORKERS)
     if option.numprocesses:
         if option.dist == "no":  # a file's tests share what it has compiled and fitted
             option.dist, option.loadscopereorder = "loadfile", False
         for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
             os.environ.setdefault(name, "1")
-
-
-def usable_cores():
-    process = psutil.Process()
-    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -129,6 +129,7 @@ def whole_bytes(size: int, ranks: int) -> int:
 def measure_collectives(world: World, points: Iterable[Point], seconds: float) -> Iterator[Timed]:
     """Every rank must read this to its end. Sizes ascend until the budget would be passed."""
     device, began = world.machine.torch_device, time.monotonic()
+    evict = None if world.machine.gpu else Eviction()
     own = {
         shape: dist.new_subgroups_by_enumeration(members)[0]
         for shape, members in groups(world.size, world.node_size).items()
@@ -160,7 +161,6 @@ def measure_collectives(world: World, points: Iterable[Point], seconds: float) -
         times = (block(lambda: (sent.copy_(source), run()), 1, evict) for _ in range(_SAMPLES))
         return -median(slowest(*(-each for each in times)))
 
-    evict = None if world.machine.gpu else Eviction()
     last_s: dict[tuple[str, GroupShape], float] = {}
     for size, shape, kind in points:
         expected_s = 4 * (_SAMPLES * (2 if evict else 1) + 2) * last_s.get((kind, shape), 0)

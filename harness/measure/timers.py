@@ -166,8 +166,9 @@ def cold_start_us(
 
     if time_us > LONGEST_COLD_US:
         return None
-    due, found = clock() + _COLD_S, list[float]()
     # Most of a short op's price may be this, so it is worth a moment past the deadline.
-    while not found or clock() < (max if len(found) < _COLD_PAIRS else min)(due, deadline):
+    early, late = sorted((clock() + _COLD_S, deadline))
+    found: list[float] = []
+    while not found or clock() < (late if len(found) < _COLD_PAIRS else early):
         found.append(timed(evict) - timed(lambda: None))
     return max(statistics.median(found), 0.0)

@@ -136,7 +136,7 @@ class Sample:
         """None if it does not grow with the batch."""
         if step.instance.is_view or not (self._grows and (label := step.strategies[0].label)):
             return None
-        if any(each.label == TOKENS for each in step.strategies):  # cut by other labels
+        if step.axes_splitting([TOKENS]):  # cut by other labels
             attends = step.instance.call.op.category == "attention"
             return (
                 Op(step, kind_of(step), step.instance, step.instance.units, label)

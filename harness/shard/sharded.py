@@ -1,6 +1,6 @@
 """A graph as one device runs it: local ops, with the moves between them."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 
 from harness.graph.graph import Block, Graph, Node
@@ -34,6 +34,9 @@ class Compute(Step):
     strategies: tuple[Strategy, ...]  # one for each mesh axis
     same_seed: tuple[str, ...]  # the axes whose replicas must draw the same random numbers
     runs: int = 1  # how often it runs: once for each step of a ring, whose traffic it overlaps
+
+    def axes_splitting(self, labels: Container[str | None]) -> list[int]:
+        return [axis for axis, each in enumerate(self.strategies) if each.label in labels]
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ Each is called with its step, the function that computes the step's own call, th
 and the rank's links. It issues the collectives that the step lists.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,19 +22,15 @@ Exchange = Callable[[Compute, Function, list[Tensor], Links], list[Tensor]]
 
 def exchange_for(step: Compute) -> Exchange | None:
     op = step.instance.call.op
-    if op.rule == "embedding" and axes_splitting(step, ["v"]):
+    if op.rule == "embedding" and step.axes_splitting(["v"]):
         return _embedding
-    if op.category == "attention" and axes_splitting(step, [TOKENS]):
+    if op.category == "attention" and step.axes_splitting([TOKENS]):
         return ring_attention
-    if op.rule == "linear_loss" and axes_splitting(step, ["classes"]):
+    if op.rule == "linear_loss" and step.axes_splitting(["classes"]):
         return _linear_loss
-    if axes_splitting(step, step.instance.labels.exchanges):
+    if step.axes_splitting(step.instance.labels.exchanges):
         return {"loss": _class_loss, "batchnorm": _batch_norm}[op.category]
     return None
-
-
-def axes_splitting(step: Compute, labels: Iterable[str]) -> list[int]:
-    return [axis for axis, each in enumerate(step.strategies) if each.label in set(labels)]
 
 
 def _own(indices: Tensor, size: int, axes: list[int], links: Links) -> tuple[Tensor, Tensor]:
@@ -59,7 +55,7 @@ def _total(tensor: Tensor, axes: list[int], links: Links, maximum: bool = False)
 def _embedding(
     step: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    local, foreign = _own(tensors[0], len(tensors[1]), axes_splitting(step, ["v"]), links)
+    local, foreign = _own(tensors[0], len(tensors[1]), step.axes_splitting(["v"]), links)
     args, kwargs = step.instance.call.fill([local, tensors[1]])
     return [function(*args, **kwargs).masked_fill_(foreign[..., None], 0)]
 
@@ -69,7 +65,7 @@ def _class_loss(
 ) -> list[Tensor]:
     """The op itself, over this rank's classes, gives each row's log of summed exponentials."""
     call, labels = step.instance.call, step.instance.labels
-    axes, (logits, target) = axes_splitting(step, labels.exchanges), tensors
+    axes, (logits, target) = step.axes_splitting(labels.exchanges), tensors
     dim = labels.operands[0].index(step.strategies[axes[0]].label)
     local, foreign = _own(target, logits.shape[dim], axes, links)
     logits, picked = _Pick.apply(logits, dim, local.unsqueeze(dim))
@@ -91,7 +87,7 @@ def _class_loss(
 def _linear_loss(
     step: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    axes, (args, kwargs) = axes_splitting(step, ["classes"]), step.instance.call.fill(tensors)
+    axes, (args, kwargs) = step.axes_splitting(["classes"]), step.instance.call.fill(tensors)
 
     def reduce(tensor: Tensor, how: str) -> Tensor:
         return _total(tensor, axes, links, maximum=how == "max")
@@ -116,7 +112,7 @@ class _Pick(torch.autograd.Function):
 def _batch_norm(
     step: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    call, axes = step.instance.call, axes_splitting(step, step.instance.labels.exchanges)
+    call, axes = step.instance.call, step.axes_splitting(step.instance.labels.exchanges)
     named = dict(zip(call.operand_names, tensors, strict=True))
     x, ranks = tensors[0], torch.Size(map(links.ranks, axes)).numel()
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from harness.ops.call import Call, TensorType, leaves
 from harness.shard.sharded import Compute, Move, Sharded, Step
-from harness.verify.exchanges import Function, axes_splitting, exchange_for
+from harness.verify.exchanges import Function, exchange_for
 from harness.verify.links import Links
 from harness.verify.summing import Summing
 
@@ -68,7 +68,7 @@ class Interpreter:
         if "squeeze" in call.op.name:  # a shard of size one must stay
             shape = step.instance.outputs[0].shape
             return lambda tensors, links: [action(tensors, links)[0].view(shape)]
-        shares = prod(self.sharded.mesh.sizes[a] for a in axes_splitting(step, labels.averaged))
+        shares = prod(self.sharded.mesh.sizes[a] for a in step.axes_splitting(labels.averaged))
         if shares > 1:
             return lambda tensors, links: [each / shares for each in action(tensors, links)]
         return action

@@ -29,15 +29,17 @@ def folded_axis(sharded: Sharded) -> int | None:
     """The axis of causal attention, if all of its shards can be halved."""
     rings = (step for step in sharded.computes if step.instance.call.op.category == "attention")
     causal = (step for step in rings if Span.of(step.node.instance.call).is_causal)
-    if (axis := next((at for step in causal for at in _axes(step)), None)) is None:
+    axes = (axis for step in causal for axis in step.axes_splitting([TOKENS]))
+    if (axis := next(axes, None)) is None:
         return None
     dims = ((name, at[axis]) for name, at in sharded.placements.items() if at[axis] >= 0)
     return None if any(sharded.types[name].shape[dim] % 2 for name, dim in dims) else axis
 
 
 def ring_attention(step: Compute, _: Any, tensors: list[Tensor], links: Links) -> list[Tensor]:
-    call, [axis], (query, key, value) = step.node.instance.call, _axes(step), tensors
-    span, runs = Span.of(call), list(_runs(Span.of(call), query.shape[-2], axis, links))
+    call, (query, key, value) = step.node.instance.call, tensors
+    span, [axis] = Span.of(call), step.axes_splitting([TOKENS])
+    runs = list(_runs(span, query.shape[-2], axis, links))
     named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
     given = {name: value for name, value in named.items() if value is not None}
     implied = [_implied(span, run, query) for run in runs]
@@ -55,10 +57,6 @@ def ring_attention(step: Compute, _: Any, tensors: list[Tensor], links: Links) -
         how = {"attn_mask": masks.pop(0)} if how is None else how
         parts.append(F.scaled_dot_product_attention(own, next(seen), next(seen), **how, **given))
     return [_Joined.apply(step.instance.outputs[0], shared, made, key, value, *parts)]
-
-
-def _axes(step: Compute) -> list[int]:
-    return [axis for axis, each in enumerate(step.strategies) if each.label == TOKENS]
 
 
 def _runs(span: Span, shard: int, axis: int, links: Links) -> Iterator[_Run]:
