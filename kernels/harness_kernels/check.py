@@ -10,13 +10,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import harness_kernels
 
 from ._interpreter import run_interpreted
+from ._requirements import missing_build_tool, unsupported_card
 
-__all__ = ["Check", "available", "check", "check_all", "check_interpreted"]
+if TYPE_CHECKING:
+    import torch
+
+__all__ = ["Check", "available", "check", "check_all", "check_interpreted", "unusable"]
 
 # Each kernel's small cases, as the shapes of its tensors and its options. The sizes are odd so that
 # masks matter, and the last case of each takes several tiles.
@@ -49,6 +53,21 @@ Pending = tuple[str, partial[Check]]  # a kernel's name, and its check as a func
 def available() -> bool:
     """Whether Triton is installed. Does not import it."""
     return find_spec("triton") is not None
+
+
+def unusable(device: "str | torch.device") -> str | None:
+    """Why Triton kernels cannot run on `device` and what to do about it, or None if they can.
+
+    On the CPU they run in the interpreter, which needs only Triton. Compiles nothing.
+    """
+    if not available():
+        return "Triton is not installed; run `pip install triton` (Linux only)"
+    kind = str(device).partition(":")[0]
+    if kind not in ("cpu", "cuda"):
+        return f"Triton kernels do not run on {device}; use a CUDA or ROCm device"
+    if kind == "cpu" or interpreting():
+        return None
+    return unsupported_card(str(device)) or missing_build_tool()
 
 
 def interpreting() -> bool:
