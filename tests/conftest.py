@@ -1,10 +1,15 @@
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from harness.dry import dry_environment
 from harness.measure.host import cores
+from harness.measure.record import DRY_GPU
+
+ON_DRY_GPU = DRY_GPU in os.environ
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -28,10 +33,18 @@ SLOW = ("tests/kernels/", "tests/measure/", "tests/verify/", "tests/test_run.py"
 MOST_WORKERS = 4  # each holds torch, and some start ranks of their own
 
 
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="Also run the tests that are marked slow.")
+    parser.addoption("--dry-gpu", action="store_true", help="Run those marked dry, on the dry GPU.")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_cmdline_main(config):
     """The whole suite is shared among the cores, unless -n is given or tests would share a GPU."""
     option = config.option
+    if option.dry_gpu and not ON_DRY_GPU:
+        words = [sys.executable, "-m", "pytest", "-m", "dry", *config.invocation_params.args]
+        os.execve(sys.executable, words, dry_environment(gpus=2))
     if hasattr(config, "workerinput") or not config.pluginmanager.hasplugin("xdist"):
         return
     chosen = option.file_or_dir or option.keyword or option.markexpr
@@ -51,8 +64,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    here = "dry" if ON_DRY_GPU else "gpu" if torch.cuda.is_available() else None
+    runs_on = {name for name in ("gpu", "dry") if item.get_closest_marker(name)}
+    if runs_on and here not in runs_on:
+        pytest.skip("needs a real GPU" if runs_on == {"gpu"} else "runs under pytest --dry-gpu")
+    if item.get_closest_marker("slow") and not item.config.option.slow:
+        pytest.skip("runs under pytest --slow")
 
 
 @pytest.fixture(autouse=True)

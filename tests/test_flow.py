@@ -11,6 +11,7 @@ from support import ROOT
 FLOW = [
     "harness_kernels",
     "errors",
+    "processes",
     "spec",
     "tabular",
     "ops",
@@ -18,6 +19,7 @@ FLOW = [
     "shard",
     "measure",
     "costs",
+    "dry",
     "plan",
     "runs",
     "verify",

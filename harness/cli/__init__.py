@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, costs, kernels, predict, starting, verify
+from harness.cli import commands, costs, dry, kernels, predict, starting, verify
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
 
@@ -16,6 +16,7 @@ app = typer.Typer(pretty_exceptions_enable=False, **STYLE)
 app.add_typer(starting.app)
 app.add_typer(commands.app)
 app.add_typer(verify.app)
+app.add_typer(dry.app)
 app.add_typer(predict.app)
 app.add_typer(costs.app, name="costs")
 app.add_typer(kernels.app, name="kernels")

@@ -1,6 +1,7 @@
 """Datasheets. Each file in `devices/` is one device, with the fields of `Device`."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -28,6 +29,7 @@ class Device:
     fp8_tflops: float | None = None  # dense; None if it has no FP8
     host_gb_per_s: float = 25.0  # to the host, one way, as reached: PCIe 4.0 x16 by default
     architecture: str = ""
+    capability: str = ""  # CUDA's compute capability, such as "9.0"
     aliases: tuple[str, ...] = ()
     driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
     gpu: bool = True
@@ -53,6 +55,13 @@ def is_local(name: str) -> bool:
     return _plain(name) == LOCAL
 
 
+def shipped_device(name: str) -> Device:
+    """The one that --device names, where there is no spec to declare others."""
+    if not (found := _by_word(shipped().values()).get(_plain(name))):
+        raise InputError(f"--device: no device {name!r}.\n  {suggest(name, shipped())}")
+    return found
+
+
 def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
     """`typed` says that the name comes from --device, not from the spec."""
     declared = {
@@ -69,11 +78,7 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
         )
         for own, each in spec.devices.items()
     }
-    known = {
-        _plain(word): device
-        for device in (*shipped().values(), *declared.values())
-        for word in (device.name, *device.aliases, *device.driver_names)
-    }
+    known = _by_word([*shipped().values(), *declared.values()])
     if _plain(name) not in known:
         remedy = suggest(name, [*shipped(), *declared, LOCAL])
         remedy += " Or declare it under [devices.NAME]."
@@ -101,6 +106,14 @@ def _by_name(machine: Machine, memory_mib: float) -> Device:
         return replace(device, fp8_tflops=200) if machine.fp8 else device
     name = _plain(f"cpu {machine.name}")
     return Device(name, 0.1, 0.1, memory_mib, 20, 4, link_latency_us=50, gpu=False, nominal=True)
+
+
+def _by_word(devices: Iterable[Device]) -> dict[str, Device]:
+    return {
+        _plain(word): device
+        for device in devices
+        for word in (device.name, *device.aliases, *device.driver_names)
+    }
 
 
 def _plain(name: str) -> str:

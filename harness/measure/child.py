@@ -18,6 +18,7 @@ import torch
 
 from harness.measure.record import Machine
 from harness.ops.registry import Op, builtin
+from harness.processes import fate
 
 START_S = 300  # importing torch from a cluster's cold file system
 ENDED = object()
@@ -56,10 +57,7 @@ class Child:
 
     def fate(self) -> str:
         """Of a child that has ENDED."""
-        if (status := self.process.wait()) >= 0:
-            return f"exited with status {status}"
-        hint = ", as happens when the host is out of memory" * (-status == signal.SIGKILL)
-        return f"was killed by {signal.Signals(-status).name}{hint}"
+        return fate(self.process.wait())
 
 
 class Parent:

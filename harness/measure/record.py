@@ -10,6 +10,7 @@ COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send
 # Notes that more than one stage acts on.
 OUT_OF_BUDGET = "the budget ran out"
 DIFFERS = "differs from torch"
+DRY_GPU = "HARNESS_DRY_GPU"  # the variable that is set in a process on the dry GPU
 LONGEST_COLD_US = 20_000  # beyond this, what a CPU's cold caches add is lost in the noise
 
 

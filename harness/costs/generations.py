@@ -1,0 +1,32 @@
+"""NVIDIA's generations of multiprocessor, from which an unlisted card's rates follow."""
+
+from typing import NamedTuple
+
+
+class Generation(NamedTuple):
+    architecture: str
+    # FLOPs in one cycle of one multiprocessor, from NVIDIA's white papers.
+    tensor_flops: int  # dense, in 16 bits with fp32 accumulation
+    fp32_flops: int
+
+
+# By the first compute capability of each.
+_GENERATIONS = {
+    (0, 0): Generation("volta", 1024, 128),
+    (7, 5): Generation("turing", 1024, 128),
+    (8, 0): Generation("ampere", 2048, 128),
+    (8, 6): Generation("ampere", 1024, 256),
+    (8, 9): Generation("ada", 1024, 256),
+    (9, 0): Generation("hopper", 4096, 256),
+    (10, 0): Generation("blackwell", 8192, 256),
+    (12, 0): Generation("ada", 1024, 256),  # sold as Blackwell, but it runs Ada's kernels
+}
+
+
+def generation_of(capability: str, name: str) -> Generation:
+    """`capability` is written as "9.0"."""
+    version = tuple(map(int, capability.split(".")))
+    found = _GENERATIONS[max(first for first in _GENERATIONS if first <= version)]
+    if "geforce" in name.lower():  # which accumulates in fp32 at half the rate
+        return found._replace(tensor_flops=found.tensor_flops // 2)
+    return found

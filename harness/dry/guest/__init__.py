@@ -1,0 +1,1 @@
+"""What runs inside a Python that is on the dry GPU. It imports nothing else of harness."""

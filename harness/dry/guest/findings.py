@@ -1,0 +1,52 @@
+"""What a process has met that makes its dry run differ from a real one, by source line."""
+
+import json
+import linecache
+import os
+import sys
+import traceback
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+# From ../run.py. Empty in a process that is on the dry GPU, but not under `harness dry-run`.
+SETTINGS: dict[str, Any] = json.loads(os.environ.get("HARNESS_DRY_RUN", "{}"))
+TORCH = os.path.dirname(torch.__file__) + os.sep
+_PASSED_OVER = (
+    TORCH,
+    os.path.dirname(__file__) + os.sep,
+    os.path.dirname(os.__file__) + "/contextlib",
+)
+
+
+class Line(NamedTuple):
+    file: str = ""  # empty in autograd's own thread, which has no Python stack
+    line: int = 0
+    function: str = ""
+
+    @classmethod
+    def innermost(cls, stack: Iterable["Line"]) -> "Line":
+        """Of a stack that starts at its innermost call, the first line outside torch."""
+        outside = (each for each in stack if not each.file.startswith((*_PASSED_OVER, "<frozen")))
+        return next(outside, cls())
+
+    def data(self) -> dict[str, Any]:
+        return self._asdict() | {"code": linecache.getline(self.file, self.line).strip()}
+
+
+def current_stack() -> list[Line]:
+    """Innermost first."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    return [Line(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
+
+
+@dataclass
+class Findings:
+    notes: dict[str, None] = field(default_factory=dict)
+    reads: Counter[Line] = field(default_factory=Counter)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None

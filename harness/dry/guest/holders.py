@@ -1,0 +1,50 @@
+"""What held the device's memory at its fullest, from the allocator's own history."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from .findings import Line
+
+# The history keeps so many of the latest events, which is many micro-batches of a large model.
+_EVENTS = 300_000
+
+
+def record_history() -> None:
+    torch.cuda.memory._record_memory_history(context="alloc", stacks="python", max_entries=_EVENTS)
+
+
+def holders(card: int, now: bool = False) -> list[dict[str, Any]]:
+    """By the line that allocated them, largest first: `now`, or at the history's fullest moment."""
+    snapshot = torch.cuda.memory._snapshot()
+    live = {
+        block["address"]: (block["requested_size"], block["frames"])
+        for segment in snapshot["segments"]
+        if segment["device"] == card
+        for block in segment["blocks"]
+        if block["state"] == "active_allocated"
+    }
+    events = [] if now else snapshot["device_traces"][card][::-1]
+    events = [each for each in events if each["action"] in ("alloc", "free_requested")]
+    # Go back in time from what is alive now. A free's frames are those of its allocation.
+    change, most, undone = 0, 0, 0
+    for count, event in enumerate(events, 1):
+        change += -event["size"] if event["action"] == "alloc" else event["size"]
+        if change > most:
+            most, undone = change, count
+    for event in events[:undone]:
+        if event["action"] == "alloc":
+            live.pop(event["addr"], None)
+        else:
+            live[event["addr"]] = event["size"], event["frames"]
+
+    sizes, tensors = Counter[Line](), Counter[Line]()
+    for size, frames in live.values():
+        line = Line.innermost(Line(f["filename"], f["line"], f["name"]) for f in frames)
+        sizes[line] += size
+        tensors[line] += 1
+    return [
+        line.data() | {"bytes": size, "tensors": tensors[line]}
+        for line, size in sizes.most_common()
+    ]

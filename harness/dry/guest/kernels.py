@@ -1,0 +1,74 @@
+"""The few choices of kernel that torch must make otherwise on the dry GPU."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .findings import Findings
+
+_ATTENTION = (
+    "The script asked for cuDNN's attention, which cannot start on the dry GPU. Torch's flash "
+    "kernel ran in its place. It saves the same tensors, but its workspace differs."
+)
+_CONVOLUTION = (
+    "cuDNN cannot start on the dry GPU, so convolutions and recurrent layers ran on torch's own "
+    "kernels. Their workspaces differ from cuDNN's."
+)
+_library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
+
+
+def replace_cudnn(findings: Findings) -> None:
+    """cuDNN brings its own CUDA runtime, which needs a real driver. It stays off, whoever asks."""
+    flags: Any = torch._C
+    flags._set_cudnn_enabled(False)
+    flags._set_sdp_use_cudnn(False)
+    flags._set_cudnn_enabled = lambda enabled: None
+    vars(type(torch.backends.cudnn))["enabled"].setter = flags._set_cudnn_enabled
+
+    # Where cuDNN is asked for, the kernels that can stand in for it are on, in whichever order
+    # the flags are set.
+    stand_ins = {
+        name: getattr(flags, f"_set_sdp_use_{name}") for name in ("flash", "mem_efficient")
+    }
+    asked = {"cudnn": False, **dict.fromkeys(stand_ins, True)}
+
+    def setter(name: str) -> Callable[[bool], None]:
+        def ask(enabled: bool) -> None:
+            asked[name] = enabled
+            if asked["cudnn"]:
+                findings.note(_ATTENTION)
+            for other, enable in stand_ins.items():
+                enable(asked[other] or asked["cudnn"])
+
+        return ask
+
+    for name in asked:
+        setattr(flags, f"_set_sdp_use_{name}", setter(name))
+    for op in ("convolution", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"):
+        _after(op, lambda result: findings.note(_CONVOLUTION))
+
+
+def find_no_faults() -> None:
+    """A computed flag reads as true, which passes a script's checks. These must read as false."""
+
+    def deny(result: torch.Tensor) -> None:
+        if result.numel() == 1 and not torch.cuda.is_current_stream_capturing():
+            result.copy_(torch.zeros_like(result, device="cpu"), non_blocking=True)
+
+    for op in ("any", "isnan", "isinf"):
+        _after(op, deny)
+
+
+def _after(op: str, action: Callable[[Any], None]) -> None:
+    """Act on the result of an op's CUDA kernel. Autograd and torch.compile see no change."""
+    kernel = torch.library.get_kernel(f"aten::{op}", "CUDA")
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        action(result := kernel.call_boxed(keys, *args, **kwargs))
+        return result
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that a kernel is replaced
+        _library.impl(op, run, "CUDA", with_keyset=True)

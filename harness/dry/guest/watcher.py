@@ -1,0 +1,193 @@
+"""Follow one process of a dry run, and keep what it has done in a file for `harness dry-run`."""
+
+import atexit
+import ctypes
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import takewhile
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .findings import SETTINGS, TORCH, Findings, Line, current_stack
+from .holders import holders, record_history
+
+_SAVE_EVERY_S = 0.5
+_MOST_CARDS, _MOST_TOTALS = 64, 1024  # as in ../cuda
+# These read back only what they sent, in order to compare it with what their peers sent.
+_START_UP_CHECKS = tuple(
+    TORCH + each
+    for each in ("distributed/distributed_c10d", "distributed/utils", "nn/parallel/distributed")
+)
+
+
+class _Total(ctypes.Structure):
+    _fields_ = (
+        ("kind", ctypes.c_char_p),
+        *((name, ctypes.c_int64) for name in ("ranks", "calls", "bytes")),
+    )
+
+
+class _Peak(ctypes.Structure):
+    _fields_ = (("allocated", ctypes.c_size_t), ("reserved", ctypes.c_size_t))
+
+
+class Watcher:
+    def __init__(self, findings: Findings) -> None:
+        self.findings, self.library = findings, ctypes.CDLL(None)
+        self.peaks = (_Peak * _MOST_CARDS).in_dll(self.library, "dry_peaks")
+        self.totals = (_Total * _MOST_TOTALS).in_dll(self.library, "dry_collectives")
+        self.steps_of: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self.depth = 0  # of one optimizer's step within another's
+        self.totals_after_steps: list[dict[tuple[str, int], tuple[int, int]]] = [{}]
+        self.explained_bytes = 0  # the peak that `holders` are of
+        self.state: dict[str, Any] = {"holders": [], "out_of_memory": None, "finished": False}
+        self.saving = threading.Lock()
+
+    def start(self) -> None:
+        # As torch.compiler.disable, but without loading the compiler until the first step.
+        register_optimizer_step_pre_hook(torch._disable_dynamo(self._before_step))
+        register_optimizer_step_post_hook(torch._disable_dynamo(self._after_step))
+        torch.cuda._lazy_call(self._on_first_use)
+
+    def _on_first_use(self) -> None:
+        record_history()
+        torch._C._cuda_attach_out_of_memory_observer(self._on_out_of_memory)  # type: ignore[attr-defined]
+        self.on_read = ctypes.CFUNCTYPE(None)(self._on_read)  # kept, since C only borrows it
+        self._set_on_read(ctypes.cast(self.on_read, ctypes.c_void_p).value)
+        atexit.register(self._at_exit)
+        threading.Thread(target=self._keep_saving, daemon=True).start()
+
+    def _set_on_read(self, address: int | None) -> None:
+        ctypes.c_void_p.in_dll(self.library, "dry_on_read").value = address
+
+    def _on_read(self) -> None:
+        stack = current_stack()[1:]
+        if not (stack and stack[0].file.startswith(_START_UP_CHECKS)):
+            self.findings.reads[Line.innermost(stack)] += 1
+
+    def _on_out_of_memory(self, card: int, wanted: int, total: int, free: int) -> None:
+        failure = Line.innermost(current_stack()).data() | {"bytes": wanted, "free_bytes": free}
+        failure["allocated_bytes"] = torch.cuda.memory_allocated(card)
+        failure["reserved_bytes"] = torch.cuda.memory_reserved(card)
+        self.state |= {"out_of_memory": failure, "holders": holders(card, now=True)}
+        self.explained_bytes = 0
+        self._save()
+
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
+        """A script with no more steps than were asked for runs to its own end."""
+        self.depth += 1
+        if SETTINGS["steps"] and self.steps_of.get(optimizer) == SETTINGS["steps"]:
+            self._finish()
+
+    def _finish(self) -> None:
+        """Wait to be killed: a script that was left to end would save a model of no value."""
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        self._explain_peak()
+        self.state["finished"] = True
+        self._keep_saving()
+
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        """With several optimizers, a step of training is counted by the one that is furthest on."""
+        self.depth -= 1
+        if self.depth:
+            return
+        steps = self.steps_of[optimizer] = self.steps_of.get(optimizer, 0) + 1
+        if steps < len(self.totals_after_steps):
+            return
+        self.totals_after_steps.append(self._totals())
+        if self.state["out_of_memory"]:
+            self.findings.note("The script ran out of memory, caught the error, and trained on.")
+            self.state["out_of_memory"] = None
+        self._explain_peak()
+        self._save()
+
+    def _at_exit(self) -> None:
+        self._set_on_read(None)
+        if not self.state["out_of_memory"]:
+            self._explain_peak()
+        self._save()
+
+    def _fullest_card(self) -> int:
+        return max(range(_MOST_CARDS), key=lambda card: self.peaks[card].reserved)
+
+    def _explain_peak(self) -> None:
+        card = self._fullest_card()
+        if self.peaks[card].allocated > self.explained_bytes:
+            self.explained_bytes = self.peaks[card].allocated
+            self.state["holders"] = holders(card)
+
+    def _totals(self) -> dict[tuple[str, int], tuple[int, int]]:
+        used = takewhile(lambda total: total.kind, self.totals)
+        return {(each.kind.decode(), each.ranks): (each.calls, each.bytes) for each in used}
+
+    def _keep_saving(self) -> None:
+        """A process may be killed at any moment."""
+        while True:
+            self._save()
+            time.sleep(_SAVE_EVERY_S)
+            self._end_if_orphaned()
+
+    def _end_if_orphaned(self) -> None:
+        try:
+            os.kill(SETTINGS["launcher"], 0)
+        except ProcessLookupError:
+            os.killpg(0, signal.SIGKILL)
+
+    def _save(self) -> None:
+        with self.saving, suppress(OSError):  # the run may be over, and its folder gone
+            if dist.is_initialized():
+                with suppress(ValueError):  # it is being destroyed
+                    self.state |= {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
+            peak, totals = self.peaks[self._fullest_card()], self._totals()
+            before, after = (
+                self.totals_after_steps[-2:] if self.totals_after_steps[1:] else ({}, totals)
+            )
+            record = self.state | {
+                "allocated_bytes": peak.allocated,
+                "reserved_bytes": peak.reserved,
+                "steps": len(self.totals_after_steps) - 1,
+                "collectives": _between(before, after),
+                "all_collectives": _between({}, totals),
+                "reads": [
+                    line.data() | {"calls": calls}
+                    for line, calls in Counter(self.findings.reads).most_common()
+                ],
+                "notes": list(self.findings.notes),
+            }
+            path = os.path.join(SETTINGS["folder"], str(os.getpid()))
+            with open(f"{path}.draft", "w", encoding="utf-8") as file:
+                json.dump(record, file)
+            os.replace(f"{path}.draft", f"{path}.json")
+            if record["finished"]:
+                open(f"{path}.finished", "w").close()
+
+
+def _between(before: Any, after: Any) -> list[dict[str, Any]]:
+    found = []
+    for (kind, ranks), (calls, size) in sorted(after.items()):
+        earlier_calls, earlier_size = before.get((kind, ranks), (0, 0))
+        if calls > earlier_calls:
+            found.append(
+                {
+                    "kind": kind,
+                    "ranks": ranks,
+                    "calls": calls - earlier_calls,
+                    "bytes": size - earlier_size,
+                }
+            )
+    return found

@@ -1,0 +1,106 @@
+"""Run a command on the dry GPU, and gather what its processes found."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from harness.costs.device import Device
+from harness.dry.environment import dry_environment
+from harness.dry.guest.ranks import rank_variables
+from harness.dry.record import DryRun, Usage
+from harness.errors import InputError
+from harness.processes import exiting_on_signals, fate
+
+_NODE_SIZE = 8  # where no launcher says
+_POLL_S = 0.05
+_SETTINGS = "HARNESS_DRY_RUN"  # which guest/findings.py reads
+
+
+def dry_run(
+    command: Sequence[str],
+    device: Device,
+    ranks: int | None = None,
+    rank: int = 0,
+    steps: int = 3,
+    time_limit_s: float = 900.0,
+) -> DryRun:
+    """It ends with the command, or after so many optimizer steps. No process outlives it."""
+    if ranks and rank >= ranks:
+        raise InputError(
+            f"--rank {rank}: there are {ranks} ranks, and they count from 0.\n"
+            f"  Give one below {ranks}, or raise --ranks."
+        )
+    environment = dry_environment(device)
+    if ranks:
+        environment |= rank_variables(rank, ranks, min(ranks, _NODE_SIZE))
+    with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as folder:
+        settings = {"folder": folder, "launcher": os.getpid(), "steps": steps}
+        environment[_SETTINGS] = json.dumps(settings | {"rank": rank, "ranks": ranks})
+        with _started(command, environment) as process:
+            failure = _wait(process, Path(folder), time_limit_s)
+        usages = _usages(Path(folder))
+    # A launcher, or a process that only looked at the card, is not the one that trained.
+    usage = max(
+        usages,
+        key=lambda each: (each.finished, bool(each.out_of_memory), each.steps, each.reserved_bytes),
+        default=Usage(),
+    )
+    return DryRun(device, usage, failure)
+
+
+def _wait(process: subprocess.Popen[bytes], folder: Path, time_limit_s: float) -> str | None:
+    """How it failed, if it did."""
+    deadline = time.monotonic() + time_limit_s
+    while not any(folder.glob("*.finished")):
+        with suppress(subprocess.TimeoutExpired):
+            return fate(status) if (status := process.wait(_POLL_S)) else None
+        if time.monotonic() > deadline:
+            return f"had not ended after {time_limit_s:g} s; raise --time-limit if it needs longer"
+    return None
+
+
+def _usages(folder: Path) -> list[Usage]:
+    return [Usage.model_validate_json(each.read_bytes()) for each in sorted(folder.glob("*.json"))]
+
+
+@contextmanager
+def _started(
+    command: Sequence[str], environment: dict[str, str]
+) -> Iterator[subprocess.Popen[bytes]]:
+    """In a session of its own, so that Ctrl-C comes here, and not to each of its processes."""
+    try:
+        process = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
+    except OSError as error:
+        raise InputError(
+            f"cannot start {command[0]!r}: {error.strerror}.\n"
+            "  Write the command after --, as in: harness dry-run -- python train.py"
+        ) from None
+    try:
+        with exiting_on_signals():
+            yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+        _kill_strays(environment[_SETTINGS])
+
+
+def _kill_strays(settings: str) -> None:
+    """Those that have left its process group still have this run's settings."""
+    while strays := [
+        each
+        for each in psutil.process_iter(["environ"])
+        if (each.info["environ"] or {}).get(_SETTINGS) == settings
+    ]:
+        for each in strays:
+            with suppress(psutil.NoSuchProcess):
+                each.kill()
+        time.sleep(_POLL_S)

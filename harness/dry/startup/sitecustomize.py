@@ -1,0 +1,59 @@
+"""Python imports this as it starts, since the dry GPU puts this folder on PYTHONPATH.
+
+It loads `../guest` under a name of its own, so that a Python without harness can run it too.
+"""
+
+import os
+import sys
+from importlib import import_module
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.util import find_spec, module_from_spec
+from types import ModuleType
+from typing import Any
+
+_HERE = os.path.dirname(os.path.realpath(__file__))
+_GUEST = "_harness_dry_guest"
+
+
+class _AfterTorch(MetaPathFinder):
+    """Starts the guest as soon as torch has been imported, and never imports it for nothing."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> "ModuleSpec | None":
+        if name != "torch" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self.searching = False
+        if spec and spec.loader:
+            import_torch = spec.loader.exec_module
+
+            def import_both(module: ModuleType) -> None:
+                import_torch(module)
+                _start_guest()
+
+            spec.loader.exec_module = import_both  # type: ignore[method-assign]
+        return spec
+
+
+def _start_guest() -> None:
+    package = ModuleSpec(_GUEST, None, is_package=True)
+    package.submodule_search_locations = [os.path.join(os.path.dirname(_HERE), "guest")]
+    sys.modules[_GUEST] = module_from_spec(package)
+    import_module(f"{_GUEST}.start").start()
+
+
+def _run_hidden_sitecustomize() -> None:
+    """A distribution or a user may have one too."""
+    others = [each for each in sys.path if os.path.realpath(each) != _HERE]
+    if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:
+        spec.loader.exec_module(module_from_spec(spec))
+
+
+if "HARNESS_DRY_GPU" in os.environ:
+    sys.meta_path.insert(0, _AfterTorch())
+_run_hidden_sitecustomize()

@@ -1,0 +1,106 @@
+"""What `harness dry-run` shows."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from harness.dry.record import DryRun, FailedAllocation, SourceLine
+from harness.report.text import plain_table, printable, size
+
+GIB = 2**30
+_MOST_LINES = 8
+_WIDEST_CODE = 60
+_NCCL_GIB = 3  # with less than this to spare, NCCL's own buffers may decide
+
+
+def dry_run_data(run: DryRun) -> dict[str, Any]:
+    usage = run.usage.model_dump(mode="json", exclude={"allocated_bytes", "reserved_bytes"})
+    return {
+        "fits": run.fits,
+        "peak_gib": run.usage.reserved_bytes / GIB,
+        "allocated_gib": run.usage.allocated_bytes / GIB,
+        "device": run.device.name,
+        "device_gib": run.device.memory_bytes / GIB,
+        "error": error_of(run),
+        **usage,
+        "notes": list(_notes(run)),
+    }
+
+
+def error_of(run: DryRun) -> str | None:
+    if failed := run.usage.out_of_memory:
+        return f"out of memory on {run.device.name}: {_allocation(failed)}"
+    return run.failure and f"the command {run.failure}."
+
+
+def dry_run_summary(run: DryRun) -> str:
+    return "\n\n".join(_blocks(run))
+
+
+def _blocks(run: DryRun) -> Iterator[str]:
+    usage = run.usage
+    verdict = {True: "It fits", False: "It does not fit", None: "It failed"}[run.fits]
+    steps = f"{usage.steps} optimizer step{'s' * (usage.steps != 1)}"
+    yield (
+        f"Rank {usage.rank} of {usage.ranks:,} on a dry {run.device.name}, after {steps}\n"
+        f"{verdict}: {'the peak is' if run.fits else 'by then it had reached'} "
+        f"{usage.reserved_bytes / GIB:,.2f} GiB reserved and {usage.allocated_bytes / GIB:,.2f} GiB "
+        f"allocated, of {run.device.memory_bytes / GIB:,.2f} GiB"
+    )
+    if usage.holders:
+        shown, rest = usage.holders[:_MOST_LINES], usage.holders[_MOST_LINES:]
+        rows = [(size(each.bytes), each.tensors, *_source(each)) for each in shown]
+        if rest:
+            totals = sum(each.bytes for each in rest), sum(each.tensors for each in rest)
+            rows.append((size(totals[0]), totals[1], f"{len(rest)} other lines", ""))
+        held = "held when it ran out" if usage.out_of_memory else "held at the peak"
+        yield plain_table((held, "tensors", "allocated at", ""), rows)
+    if usage.collectives:
+        headers = ("collectives of " + ("the last step" if usage.steps else "the run"), "ranks")
+        cells = (
+            (each.kind, each.ranks, each.calls, size(each.bytes)) for each in usage.collectives
+        )
+        yield plain_table((*headers, "calls", "bytes"), cells)
+    if usage.reads:
+        reads = ((each.calls, *_source(each)) for each in usage.reads[:_MOST_LINES])
+        yield plain_table(("reads from the device", "at", ""), reads)
+    if notes := list(_notes(run)):
+        yield "\n".join(map(printable, notes))
+
+
+def _notes(run: DryRun) -> Iterator[str]:
+    usage = run.usage
+    if usage.reads:
+        yield (
+            f"The script read values from the device, on {len(usage.reads)} "
+            f"line{'s' * (len(usage.reads) > 1)}. No kernel ran to compute them, so it may have "
+            "taken another path than on a real GPU. A read that is only logged does no harm."
+        )
+    yield from usage.notes
+    if not run.fits:
+        return
+    if not usage.reserved_bytes:
+        yield "The command allocated nothing on the GPU through torch."
+    elif usage.steps < 2:
+        yield (
+            "Fewer than two steps of a torch optimizer were seen. The peak usually comes in the "
+            "second, once the optimizer has its state."
+        )
+    if usage.all_collectives and run.device.memory_bytes - usage.reserved_bytes < _NCCL_GIB * GIB:
+        yield "NCCL's own buffers are not counted, and may need more memory than is left."
+
+
+def _allocation(failed: FailedAllocation) -> str:
+    place = f"{failed.file}:{failed.line}" if failed.file else _source(failed)[0]
+    code = f" ({failed.code})" if failed.code else ""
+    return printable(
+        f"{place}{code} asked for {size(failed.bytes)}, with {size(failed.free_bytes)} free, "
+        f"{size(failed.allocated_bytes)} allocated and {size(failed.reserved_bytes)} reserved."
+    )
+
+
+def _source(line: SourceLine) -> tuple[str, str]:
+    if not line.file:
+        return "the backward pass", ""
+    code = line.code if len(line.code) <= _WIDEST_CODE else line.code[: _WIDEST_CODE - 1] + "…"
+    return f"{Path(*Path(line.file).parts[-2:])}:{line.line}", code
