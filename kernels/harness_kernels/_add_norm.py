@@ -6,11 +6,20 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import DEFAULT_NORM_EPS, require_alike, require_shape
+from ._autograd import once_differentiable
 from ._indexing import load, load_repeated, span, store
-from ._launch import as_rows, launch, resident_programs, row_choices, unit_stride
+from ._launch import launch
+from ._partials import sum_partials
+from ._tiles import (
+    as_rows,
+    contiguous_like,
+    matrix_shape,
+    resident_choices,
+    row_choices,
+    unit_stride,
+)
 
 # One program holds a row. At this width, that alone is all the registers of a multiprocessor.
 MAX_WIDTH = 65_536
@@ -181,17 +190,17 @@ class _AddNorm(torch.autograd.Function):
     def forward(
         ctx: Any, input: Tensor, residual: Tensor, weight: Tensor, bias: Tensor | None, eps: float
     ) -> tuple[Tensor, Tensor]:
-        normed, summed = input.new_empty(input.shape), input.new_empty(input.shape)
-        input, residual = as_rows(input), as_rows(residual)
-        height, width = input.shape
+        normed, summed = contiguous_like(input), contiguous_like(input)
+        height, width = matrix_shape(input)
+        input, input_stride = as_rows(input, height, width)
+        residual, residual_stride = as_rows(residual, height, width)
         scale = input.new_empty(height, dtype=torch.float32)
         mean, bias = (None, None) if bias is None else (torch.empty_like(scale), unit_stride(bias))
         launch(
             _add_norm_forward,
             row_choices(height, width),
-            *(normed, summed, scale, mean, input, residual, unit_stride(weight), bias),
-            *(input.stride(0), residual.stride(0)),
-            *(height, width, eps),
+            (normed, summed, scale, mean, input, residual, unit_stride(weight), bias),
+            (input_stride, residual_stride, height, width, eps),
         )
         ctx.save_for_backward(summed, weight, scale, mean)
         ctx.set_materialize_grads(False)  # an unused output must not cost a tensor of zeros
@@ -205,28 +214,27 @@ class _AddNorm(torch.autograd.Function):
         if grad_normed is None:
             return grad_summed, grad_summed, None, None, None
         summed, weight, scale, mean = ctx.saved_tensors
-        grad = summed.new_empty(summed.shape)
-        summed, grad_normed = as_rows(summed), as_rows(grad_normed)
-        grad_summed = None if grad_summed is None else as_rows(grad_summed)
-        height, width = summed.shape
-        choices = [
-            each._replace(programs=min(each.programs, resident_programs(grad.device, each)))
-            for each in row_choices(height, width, (16, 8))  # 32 a thread would spill
-        ]
-        most = max(each.programs for each in choices)
-        partials = scale.new_empty(most, 1 if mean is None else 2, width)
+        grad, size = contiguous_like(summed), matrix_shape(summed)
+        summed, summed_stride = as_rows(summed, *size)
+        grad_normed, grad_normed_stride = as_rows(grad_normed, *size)
+        grad_summed_stride = 0
+        if grad_summed is not None:
+            grad_summed, grad_summed_stride = as_rows(grad_summed, *size)
+        choices = resident_choices(row_choices(*size, (16, 8)), grad.device)  # 32 would spill
+        width = size[1]
+        partials_width = width if mean is None else 2 * width  # the weight's, then the bias's
+        partials = scale.new_empty(max(choices).programs * partials_width)
         chosen = launch(
             _add_norm_backward,
             choices,
-            *(grad, partials, grad_normed, grad_summed, summed, unit_stride(weight), scale, mean),
-            *(
-                0 if x is None else x.stride(0)
-                for x in (partials, grad_normed, grad_summed, summed)
-            ),
-            *(height, width),
+            (grad, partials, grad_normed, grad_summed, summed, unit_stride(weight), scale, mean),
+            (partials_width, grad_normed_stride, grad_summed_stride, summed_stride, *size),
             HELD=width <= HELD_PARTIALS_WIDTH,
         )
         if not any(ctx.needs_input_grad[2:]):
             return grad, grad, None, None, None
-        sums = partials[: chosen.programs].sum(0).to(weight.dtype)
-        return grad, grad, sums[0], None if mean is None else sums[1], None
+        sums = weight.new_empty(partials_width)
+        sum_partials((1, chosen.programs, partials_width), sums, partials)
+        if mean is None:
+            return grad, grad, sums, None, None
+        return grad, grad, *sums.split_with_sizes((width, width)), None

@@ -6,11 +6,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike, require_one_of, require_shape
+from ._autograd import once_differentiable
 from ._indexing import load, load_repeated, span, store, tile
-from ._launch import as_rows, blocks, launch, resident_programs, tile_choices
+from ._launch import launch
+from ._math import exp, normal_cdf
+from ._partials import sum_partials
+from ._tiles import (
+    as_rows,
+    blocks,
+    contiguous_like,
+    matrix_shape,
+    resident_choices,
+    tile_choices,
+    unit_stride,
+)
 
 
 def bias_gelu(input: Tensor, bias: Tensor, approximate: str = "none") -> Tensor:
@@ -26,11 +37,11 @@ def _normal(x: tl.tensor, TANH: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The normal distribution's Φ(x), or its tanh approximation, and the derivative of that."""
     if TANH:
         # (1 + tanh(z)) / 2 = sigmoid(2z), where 2z = sqrt(8/π) · (x + 0.044715 x³)
-        cdf = tl.sigmoid(1.5957691216057308 * x * (1 + 0.044715 * x * x))
+        cdf = 1 / (1 + exp(-1.5957691216057308 * x * (1 + 0.044715 * x * x)))
         density = cdf * (1 - cdf) * 1.5957691216057308 * (1 + 3 * 0.044715 * x * x)
     else:
-        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)  # 1 / sqrt(2)
-        density = tl.exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2π)
+        cdf = normal_cdf(x)
+        density = exp(-0.5 * x * x) * 0.3989422804014327  # 1 / sqrt(2π)
     return cdf, density
 
 
@@ -98,37 +109,33 @@ class _BiasGELU(torch.autograd.Function):
     def forward(ctx: Any, input: Tensor, bias: Tensor, tanh: bool) -> Tensor:
         ctx.save_for_backward(input, bias)
         ctx.tanh = tanh
-        out, input, bias = input.new_empty(input.shape), as_rows(input), as_rows(bias)
-        launch(
-            _bias_gelu_forward,
-            tile_choices(*input.shape),
-            *(out, input, bias, input.stride(0), *input.shape),
-            TANH=tanh,
-        )
+        out, size = contiguous_like(input), matrix_shape(input)
+        input, stride = as_rows(input, *size)
+        tensors = out, input, unit_stride(bias)
+        launch(_bias_gelu_forward, tile_choices(*size), tensors, (stride, *size), TANH=tanh)
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         input, bias = ctx.saved_tensors
-        grad_input, grad, input = input.new_empty(input.shape), as_rows(grad), as_rows(input)
-        height, width = input.shape
+        grad_input = contiguous_like(input)
+        height, width = matrix_shape(input)
+        grad, grad_stride = as_rows(grad, height, width)
+        input, input_stride = as_rows(input, height, width)
         tilings = tile_choices(height, width)
-        strips = max(blocks(width, tilings[0].columns), 1)  # all have the same columns
-        turns = [max(resident_programs(grad.device, each) // strips, 1) for each in tilings]
-        choices = [
-            each._replace(programs=min(each.programs, strips * count))
-            for each, count in zip(tilings, turns, strict=True)
-        ]
-        partials = grad.new_empty(max(turns), width, dtype=torch.float32)
+        strips = blocks(width, tilings[0].columns) or 1  # all have the same columns
+        choices = resident_choices(tilings, grad.device, strips)
+        partials = grad.new_empty(max(choices).programs // strips * width, dtype=torch.float32)
         chosen = launch(
             _bias_gelu_backward,
             choices,
-            *(grad_input, partials, grad, input, as_rows(bias)),
-            *(grad.stride(0), input.stride(0), height, width),
+            (grad_input, partials, grad, input, unit_stride(bias)),
+            (grad_stride, input_stride, height, width),
             TANH=ctx.tanh,
         )
         if not ctx.needs_input_grad[1]:
             return grad_input, None, None
-        grad_bias = partials[: chosen.programs // strips].sum(0)
-        return grad_input, grad_bias.to(bias.dtype).view(bias.shape), None
+        grad_bias = contiguous_like(bias)
+        sum_partials((1, chosen.programs // strips, width), grad_bias, partials)
+        return grad_input, grad_bias, None

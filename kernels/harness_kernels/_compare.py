@@ -73,7 +73,8 @@ def _token_dims(
 ) -> tuple[dict[str, int | None], int | None]:
     """A dimension whose slices are independent: in each argument (None if shared) and output."""
     if kernel == "rope":
-        return {"input": 1, "cos": 0, "sin": 0}, 2
+        seq = tensors["cos"].ndim - 2
+        return {"input": 1, "cos": seq, "sin": seq}, 2
     if kernel == "cross_entropy":
         return {"input": 0, "target": 0}, 0 if given.get("reduction") == "none" else None
     shape = next(iter(tensors.values())).shape

@@ -6,12 +6,14 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike, require_indices, require_one_of, require_shape
+from ._autograd import once_differentiable
 from ._indexing import load, load_indices, span, store, tile
-from ._launch import chunk_choices, launch, tile_choices, unit_stride
+from ._launch import launch
+from ._math import exp
 from ._softmax import top_and_total
+from ._tiles import chunk_choices, contiguous_like, tile_choices, unit_stride
 
 
 def cross_entropy(
@@ -107,7 +109,7 @@ def _cross_entropy_backward(
         grad /= tl.load(count_ptr)
     grad = tl.where((target >= 0) & (target < width), grad, float("nan"))
     grad = tl.where(target == ignore_index, 0.0, grad)
-    chance = tl.exp(x - load(top_ptr, rows, present) - load(log_total_ptr, rows, present))
+    chance = exp(x - load(top_ptr, rows, present) - load(log_total_ptr, rows, present))
     grad_x = grad * tl.where(columns == target, chance - 1, chance)
     store(grad_x_ptr, rows * grad_x_stride + columns, tl.where(rehearsing != 0, x, grad_x), mask)
 
@@ -119,13 +121,14 @@ class _CrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         x = unit_stride(input)
         height, width = x.shape
-        losses, top, log_total = (x.new_empty(height, dtype=torch.float32) for _ in range(3))
+        losses = x.new_empty(height, dtype=torch.float32)
+        top, log_total = torch.empty_like(losses), torch.empty_like(losses)
         counted = torch.empty_like(losses) if reduction == "mean" else None
         launch(
             _cross_entropy_forward,
             chunk_choices(height, width),
-            *(losses, counted, top, log_total, x, unit_stride(target)),
-            *(x.stride(0), height, width, ignore_index),
+            (losses, counted, top, log_total, x, unit_stride(target)),
+            (x.stride(0), height, width, ignore_index),
         )
         count = None if counted is None else counted.sum()
         ctx.save_for_backward(input, target, top, log_total, count)
@@ -140,16 +143,20 @@ class _CrossEntropy(torch.autograd.Function):
         input, target, top, log_total, count = ctx.saved_tensors
         x = unit_stride(input)
         height, width = x.shape
-        rows_overlap = height > 1 and x.stride(0) < width
+        x_stride = x.stride()[0]
+        rows_overlap = height > 1 and x_stride < width
         if (ctx.overwrite or x is not input) and not rows_overlap:
             torch.autograd.graph.increment_version(x)  # whatever saved the logits now raises
-            grad_x = x.detach()
+            grad_x, grad_x_stride = x.detach(), x_stride
         else:
-            grad_x = x.new_empty(x.shape)
-        args = (
-            *(grad_x, x, unit_stride(target), top, log_total, grad, count),
-            *(grad_x.stride(0), x.stride(0), grad.stride(0) if grad.ndim else 0),
-            *(height, width, ctx.ignore_index),
+            grad_x, grad_x_stride = contiguous_like(x), width
+        grad_stride = grad.stride(0) if grad.ndim else 0
+        numbers = grad_x_stride, x_stride, grad_stride, height, width, ctx.ignore_index
+        launch(
+            _cross_entropy_backward,
+            tile_choices(height, width),
+            (grad_x, x, unit_stride(target), top, log_total, grad, count),
+            (*numbers, 0),
+            rehearsal=(*numbers, 1),
         )
-        launch(_cross_entropy_backward, tile_choices(height, width), *args, 0, rehearsal=(*args, 1))
         return grad_x, None, None, None, None

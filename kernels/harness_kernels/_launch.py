@@ -1,131 +1,125 @@
-"""The host side of `_indexing`: tensors as rows, the tiles that cover them, and the launch."""
+"""Launch a kernel: through Triton the first time, and straight to its compiled code after that.
 
-import math
-from collections.abc import Sequence
-from functools import lru_cache
+At every launch Triton binds the arguments, derives their specialisation and looks the code up,
+which takes the host several times as long as an eager op. A repeat skips that, and the autotuner.
+"""
+
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
+from triton import knobs
 
 from . import _tuning
+from ._tiles import Tiling
 
-# Four warps with eight elements a thread: one 16-byte access to each bf16 tensor. An H100 needs
-# about 15 KB in flight on each multiprocessor (3.35 TB/s × 600 ns / 132), and the 16 such programs
-# that fit on one ask for 32 KB of every operand.
-TILE_ELEMENTS = 1024
-TILE_WARPS = 4
-# One warp's access. Wider tiles coalesce no better, and idle more threads at the end of a row.
-TILE_COLUMNS = 256
-WARP = 32  # threads; AMD's 64 share the same elements
-MOST_WARPS = 16  # AMD's limit
+# Sizes are part of a key, and some, such as an expert's tokens, change at every step.
+MOST_REMEMBERED = 8192
+_ROCM = torch.version.hip is not None
 
 
-class Tiling(NamedTuple):
-    programs: int
-    rows: int
-    columns: int
-    warps: int
+class _Repeat(NamedTuple):
+    """All that a launch needs but its stream and its pointers."""
 
-    def options(self) -> dict[str, int]:
-        # Fused multiply-add is asked for by name: Triton 3.10 turns it off, and 3.9 warns of that.
-        return {
-            "ROWS": self.rows,
-            "COLUMNS": self.columns,
-            "num_warps": self.warps,
-            "enable_fp_fusion": True,
-        }
+    tiling: Tiling
+    code: Any  # Triton's CompiledKernel
+    scalars: tuple[Any, ...]  # the arguments after the pointers, constants included
 
 
-def tiles(
-    height: int, width: int, elements: int = TILE_ELEMENTS, warps: int = TILE_WARPS
-) -> Tiling:
-    """Tiles for a kernel whose elements are independent."""
-    columns = min(_power_of_two(width), TILE_COLUMNS)
-    rows = elements // columns
-    return Tiling(blocks(height, rows) * blocks(width, columns), rows, columns, warps)
-
-
-@lru_cache(maxsize=1024)
-def tile_choices(height: int, width: int) -> tuple[Tiling, ...]:
-    """One 16-byte access a thread; two, for faster memory; and two in half as many programs."""
-    return tiles(height, width), tiles(height, width, 2048, 4), tiles(height, width, 4096, 8)
-
-
-def whole_rows(height: int, width: int, per_thread: int = 16, least_rows: int = 1) -> Tiling:
-    """Tiles for a kernel that reduces along a row, and keeps it in registers to read it once."""
-    columns = _power_of_two(width)
-    rows = max(TILE_WARPS * WARP * per_thread // columns, least_rows)
-    warps = min(rows * columns // (per_thread * WARP), MOST_WARPS)
-    return Tiling(blocks(height, rows) if width else 0, rows, columns, warps)
-
-
-@lru_cache(maxsize=1024)
-def row_choices(
-    height: int, width: int, per_thread: tuple[int, ...] = (16, 8, 32), least_rows: int = 1
-) -> tuple[Tiling, ...]:
-    """More elements a thread make the reduction cheaper; fewer let more threads be resident."""
-    return tuple(dict.fromkeys(whole_rows(height, width, n, least_rows) for n in per_thread))
-
-
-@lru_cache(maxsize=1024)
-def chunk_choices(height: int, width: int, least_rows: int = 1) -> tuple[Tiling, ...]:
-    """Tiles for a kernel that walks along its rows, 16 elements a thread at each step.
-
-    Many warps finish a row sooner, which counts when rows are few; few have cheaper reductions.
-    """
-    chunks = (min(width, warps * WARP * 16 // least_rows) for warps in (8, 4, MOST_WARPS))
-    return tuple(dict.fromkeys(whole_rows(height, chunk, 16, least_rows) for chunk in chunks))
-
-
-def resident_programs(device: torch.device, tiling: Tiling) -> int:
-    """As many programs as run at once, for a kernel that loops over rows and keeps partial sums.
-
-    More would only add partials to write and sum. Such a kernel takes up to eight registers for
-    each element of its tile, of a multiprocessor's 65,536.
-    """
-    if device.type != "cuda":
-        return 2  # the interpreter: the fewest that still leave partials to sum
-    each = max(65_536 // (8 * tiling.rows * tiling.columns), 1)
-    return torch.cuda.get_device_properties(device).multi_processor_count * each
-
-
-def unit_stride(tensor: Tensor) -> Tensor:
-    """`tensor` with neighbours in its last dimension adjacent in memory; a copy only if need be."""
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-
-def as_rows(tensor: Tensor) -> Tensor:
-    """`tensor` as a matrix of unit-stride rows; a view whenever they are evenly spaced."""
-    *leading, width = tensor.shape or (1,)
-    return unit_stride(tensor.reshape(math.prod(leading), width))
+_repeats: dict[Hashable, _Repeat] = {}
 
 
 def launch(
     kernel: Any,
-    choices: Tiling | Sequence[Tiling],
-    *args: Any,
-    rehearsal: Sequence[Any] | None = None,
+    choices: tuple[Tiling, ...],
+    tensors: Sequence[Any],
+    numbers: tuple[float, ...],
+    rehearsal: tuple[float, ...] | None = None,
     **constants: Any,
 ) -> Tiling:
-    """Run `kernel` with the fastest of `choices`, and return that one.
+    """Run `kernel(*tensors, *numbers, **constants)` with the fastest of `choices`; return that one.
 
-    It runs on the device of its first argument, which need not be the current one. Tuning runs it
-    many times, so a kernel that overwrites an input gives harmless arguments as `rehearsal`.
+    It runs on the device of the first tensor, which need not be the current one; the others may be
+    None. Tuning runs it many times, so a kernel that overwrites an input gives harmless numbers as
+    `rehearsal`.
     """
-    require_device(kernel, args[0])
-    choices = [choices] if isinstance(choices, Tiling) else choices
-    if not choices[0].programs:
-        return choices[0]
+    if not tensors[0].is_cuda or torch.compiler.is_compiling() or _instrumented():
+        return _through_triton(kernel, choices, tensors, numbers, rehearsal, constants)[0]
+    device = tensors[0].get_device()
+    if device != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return launch(kernel, choices, tensors, numbers, rehearsal, **constants)
 
-    def run(tiling: Tiling, args: Sequence[Any] = rehearsal or args) -> None:
-        kernel[(tiling.programs,)](*args, **constants, **tiling.options())
+    # Equal keys get the same tiling from the autotuner and the same code from Triton, which tells
+    # pointers apart by dtype, by 16-byte alignment and, on ROCm, by whether 32 bits span them.
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    traits = [kernel.fn, device, deterministic, choices, numbers, *constants.values()]
+    pointers: list[int | None] = []
+    for tensor in tensors:
+        if tensor is None:
+            pointers.append(None)
+            traits.append(None)
+        else:
+            pointers.append(pointer := tensor.data_ptr())
+            traits += tensor.dtype, pointer % 16 == 0
+            if _ROCM:
+                traits.append(tensor.untyped_storage().size() < 2**31)
+    key = tuple(traits)
 
-    with torch.cuda.device_of(args[0]):
-        tiling = _tuning.choose(kernel, choices, run, args, constants)
-        run(tiling, args)
+    if repeat := _repeats.get(key):
+        tiling, code, scalars = repeat
+        stream = torch._C._cuda_getCurrentRawStream(device)
+        # The three Nones are the hooks' metadata, and the hooks before and after the launch.
+        head = tiling.programs, 1, 1, stream, code.function, code.packed_metadata, None, None, None
+        code.run(*head, *pointers, *scalars)
+        return tiling
+
+    tiling, code = _through_triton(kernel, choices, tensors, numbers, rehearsal, constants)
+    # Nothing is tuned while a graph is captured, and a later call may yet be.
+    if isinstance(code, triton.compiler.CompiledKernel) and not _tuning.capturing():
+        named = constants | tiling.options()
+        rest = kernel.arg_names[len(tensors) + len(numbers) :]
+        if len(_repeats) >= MOST_REMEMBERED:
+            _repeats.clear()
+        _repeats[key] = _Repeat(tiling, code, (*numbers, *(named[name] for name in rest)))
     return tiling
+
+
+def _instrumented() -> bool:
+    """Whether a profiler or a debugger wants to see each launch, or to change its code."""
+    runtime = knobs.runtime
+    before, after = runtime.launch_enter_hook, runtime.launch_exit_hook
+    # A hook is Triton's chain of calls, unless a function or None has been put in its place.
+    return bool(
+        getattr(before, "calls", before)
+        or getattr(after, "calls", after)
+        or runtime.debug
+        or runtime.add_stages_inspection_hook
+        or knobs.compilation.instrumentation_mode
+    )
+
+
+def _through_triton(
+    kernel: Any,
+    choices: tuple[Tiling, ...],
+    tensors: Sequence[Any],
+    numbers: tuple[float, ...],
+    rehearsal: tuple[float, ...] | None,
+    constants: dict[str, Any],
+) -> tuple[Tiling, Any]:
+    """Tune and launch. Returns the tiling, and the compiled kernel if there is one."""
+    require_device(kernel, tensors[0])
+    if not choices[0].programs:
+        return choices[0], None
+
+    def run(tiling: Tiling, numbers: tuple[float, ...] = rehearsal or numbers) -> Any:
+        return kernel[(tiling.programs,)](*tensors, *numbers, **constants, **tiling.options())
+
+    with torch.cuda.device_of(tensors[0]):
+        tiling = _tuning.choose(kernel, choices, run, tensors, constants)
+        return tiling, run(tiling, numbers)
 
 
 def require_device(kernel: Any, tensor: Tensor) -> None:
@@ -136,11 +130,3 @@ def require_device(kernel: Any, tensor: Tensor) -> None:
             "harness_kernels.reference, or, for the CPU, set TRITON_INTERPRET=1 before Triton is "
             "imported."
         )
-
-
-def blocks(size: int, block: int) -> int:
-    return -(-size // block)
-
-
-def _power_of_two(size: int) -> int:
-    return 1 << max(size - 1, 0).bit_length()

@@ -7,11 +7,13 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike
+from ._autograd import once_differentiable
 from ._indexing import load, span, store
-from ._launch import chunk_choices, launch, row_choices, unit_stride
+from ._launch import launch
+from ._math import exp
+from ._tiles import as_rows, chunk_choices, contiguous_like, row_choices
 
 # A tile up to this size stays in registers, and is read once. Backward holds two tensors.
 HELD_FORWARD, HELD_BACKWARD = 32_768, 16_384
@@ -48,7 +50,7 @@ def top_and_total(
         x = tl.where(columns < width, x, float("-inf"))
         higher = tl.maximum(top, tl.max(x, axis=1, keep_dims=True))
         shift = tl.where(higher == float("-inf"), 0.0, higher)  # a masked prefix must not give NaN
-        totals = totals * tl.exp(top - shift) + tl.exp(x - shift)
+        totals = totals * exp(top - shift) + exp(x - shift)
         top = higher
         chunk += 1
     return top, tl.sum(totals, axis=1, keep_dims=True)
@@ -81,7 +83,7 @@ def _softmax_forward(
     if HELD:
         mask = (rows < height) & (columns < width)
         x = tl.where(columns < width, load(x_ptr, x_starts + columns * inner, mask), float("-inf"))
-        x = tl.exp(x - tl.max(x, axis=1, keep_dims=True))
+        x = exp(x - tl.max(x, axis=1, keep_dims=True))
         x *= 1 / tl.sum(x, axis=1, keep_dims=True)
         store(out_ptr, out_starts + columns * inner, x, mask)
     else:
@@ -91,7 +93,7 @@ def _softmax_forward(
             columns = span(chunk, COLUMNS)[None, :]
             mask = (rows < height) & (columns < width)
             x = load(x_ptr, x_starts + columns * inner, mask)
-            store(out_ptr, out_starts + columns * inner, tl.exp(x - top) * (1 / total), mask)
+            store(out_ptr, out_starts + columns * inner, exp(x - top) * (1 / total), mask)
             chunk -= 1
 
 
@@ -139,18 +141,17 @@ def _softmax_backward(
 
 def _run(kernel: Any, most_held: int, dim: int, *inputs: Tensor) -> Tensor:
     """Both kernels take their output, their inputs, the outer strides and the sizes."""
-    result = inputs[0].new_empty(inputs[0].shape)
+    result = contiguous_like(inputs[0])
     shape = result.shape or (1,)
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])
-    matrices = [unit_stride(tensor.reshape(outer, width * inner)) for tensor in inputs]
+    matrices, strides = zip(*[as_rows(x, outer, width * inner) for x in inputs], strict=True)
     height, least_rows = outer * inner, 1 if inner == 1 else ADJACENT_ROWS
     held = width * least_rows <= most_held
     launch(
         kernel,
         (row_choices if held else chunk_choices)(height, width, least_rows=least_rows),
-        *(result, *matrices),
-        *(*(matrix.stride(0) for matrix in matrices), width * inner),
-        *(height, width, inner),
+        (result, *matrices),
+        (*strides, width * inner, height, width, inner),
         HELD=held,
     )
     return result

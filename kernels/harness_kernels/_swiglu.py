@@ -6,11 +6,12 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from ._arguments import require_alike, require_shape
+from ._autograd import once_differentiable
 from ._indexing import load, store, tile
-from ._launch import as_rows, launch, tile_choices
+from ._launch import launch
+from ._tiles import as_rows, contiguous_like, matrix_shape, tile_choices
 
 
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
@@ -68,23 +69,29 @@ def _swiglu_backward(
     store(grad_up_ptr, rows * width + columns, grad * (gate * s), mask)
 
 
-def _run(kernel: Any, outputs: int, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """Both kernels take their outputs, their inputs, the inputs' row strides and the size."""
-    results = tuple(inputs[0].new_empty(inputs[0].shape) for _ in range(outputs))
-    matrices = [as_rows(tensor) for tensor in inputs]
-    strides = [matrix.stride(0) for matrix in matrices]
-    height, width = matrices[0].shape
-    launch(kernel, tile_choices(height, width), *results, *matrices, *strides, height, width)
-    return results
-
-
 class _SwiGLU(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _run(_swiglu_forward, 1, gate, up)[0]
+        out, size = contiguous_like(gate), matrix_shape(gate)
+        gate, gate_stride = as_rows(gate, *size)
+        up, up_stride = as_rows(up, *size)
+        numbers = gate_stride, up_stride, *size
+        launch(_swiglu_forward, tile_choices(*size), (out, gate, up), numbers)
+        return out
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, ...]:
-        return _run(_swiglu_backward, 2, grad, *ctx.saved_tensors)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grad_gate, grad_up, size = contiguous_like(gate), contiguous_like(up), matrix_shape(gate)
+        grad, grad_stride = as_rows(grad, *size)
+        gate, gate_stride = as_rows(gate, *size)
+        up, up_stride = as_rows(up, *size)
+        launch(
+            _swiglu_backward,
+            tile_choices(*size),
+            (grad_gate, grad_up, grad, gate, up),
+            (grad_stride, gate_stride, up_stride, *size),
+        )
+        return grad_gate, grad_up

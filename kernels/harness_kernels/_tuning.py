@@ -51,7 +51,7 @@ def choose(
         *constants.items(),
     )
     if key not in _fastest:
-        if _capturing():
+        if capturing():
             return choices[0]
         try:
             times = [_time_ms(partial(rehearse, choice)) for choice in choices]
@@ -65,7 +65,7 @@ def _on_gpu(kernel: Any, args: Sequence[Any]) -> bool:
     return isinstance(kernel, triton.JITFunction) and args[0].is_cuda
 
 
-def _capturing() -> bool:
+def capturing() -> bool:
     """Whether a CUDA graph is being recorded, which would keep the trials and cannot time them."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 

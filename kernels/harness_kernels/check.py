@@ -30,7 +30,7 @@ _CASES: dict[str, list[tuple[list[tuple[int, ...]], dict[str, Any]]]] = {
     "add_rms_norm": [([x, x, x[-1:]], {}) for x in (_SMALL, _TILED)],
     "bias_gelu": [([_SMALL, (37,)], {}), ([(5, 300), (300,)], {"approximate": "tanh"})],
     "cross_entropy": [([(6, 37)], {"reduction": "none"}), ([_TILED], {})],
-    "rope": [([(2, 3, 30), (3, 10), (3, 10)], {}), ([(2, 5, 3, 66), (5, 66), (5, 66)], {})],
+    "rope": [([(2, 3, 30), (3, 10), (3, 10)], {}), ([(2, 5, 3, 66), *[(2, 5, 66)] * 2], {})],
     "softmax": [([(2, 37, 3)], {"dim": 1}), ([_TILED], {})],
     "swiglu": [([x, x], {}) for x in (_SMALL, (5, 300))],
 }

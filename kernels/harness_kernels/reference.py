@@ -33,6 +33,8 @@ def rope(input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     if input.ndim == 3:
         input = input.unflatten(-1, (input.shape[-1] // cos.shape[-1], cos.shape[-1]))
     heads = input.transpose(1, 2)
+    if cos.ndim == 3:  # a table for each sequence, shared by its heads
+        cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
     first, second = heads.chunk(2, dim=-1)
     return heads * cos + torch.cat((-second, first), dim=-1) * sin
 

@@ -18,7 +18,6 @@ import re
 import runpy
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict, dataclass
@@ -41,7 +40,9 @@ class Code:
     target: str
     kernel: str
     constants: dict[str, Any]  # the launch's keyword arguments
+    numbers: dict[str, int]  # its other integer arguments
     grid: list[int]
+    binary: str  # the cubin or hsaco, as a file in Triton's cache
     offset_types: list[str]  # of everything that is added to a pointer, such as "i64"
     multiply_types: list[str]  # of every integer product
     registers: int  # of a thread
@@ -84,14 +85,16 @@ def compile_together(requests: Mapping[str, Request]) -> dict[str, list[Code]]:
     return {key: [Code(**fields) for fields in codes] for key, codes in found.items()}
 
 
+def _binary(compiled: Any) -> str:
+    files = map(str, compiled.metadata_group.values())
+    return next(path for path in files if path.endswith((".cubin", ".hsaco")))
+
+
 def _nvidia_facts(compiled: Any) -> dict[str, Any]:
     import triton
 
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-        cubin.write(compiled.asm["cubin"])
-        cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
-        usage = subprocess.check_output(command, text=True)
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", _binary(compiled)]
+    usage = subprocess.check_output(command, text=True)
 
     def widths(verb: str) -> list[int]:
         found = re.findall(rf"\b{verb}\.global\S*?(?:\.v(\d))?\.[bfsu](\d+)\s", compiled.asm["ptx"])
@@ -143,7 +146,9 @@ def _compile_for(name: str, call: Callable[[], Any]) -> list[Code]:
                 name,
                 compiled.name,
                 constants,
+                {key: x for key, x in named.items() if type(x) is int and key not in constants},
                 list(grid(named) if callable(grid) else grid),
+                _binary(compiled),
                 re.findall(r"tt\.addptr .*, (?:tensor<\S*x)?(i\d+)", ir),
                 re.findall(r"arith\.muli .* : (?:tensor<\S*x)?(i\d+)", ir),
                 shared_bytes=compiled.metadata.shared,

@@ -9,7 +9,7 @@ Triton's are seen one by one in its interpreter, which also stops an access outs
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from unittest import mock
 
@@ -48,7 +48,7 @@ class Traffic:
         """Every access to a tensor of at least `full_elements`, and smaller tensors once.
 
         Partial sums, which are the parameters with "partial" in their name, are left out,
-        and so are the torch ops that add them up.
+        and so are the launches that add them up.
         """
         return sum(
             each.bytes if each.elements >= full_elements else each.distinct_bytes
@@ -76,6 +76,8 @@ def count_traffic() -> Iterator[Traffic]:
         with _disable_current_modes():  # the interpreter's own torch calls are not the kernel's
             execute(executor, *args, **kwargs)
         accesses = [access for operand in operands for access in operand.accesses()]
+        if all("partial" in access.name for access in accesses if not access.written):
+            accesses = [replace(access, name="partials") for access in accesses]  # their total
         traffic.launches.append(Launch(executor.fn.__name__, True, accesses))
         traffic._partials = {_storage(x.tensor) for x in operands if "partial" in x.name}
 

@@ -1,11 +1,12 @@
-from contextlib import AbstractContextManager
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
 from unittest import mock
 
-from harness_kernels import _tuning
+from harness_kernels import _launch, _tuning
 
 
-def tuned_to(index: int) -> AbstractContextManager[Any]:
+@contextmanager
+def tuned_to(index: int) -> Iterator[None]:
     """Try every configuration of each launch, as the autotuner does, then use the `index`-th."""
 
     def choose(kernel, choices, rehearse, args, constants):
@@ -13,4 +14,5 @@ def tuned_to(index: int) -> AbstractContextManager[Any]:
             rehearse(choice)
         return choices[index % len(choices)]
 
-    return mock.patch.object(_tuning, "choose", choose)
+    with mock.patch.object(_tuning, "choose", choose), mock.patch.object(_launch, "_repeats", {}):
+        yield

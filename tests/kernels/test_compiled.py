@@ -18,6 +18,7 @@ CONFIGURATIONS = {
     "_add_norm_forward": 2 * 3,
     "_add_norm_backward": 2 * 2,
     "_rope_rotate": 2 * 3,
+    "_sum_partials": 2,  # one for each height of the partial sums
 } | {
     f"_{name}_{direction}": 3
     for name in ("bias_gelu", "cross_entropy", "softmax", "swiglu")
@@ -56,6 +57,8 @@ def test_sm_90_moves_full_size_tensors_16_bytes_at_a_time_without_spills(compile
     element = 4 if case == "fp32" else 2
     for code in (code for code in compiled[case] if code.target == "sm_90"):
         assert not code.spilled_bytes, code
+        if code.kernel == "_sum_partials":  # which moves nothing full-size
+            continue
         held = (
             code.constants["ROWS"] * code.constants["COLUMNS"] // code.constants["num_warps"] // 32
         )

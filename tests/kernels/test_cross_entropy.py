@@ -76,6 +76,7 @@ def test_logits_that_cannot_hold_their_gradient(leaf, target, arrange):
     assert_same_gradient(lambda f: f(arrange(leaf.clone()), target), leaf)
 
 
+@pytest.mark.usefixtures("_also_dry")
 def test_a_second_backward_raises(leaf, target):
     loss = cross_entropy(leaf.clone(), target)
     loss.backward(retain_graph=True)

@@ -10,11 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import harness_kernels
-from harness_kernels import reference
+from harness_kernels import _tiles, reference
 from harness_kernels.check import check
 
 pytest.importorskip("triton")
 
+from harness_kernels._partials import sum_partials
 from kernel_tools.poison import poisoned_outputs
 from kernel_tools.tunings import tuned_to
 
@@ -204,6 +205,7 @@ def test_random_cases_with_a_layout_for_each_argument(name, data):
 
 
 @pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.usefixtures("_also_dry")
 def test_halves_of_a_chunk_are_not_copied(name):
     args = arguments(name, SMALL[name], layout="chunk")
     with torch.autograd.profiler.profile() as profile:
@@ -239,6 +241,7 @@ def test_rows_that_start_past_2_to_the_31(name):
 
 
 @pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.usefixtures("_also_dry")
 def test_what_is_saved_for_backward(name):
     args, saved = arguments(name, SMALL[name], torch.bfloat16, "chunk"), []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
@@ -276,12 +279,41 @@ def test_every_configuration_after_all_were_tried(name, shape, choice):
 
 
 @pytest.mark.parametrize("programs", [7, 1000])
-@pytest.mark.parametrize(
-    ("name", "module"), [("add_layer_norm", "_add_norm"), ("bias_gelu", "_bias_gelu")]
-)
-def test_partial_sums_of_more_programs(monkeypatch, name, module, programs):
-    monkeypatch.setattr(f"harness_kernels.{module}.resident_programs", lambda *_: programs)
+@pytest.mark.parametrize("name", ["add_layer_norm", "bias_gelu"])
+def test_partial_sums_of_more_programs(monkeypatch, request, name, programs):
+    monkeypatch.setattr(_tiles, "resident_programs", lambda *_: programs)
+    _tiles.resident_choices.cache_clear()
+    request.addfinalizer(_tiles.resident_choices.cache_clear)
     assert_matches(getattr(harness_kernels, name), ORACLES[name], arguments(name, (21, 600)))
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 130, 37), (3, 5, 300), (2, 0, 4)], ids=str)
+def test_two_gradients_from_their_partial_sums(shape):
+    partials = torch.randn(2, *shape, device=DEVICE)
+    first = torch.empty(shape[::2], device=DEVICE)
+    second = torch.empty_like(first, dtype=torch.float16)
+    sum_partials(shape, first, partials[0], second, partials[1])
+    assert_close(first, partials[0].double().sum(1), torch.float32)
+    assert_close(second, partials[1].double().sum(1), torch.float16)
+
+
+def test_exact_gelu_is_as_close_as_fp32_allows():
+    """The polynomial of Φ, across its fit and far beyond it."""
+    far = torch.logspace(1, 38, 200)
+    x = torch.cat([torch.linspace(-10, 10, 20_001), far, -far]).to(DEVICE)
+    got = harness_kernels.bias_gelu(x, torch.zeros_like(x)).double()
+    want = x.double() * torch.special.ndtr(x.double())
+    assert ((got - want).abs() <= 3e-7 * x.abs().clamp(max=10) + 2**-24 * want.abs()).all()
+
+
+@pytest.mark.parametrize("name", ORACLES)
+@pytest.mark.usefixtures("_also_dry")
+def test_a_second_derivative_raises(name):
+    args = arguments(name, SMALL[name])
+    output = as_tuple(getattr(harness_kernels, name)(*args))[0]
+    (grad,) = torch.autograd.grad(output.square().sum(), args[0], create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        grad.sum().backward()
 
 
 OPTIONS = [
@@ -376,19 +408,35 @@ def test_norm_gradients_accumulate_apart():
 
 
 @pytest.mark.parametrize("merged", [False, True], ids=["4d", "3d"])
-def test_rope_is_transformers_with_the_same_strides(merged):
+@pytest.mark.parametrize("tables", ["seq", "1, seq", "batch, seq"])
+@pytest.mark.parametrize("heads", [2, 3])  # with as many as sequences, a wrong broadcast would fit
+def test_rope_is_transformers_with_the_same_strides(heads, tables, merged):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    input = arguments("rope", (2, 5, heads, 10))[0]
+    config = llama.LlamaConfig(hidden_size=10 * heads, num_attention_heads=heads)
+    positions = torch.tensor([[0, 1, 2, 3, 4], [7, 8, 0, 1, 2]], device=DEVICE)
+    rotary = llama.LlamaRotaryEmbedding(config).to(DEVICE)
+    made = rotary(input, positions if tables == "batch, seq" else positions[:1])
 
     def eager(input, cos, sin):
-        heads = input.view(2, 5, 3, 10).transpose(1, 2)
-        return llama.apply_rotary_pos_emb(heads, heads, cos[None], sin[None])[0]
+        queries = input.view(2, 5, heads, 10).transpose(1, 2)
+        return llama.apply_rotary_pos_emb(queries, queries, *(x.to(input) for x in made))[0]
 
-    input, cos, sin = arguments("rope", (2, 5, 3, 10))
-    args = [input.detach().flatten(2).requires_grad_() if merged else input, cos, sin]
+    args = [input.detach().flatten(2).requires_grad_() if merged else input]
+    args += [x[0] if tables == "seq" else x for x in made]
     for rope in (harness_kernels.rope, reference.rope):
         args[0].grad = None
         assert_matches(rope, eager, args)
-        assert rope(*args).stride() == eager(*args).stride() == (150, 10, 30, 1)
+        assert rope(*args).stride() == eager(*args).stride() == (50 * heads, 10, 10 * heads, 1)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_rope_with_a_strided_table_for_each_sequence(monkeypatch, layout):
+    monkeypatch.setattr("harness_kernels._compare.SLICE_ELEMENTS", 100)
+    input = arguments("rope", (3, 5, 2, 10))[0]
+    cos, sin = torch.randn(2, 3, 5, 10, device=DEVICE)
+    result = check("rope", input, LAYOUTS[layout](cos), sin)
+    assert result.passed, result.detail
 
 
 def ones(*shape, **options):
@@ -426,6 +474,9 @@ REFUSED = [
     ("rope", lambda: (ones(1, 2, 6), ones(2, 4), ones(2, 4)), ValueError, "not a multiple"),
     ("rope", lambda: (ones(1, 2, 8), ones(3, 4), ones(3, 4)), ValueError, r"cos has.*\[2, 4\]"),
     ("rope", lambda: (ones(1, 2, 8), ones(2, 4), ones(2, 2)), ValueError, "sin has shape"),
+    ("rope", lambda: (ones(3, 2, 4), *[ones(2, 2, 4)] * 2), ValueError, r"cos has.*\[3, 2, 4\]"),
+    ("rope", lambda: (ones(3, 2, 4), ones(3, 2, 4), ones(2, 4)), ValueError, "sin has shape"),
+    ("rope", lambda: (ones(1, 2, 3, 8), ones(2, 4), ones(2, 4)), ValueError, r"cos has.*\[2, 8\]"),
     ("rope", lambda: (ones(1, 2, 4), ones(2, 4), ones(2, 4, requires_grad=True)), ValueError,
      "sin requires grad"),
 ]
@@ -433,6 +484,7 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("name", "args", "error", "message"), REFUSED)
+@pytest.mark.usefixtures("_also_dry")
 def test_refused_arguments(name, args, error, message):
     with pytest.raises(error, match=message):
         getattr(harness_kernels, name)(*args())

@@ -60,3 +60,12 @@ def test_a_device_that_is_absent_or_of_another_kind(monkeypatch):
 def test_without_triton(monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     assert "pip install triton" in unusable("cpu")
+
+
+@pytest.mark.gpu
+@pytest.mark.dry
+def test_a_gpu_that_runs_the_tests_is_usable_until_its_compiler_goes(monkeypatch):
+    assert unusable("cuda") is None
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    assert "C compiler" in unusable("cuda")

@@ -29,7 +29,9 @@ def test_at_llamas_widths_each_moves_the_least_that_it_can(case):
     args, _ = case.make_inputs("cpu")
     for direction, traffic in count_passes(case.implementations["triton"], *args).items():
         assert 1 <= traffic.moved_bytes(args[0].numel()) / case.least_bytes[direction] <= 1.05
-        assert sum(launch.triton for launch in traffic.launches) == 1
+        kernels = [launch.name for launch in traffic.launches if launch.triton]
+        assert kernels[1:] in ([], ["_sum_partials"])
+        assert kernels[0].endswith((direction, "rotate"))
 
 
 @pytest.mark.parametrize(

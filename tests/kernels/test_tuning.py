@@ -6,7 +6,7 @@ import torch
 pytest.importorskip("triton")
 
 from harness_kernels import _tuning
-from harness_kernels._launch import tile_choices
+from harness_kernels._tiles import tile_choices
 from kernel_tools.poison import poisoned_outputs
 
 KERNEL = object()
@@ -47,7 +47,7 @@ def test_small_deterministic_and_captured_calls_take_the_first(monkeypatch):
     with poisoned_outputs():
         assert choose() == (0, 0)
     with monkeypatch.context() as patch:
-        patch.setattr(_tuning, "_capturing", lambda: True)
+        patch.setattr(_tuning, "capturing", lambda: True)
         assert choose() == (0, 0)
     assert choose() == (1, 3)
 

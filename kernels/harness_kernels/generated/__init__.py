@@ -6,7 +6,8 @@
 
 Only running a kernel needs Triton. The way through: `_trace` and `_lower` make a `Region`;
 `_terms` turns its views into the index arithmetic of `_space`; `_program` fills in
-`templates.toml`, forward and backward; `_tiling` and `_source` write the kernel; `_kernel` runs it.
+`templates.toml`, forward and backward; `_tiling` and `_source` write the kernel; `_kernel` runs it,
+and `_sums` adds up its partial sums.
 """
 
 from ._compare import errors

@@ -1,17 +1,19 @@
 """A region's two kernels, behind an autograd function."""
 
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from .._autograd import once_differentiable
+from .._tiles import Tiling
 from . import _cache, _program
 from ._program import Program
 from ._region import Declined, Kind, Region, Shape
 from ._source import Source, source_of
+from ._sums import Sum, sums_of
 
 
 def draw_seed(device: torch.device) -> Tensor:
@@ -23,7 +25,7 @@ class Pass:
     """One direction. Nothing here needs Triton until it runs."""
 
     def __init__(self, name: str, program: Program) -> None:
-        self.name, self.program = name, program
+        self.name, self.program, self.draws = name, program, program.draws
         self.reads = {load.tensor for load in program.loads}
         self.writes = {store.tensor for store, _ in program.stores}
 
@@ -32,29 +34,41 @@ class Pass:
         return source_of(self.program, self.name)
 
     @cached_property
-    def _tilings(self) -> tuple[Any, ...]:
-        from .._launch import Tiling
-
+    def _tilings(self) -> tuple[Tiling, ...]:
         grid = self.source.grid
         return tuple(Tiling(grid.programs(tile), *tile) for tile in grid.tiles)
 
-    def run(self, tensors: Mapping[str, Any], device: torch.device) -> None:
-        if not self.writes:
-            return
+    @cached_property
+    def _launch(self) -> Callable[..., Any]:
         from .._launch import launch
 
-        source, steps = self.source, self.source.grid.steps
-        shares = {
-            name: torch.empty(each.shape, dtype=each.dtype, device=device)
-            for name, each in source.partials.items()
-        }
-        args = [shares[name] if name in shares else tensors[name] for name in source.tensors]
-        constants: dict[str, Any] = {"STEPS": steps} if steps > 1 else {}
+        steps = self.source.grid.steps
+        return partial(launch, STEPS=steps) if steps > 1 else launch
+
+    @cached_property
+    def _sums(self) -> list[Sum]:
+        return sums_of(self.source.partials)
+
+    def run(self, tensors: dict[str, Any], device: torch.device) -> None:
+        """`tensors` are those that it reads and writes, by name. Its partial sums join them."""
+        if not self.writes:
+            return
+        source = self.source
+        for name, partials in source.partials.items():
+            tensors[name] = torch.empty(partials.shape, dtype=partials.dtype, device=device)
         kernel = _cache.load(source.name, source.text)
-        launch(kernel, self._tilings, *args, *source.numbers, **constants)
-        for name, each in source.partials.items():
-            total = shares[name].sum(each.summed)
-            tensors[each.tensor].as_strided(total.shape, each.strides, each.offset).copy_(total)
+        args = [tensors[name] for name in source.tensors]
+        self._launch(kernel, self._tilings, args, source.numbers)
+        for add, names in self._sums:
+            add(*[tensors[name] for name in names])
+
+
+class _Backward(NamedTuple):
+    """A backward pass, with the gradients to allocate for it and those to return."""
+
+    kernel: Pass
+    allocated: list[tuple[str, Kind, bool]]  # each one's name and kind, and whether to clear it
+    returned: list[str]  # for each input
 
 
 class Kernel:
@@ -68,12 +82,17 @@ class Kernel:
         self.outputs = [region.kind(at).packed() for at in region.outputs]
         self.forward = Pass(f"{name}_forward", _program.forward(region))
         self.backward = Pass(f"{name}_backward", _program.backward(region))
-        self._backwards: dict[tuple[Shape | None, ...], Pass | None] = {}
+        self._backwards: dict[tuple[Shape | None, ...], _Backward | None] = {}
 
     @cached_property
     def saved(self) -> tuple[int, ...]:
         """The inputs that backward recomputes from."""
         return tuple(n for n in range(len(self.inputs)) if f"in{n}" in self.backward.reads)
+
+    @cached_property
+    def saved_names(self) -> tuple[str, ...]:
+        """What backward calls the tensors that forward saves."""
+        return "seed", *(f"in{number}" for number in self.saved)
 
     @cached_property
     def unwritten(self) -> frozenset[int]:
@@ -90,62 +109,74 @@ class Kernel:
         given = [(each.shape, each.dtype, each.stride()) for each in tensors]
         if given != [kind[:3] for kind in self.inputs]:
             raise ValueError(f"{self.name} was generated for {self.inputs}, not for {given}")
-        if len(devices := {str(each.device) for each in tensors}) != 1:
-            raise ValueError(f"{self.name} needs tensors on one device, not on {sorted(devices)}")
+        return self.unchecked(*tensors)
+
+    def unchecked(self, *tensors: Tensor) -> tuple[Tensor, ...]:
+        """The call, for tensors that are known to be of the region's kinds."""
+        if len(devices := {tensor.device for tensor in tensors}) != 1:
+            found = sorted(map(str, devices))
+            raise ValueError(f"{self.name} needs tensors on one device, not on {found}")
         return _Function.apply(self, *tensors)
 
-    def backward_for(self, grads: tuple[Tensor | None, ...]) -> Pass | None:
+    def backward_for(self, grads: tuple[Tensor | None, ...]) -> _Backward | None:
         """The pass that reads gradients with these strides, if there is one."""
-        strides = tuple(None if each is None else each.stride() for each in grads)
+        strides = tuple([None if grad is None else grad.stride() for grad in grads])
         if strides not in self._backwards:
             try:
-                found = Pass(self.backward.name, _program.backward(self.region, strides))
+                self._backwards[strides] = self._backward(_program.backward(self.region, strides))
             except Declined:
-                found = None
-            self._backwards[strides] = found
+                self._backwards[strides] = None
         return self._backwards[strides]
+
+    def _backward(self, program: Program) -> _Backward:
+        kernel, allocated = Pass(self.backward.name, program), []
+        names = _names("grad_in", len(self.inputs))
+        for name, kind in zip(names, self.inputs, strict=True):
+            if kind.requires_grad and not program.sizes:
+                allocated.append((name, kind.packed(), True))
+            elif name in kernel.writes:
+                allocated.append((name, kind.packed(), name.removeprefix("grad_") in program.gaps))
+        return _Backward(kernel, allocated, [program.shared.get(name, name) for name in names])
 
 
 def _new(kind: Kind, device: torch.device) -> Tensor:
     return torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device=device)
 
 
-def _named(prefix: str, tensors: Any) -> dict[str, Any]:
-    return {f"{prefix}{number}": each for number, each in enumerate(tensors)}
+@cache
+def _names(prefix: str, count: int) -> tuple[str, ...]:
+    return tuple(f"{prefix}{number}" for number in range(count))
+
+
+def _named(prefix: str, tensors: Sequence[Any]) -> dict[str, Any]:
+    return dict(zip(_names(prefix, len(tensors)), tensors, strict=True))
 
 
 class _Function(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernel: Kernel, *inputs: Tensor) -> tuple[Tensor, ...]:
         device = inputs[0].device
-        seed = draw_seed(device) if kernel.forward.program.draws else None
-        outputs = tuple(_new(kind, device) for kind in kernel.outputs)
+        seed = draw_seed(device) if kernel.forward.draws else None
+        outputs = [_new(kind, device) for kind in kernel.outputs]
         kernel.forward.run(_named("in", inputs) | _named("out", outputs) | {"seed": seed}, device)
         ctx.kernel, ctx.device = kernel, device
-        ctx.save_for_backward(seed, *(inputs[number] for number in kernel.saved))
+        ctx.save_for_backward(seed, *[inputs[number] for number in kernel.saved])
         ctx.set_materialize_grads(False)
         pairs = zip(outputs, kernel.outputs, strict=True)
-        ctx.mark_non_differentiable(*(output for output, kind in pairs if not kind.requires_grad))
-        return outputs
+        ctx.mark_non_differentiable(*[output for output, kind in pairs if not kind.requires_grad])
+        return tuple(outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         kernel, device = ctx.kernel, ctx.device
-        if (run := kernel.backward_for(grads)) is None:  # lay them out as the outputs are
+        if (backward := kernel.backward_for(grads)) is None:  # lay them out as the outputs are
             pairs = zip(grads, kernel.outputs, strict=True)
             grads = tuple(None if g is None else _new(kind, device).copy_(g) for g, kind in pairs)
-            run = kernel.backward_for(grads)
-        seed, *saved = ctx.saved_tensors
-        tensors = {f"in{number}": each for number, each in zip(kernel.saved, saved, strict=True)}
-        tensors |= _named("grad_out", grads) | {"seed": seed}
-        kinds = _named("grad_in", kernel.inputs)
-        for name, kind in kinds.items():
-            if kind.requires_grad and not run.program.sizes:
-                tensors[name] = _new(kind.packed(), device).zero_()
-            elif name in run.writes:
-                tensors[name] = _new(kind.packed(), device)
-                if name.removeprefix("grad_") in run.program.gaps:
-                    tensors[name].zero_()
-        run.run(tensors, device)
-        return None, *(tensors.get(run.program.shared.get(name, name)) for name in kinds)
+            backward = kernel.backward_for(grads)
+        tensors = _named("grad_out", grads)
+        tensors.update(zip(kernel.saved_names, ctx.saved_tensors, strict=True))
+        for name, kind, cleared in backward.allocated:
+            tensors[name] = _new(kind, device).zero_() if cleared else _new(kind, device)
+        backward.kernel.run(tensors, device)
+        return None, *map(tensors.get, backward.returned)

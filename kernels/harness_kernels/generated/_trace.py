@@ -28,7 +28,7 @@ class Generated:
 
     def __call__(self, *args: Any) -> Any:
         kernel, single = self._trace(args)
-        outputs = kernel(*(each for each in args if isinstance(each, Tensor)))
+        outputs = kernel.unchecked(*[arg for arg in args if isinstance(arg, Tensor)])
         return outputs[0] if single else outputs
 
     def kernel(self, *args: Any) -> Kernel:
@@ -37,11 +37,14 @@ class Generated:
 
     def _trace(self, args: Sequence[Any]) -> tuple[Kernel, bool]:
         # By repr, because Python holds 1, 1.0 and True equal, and torch does not.
-        key = tuple(Kind.of(each) if isinstance(each, Tensor) else repr(each) for each in args)
-        if key not in self._traced:
+        key = tuple(
+            (x.shape, x.dtype, x.stride(), x.requires_grad) if isinstance(x, Tensor) else repr(x)
+            for x in args
+        )
+        if (traced := self._traced.get(key)) is None:
             region, single = trace(self.function, args)
-            self._traced[key] = Kernel(region, self.name), single
-        return self._traced[key]
+            traced = self._traced[key] = Kernel(region, self.name), single
+        return traced
 
 
 def trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Region, bool]:

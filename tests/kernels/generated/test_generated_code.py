@@ -86,7 +86,7 @@ def compiled():
 def test_every_template_and_every_configuration_compiles(compiled, target):
     found = [code for code in compiled["everywhere"] if code.target == target]
     names = {code.kernel.rpartition("_")[0] for code in found}
-    assert names == {"ops", *CASES["REGIONS"]}
+    assert names == {"ops", "_sum", *CASES["REGIONS"]}
     assert sum(code.kernel == "geglu_backward" for code in found) == 3
 
 
@@ -94,7 +94,7 @@ def test_aligned_tensors_get_16_byte_accesses_and_no_spills(compiled):
     found = [
         code
         for code in compiled["everywhere"]
-        if code.target == "sm_90" and "ops" not in code.kernel
+        if code.target == "sm_90" and not code.kernel.startswith(("ops", "_sum"))
     ]
     for code in found + [code for code in compiled["hopper"] if "wide" in code.kernel]:
         assert code.spilled_bytes == 0, code
