@@ -129,7 +129,8 @@ class _Rope(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        ctx.shape = batch, seq, *widths = input.shape
+        ctx.shape = input.shape
+        batch, seq, *widths = input.shape
         x, head_dim = unit_stride(input), cos.shape[-1]
         shape = batch, math.prod(widths) // head_dim, seq, head_dim
         out = torch.empty_permuted(shape, (0, 2, 1, 3), dtype=x.dtype, device=x.device)

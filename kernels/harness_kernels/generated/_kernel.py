@@ -1,7 +1,7 @@
 """A region's two kernels, behind an autograd function."""
 
-from collections.abc import Callable, Sequence
-from functools import cache, cached_property, partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -67,6 +67,7 @@ class _Backward(NamedTuple):
     """A backward pass, with the gradients to allocate for it and those to return."""
 
     kernel: Pass
+    operands: list[str]  # the names of the outputs' gradients, then of what forward saved
     allocated: list[tuple[str, Kind, bool]]  # each one's name and kind, and whether to clear it
     returned: list[str]  # for each input
 
@@ -82,17 +83,13 @@ class Kernel:
         self.outputs = [region.kind(at).packed() for at in region.outputs]
         self.forward = Pass(f"{name}_forward", _program.forward(region))
         self.backward = Pass(f"{name}_backward", _program.backward(region))
+        self.operands = [*_names("in", self.inputs), *_names("out", self.outputs), "seed"]
         self._backwards: dict[tuple[Shape | None, ...], _Backward | None] = {}
 
     @cached_property
     def saved(self) -> tuple[int, ...]:
         """The inputs that backward recomputes from."""
         return tuple(n for n in range(len(self.inputs)) if f"in{n}" in self.backward.reads)
-
-    @cached_property
-    def saved_names(self) -> tuple[str, ...]:
-        """What backward calls the tensors that forward saves."""
-        return "seed", *(f"in{number}" for number in self.saved)
 
     @cached_property
     def unwritten(self) -> frozenset[int]:
@@ -130,26 +127,23 @@ class Kernel:
 
     def _backward(self, program: Program) -> _Backward:
         kernel, allocated = Pass(self.backward.name, program), []
-        names = _names("grad_in", len(self.inputs))
+        names = _names("grad_in", self.inputs)
         for name, kind in zip(names, self.inputs, strict=True):
             if kind.requires_grad and not program.sizes:
                 allocated.append((name, kind.packed(), True))
             elif name in kernel.writes:
                 allocated.append((name, kind.packed(), name.removeprefix("grad_") in program.gaps))
-        return _Backward(kernel, allocated, [program.shared.get(name, name) for name in names])
+        operands = [*_names("grad_out", self.outputs), "seed", *(f"in{n}" for n in self.saved)]
+        returned = [program.shared.get(name, name) for name in names]
+        return _Backward(kernel, operands, allocated, returned)
 
 
 def _new(kind: Kind, device: torch.device) -> Tensor:
     return torch.empty_strided(kind.shape, kind.strides, dtype=kind.dtype, device=device)
 
 
-@cache
-def _names(prefix: str, count: int) -> tuple[str, ...]:
-    return tuple(f"{prefix}{number}" for number in range(count))
-
-
-def _named(prefix: str, tensors: Sequence[Any]) -> dict[str, Any]:
-    return dict(zip(_names(prefix, len(tensors)), tensors, strict=True))
+def _names(prefix: str, kinds: list[Kind]) -> list[str]:
+    return [f"{prefix}{number}" for number in range(len(kinds))]
 
 
 class _Function(torch.autograd.Function):
@@ -158,7 +152,8 @@ class _Function(torch.autograd.Function):
         device = inputs[0].device
         seed = draw_seed(device) if kernel.forward.draws else None
         outputs = [_new(kind, device) for kind in kernel.outputs]
-        kernel.forward.run(_named("in", inputs) | _named("out", outputs) | {"seed": seed}, device)
+        tensors = dict(zip(kernel.operands, (*inputs, *outputs, seed), strict=True))
+        kernel.forward.run(tensors, device)
         ctx.kernel, ctx.device = kernel, device
         ctx.save_for_backward(seed, *[inputs[number] for number in kernel.saved])
         ctx.set_materialize_grads(False)
@@ -174,8 +169,7 @@ class _Function(torch.autograd.Function):
             pairs = zip(grads, kernel.outputs, strict=True)
             grads = tuple(None if g is None else _new(kind, device).copy_(g) for g, kind in pairs)
             backward = kernel.backward_for(grads)
-        tensors = _named("grad_out", grads)
-        tensors.update(zip(kernel.saved_names, ctx.saved_tensors, strict=True))
+        tensors = dict(zip(backward.operands, grads + ctx.saved_tensors, strict=True))
         for name, kind, cleared in backward.allocated:
             tensors[name] = _new(kind, device).zero_() if cleared else _new(kind, device)
         backward.kernel.run(tensors, device)
