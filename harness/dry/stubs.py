@@ -2,8 +2,10 @@
 
 import re
 
-HEADERS = ("cuda.h", "cuda_runtime_api.h", "cuda_profiler_api.h", "cublas_v2.h", "cublasLt.h")
-HEADERS += ("nccl.h", "cusolverDn.h", "cusparse.h", "cufftXt.h")
+HEADERS = (
+    *("cuda.h", "cuda_runtime_api.h", "cuda_profiler_api.h", "nccl.h"),
+    *("cublas_v2.h", "cublasLt.h", "cusolverDn.h", "cusparse.h", "cufftXt.h"),
+)
 
 _PROTOTYPE = re.compile(
     r"\b(?:cudaError_t|CUresult|ncclResult_t|cufftResult|cu[a-z]+Status_t)\s+"

@@ -45,6 +45,7 @@ int nvmlDeviceGetMemoryInfo(intptr_t handle, Memory *memory) {
 }
 
 int nvmlDeviceGetComputeRunningProcesses(intptr_t handle, unsigned *count) GIVES(count, 0)
+int nvmlDeviceGetComputeRunningProcesses_v3(intptr_t handle, unsigned *count) GIVES(count, 0)
 int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }

@@ -10,6 +10,7 @@ import threading
 import time
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 from itertools import takewhile
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -58,8 +59,8 @@ class Watcher:
 
     def start(self) -> None:
         # As torch.compiler.disable, but without loading the compiler until the first step.
-        register_optimizer_step_pre_hook(torch._disable_dynamo(self._before_step))
-        register_optimizer_step_post_hook(torch._disable_dynamo(self._after_step))
+        register_optimizer_step_pre_hook(torch._disable_dynamo(partial(self._before_step)))
+        register_optimizer_step_post_hook(torch._disable_dynamo(partial(self._after_step)))
         torch.cuda._lazy_call(self._on_first_use)
 
     def _on_first_use(self) -> None:
@@ -143,9 +144,7 @@ class Watcher:
             self._end_if_orphaned()
 
     def _end_if_orphaned(self) -> None:
-        try:
-            os.kill(SETTINGS["launcher"], 0)
-        except ProcessLookupError:
+        if not os.path.exists(f"/proc/{SETTINGS['launcher']}/exe"):  # which a zombie lacks too
             os.killpg(0, signal.SIGKILL)
 
     def _save(self) -> None:
