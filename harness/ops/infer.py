@@ -12,6 +12,7 @@ from harness.ops import dynamo
 from harness.ops.call import Call, TensorType, dense_strides, leaves
 from harness.ops.checks import check_view, remedy_for, try_for_real
 from harness.ops.instance import Instance, Saved
+from harness.ops.layers import has_fused_kernel
 from harness.ops.rules import RULES
 
 MAX_OUTPUTS = 10_000
@@ -76,9 +77,17 @@ def _trace(call: Call) -> Instance:
         aliases,
         RULES[call.op.rule](call, outputs),
         saved_on_cpu=declared if flash or call.op.composite else traced,
-        saved_on_gpu=declared,
+        saved_on_gpu=traced if _keeps_scores_on_gpu(call) else declared,
         constant=None if results else result,
     )
+
+
+def _keeps_scores_on_gpu(call: Call) -> bool:
+    if call.op.name != "F.scaled_dot_product_attention":
+        return False
+    query, key = call.operands[:2]
+    grouped = bool(call.get("enable_gqa")) and key.shape[-3] < query.shape[-3]
+    return not has_fused_kernel(query.dtype, query.shape[-1], grouped)
 
 
 def _storage(tensor: torch.Tensor) -> int:

@@ -6,6 +6,15 @@ import torch
 import torch.nn.functional as F
 
 _MOST_BLOCKS = 16  # of queries: the backward of each makes gradients as large as all the keys
+# Flash attention has no fp32, and the memory-efficient kernel takes grouped heads from 2.14 on.
+_FUSES_GROUPS_IN_FP32 = torch.__version__ >= "2.14"  # compared as versions
+
+
+def has_fused_kernel(dtype: torch.dtype, head_dim: int, grouped: bool) -> bool:
+    """Whether attention on CUDA avoids the math back end, which keeps all of its scores."""
+    if dtype == torch.float32:
+        return head_dim % 4 == 0 and (_FUSES_GROUPS_IN_FP32 or not grouped)
+    return dtype.itemsize == 2
 
 
 def expert_matmul(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -31,7 +40,10 @@ def local_attention(
 
     `options` are those of `F.scaled_dot_product_attention`.
     """
-    tensors, (batch, _, seq, _) = (query, key, value), query.shape
+    batch, heads, seq, head_dim = query.shape
+    if query.is_cuda and not has_fused_kernel(query.dtype, head_dim, key.shape[1] < heads):
+        key, value = (each.repeat_interleave(heads // key.shape[1], 1) for each in (key, value))
+    tensors = query, key, value
     if key.shape[2] != seq or min(doc_len or 1, window or 1) < 1:
         raise ValueError("it needs a key for each query, and positive lengths")
     if window and not options.get("is_causal"):
@@ -58,14 +70,17 @@ def _windowed(
     if q.is_cuda and torch.backends.cuda.can_use_flash_attention(
         torch.backends.cuda.SDPAParams(q, k, v, None, dropout, True, grouped)
     ):
+        # The kernel wants heads in multiples of 8. Zeros change no score, but would the scale.
+        head_dim, padding = q.shape[-1], (0, -q.shape[-1] % 8)
+        padded = (F.pad(each, padding) if any(padding) else each for each in (q, k, v))
         out = torch.ops.aten._flash_attention_forward(
-            *(each.transpose(1, 2) for each in (q, k, v)),
+            *(each.transpose(1, 2) for each in padded),
             *(None, None, seq, seq, dropout, True, False),
-            scale=options.get("scale"),
+            scale=options.get("scale") or head_dim**-0.5,
             window_size_left=window - 1,
             window_size_right=0,
         )[0]
-        return torch.transpose(out, 1, 2)
+        return torch.transpose(out[..., :head_dim] if any(padding) else out, 1, 2)
     # Each block of queries takes the keys that any of them sees. One mask serves all blocks.
     size, options = max(-(-window // 2), -(-seq // _MOST_BLOCKS)), options | {"is_causal": False}
     band = q.new_ones(size, size + window - 1, dtype=torch.bool).triu().tril(window - 1)

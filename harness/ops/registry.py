@@ -53,6 +53,7 @@ class Op:
     traffic: float = 1.0
     overwrites: bool = False
     composite: bool = False
+    compiles: bool = False
     # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
     kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
     # Counts a call's FLOPs, where its category has no formula for them.

@@ -96,11 +96,12 @@ class Liveness:
         return step.instance.buffer_bytes(self.gpu) if isinstance(step, Compute) else 0
 
     def _scratch(self, step: Compute) -> int:
-        """Attention that keeps its scores, as the CPU's does under dropout, has their gradient."""
+        """Attention that keeps its scores, as torch's math back end does, has their gradient."""
         instance = step.instance
-        if self.gpu or _category(step) != "attention":
+        buffers = instance.saved(self.gpu).buffers
+        fused_on_gpu = self.gpu and len(buffers) < 2  # it has one buffer: a statistic for each row
+        if fused_on_gpu or _category(step) != "attention":
             return scratch_bytes(instance)
-        buffers = instance.saved_on_cpu.buffers
         return max((int(instance.tensors[like].numel * rate) for like, rate in buffers), default=0)
 
     def _bytes(self, name: str) -> int:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from functools import cache, wraps
-from importlib.util import find_spec
 from typing import Any
 
 import torch
+
+from harness_kernels.check import unusable
 
 
 def fused_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -24,4 +25,9 @@ def fused_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _compiles(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda and find_spec("triton") is not None
+    return tensor.is_cuda and _has_triton(tensor.device)
+
+
+@cache
+def _has_triton(device: torch.device) -> bool:
+    return not unusable(device)
