@@ -15,6 +15,7 @@ from harness.errors import HarnessError
 from harness.measure.job import Job
 from harness.measure.machine import machines
 from harness.measure.pool import budget_shares
+from harness.measure.record import Measurement
 from harness.pipeline.measuring import benchmark_jobs
 from harness.spec.load import load_spec
 
@@ -57,14 +58,7 @@ class Cases:
 
     def run(self, job: Job, clock: list[float], benchmark: Any) -> None:
         """The runner times the op. pytest-benchmark reads those samples off a stand-in clock."""
-        shares = budget_shares(job)
-        seconds = max(self.calibration.left_s, 0) * shares / max(self.shares_left, shares)
-        self.shares_left -= shares
-        row = self.calibration.measure_one(job, seconds)
-        if row.status == "skipped":
-            pytest.skip(row.note)
-        if row.status == "failed":
-            pytest.fail(f"{row.call}: {row.note}", pytrace=False)
+        row = self.measure(job)
         benchmark.extra_info.update(
             device=self.calibration.device,
             software=dict(self.calibration.machine.software),
@@ -76,6 +70,17 @@ class Cases:
             clock[0] += max(next(samples, row.time_us or 0), 1e-3) / 1e6
 
         benchmark.pedantic(tick, rounds=row.samples)
+
+    def measure(self, job: Job) -> Measurement:
+        shares = budget_shares(job)
+        seconds = max(self.calibration.left_s, 0) * shares / max(self.shares_left, shares)
+        self.shares_left -= shares
+        row = self.calibration.measure_one(job, seconds)
+        if row.status == "skipped":
+            pytest.skip(row.note)
+        if row.status == "failed":
+            pytest.fail(f"{row.call}: {row.note}", pytrace=False)
+        return row
 
 
 class SpecFile(pytest.File):
@@ -94,6 +99,9 @@ class SpecFile(pytest.File):
         def case(benchmark: Any) -> None:
             run(benchmark)
 
+        def untimed_case() -> None:
+            self.cases.measure(job)
+
         def device_clock() -> float:
             return clock[0]
 
@@ -108,6 +116,7 @@ class SpecFile(pytest.File):
                 digest,
             ]
         )
-        item = pytest.Function.from_parent(self, name=name, callobj=case)
+        dry = self.cases.calibration.machine.dry
+        item = pytest.Function.from_parent(self, name=name, callobj=untimed_case if dry else case)
         item.add_marker(pytest.mark.benchmark(group=call.op.category, timer=device_clock))
         return item

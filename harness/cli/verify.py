@@ -100,5 +100,7 @@ def verify(
     else:
         files = (f"{name}: {path}" for name, path in (("Report", report), ("Runs", rows)) if path)
         print(verified_summary(result), *files, sep="\n")
+    if result.stopped and len(result.failures) == 1:
+        raise result.stopped
     if result.failures:
         raise HarnessError("a check failed:\n  " + "\n  ".join(result.failures))

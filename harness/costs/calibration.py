@@ -1,5 +1,6 @@
 """Measure what a table lacks, into that table."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +11,15 @@ from harness.costs.device import device_of
 from harness.costs.table import CostTable
 from harness.measure import sustained
 from harness.measure.job import Job
+from harness.measure.machine import require_usable
 from harness.measure.pool import Pool
 from harness.measure.record import OUT_OF_BUDGET, CostKey, Machine, Measurement
 from harness.spec.schema import Spec
 from harness_kernels.check import available
 
 Progress = Callable[[int, int, float], None]  # measurements done and known of, and seconds left
-_OUTCOMES = ("new", "reused", "skipped", "failed")
+log = logging.getLogger("harness")
+_OUTCOMES = ("new", "reused", "skipped", "failed", "dry")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,12 @@ class Measured:
     skipped: int
     failed: int
     rows: tuple[Measurement, ...]
+    dry: int = 0  # those that ran on the dry GPU, and so have no time
+
+    def counts(self) -> dict[str, int]:
+        return {
+            each: getattr(self, each) for each in _OUTCOMES if each != "dry" or self.machine.dry
+        }
 
 
 class Calibration:
@@ -47,8 +56,11 @@ class Calibration:
     ) -> None:
         self.spec, self.table, self.machine, self.progress = spec, table, machines[0], progress
         self.device = device_of(self.machine).name
-        self.set_id = table.open_set(self.device, self.machine.software, tag)
-        self.rows = table.measurements(self.set_id)
+        require_usable(self.machine)
+        # The dry GPU has no set: it neither reuses rows nor adds any.
+        identity = self.device, self.machine.software, tag
+        self.set_id = None if self.machine.dry else table.open_set(*identity)
+        self.rows = self.stored()
         # Triton's interpreter, which is all that a CPU has, says nothing of a kernel's time.
         self._impls = {
             each for each in spec.impls if each != "triton" or (self.machine.gpu and available())
@@ -67,6 +79,9 @@ class Calibration:
     def left_s(self) -> float:
         return self.spec.calibrate.budget_s - (monotonic() - self._began)
 
+    def stored(self) -> dict[CostKey, Measurement]:
+        return {} if self.set_id is None else self.table.measurements(self.set_id)
+
     def wants(self, job: Job) -> bool:
         op, categories = job.instance.call.op, self.spec.calibrate.categories
         in_category = categories is None or bool({op.category, op.declared} & set(categories))
@@ -80,7 +95,7 @@ class Calibration:
         if (seen and seen[1].note != OUT_OF_BUDGET) or not self.wants(job):
             return False
         row = self.rows.get(job.key)
-        if row is None or row.time_us is None:
+        if row is None or row.time_us is None or (self.machine.gpu and row.is_thin):
             return True
         partial = row.lacks_cold_start and not self.machine.gpu
         doubtful = row.status == "fitted" or row.flags or partial
@@ -105,7 +120,7 @@ class Calibration:
         for row in self._pool.measure_all(jobs, self.left_s * share):
             self.record(row)
             self._report(total)
-        self.rows = self.table.measurements(self.set_id)
+        self.rows = self.stored()
 
     def measure_one(self, job: Job, seconds: float) -> Measurement:
         self._start()
@@ -114,18 +129,27 @@ class Calibration:
     def ensure_sustained(self) -> None:
         """Once for a set, and only from a budget that hardly notices it."""
         known = self.rows.get(sustained.KEY)
-        if (
-            self.machine.gpu
-            and not (known and known.time_us)
-            and self.left_s > 5 * sustained.LOAD_S
-        ):
+        lacking = not (known and known.time_us) or known.is_thin
+        if self.machine.gpu and lacking and self.left_s > 5 * sustained.LOAD_S:
             self._start()
             if (row := self._pool.measure_sustained()).key == sustained.KEY:
                 self.record(row)
+                self.rows = self.stored()
 
     def record(self, row: Measurement) -> Measurement:
         row = replace(row, budget_s=self.spec.calibrate.budget_s)
-        if row.note != OUT_OF_BUDGET:  # which says nothing about the op
+        if self.machine.dry:
+            row = row.without_times()
+        if row.timed_out:
+            log.warning(
+                "warning: %s, %s: %s. The cost model prices it.",
+                row.call,
+                row.key.direction,
+                row.note,
+            )
+        # Running out of the budget says nothing about the op, and timing out less than a time does.
+        timed = (old := self.rows.get(row.key)) and old.time_us is not None
+        if self.set_id is not None and row.note != OUT_OF_BUDGET and not (row.timed_out and timed):
             self.table.add(self.set_id, row)
         self._seen[row.key] = "new" if row.time_us is not None else row.status, row
         return row

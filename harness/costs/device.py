@@ -8,11 +8,13 @@ from pathlib import Path
 
 import tomli
 
+from harness.costs.generations import generation_of
 from harness.errors import InputError, suggest
-from harness.measure.record import Machine
+from harness.measure.record import Chip, Machine
 from harness.spec.schema import Spec
 
 LOCAL = "local"
+_USUAL_CHIP = Chip("8.6", 64, 1500, 800)  # where only a card's name is known
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,8 @@ class Device:
     aliases: tuple[str, ...] = ()
     driver_names: tuple[str, ...] = ()  # matched whole: a GB200 is not a B200
     gpu: bool = True
-    nominal: bool = False  # it has no datasheet; its rates only order work until it is measured
+    like: str = ""  # the shipped device whose profile it has, if not its own
+    nominal: bool = False  # it has no datasheet, so its rates are rough until it is measured
 
     @property
     def memory_bytes(self) -> float:
@@ -94,7 +97,9 @@ def device_of(machine: Machine) -> Device:
     if not machine.conditions:
         return device
     name = "-".join((device.name, *machine.conditions))
-    return replace(device, name=name, nominal=device.nominal or "mig" in name)
+    if "mig" in name:
+        return replace(_unlisted(machine), name=name)
+    return replace(device, name=name, like=device.name)
 
 
 def _by_name(machine: Machine, memory_mib: float) -> Device:
@@ -102,10 +107,28 @@ def _by_name(machine: Machine, memory_mib: float) -> Device:
         if machine.name in device.driver_names:
             return replace(device, memory_mib=memory_mib)
     if machine.gpu:
-        device = Device(_plain(machine.name), 100, 20, memory_mib, 800, 32, nominal=True)
-        return replace(device, fp8_tflops=200) if machine.fp8 else device
+        return _unlisted(machine)
     name = _plain(f"cpu {machine.name}")
     return Device(name, 0.1, 0.1, memory_mib, 20, 4, link_latency_us=50, gpu=False, nominal=True)
+
+
+def _unlisted(machine: Machine) -> Device:
+    """Its rates are those of its multiprocessors at their clock. Its link is taken for PCIe 4."""
+    chip = machine.chip or _USUAL_CHIP
+    generation = generation_of(chip.capability, machine.name)
+    cycles = chip.processors * chip.clock_mhz / 1e6  # in all multiprocessors, a picosecond
+    return Device(
+        _plain(machine.name),
+        tflops=cycles * generation.tensor_flops,
+        fp32_tflops=cycles * generation.fp32_flops,
+        memory_mib=machine.memory_bytes / 2**20,
+        memory_gb_per_s=chip.memory_gb_per_s,
+        link_gb_per_s=32,
+        processors=chip.processors,
+        fp8_tflops=2 * cycles * generation.tensor_flops if machine.fp8 else None,
+        architecture=generation.architecture,
+        nominal=True,
+    )
 
 
 def _by_word(devices: Iterable[Device]) -> dict[str, Device]:

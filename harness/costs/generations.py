@@ -1,11 +1,11 @@
-"""NVIDIA's generations of multiprocessor, from which an unlisted card's rates follow."""
+"""Generations of multiprocessor, from which an unlisted card's rates follow."""
 
 from typing import NamedTuple
 
 
 class Generation(NamedTuple):
     architecture: str
-    # FLOPs in one cycle of one multiprocessor, from NVIDIA's white papers.
+    # FLOPs in one cycle of one multiprocessor, from the makers' white papers.
     tensor_flops: int  # dense, in 16 bits with fp32 accumulation
     fp32_flops: int
 
@@ -21,10 +21,17 @@ _GENERATIONS = {
     (10, 0): Generation("blackwell", 8192, 256),
     (12, 0): Generation("ada", 1024, 256),  # sold as Blackwell, but it runs Ada's kernels
 }
+_AMD = {
+    "gfx90a": Generation("cdna2", 1024, 128),
+    "gfx942": Generation("cdna3", 2048, 256),
+    "gfx950": Generation("cdna4", 4096, 256),
+}
 
 
 def generation_of(capability: str, name: str) -> Generation:
-    """`capability` is written as "9.0"."""
+    """`capability` is written as "9.0" or "gfx942"."""
+    if capability.startswith("gfx"):
+        return _AMD.get(capability, Generation("rdna", 1024, 256))
     version = tuple(map(int, capability.split(".")))
     found = _GENERATIONS[max(first for first in _GENERATIONS if first <= version)]
     if "geforce" in name.lower():  # which accumulates in fp32 at half the rate

@@ -2,18 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from math import exp, hypot, log
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cold import ColdStarts
 from harness.costs.composite import kernels_of
 from harness.costs.model.fit import Fit
 from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches, times_of
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
-from harness.costs.rows import collective_row
+from harness.costs.rows import collective_row, spans_nodes
 from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
 from harness.ops.parts import is_known
@@ -29,6 +31,8 @@ _IMPORTED = 0.03  # a row that does not say how its samples spread
 _DOUBTFUL = 0.1  # one that has too few samples, is flagged, or was extrapolated
 _PER_E_FOLD = 0.06  # added for each factor of e between the op's size and the size that was timed
 _ROOFLINE = 0.5
+_BANDWIDTH_BOUND_BYTES = 2**25  # from about here on, NCCL uses the protocol of its largest calls
+_OP_KINDS = ("gemm", "attention", "pointwise", "composite")
 _SMALLEST_US = 1e-3  # so that prices can be divided by
 
 
@@ -59,23 +63,26 @@ class Prices:
         cluster: Cluster,
         rows: Mapping[CostKey, Measurement],
         profile: bool | Profile = True,
+        as_timed: bool = False,
     ) -> None:
         """`rows` are measurements of the cluster's own device, and of no other.
 
         `profile` says whether to use the device's shipped profile, or is one to use in its place.
+        `as_timed` says that the step runs the very kernels of the rows, as `verify`'s does.
         """
-        self.cluster, self.rows = cluster, rows
+        self.cluster, self.rows, self.as_timed = cluster, rows, as_timed
         self.profile = profile_of(cluster.device) if profile is True else profile or None
         self.slowdown = 1.0  # of matmuls under sustained load, over their time in a burst
+        self.knows_slowdown = False
         self._lessons: dict[_Subject, list[Measurement]] = defaultdict(list)
         self._collectives: dict[tuple[str, tuple[int, ...]], Measurement] = {}
         for row in rows.values():
-            if row.shape.kind == "sustained" and row.status == "measured":
-                self.slowdown = max(self.slowdown, row.scale)
+            if row.shape.kind == "sustained" and row.status == "measured" and not row.is_thin:
+                self.slowdown, self.knows_slowdown = max(self.slowdown, row.scale), True
             elif row.shape.kind == "composite" and row.time_us and is_known(*row.shape[1:]):
                 self._lessons[_Subject.of(row)].append(row)
             elif teaches(row, cluster.device.gpu):
-                self._lessons[_Subject.of(row)].append(row)
+                self._lessons[_Subject.of(row)].append(self._as_fitted(row)[0])
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
         self._cold = None if cluster.device.gpu else ColdStarts(rows.values())
@@ -87,6 +94,34 @@ class Prices:
         if job.key not in self._known:
             self._known[job.key] = self._in_training(query := job.record(), self.predict(query))
         return self._known[job.key]
+
+    def without_op_rows(self) -> "Prices":
+        """What the profile alone says of ops, at the table's sustained slowdown."""
+        if not any(row.time_us and row.shape.kind in _OP_KINDS for row in self.rows.values()):
+            return self
+        kept = {key: row for key, row in self.rows.items() if row.shape.kind == "sustained"}
+        return Prices(self.cluster, kept, self.profile or False)
+
+    def kernel_ratio(self, job: "Job") -> float:
+        """The time of the attention kernel that the job's row ran on, over the profile's kernel."""
+        row = self.rows.get(job.key)
+        return self._as_fitted(row)[1] if row and row.time_us else 1.0
+
+    def _as_fitted(self, row: Measurement) -> tuple[Measurement, float]:
+        """Attention on a kernel that the profile lacks is fitted as a multiple of the one it has.
+
+        Gives the row with that kernel's time, and the multiple.
+        """
+        kind, name, _ = row.shape
+        if kind != "attention":
+            return row, 1.0
+        fit = self.profile.fits.get(kind) if self.profile else None
+        if row.key.impl == "eager":  # torch's pick, which a query cannot know
+            row = replace(row, shape=row.shape._replace(name="sdpa"))
+        elif fit and any(group.split()[0] == name for group in fit.groups):
+            return row, 1.0
+        ratio = kernel_ratio(self.cluster.device.architecture, name)
+        return replace(row, time_us=row.time_us and row.time_us / ratio), ratio
 
     def _in_training(self, query: Measurement, price: Price) -> Price:
         if self._cold and price.time_us:
@@ -110,7 +145,7 @@ class Prices:
         """Price many at once, which is far quicker than asking for them one by one."""
         queries = {job.key: job.record() for job in jobs if job.key not in self._known}
         rows = ((self.rows.get(key), query) for key, query in queries.items())
-        runnable = [query for row, query in rows if not row or row.status != "failed"]
+        runnable = [query for row, query in rows if not _cannot_run(row)]
         for query, price in zip(runnable, self.predict_all(runnable), strict=True):
             self._known[query.key] = self._in_training(query, price)
         keys = [key for key in dict.fromkeys(collectives) if key not in self._known]
@@ -153,8 +188,10 @@ class Prices:
             else:
                 asked[_Subject.of(query)].append(at)
         for subject, places in asked.items():
-            prices = self._modelled(subject, [queries[at] for at in places])
-            found.update(zip(places, prices, strict=True))
+            fitted, ratios = zip(*(self._as_fitted(queries[at]) for at in places), strict=True)
+            prices = self._modelled(subject, list(fitted))
+            for at, price, ratio in zip(places, prices, ratios, strict=True):
+                found[at] = price if ratio == 1 else price._replace(time_us=price.time_us * ratio)
         return [found[at] for at in range(len(queries))]
 
     def peak_tflops(self, dtype: str) -> float:
@@ -170,12 +207,15 @@ class Prices:
 
     def _looked_up(self, query: Measurement) -> Price | None:
         row = self._row(query)
-        if row and row.status == "failed" and query.shape.kind != "collective":
+        if row and _cannot_run(row) and query.shape.kind != "collective":
             raise CannotRun(f"{row.call}, {row.key.direction}: {row.note}")
+        free = is_free(query, self.cluster.device.gpu)
+        if row and row.time_us is not None and free and query.shape.kind != "collective":
+            return Price(_SMALLEST_US, "measured", 0.0)  # a view's time is only its timer's
         if row and row.time_us is not None:
             measured = row.status == "measured"
             return Price(row.time_us, "measured" if measured else "fitted", _uncertainty(row))
-        if is_free(query, self.cluster.device.gpu):
+        if free:
             return Price(
                 0.0 if query.shape.kind == "collective" else _SMALLEST_US, "datasheet", 0.0
             )
@@ -184,7 +224,29 @@ class Prices:
     def _modelled(self, subject: _Subject, queries: list[Measurement]) -> list[Price]:
         if subject.kind == "composite":
             return list(self._composites(subject, queries))
-        fit = self._fit(subject)
+        prices = self._from_fit(self._fit(subject), queries)
+        if subject.kind == "collective" and self._collectives and self.cluster.device.gpu:
+            return self._beyond_small_rows(queries, prices)
+        return prices
+
+    def _beyond_small_rows(self, queries: list[Measurement], prices: list[Price]) -> list[Price]:
+        """Small collectives show latency, not bandwidth, so they make no large one faster."""
+        largest: dict[bool, int] = defaultdict(int)
+        for row in self._collectives.values():
+            largest[spans_nodes(row.shape)] = max(
+                largest[spans_nodes(row.shape)], row.shape.sizes[2]
+            )
+        unaided = self._from_fit(
+            self.profile.fits.get("collective") if self.profile else None, queries
+        )
+        return [
+            max(price, alone)
+            if 0 < largest[spans_nodes(query.shape)] < min(query.bytes / 4, _BANDWIDTH_BOUND_BYTES)
+            else price
+            for query, price, alone in zip(queries, prices, unaided, strict=True)
+        ]
+
+    def _from_fit(self, fit: Fit | None, queries: list[Measurement]) -> list[Price]:
         if fit is None and self.profile is None:
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
             times = roofline_us(self.cluster, queries)
@@ -235,6 +297,10 @@ class Prices:
 
 # A run plans again after each round of measuring, which leaves most kinds' rows as they were.
 _fitted = lru_cache(maxsize=16)(fit_rows)
+
+
+def _cannot_run(row: Measurement | None) -> bool:
+    return bool(row and row.status == "failed" and not row.timed_out)
 
 
 def _uncertainty(row: Measurement) -> float:

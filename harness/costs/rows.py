@@ -105,6 +105,8 @@ def check(row: Measurement) -> None:
     """What the types alone do not say of a row from outside."""
     if row.key.direction not in DIRECTIONS:
         raise ValueError(f"direction must be one of {', '.join(DIRECTIONS)}")
+    if row.status == "dry":
+        raise ValueError("it ran on the dry GPU, which measures nothing")
     kind, _, sizes = row.shape
     counted = len(sizes) == SIZE_COUNTS.get(kind, len(sizes))
     if not counted or not all(0 <= each < _LARGEST for each in sizes):

@@ -1,14 +1,16 @@
 """Time collectives among the ranks that torchrun started, with NCCL or gloo."""
 
 import os
+import socket
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from functools import partial
-from itertools import product
+from itertools import groupby, product
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -17,13 +19,19 @@ import torch.distributed as dist
 
 from harness.errors import HarnessError, InputError, first_line
 from harness.measure.host import Eviction, own_cores
-from harness.measure.machine import this_machine
+from harness.measure.machine import require_usable, this_machine
 from harness.measure.record import COLLECTIVES, Machine
 from harness.measure.timers import Sample, Timing
 
 _LARGEST = {True: 30, False: 26}  # as a power of two of bytes, on GPUs or not
 _SAMPLES = 7
 _BLOCK_S = 2e-3  # short calls run back to back for this long, as nccl-tests runs them
+_SPIN_CYCLES = 400_000  # about 0.2 ms for each call, which is more than the host takes to queue it
+_PATIENCE = timedelta(minutes=5)
+_UNEVEN = (
+    "--collectives needs two or more ranks, equally many on each node, numbered node by node.\n"
+    "  Start it as: torchrun --nproc-per-node 8 -m harness calibrate --collectives"
+)
 
 
 class GroupShape(NamedTuple):
@@ -50,8 +58,10 @@ class World:
 
     @property
     def points(self) -> list[Point]:
-        """Smallest first."""
-        sizes = [2**power for power in range(10, _LARGEST[self.machine.gpu] + 1, 2)]
+        """A large size, then a small one, then those between: any first part spans the range."""
+        largest = _LARGEST[self.machine.gpu]
+        powers = dict.fromkeys([largest - 4, 10, largest - 10, largest, *range(largest, 9, -2)])
+        sizes = [2**power for power in powers]
         found = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
         return [each for each in found if each[2] != "send_recv" or each[1].ranks == 2]
 
@@ -86,21 +96,35 @@ def _degrees(count: int) -> list[int]:
 @contextmanager
 def joined() -> Iterator[World]:
     size = int(os.environ.get("WORLD_SIZE", 1))
-    node_size = int(os.environ.get("LOCAL_WORLD_SIZE", size))
-    if size < 2 or "MASTER_ADDR" not in os.environ or size % node_size:
-        raise InputError(
-            "--collectives needs two or more ranks, equally many on each node.\n"
-            "  Start it as: torchrun --nproc-per-node 8 -m harness calibrate --collectives"
-        )
+    if size < 2 or "MASTER_ADDR" not in os.environ:
+        raise InputError(_UNEVEN)
     try:
-        machine = this_machine(int(os.environ.get("LOCAL_RANK", 0)))
-        connect(machine, timedelta(minutes=5))
-        yield World(dist.get_rank(), size, node_size, machine)
-    except (RuntimeError, AssertionError) as error:
+        store, rank, _ = next(dist.rendezvous("env://", timeout=_PATIENCE))
+        node_size = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) or _node_size(store, rank, size)
+        if size % node_size:
+            raise InputError(_UNEVEN)
+        # A scheduler may show each rank only its own card.
+        index = int(os.environ.get("LOCAL_RANK", rank % node_size)) % (
+            torch.cuda.device_count() or 1
+        )
+        require_usable(machine := this_machine(index))
+        connect(machine, _PATIENCE, store=store, rank=rank, world_size=size)
+        yield World(rank, size, node_size, machine)
+    except (RuntimeError, AssertionError, ValueError) as error:
         raise HarnessError(f"the collectives failed: {first_line(error)}") from None
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
+
+
+def _node_size(store: dist.Store, rank: int, size: int) -> int:
+    """From the ranks' host names, for launchers that do not say."""
+    store.set(f"host of {rank}", socket.gethostname())
+    hosts = [store.get(f"host of {each}") for each in range(size)]
+    counts = [len(list(ranks)) for _, ranks in groupby(hosts)]
+    if len(set(counts)) > 1 or len(counts) > len(set(hosts)):
+        raise InputError(_UNEVEN)
+    return counts[0]
 
 
 def connect(machine: Machine, timeout: timedelta, **where: Any) -> None:
@@ -126,59 +150,94 @@ def whole_bytes(size: int, ranks: int) -> int:
     return size - size % (16 * ranks) or 16 * ranks
 
 
-def measure_collectives(world: World, points: Iterable[Point], seconds: float) -> Iterator[Timed]:
-    """Every rank must read this to its end. Sizes ascend until the budget would be passed."""
-    device, began = world.machine.torch_device, time.monotonic()
-    evict = None if world.machine.gpu else Eviction()
-    own = {
-        shape: dist.new_subgroups_by_enumeration(members)[0]
-        for shape, members in groups(world.size, world.node_size).items()
-    }
+def measure_collectives(world: World, points: Sequence[Point], seconds: float) -> Iterator[Timed]:
+    """Every rank must read this to its end. A point that would pass the budget is left out."""
+    timer = _CollectiveTimer(world)
+    # A group's first call of a kind connects its ranks, which takes NCCL up to seconds.
+    for shape, kind in dict.fromkeys(point[1:] for point in points):
+        timer.connect(kind, shape)
+    began, timed = time.monotonic(), defaultdict[tuple[str, GroupShape], list[Timed]](list)
+    for size, shape, kind in points:
+        # No call is slower than a larger one, or than a smaller one in proportion to its size.
+        bounds_us = (e.timing.median_us * max(size / e.bytes, 1) for e in timed[kind, shape])
+        expected_s = timer.calls * min(bounds_us, default=0) / 1e6
+        if timer.slowest(time.monotonic() - began)[0] + expected_s <= seconds:
+            whole = whole_bytes(size, shape.ranks)
+            timed[kind, shape].append(Timed(kind, shape, whole, timer.timing(kind, shape, whole)))
+            yield timed[kind, shape][-1]
 
-    def slowest(*values: float) -> list[float]:
-        dist.all_reduce(found := torch.tensor(values, device=device), dist.ReduceOp.MAX)
-        return [float(each) for each in found]
 
-    def block(
-        run: Callable[[], Any], calls: int, before: Callable[[], None] | None = None
+class _CollectiveTimer:
+    """All ranks must make the same calls of it."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self.device = world, world.machine.torch_device
+        self.evict = None if world.machine.gpu else Eviction()
+        self.calls = _SAMPLES * (2 if self.evict else 1) + 2  # of a slow collective, to time it
+        self.groups = {
+            shape: dist.new_subgroups_by_enumeration(members)[0]
+            for shape, members in groups(world.size, world.node_size).items()
+        }
+
+    def connect(self, kind: str, shape: GroupShape) -> None:
+        with warnings.catch_warnings(action="ignore"):
+            run, _ = _collective(kind, self.groups[shape], whole_bytes(0, shape.ranks), self.device)
+            self._block_s(run, 1)
+
+    def timing(self, kind: str, shape: GroupShape, size: int) -> Timing:
+        with warnings.catch_warnings(action="ignore"), self.world.apart():
+            run, sent = _collective(kind, self.groups[shape], size, self.device)
+            self._block_s(run, 1)  # a new size may take another algorithm, and connect again
+            calls = max(1, min(50, int(_BLOCK_S / self.slowest(self._block_s(run, 1))[0])))
+            times = self.slowest(*(self._block_s(run, calls) for _ in range(_SAMPLES)))
+            extra_us = None
+            if self.evict:
+                extra_us = max(self._in_a_step_s(run, sent) - median(times), 0.0) * 1e6
+        return Timing(tuple(Sample(each * 1e6, extra_us) for each in times))
+
+    def slowest(self, *values: float) -> list[float]:
+        dist.all_reduce(found := torch.tensor(values, device=self.device), dist.ReduceOp.MAX)
+        return found.tolist()
+
+    def _block_s(
+        self, run: Callable[[], Any], calls: int, before: Callable[[], None] | None = None
     ) -> float:
-        slowest(0.0)  # start together
+        """The time of one call, among so many back to back."""
+        self.slowest(0.0)  # start together
+        if self.world.machine.gpu:
+            return self._device_block_s(run, calls)
         if before:
             before()
         start = time.perf_counter()
         for _ in range(calls):
             run()
-        if world.machine.gpu:
-            torch.cuda.synchronize()
         return (time.perf_counter() - start) / calls
 
-    def in_a_step(run: Callable[[], Any], sent: torch.Tensor) -> float:
+    def _device_block_s(self, run: Callable[[], Any], calls: int) -> float:
+        """The host queues all of it behind a spin. An all-reduce then lines the devices up."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        torch.cuda._sleep(_SPIN_CYCLES * (calls + 2))
+        dist.all_reduce(torch.zeros(1, device=self.device))
+        start.record()
+        for _ in range(calls):
+            run()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1e3 / calls
+
+    def _in_a_step_s(self, run: Callable[[], Any], sent: torch.Tensor) -> float:
         """One call after other work, with the copy that makes its data flat.
 
         The quickest rank came last, so its time holds no waiting.
         """
         source = sent.clone()
-        times = (block(lambda: (sent.copy_(source), run()), 1, evict) for _ in range(_SAMPLES))
-        return -median(slowest(*(-each for each in times)))
 
-    last_s: dict[tuple[str, GroupShape], float] = {}
-    for size, shape, kind in points:
-        expected_s = 4 * (_SAMPLES * (2 if evict else 1) + 2) * last_s.get((kind, shape), 0)
-        if slowest(time.monotonic() - began)[0] + expected_s > seconds:
-            continue
-        whole = whole_bytes(size, shape.ranks)
-        with warnings.catch_warnings(action="ignore"), world.apart():
-            run, sent = _collective(kind, own[shape], whole, device)
-            block(run, 1)  # the warm-up connects the ranks
-            calls = max(1, min(50, int(_BLOCK_S / slowest(block(run, 1))[0])))
-            times = slowest(*(block(run, calls) for _ in range(_SAMPLES)))
-            samples = [Sample(each * 1e6) for each in times]
-            if evict:
-                extra_us = max(in_a_step(run, sent) - median(times), 0.0) * 1e6
-                samples = [each._replace(launch_us=extra_us) for each in samples]
-        timing = Timing(tuple(samples))
-        last_s[kind, shape] = timing.median_us / 1e6
-        yield Timed(kind, shape, whole, timing)
+        def copied() -> None:
+            sent.copy_(source)
+            run()
+
+        times = (self._block_s(copied, 1, self.evict) for _ in range(_SAMPLES))
+        return -median(self.slowest(*(-each for each in times)))
 
 
 def _collective(

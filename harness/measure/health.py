@@ -12,6 +12,7 @@ import torch
 # brake. The software power cap is not among them: a healthy card reaches it in every large matmul.
 _SLOWDOWNS = 0x08 | 0x20 | 0x40 | 0x80
 _LEAST_CLOCK = 0.75  # of the card's highest, as nvbench asks
+_ORDINARY = 0x01 | 0x04  # reasons for a low clock on a healthy card: idleness, and that power cap
 
 
 class Clock(NamedTuple):
@@ -28,7 +29,10 @@ class Card:
         now = self._ask("ClockInfo", pynvml.NVML_CLOCK_SM)
         highest = self._ask("MaxClockInfo", pynvml.NVML_CLOCK_SM) or 0
         reasons = self._ask("CurrentClocksThrottleReasons") or 0
-        return now and Clock(now, bool(reasons & _SLOWDOWNS) or now < _LEAST_CLOCK * highest)
+        if not now:
+            return None
+        unexplained = now < _LEAST_CLOCK * highest and not reasons & _ORDINARY
+        return Clock(now, bool(reasons & _SLOWDOWNS) or unexplained)
 
     def conditions(self, memory_bytes: int, own_context: bool) -> tuple[str, ...]:
         found = []
@@ -45,7 +49,7 @@ class Card:
     def _ask(self, question: str, *args: Any) -> Any:
         """None if this card or driver has no answer."""
         function: Callable[..., Any] | None = getattr(self.nvml, f"nvmlDeviceGet{question}", None)
-        with suppress(pynvml.NVMLError):
+        with suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # an older driver
             return function(self.handle, *args) if function else None
         return None
 

@@ -51,6 +51,9 @@ class Job:
         """A view takes no longer at any size, and needs no values to be drawn."""
         return self.impl != "eager" or not self.instance.is_view or self.work.bytes > 0
 
+    def compiles(self, gpu: bool) -> bool:
+        return self.impl != "eager" or (gpu and self.instance.call.op.compiles)
+
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
         call = self.instance.call
         about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)

@@ -1,4 +1,4 @@
-"""Time each kernel beside its rivals, and as a share of the bandwidth of a plain copy."""
+"""Time each kernel beside its rivals, and as a share of the bandwidth of an equal copy."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,10 +15,11 @@ from harness.measure.job import Function, compiled
 from harness.measure.record import OUT_OF_BUDGET, Machine
 from harness.measure.timers import Timer, Timing, Trial, repeat
 from harness.ops.call import leaves, map_leaves
-from harness_kernels.check import Check, interpreting
+from harness_kernels.check import Check, interpreting, unusable
 
 INTERPRETED = "Triton's interpreter would run it, which says nothing of its speed"
-_COPIED_BYTES = {True: 2**28, False: 2**26}  # on a GPU, or not: about what the kernels move
+DRY = "it ran on the dry GPU, which neither times nor checks it"
+_COPIED_BYTES = {True: 2**28, False: 2**26}  # on a GPU, or not: enough to reach the full bandwidth
 # A compilation cannot be interrupted, so none starts unless there is time for one as long as this,
 # or as the longest so far. The first torch.compile on a two-core machine takes 23 s.
 _LEAST_SETUP_S = {"compile": 30.0}
@@ -44,15 +45,17 @@ class Row:
     time_us: float | None = None
     spread: float | None = None
     launch_us: float | None = None
-    copy_share: float | None = None  # least_bytes over the time, as a share of the copy's bandwidth
+    copy_share: float | None = None  # `copy_us` over its time
     note: str = ""  # why there is no time
     failed: bool = False  # it was wrong or raised, and not just left out
+    copy_us: float | None = None  # of a plain copy that moves `least_bytes`
+    samples_us: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
 class Bench:
     machine: Machine
-    copy_gb_per_s: float  # bytes read plus bytes written
+    copy_gb_per_s: float | None  # of a large copy, bytes read plus written; None on the dry GPU
     rows: tuple[Row, ...]
     remarks: Mapping[str, str]  # by case
     elapsed_s: float
@@ -69,7 +72,11 @@ def bench(
     clock = timer_factory().clock
     began = clock()
     progress("copy bandwidth")
-    copy_gb_per_s = _copy_gb_per_s(machine, timer_factory(), budget_s / 20)
+    # A short kernel cannot reach the full bandwidth, and neither can a copy of its size.
+    large = 2 * _COPIED_BYTES[machine.gpu]
+    sizes = {large, *(size for case in cases for size in case.least_bytes.values())}
+    share_s = budget_s / 20 / len(sizes)
+    copies_us = {size: _copy_us(size, machine, timer_factory(), share_s) for size in sorted(sizes)}
     # torch.compile is by far the slowest to set up, so it is what a short budget leaves out.
     pairs = [(case, name) for case in cases for name in case.implementations]
     pairs.sort(key=lambda pair: pair[1] == "compile")
@@ -80,6 +87,8 @@ def bench(
         start = clock()
         if _interpreted(name, machine):
             return _Untimed(INTERPRETED)
+        if name != "eager" and machine.gpu and (cause := unusable(machine.torch_device)):
+            return _Untimed(cause)
         if start + setup_s.get(name, 0) >= began + budget_s:
             return _Untimed(OUT_OF_BUDGET)
         progress(f"{case.name}: {name}")
@@ -90,7 +99,8 @@ def bench(
             return _Untimed(f"failed its check: {fault}", failed=True)
         share_s = (began + budget_s - clock()) / pairs_left / len(case.least_bytes)
         call = _Call(case.implementations[name], inputs)
-        return {way: _time(timer_factory(), call.trial(way), share_s) for way in case.least_bytes}
+        times = {way: _time(timer_factory(), call.trial(way), share_s) for way in case.least_bytes}
+        return _Untimed(DRY) if machine.dry else times
 
     for done, (case, name) in enumerate(pairs):
         try:
@@ -102,12 +112,13 @@ def bench(
             outcome = _Untimed(first_line(error), failed=True)
         outcomes[case.name, name] = outcome
     rows = tuple(
-        _filled(Row(case.name, direction, name, least), outcomes[case.name, name], copy_gb_per_s)
+        _filled(Row(case.name, direction, name, least), outcomes[case.name, name], copies_us[least])
         for case in cases
         for direction, least in case.least_bytes.items()
         for name in case.implementations
     )
     remarks = {case.name: case.remark for case in cases if case.remark}
+    copy_gb_per_s = None if machine.dry else large / copies_us[large] / 1e3
     return Bench(machine, copy_gb_per_s, rows, remarks, clock() - began)
 
 
@@ -116,18 +127,20 @@ class _Untimed(NamedTuple):
     failed: bool = False
 
 
-def _filled(row: Row, outcome: Mapping[str, Timing] | _Untimed, copy_gb_per_s: float) -> Row:
+def _filled(row: Row, outcome: Mapping[str, Timing] | _Untimed, copy_us: float) -> Row:
     if isinstance(outcome, _Untimed):
         return replace(row, note=outcome.note, failed=outcome.failed)
     timing = outcome[row.direction]
     # A region of views launches nothing, and may take no time that the device's clock can see.
-    share = row.least_bytes / timing.median_us / 1e3 / copy_gb_per_s if timing.median_us else None
+    share = copy_us / timing.median_us if row.least_bytes and timing.median_us else None
     return replace(
         row,
         time_us=timing.median_us,
         spread=timing.spread,
         launch_us=timing.launch_us,
         copy_share=share,
+        copy_us=copy_us,
+        samples_us=tuple(each.device_us for each in timing.samples),
     )
 
 
@@ -137,10 +150,11 @@ def _interpreted(implementation: str, machine: Machine) -> bool:
     return interpreting() and implementation != "eager"
 
 
-def _copy_gb_per_s(machine: Machine, timer: Timer, seconds: float) -> float:
-    source = torch.empty(_COPIED_BYTES[machine.gpu] // 4, device=machine.torch_device).uniform_()
+def _copy_us(moved_bytes: int, machine: Machine, timer: Timer, seconds: float) -> float:
+    """Half of the bytes are read, and half written."""
+    source = torch.empty(moved_bytes // 8, device=machine.torch_device).uniform_()
     copy = Trial(partial(torch.empty_like(source).copy_, source))
-    return 2 * source.nbytes / _time(timer, copy, seconds).median_us / 1e3
+    return _time(timer, copy, seconds).median_us
 
 
 def _time(timer: Timer, trial: Trial, seconds: float) -> Timing:

@@ -1,18 +1,20 @@
 """Find this machine's device, and how much memory an op may take on it."""
 
+import os
 import platform
 import re
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError, first_line
 from harness.measure.health import open_card
-from harness.measure.record import Machine
+from harness.measure.record import DRY_GPU, Chip, Machine
 
 
 def this_machine(index: int | None = None, threads: int | None = None) -> Machine:
@@ -27,7 +29,11 @@ def this_machine(index: int | None = None, threads: int | None = None) -> Machin
     index = torch.cuda.current_device() if index is None else index
     card = torch.cuda.get_device_properties(index)
     software["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
-    software["cudnn"] = str(torch.backends.cudnn.version())
+    fault = _too_old(card)
+    try:
+        software["cudnn"] = str(torch.backends.cudnn.version())
+    except RuntimeError as error:  # another cuDNN than torch's was loaded, or it lacks this card
+        fault = fault or first_line(error).rstrip(". ")
     software["fp32_matmul"] = torch.get_float32_matmul_precision()
     for package in metadata.packages_distributions().get("triton", [])[:1]:
         software["triton"] = metadata.version(package)
@@ -35,7 +41,31 @@ def this_machine(index: int | None = None, threads: int | None = None) -> Machin
     own_context = torch._C._cuda_hasPrimaryContext(index)  # type: ignore[attr-defined]
     conditions = monitor.conditions(card.total_memory, own_context) if monitor else ()
     fp8 = (card.major, card.minor) >= ((9, 4) if torch.version.hip else (8, 9))
-    return Machine(card.name, f"cuda:{index}", card.total_memory, software, conditions, fp8)
+    about = card.name, f"cuda:{index}", card.total_memory, software, conditions, fp8
+    return Machine(*about, _chip(card), DRY_GPU in os.environ, fault)
+
+
+def _chip(card: Any) -> Chip | None:
+    """Clocks are in kHz, and the memory moves its bus's width twice a cycle."""
+    if not (card.clock_rate and card.memory_clock_rate and card.memory_bus_width):
+        return None
+    capability = f"{card.major}.{card.minor}"
+    return Chip(
+        card.gcnArchName.partition(":")[0] if torch.version.hip else capability,
+        card.multi_processor_count,
+        card.clock_rate / 1e3,
+        2 * card.memory_clock_rate * card.memory_bus_width / 8 / 1e6,
+    )
+
+
+def _too_old(card: Any) -> str:
+    built = [int(each) for each in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    if 10 * card.major + card.minor >= min(built, default=0):
+        return ""
+    return (
+        f"its compute capability is {card.major}.{card.minor}, and torch {torch.__version__} has "
+        f"kernels for {min(built) / 10} and later. Install a build of torch for an older CUDA"
+    )
 
 
 def machines(devices: str | None) -> list[Machine]:
@@ -63,6 +93,14 @@ def machines(devices: str | None) -> list[Machine]:
             "  Name devices of one kind, since their times go into one set."
         )
     return found
+
+
+def require_usable(machine: Machine) -> None:
+    if machine.fault:
+        raise HarnessError(
+            f"torch cannot run on this {machine.name}: {machine.fault}.\n"
+            "  `harness plan` needs no GPU. To measure the CPU, set CUDA_VISIBLE_DEVICES=-1."
+        )
 
 
 def free_bytes(machine: Machine) -> int:

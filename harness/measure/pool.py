@@ -10,7 +10,7 @@ from harness.measure.job import Job
 from harness.measure.record import OUT_OF_BUDGET, Machine, Measurement
 from harness.measure.runner import Runner
 from harness.measure.sustained import LOAD_S, load_job, sustained
-from harness.measure.worker import HUNG, Crew, Worker
+from harness.measure.worker import Crew, Worker
 
 _HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
 GRACE_S = 15.0  # beyond an allowance or the budget, before an op counts as hung
@@ -32,6 +32,7 @@ class Pool:
         """Workers share the jobs out, unless they are `in_step`."""
         workers = [Worker(each) for each in machines]
         self.workers: Sequence[Worker | Crew] = [Crew(workers)] if in_step else workers
+        self.gpu = machines[0].gpu
         self.clock, self._threads = clock, ThreadPoolExecutor(len(self.workers))
 
     def start(self) -> None:
@@ -57,7 +58,13 @@ class Pool:
 
         # Compiling takes longest and cannot be sized to a budget, so it comes last.
         for job in sorted(
-            jobs, key=lambda each: (each.impl == "compile", each.impl != "eager", each.work)
+            jobs,
+            key=lambda each: (
+                each.impl == "compile",
+                each.impl != "eager",
+                each.compiles(self.gpu),
+                each.work,
+            ),
         ):
             if not idle:
                 yield from finished()
@@ -76,13 +83,15 @@ class Pool:
     ) -> Measurement:
         """`seconds` are the job's allowance, and `left_s` what remains of the whole budget."""
         patient_s = seconds + GRACE_S + _KNOWN_RUNS * (job.known_us or 0) / 1e6
-        patient_s += _COMPILE_S * (job.impl != "eager")
-        timeout_s = patient_s if job.impl == "eager" else min(patient_s, left_s + GRACE_S)
+        timeout_s = patient_s
+        if job.compiles(self.gpu):
+            patient_s += _COMPILE_S
+            timeout_s = min(patient_s, left_s + GRACE_S)
         task = partial(Runner.measure, job=job, seconds=seconds)
         row = (worker or self.workers[0]).run(task, job, timeout_s)
-        cut_short = timeout_s < patient_s and row.note.startswith(HUNG)
+        cut_short = timeout_s < patient_s and row.timed_out
         return job.record(note=OUT_OF_BUDGET) if cut_short else row
 
     def measure_sustained(self) -> Measurement:
         job = load_job()
-        return self.workers[0].run(partial(sustained, job=job), job, LOAD_S + GRACE_S)
+        return self.workers[0].run(partial(sustained, job=job), job, LOAD_S + 2 * GRACE_S)

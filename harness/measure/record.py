@@ -5,11 +5,14 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Literal, NamedTuple
 
-Status = Literal["measured", "fitted", "skipped", "failed"]
+# A "dry" row ran on the dry GPU. It has no time, and no table takes it.
+Status = Literal["measured", "fitted", "skipped", "failed", "dry"]
 COLLECTIVES = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv")
 # Notes that more than one stage acts on.
 OUT_OF_BUDGET = "the budget ran out"
 DIFFERS = "differs from torch"
+HUNG = "it hung"
+THIN = "thin"  # the flag of a GPU's row that has too few samples
 DRY_GPU = "HARNESS_DRY_GPU"  # the variable that is set in a process on the dry GPU
 LONGEST_COLD_US = 20_000  # beyond this, what a CPU's cold caches add is lost in the noise
 
@@ -60,18 +63,35 @@ class Measurement:
     launch_us: float | None = None
     peak_bytes: int | None = None  # allocated during the call, beyond its inputs
     clock_mhz: int | None = None
-    flags: str = ""  # "noisy" and "throttled", with a space between
+    flags: str = ""  # "noisy", "throttled" and "thin", with a space between
     scale: float = 1.0  # how many times larger the op is than what was timed
     budget_s: float = 0.0  # of the run that took it; a larger one may do better
     note: str = ""
     recipe: str = ""  # JSON that rebuilds an op which the registry does not hold
     samples_us: tuple[float, ...] = field(default=(), compare=False)  # not stored
 
+    def without_times(self) -> "Measurement":
+        """What may be kept of a row from the dry GPU: that it ran, and its memory."""
+        if self.time_us is None:
+            return self
+        about = self.key, self.op, self.call, self.category, self.dtype, self.shape
+        return Measurement(*about, self.flops, self.bytes, "dry", peak_bytes=self.peak_bytes)
+
     @property
     def lacks_cold_start(self) -> bool:
         """For a CPU's row."""
         short = self.status == "measured" and 0 < (self.time_us or 0) <= LONGEST_COLD_US
         return short and self.launch_us is None
+
+    @property
+    def timed_out(self) -> bool:
+        """Which, unlike another failure, does not show that the op cannot run."""
+        return self.status == "failed" and self.note.startswith(HUNG)
+
+    @property
+    def is_thin(self) -> bool:
+        """For a GPU's row. Older ones have no flag, and imported ones may give no count."""
+        return THIN in self.flags or 0 < self.samples < 3
 
     @property
     def error(self) -> float | None:
@@ -94,6 +114,15 @@ def median_error(spread: float, samples: int) -> float:
     return float(1.2533 * spread / samples**0.5)
 
 
+class Chip(NamedTuple):
+    """What a GPU's driver says of it, from which its rates follow if it has no datasheet."""
+
+    capability: str  # such as "9.0" or, under ROCm, "gfx942"
+    processors: int
+    clock_mhz: float
+    memory_gb_per_s: float
+
+
 @dataclass(frozen=True)
 class Machine:
     """The device that this process measures on."""
@@ -104,6 +133,9 @@ class Machine:
     software: Mapping[str, str]
     conditions: tuple[str, ...] = ()  # why it is not a healthy device of its name
     fp8: bool = False  # it has units for FP8 products
+    chip: Chip | None = None
+    dry: bool = False  # it is the dry GPU, whose times and values mean nothing
+    fault: str = ""  # why torch cannot run on it
 
     @property
     def gpu(self) -> bool:

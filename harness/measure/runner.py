@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,13 +11,15 @@ import torch
 from harness.errors import first_line
 from harness.graph.fusion import check_call
 from harness.measure.agreement import disagreement
+from harness.measure.backends import attention_backend
 from harness.measure.health import Clock, open_card
 from harness.measure.host import Eviction
 from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
+from harness.measure.obstacles import obstacle
 from harness.measure.peak import peak_bytes
-from harness.measure.record import DIFFERS, Machine, Measurement
+from harness.measure.record import DIFFERS, THIN, Machine, Measurement
 from harness.measure.timers import (
     CpuTimer,
     CudaTimer,
@@ -29,7 +32,6 @@ from harness.measure.timers import (
 )
 from harness.ops.work import Work, footprint_bytes
 from harness.spec.code import describe
-from harness_kernels.check import interpreting
 
 GIB = 2**30
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
@@ -62,7 +64,8 @@ class Runner:
         if not machine.gpu:
             return cls(machine, CpuTimer, lambda: free_bytes(machine), evict=Eviction())
         cache = torch.empty(CudaTimer.FLUSH_BYTES, dtype=torch.uint8, device=machine.torch_device)
-        runner = cls(machine, lambda: CudaTimer(cache.zero_), lambda: free_bytes(machine))
+        timer = partial(CudaTimer, cache.zero_, events_us=CudaTimer(cache.zero_).empty_us())
+        runner = cls(machine, timer, lambda: free_bytes(machine))
         card = open_card(machine.torch_device)
         return replace(runner, clock=card.clock) if card else runner
 
@@ -102,8 +105,8 @@ class Runner:
 
     def _measure(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:
         timer, function = self.new_timer(), job.function()
-        if job.impl != "eager" and _interpreted(job, function, self.machine):
-            return job.record(note="Triton's interpreter would run it, which times nothing real")
+        if job.compiles(self.machine.gpu) and (cause := obstacle(job, function, self.machine)):
+            return job.record(note=cause)
         if job.impl == "eager":
             trial, lowest, probe, deadline = self._climb(rungs, timer, seconds)
         else:  # each size would compile again, so the eager op chooses the size
@@ -124,7 +127,7 @@ class Runner:
         if self.evict:
             launch_us = cold_start_us(trial, timing.median_us, self.evict, timer.clock, deadline)
         factor = 1.0 if whole else _extrapolation(lowest, probe.job, timing.median_us, job)
-        return job.record(
+        row = job.record(
             "measured" if whole else "fitted",
             time_us=timing.median_us * factor,
             spread=timing.spread,
@@ -137,6 +140,11 @@ class Runner:
             note="" if whole else f"extrapolated from {probe.job.instance.call}",
             samples_us=tuple(each.device_us * factor for each in timing.samples),
         )
+        if row.shape.kind != "attention" or job.impl != "eager" or not self.machine.gpu:
+            return row
+        del trial  # free its tensors first
+        forward = replace(probe.job, backward=False).trial(self.machine.torch_device)
+        return replace(row, shape=row.shape._replace(name=attention_backend(forward.once)))
 
     def _fault(self, job: Job, function: Function) -> str | None:
         call, device = job.instance.call, self.machine.torch_device
@@ -151,7 +159,8 @@ class Runner:
         timing, clock = repeat(timer, trial, first, deadline), self.clock()
         # An op of a few microseconds is no noisier than the device's clock is coarse.
         noisy = timing.error > _NOISY * timer.tolerance and timing.error * timing.median_us > 0.2
-        flags = {"noisy": noisy, "throttled": clock and clock.throttled}
+        thin = self.machine.gpu and len(timing.samples) < _RUNS_AFFORDED - 1
+        flags = {"noisy": noisy, "throttled": clock and clock.throttled, THIN: thin}
         return timing, clock, [name for name, raised in flags.items() if raised]
 
     def _climb(
@@ -161,6 +170,7 @@ class Runner:
         if len(rungs) > 1:  # the first use of an op loads code, which says nothing of its cost
             rungs[0].trial(self.machine.torch_device).once()
         deadline = timer.clock() + seconds
+        deadline += self._warm_up(rungs[0], timer)
         trial, probe = self._probe(rungs[0], timer)
         probes = [probe]
         while probe.job is not rungs[-1]:
@@ -171,12 +181,20 @@ class Runner:
             if not higher and (len(tries) == _TRIES or _LONGEST_CLIMB * probe.cost_s > left_s):
                 break
             del trial  # free its tensors first
+            deadline += self._warm_up(higher, timer) if higher else 0
             trial, probe = self._probe(higher or probe.job, timer)
             probes.append(probe)
         lowest = min(
             (each for each in probes if each.job is rungs[0]), key=lambda each: each.first[0]
         )
         return trial, lowest, probe, deadline
+
+    def _warm_up(self, job: Job, timer: Timer) -> float:
+        """On a GPU, a new shape may load a library, make a plan or compile. Gives the seconds."""
+        began = timer.clock()
+        if self.machine.gpu:
+            job.trial(self.machine.torch_device).once()
+        return timer.clock() - began
 
     def _probe(
         self, job: Job, timer: Timer, function: Function | None = None
@@ -206,18 +224,6 @@ class Runner:
         return ([afforded[0][1]] + [rung for ratio, rung in afforded if ratio <= _LONGEST_CLIMB])[
             -1
         ]
-
-
-def _interpreted(job: Job, function: Function, machine: Machine) -> bool:
-    if job.impl == "triton":
-        return not machine.gpu or interpreting()
-    beside = getattr(function, "__globals__", {}).values() if job.load else ()
-    kernels = [*beside, *(getattr(each, "fn", None) for each in beside if _is_tritons(each))]
-    return any(_is_tritons(each) and "Interpreted" in type(each).__name__ for each in kernels)
-
-
-def _is_tritons(value: object) -> bool:
-    return type(value).__module__.startswith("triton.")
 
 
 def _extrapolation(lowest: _Probe, timed: Job, time_us: float, job: Job) -> float:

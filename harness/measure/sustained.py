@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from harness.measure.job import Job
-from harness.measure.record import CostKey, Measurement, Shape
+from harness.measure.record import THIN, CostKey, Measurement, Shape
 from harness.measure.runner import Runner
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
@@ -16,6 +16,7 @@ from harness.ops.registry import builtin
 
 KEY = CostKey('["sustained"]', "forward", "eager")
 LOAD_S = 3.0  # power limits act within a second; heat takes minutes, and is not measured
+_BURSTS_S = (0.1, 0.5)  # the second only if the first gives too few samples
 _BATCH = 32  # calls between two waits for the device, so that it is never idle for long
 
 
@@ -31,13 +32,19 @@ def sustained(
     rest: Callable[[float], object] = time.sleep,
 ) -> Measurement:
     """The job's time under load, over its time as the runner measures any op."""
-    rest(0.5)
-    burst = runner.measure(job, 0.1)
+    timer = runner.new_timer()
+    # Its first call loads cuBLAS, which takes longer than the whole burst.
+    runner.measure(job, 0)
+    for seconds in _BURSTS_S:
+        rest(0.5)
+        burst = runner.measure(job, seconds)
+        if not (thin := burst.samples < timer.least_samples):
+            break
     row = replace(burst, key=KEY, op="sustained", shape=Shape("sustained", "matmul", ()))
-    row = replace(row, call=f"{burst.call} for {LOAD_S:g} s", samples_us=(), flags="")
+    row = replace(row, call=f"{burst.call} for {LOAD_S:g} s", samples_us=(), flags=THIN * thin)
     if not burst.time_us:
         return row
-    run, clock = job.trial(runner.machine.torch_device).run, runner.new_timer().clock
+    run, clock = job.trial(runner.machine.torch_device).run, timer.clock
     times_us, ends = [], clock() + LOAD_S
     while (began := clock()) < ends:
         for _ in range(_BATCH):
@@ -48,4 +55,5 @@ def sustained(
     time_us = statistics.median(times_us[len(times_us) // 2 :])
     mhz = state.mhz if state else None
     rest(0.5)
-    return replace(row, time_us=time_us, scale=max(time_us / burst.time_us, 1.0), clock_mhz=mhz)
+    scale = max(time_us / burst.time_us, 1.0)
+    return replace(row, time_us=time_us, scale=scale, clock_mhz=mhz, samples_us=tuple(times_us))

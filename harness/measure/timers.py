@@ -35,6 +35,7 @@ class Timer(Protocol):
     clock: Clock
     least_samples: int
     tolerance: float  # for the standard error of the median, as a share of it
+    resolution_us: float  # an error below this is no reason to go on
     least_s: float  # to sample for, however stable it looks
     patience_s: float  # to wait for that, beyond the least samples
 
@@ -46,6 +47,7 @@ class CpuTimer:
 
     # A host has slow spells of tens of milliseconds, within which its times are stable and wrong.
     least_samples, least_s, tolerance, patience_s = 5, 0.07, 0.01, 0.02
+    resolution_us = 0.0
     BLOCK_US = 500  # a shorter call is repeated, which hides the clock's cost and its coarseness
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
@@ -71,18 +73,29 @@ class CudaTimer:
 
     The stream gets: a spin, a flush of the cache, the start event, the call, the end event. The
     spin holds the device until the host has queued all the rest, so the device never waits for a
-    launch between the two events. ROCm has the same interface.
+    launch between the two events. What the events take with nothing between them, `events_us`, is
+    subtracted. ROCm has the same interface.
     """
 
     least_samples, least_s, tolerance, patience_s = 10, 0.0, 0.005, 0.25
+    resolution_us = 0.032  # of an event
     FLUSH_BYTES = 2**29  # twice MI300X's cache, the largest; torch reports 4 MiB for it
     FIRST_SPIN, LONGEST_SPIN = 200_000, 50_000_000  # cycles: about 0.1 and 25 ms
 
     def __init__(
-        self, flush: Callable[[], Any], cuda: Any = torch.cuda, clock: Clock = time.perf_counter
+        self,
+        flush: Callable[[], Any],
+        cuda: Any = torch.cuda,
+        clock: Clock = time.perf_counter,
+        events_us: float = 0.0,
     ) -> None:
-        self.flush, self.cuda, self.clock = flush, cuda, clock
+        self.flush, self.cuda, self.clock, self.events_us = flush, cuda, clock, events_us
         self.spin, self.waits = self.FIRST_SPIN, False
+
+    def empty_us(self) -> float:
+        """The time of no work at all, which is what `events_us` should be."""
+        nothing = Trial(lambda: None)
+        return Timing(tuple(self.sample(nothing) for _ in range(3 * self.least_samples))).median_us
 
     def sample(self, trial: Trial) -> Sample:
         while True:
@@ -100,7 +113,8 @@ class CudaTimer:
             overtaken = start.query()
             end.synchronize()
             if not overtaken or self.waits:
-                return Sample(start.elapsed_time(end) * 1e3, launch_s * 1e6)
+                time_us = start.elapsed_time(end) * 1e3 - self.events_us
+                return Sample(max(time_us, self.resolution_us), launch_s * 1e6)
             # No spin is long enough for a call that itself waits for the device.
             self.waits = self.spin * 4 > self.LONGEST_SPIN
             self.spin = self.FIRST_SPIN if self.waits else self.spin * 4
@@ -142,9 +156,11 @@ def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing
         if len(samples) < timer.least_samples or timer.clock() - began < timer.least_s:
             continue
         give_up = min(give_up, timer.clock() + timer.patience_s)
-        due = len(samples) % timer.least_samples == 0
-        if due and Timing(tuple(samples)).error <= timer.tolerance:
-            break
+        if len(samples) % timer.least_samples == 0:
+            timing = Timing(tuple(samples))
+            error_us = timing.error * timing.median_us
+            if error_us <= max(timer.tolerance * timing.median_us, timer.resolution_us):
+                break
     return Timing(tuple(samples))
 
 

@@ -10,12 +10,11 @@ import torch
 from harness.errors import HarnessError, first_line
 from harness.measure.child import ENDED, START_S, Child, Parent, pickled, settle_on
 from harness.measure.job import Job
-from harness.measure.record import Machine, Measurement
+from harness.measure.record import HUNG, Machine, Measurement
 from harness.measure.runner import Runner
 
 T = TypeVar("T")
 Task = Callable[[Runner], Measurement]
-HUNG = "it hung"
 
 
 class Worker:

@@ -9,16 +9,16 @@ from harness.graph.fusion import check_call, check_calls_interpreted, example_ca
 from harness.measure.job import jobs_of
 from harness.measure.kernel_bench import Bench, Case, bench, compiled_later
 from harness.measure.kernel_cases import kernel_cases
-from harness.measure.machine import this_machine
+from harness.measure.machine import require_usable, this_machine
 from harness.measure.runner import Runner
 from harness.ops.call import Call
 from harness.ops.infer import infer
 from harness.ops.instance import Instance
 from harness.ops.samples import sample_operands
-from harness.pipeline.planning import planning_of
+from harness.pipeline.planning import log, planning_of
 from harness.plan.layout import Layout
 from harness.spec.schema import Spec
-from harness_kernels.check import Check, available, check_all, pending_checks
+from harness_kernels.check import Check, available, check_all, pending_checks, unusable
 
 
 def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
@@ -26,7 +26,10 @@ def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
     _need_triton()
     machine = this_machine()
     calls = [each.call for each in _regions(spec)]
-    if not machine.gpu:
+    cause = machine.fault or unusable(machine.torch_device)
+    if cause := "it computes no values" if machine.dry else cause:
+        log.info("The kernels are not checked on this %s: %s.", machine.name, cause)
+    if cause or not machine.gpu:
         checks = check_calls_interpreted(calls, before=[] if spec else pending_checks("cpu"))
         return checks, "Triton's interpreter, at small shapes"
     own = [] if spec else check_all(machine.torch_device)
@@ -40,6 +43,7 @@ def bench_kernels(spec: Spec | None, budget_s: float, progress: Callable[[str], 
             "there is no GPU here, and times from Triton's interpreter mean nothing.\n"
             "  Run this on a GPU. `harness kernels check` works without one."
         )
+    require_usable(machine)
     cases = [*([] if spec else kernel_cases()), *map(region_case, _regions(spec))]
     return bench(cases, machine, Runner.on(machine).new_timer, budget_s, progress)
 

@@ -22,7 +22,7 @@ from harness.plan.planning import Planning
 from harness.report.result import Result
 from harness.spec.load import load_spec
 from harness.spec.schema import Spec
-from harness_kernels.check import Check, available
+from harness_kernels.check import Check, available, unusable
 
 SURVEY = Path(__file__).parents[1] / "measure" / "survey.toml"
 
@@ -67,9 +67,16 @@ def run(
         return _measure_sweeps(spec, table, here, progress)
 
     def run_mesh(spec: Spec) -> Result:
-        planning = planning_of(spec, device, profile, here[0])
+        planning = planning_of(spec, device, profile, machine := here[0])
         questions.check(planning)
-        result = _measure_model(planning, table, here, progress)
+        if machine.fault:
+            note = (
+                f"Nothing was measured, since torch cannot run on this {machine.name}: "
+                f"{machine.fault}. The plan is from what was known."
+            )
+            result = Result(spec, table.path, notes=_announced([note]) + planning.graph.warnings)
+        else:
+            result = _measure_model(planning, table, here, progress)
         return replace(result, planned=planned_from(planning, table, top, None, questions))
 
     shared = spec.with_budget(spec.calibrate.budget_s / len(spec.meshes))
@@ -166,6 +173,13 @@ def _notes(spec: Spec, machine: Machine, target: str | None) -> Iterator[str]:
     device = device_of(machine).name
     if not machine.gpu:
         yield f"No GPU was found, so ops are measured on the CPU ({machine.name})."
+    if machine.dry:
+        yield "This is the dry GPU: ops run, but none is timed, and nothing is stored."
+    if machine.gpu and device_of(machine).nominal:
+        yield (
+            f"{machine.name} is not a listed device, so its rates are worked out from its "
+            "multiprocessors and clocks until its ops are measured."
+        )
     if machine.conditions:
         yield f"This is not a healthy {machine.name}, so its times are filed under {device}."
     if target not in (None, device):
@@ -175,5 +189,5 @@ def _notes(spec: Spec, machine: Machine, target: str | None) -> Iterator[str]:
         )
     if not machine.gpu and spec.impls == ["triton"]:
         yield "calibrate.impls asks for Triton alone, which cannot be timed without a GPU."
-    if target and "triton" in spec.impls and not available():
-        yield "Triton is not installed, so the fused kernels were neither checked nor timed."
+    if target and "triton" in spec.impls and (cause := unusable(machine.torch_device)):
+        yield f"The fused kernels were neither checked nor timed: {cause}."

@@ -11,13 +11,13 @@ from harness.costs.device import LOCAL, device_of, is_local
 from harness.costs.prices import Price, Prices
 from harness.costs.roofline import Group
 from harness.costs.table import CostTable
-from harness.errors import InputError
+from harness.errors import HarnessError, InputError
 from harness.measure.collectives import Point, Timed, World, measure_collectives
 from harness.measure.host import cores
-from harness.measure.machine import free_bytes, this_machine
+from harness.measure.machine import free_bytes, require_usable, this_machine
 from harness.measure.record import CostKey, Measurement
 from harness.pipeline.calibrations import links_calibration, point_row, timed_row
-from harness.pipeline.planning import File, log, planning_of
+from harness.pipeline.planning import File, log, planning_of, target_of
 from harness.plan.layout import Layout
 from harness.plan.memory import Memory
 from harness.plan.placing import shard
@@ -34,6 +34,7 @@ from harness.verify.task import Task
 from harness.verify.team import LaunchedTeam, LocalTeam, Team
 from harness.verify.trial import Trial, run_trial
 from harness.verify.verdict import Verdict, Verified
+from harness_kernels.check import unusable
 
 Rows = dict[CostKey, Measurement]
 MOST_RANKS = 64  # on one CPU: each is a process with torch in it
@@ -119,10 +120,15 @@ class Verification:
         self.alone = spec.mesh.devices > team.size
         self.spec = spec if self.alone else _on_ranks(spec, team)
         self.running = planning_of(_as_run(self.spec), LOCAL, profile, self.machine)
+        self.running.as_timed = True
         self.leading = self.running
         if (device and not is_local(device)) or spec.framework != self.running.spec.framework:
             self.leading = planning_of(self.spec, device or LOCAL, profile, self.machine)
         here = self.machine
+        require_usable(here)
+        self.no_kernels = unusable(here.torch_device) if here.gpu else None
+        if self.no_kernels:
+            self.running.impls = self.leading.impls = []
         free = here.memory_bytes if here.gpu else free_bytes(here) / team.node_size
         self.room = Room(free, time_limit_s)
         self.notes = tuple(self._notes(spec, device))
@@ -133,10 +139,19 @@ class Verification:
 
     def run(self, top: int, steps: int, progress: Progress | None = None) -> Verified:
         ranking, rows, measured = self.measure(top, progress)
-        verdicts = tuple(self.verdict(plan, rows, steps) for plan in ranking.plans)
+        verdicts, stopped = list[Verdict](), None
+        for place, plan in enumerate(ranking.plans, 1):
+            try:
+                verdicts.append(self.verdict(plan, rows, steps))
+            except HarnessError as error:
+                if not verdicts:
+                    raise
+                stopped = type(error)(f"plan {place} was not verified, nor any after it: {error}")
+                break
         spec, assumed = self.running.spec, self.running.assumed
         notes = self.notes + self.running.graph.warnings
-        return Verified(spec, measured.device, ranking.searched, assumed, measured, verdicts, notes)
+        about = spec, measured.device, ranking.searched, assumed, measured
+        return Verified(*about, tuple(verdicts), notes, stopped)
 
     def measure(self, top: int, progress: Progress | None = None) -> tuple[Ranking, Rows, Measured]:
         """What the table lacks for the leading plans. Ranks that share a CPU measure at once."""
@@ -171,7 +186,8 @@ class Verification:
         trial = Trial(task, steps, not check.refusal, check.sliced, rank)
         outcomes = self.team.run(partial(run_trial, trial), self.team.patience_s)
         lists = [listed(plan, task, task.grid.index(each.rank, "pp")) for each in outcomes]
-        verdict = Verdict(plan, self.alone, step_s, memory, outcomes, lists, check.refusal)
+        refusal = "the dry GPU computes no values" if self.machine.dry else check.refusal
+        verdict = Verdict(plan, self.alone, step_s, memory, outcomes, lists, refusal)
         if verdict.unchecked and not self.alone:
             log.warning("warning: loss and gradients were not checked: %s.", verdict.unchecked)
         return verdict
@@ -204,7 +220,7 @@ class Verification:
             if lacking:
                 for timed in team.run(partial(_timed_links, lacking, seconds), team.patience_s)[0]:
                     calibration.record(timed_row(timed))
-            return dict(self.table.measurements(calibration.set_id))
+            return calibration.stored()
 
     def task(self, plan: Plan) -> Task:
         whole = self.running.programs.sharded(plan.layout, frozenset()).graph
@@ -217,14 +233,14 @@ class Verification:
     def _share(self, plan: Plan, rows: Rows, stage: int) -> tuple[float, Memory]:
         """What one rank of that stage takes if it waits for no other."""
         planning, layout = self.running, plan.layout
-        prices = _WithoutTraffic(planning.cluster, rows, planning.profile)
+        prices = _WithoutTraffic(planning.cluster, rows, planning.profile, as_timed=True)
         step = Planner(planning.programs, prices, planning.impls, planning.refused).step(layout)
         passes_us = by_rank(layout, step.times)[stage].sum() * step.demand.micro_batches
         return float(passes_us + step.finish[stage]) / 1e6, plan.stage_memory[stage]
 
     def _notes(self, spec: Spec, device: str | None) -> list[str]:
         here, ranks = device_of(self.machine).name, self.team.size
-        other = not is_local(spec.mesh.device) and not device
+        other = not device and target_of(spec, None, self.machine).name != here
         notes = {
             f"The plans are for this machine's {here}, not for {spec.mesh.device}. "
             f"--device {spec.mesh.device} runs the layouts that lead there.": other,
@@ -234,6 +250,10 @@ class Verification:
             'framework "other" runs them.': spec.framework != self.running.spec.framework,
             'Only the weights\' traffic overlaps compute here, as with overlap = "dp".': (
                 spec.train.overlap == "all" and self.machine.gpu
+            ),
+            f"The plans use no fused kernels: {self.no_kernels}.": bool(self.no_kernels),
+            "This is the dry GPU. Memory is what torch's allocator took, and nothing is timed.": (
+                self.machine.dry
             ),
             f"{ranks} ranks share {len(cores())} cores, so their times say little.": (
                 not self.machine.gpu and self.team.node_size > len(cores())

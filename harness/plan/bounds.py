@@ -183,7 +183,8 @@ class Bounds:
 
     def _adding_us(self, program: Program) -> list[tuple[Holding, float]]:
         """What it takes to add each layer's whole gradients to those of the step."""
-        rate, price = self.outlines.rates[demand.ACCUMULATE], self.pricer.prices.op
+        rate = self.outlines.rates[demand.ACCUMULATE]
+        price = partial(self.pricer.demands.price, kind=demand.ACCUMULATE)
         return [
             (each, rate * sum(times * price(job).time_us for times, job in calls))
             for each in program.holdings

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import tomli
 
+from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.prices import Prices
 from harness.costs.rows import CORRECTION
 from harness.spec.schema import Spec
@@ -31,7 +32,7 @@ class Constant(NamedTuple):
 TIME = {
     # A product's time under sustained load, over its time in a burst.
     "matmul": Constant(1.1, 1, {"architecture": 0.15}),
-    # The trainer's attention kernel, over the one that was timed.
+    # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.3}),
     # The trainer's time in other ops, over that of the graph's.
     "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4}),
@@ -76,12 +77,9 @@ CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 # A rank's own cores copy and sum its traffic, so none is hidden. Torch reserves no memory there.
 _ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0}
 
-# A kernel's time over that of the one that the architecture's profile was fitted to: rough
-# starting points, forward and backward together.
-_KERNELS = {
-    "hopper": {"flash1": 3.0, "flash2": 1.7},
-    "blackwell": {"flash1": 5.5, "flash2": 3.0},
-}
+
+# `verify` trains as `other` does, so that one's slack is observed: benchmarks/verify_memory.py.
+_OWN_SLACK = 0.02
 
 
 @cache
@@ -113,15 +111,10 @@ def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
     """A published run that names no fabric ran on that of its `source`."""
     device, kernel = prices.cluster.device, spec.train.attention
     known = {scope: dict(each) for scope, each in shipped_factors().items()}
-    kinds = set()
     for row in prices.rows.values():
-        kinds |= {row.shape.kind} if row.status == "measured" else set()
         if row.shape.kind == CORRECTION:
             known.setdefault(row.note, {})[row.shape.name] = row.scale
-    ratios = {"flash1": 1.8} | _KERNELS.get(device.architecture, {})
-    ratio = ratios.get(kernel or "", 1)
-    if kernel not in (None, "unfused") and "attention" in kinds:  # torch's own is flash2
-        ratio /= ratios.get("flash2", 1)
+    ratio = kernel_ratio(device.architecture, kernel or "")
     own = tuple(_own_unknowns(spec))
     if not (device.gpu and prices.profile):
         neutral = {name: each.neutral for name, each in CONSTANTS.items()}
@@ -134,11 +127,10 @@ def setting_of(spec: Spec, prices: Prices, source: str = "") -> Setting:
         "fabric": spec.mesh.fabric or source,
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
-    # The user's own measurements stand in for these.
-    fixed = {"matmul": 1.0} if "sustained" in kinds else {}
-    fixed |= {"attention": ratio} if "attention" in kinds else {}
+    fixed = {"matmul": 1.0} if prices.knows_slowdown else {}  # which is in the prices
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
         fixed["step_us"] = 0
+        fixed["allocator"] = _OWN_SLACK
     if not device.architecture:  # a declared device need have no CUDA context, nor torch's pools
         fixed |= {"allocator_gib": 0, "context_gib": 0}
     shipped = tuple(

@@ -10,14 +10,16 @@ from math import ceil, log2, prod
 
 import numpy as np
 
-from harness.costs.prices import PROVENANCES, Price, Prices
+from harness.costs.prices import PROVENANCES, Price
 from harness.costs.roofline import Cluster, Group
+from harness.measure.job import Job
 from harness.plan import zero
 from harness.plan.layout import MICRO, Layout
 from harness.plan.liveness import in_core
 from harness.plan.program import REPLICA_AXES, Program
 from harness.plan.schedule import Array
 from harness.plan.stages import cut
+from harness.plan.trainer_prices import TrainerPrices
 from harness.shard.placement import Collective
 from harness.shard.sharded import Compute, Step
 from harness.spec.schema import Spec
@@ -28,6 +30,8 @@ MATMUL, ATTENTION, OTHER, BLOCKING, BESIDE_MATMUL, BESIDE_ATTENTION = range(6)
 DATA = 18  # and the next three, by `zero.Moment`
 WEIGHT_GRADIENTS = 22  # the part of backward's matmuls that a schedule may put off
 SEND, TIED, ONCE, UPDATE, ACCUMULATE, ROWS = range(23, 29)
+_CONSTANT_OF = {MATMUL: "matmul", ATTENTION: "attention", OTHER: "pointwise"}
+_CONSTANT_OF |= {UPDATE: "optimizer", ACCUMULATE: "optimizer"}
 
 # A row's columns. Its microseconds stand twice: by how many doublings of one node they span, and
 # by provenance. Errors are added, not added in quadrature: a wrong model is wrong in every layer.
@@ -51,11 +55,20 @@ class Demand:
 
 
 class Demands:
-    def __init__(self, spec: Spec, prices: Prices, batch: int) -> None:
-        self.spec, self.prices, self.batch = spec, prices, batch
+    def __init__(self, spec: Spec, op_prices: TrainerPrices, batch: int) -> None:
+        self.spec, self.op_prices, self.prices, self.batch = (
+            spec,
+            op_prices,
+            op_prices.prices,
+            batch,
+        )
         self._ops = cache(self._op_lines)
         self._pieces = cache(self._piece_lines)
         self._weights = cache(self._weight_lines)
+
+    def price(self, job: Job, kind: int) -> Price:
+        """Of an op in that kind of work."""
+        return self.op_prices.op(job, _CONSTANT_OF[kind])
 
     def least(self, program: Program, layout: Layout) -> Array:
         """One micro-batch's ops through every stage, as one line."""
@@ -100,12 +113,13 @@ class Demands:
         )
 
     def _op_lines(self, program: Program) -> Array:
-        self.prices.foresee(use.job for piece in program.pieces for use in piece.uses)
+        self.op_prices.foresee(use.job for piece in program.pieces for use in piece.uses)
         lines = np.zeros((len(program.pieces), ROWS, COLUMNS))
         for piece, line in zip(program.pieces, lines, strict=True):
             trained = {each.name for each in piece.weights if each.type.requires_grad}
             for _, job, in_backward, step in piece.uses:
-                price, kind, runs = self.prices.op(job), kind_of(step), step.runs if step else 1
+                kind, runs = kind_of(step), step.runs if step else 1
+                price = self.price(job, kind)
                 row = (BACKWARD if in_backward else FORWARD) + kind
                 _charge(line[row], price, runs, calls=job.touches_data)
                 if step and row == BACKWARD + MATMUL and trained & set(map(source_of, step.inputs)):
@@ -155,7 +169,7 @@ class Demands:
                     job = program.jobs_of(step)[0]
                     _charge(
                         line[RECOMPUTE + kind_of(step)],
-                        self.prices.op(job),
+                        self.price(job, kind_of(step)),
                         step.runs,
                         calls=job.touches_data,
                     )
@@ -168,10 +182,10 @@ class Demands:
                 self.traffic(line[DATA + moment], *collective)  # type: ignore[arg-type]
             parts = zero.shards(program, layout, holding)
             for times, job in optimizer.update(holding.trained):
-                _charge(line[UPDATE], self.prices.op(job), times / parts.state)
+                _charge(line[UPDATE], self.price(job, UPDATE), times / parts.state)
             for times, job in optimizer.accumulation(holding.trained):
                 if not self.spec.framework.fuses_accumulation:
-                    _charge(line[ACCUMULATE], self.prices.op(job), times / parts.gradients)
+                    _charge(line[ACCUMULATE], self.price(job, ACCUMULATE), times / parts.gradients)
             if holding.first != holding.piece and holding.trained and layout.pp > 1:
                 ends = Group(2, layout.stride("pp") * (layout.pp - 1))
                 size = sum(map(optimizer.gradient_bytes, holding.trained))

@@ -71,11 +71,13 @@ class Outlines:
 
     def _foresee(self, locals_: Iterable[Layout], whole: bool) -> None:
         regions = (ways for local in locals_ for _, ways in self._ways(local, whole))
-        self.prices.foresee(dict.fromkeys(job for ways in regions for w in ways for _, job in w))
+        jobs = dict.fromkeys(job for ways in regions for way in ways for _, job in way)
+        self.pricer.demands.op_prices.foresee(jobs)
 
     def _op_us(self, op: Op, job: Job) -> float:
         try:
-            return float(op.step.runs * self.rates[op.kind] * self.prices.op(job).time_us)
+            price = self.pricer.demands.price(job, op.kind)
+            return float(op.step.runs * self.rates[op.kind] * price.time_us)
         except CannotRun:  # lowering will say so, or do without the kernel
             return 0 if job.impl == "eager" else inf
 

@@ -60,6 +60,7 @@ class Planning:
             each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
         ]
         self.refused: set[tuple[str, str]] = set()
+        self.as_timed = False  # see `Prices`
         self.per_op = wanted(spec, graph)
         self.settled = False  # the solver's last answer has been measured, and is to be kept
         self.leader: Layout | None = None  # that answer, if it beat the named layouts
@@ -81,7 +82,7 @@ class Planning:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
         refused = self.refused | {(row.op.removeprefix(FUSED), row.key.impl) for row in wrong}
         if not self._last or (self._last.prices.rows, self._last.refused) != (rows, refused):
-            prices = Prices(self.cluster, rows, self.profile)
+            prices = Prices(self.cluster, rows, self.profile, self.as_timed)
             self._last = Planner(self.programs, prices, self.impls, refused)
         return self._last
 

@@ -14,6 +14,7 @@ from harness.plan.plan import Plan
 from harness.plan.program import Program, Programs
 from harness.plan.stages import cut
 from harness.plan.timing import Step, least_us
+from harness.plan.trainer_prices import TrainerPrices
 
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
 
@@ -35,7 +36,7 @@ class Pricer:
         # Unless it is set, the headroom is no less than what lies outside the allocator.
         outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
         self.limit_bytes = whole - max(whole * pins.headroom, outside)
-        self.demands = Demands(self.spec, prices, self.graph.batch)
+        self.demands = Demands(self.spec, TrainerPrices(prices, self.setting), self.graph.batch)
         self._lowered = cache(self._lower)
 
     def plan(self, layout: Layout) -> Plan:

@@ -38,8 +38,7 @@ def result_data(
     if result.failure:
         data["error"] = result.failure
     if measured:
-        counts = ("device", "new", "reused", "skipped", "failed")
-        data["measured"] = {key: getattr(measured, key) for key in counts}
+        data["measured"] = {"device": measured.device} | measured.counts()
     if result.points:
         data["sweeps"] = sweep_data(result)
     if planned and (solved := planned.ranking.solved):

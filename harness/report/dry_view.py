@@ -44,8 +44,9 @@ def _blocks(run: DryRun) -> Iterator[str]:
     yield (
         f"Rank {usage.rank} of {usage.ranks:,} on a dry {run.device.name}, after {steps}\n"
         f"{verdict}: {'the peak is' if run.fits else 'by then it had reached'} "
-        f"{usage.reserved_bytes / GIB:,.2f} GiB reserved and {usage.allocated_bytes / GIB:,.2f} GiB "
-        f"allocated, of {run.device.memory_bytes / GIB:,.2f} GiB"
+        f"{usage.reserved_bytes / GIB:,.2f} GiB reserved and "
+        f"{usage.allocated_bytes / GIB:,.2f} GiB allocated, "
+        f"of {run.device.memory_bytes / GIB:,.2f} GiB"
     )
     if usage.holders:
         shown, rest = usage.holders[:_MOST_LINES], usage.holders[_MOST_LINES:]

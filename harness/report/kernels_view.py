@@ -6,7 +6,7 @@ from dataclasses import asdict
 from math import isfinite
 from typing import Any
 
-from harness.measure.kernel_bench import Bench, Row
+from harness.measure.kernel_bench import DRY, Bench, Row
 from harness.report.text import escape, markdown_table, micros, percent, plain_table, rate, versions
 from harness_kernels.check import Check
 
@@ -45,15 +45,21 @@ def bench_markdown(bench: Bench) -> str:
         ),
     )
     notes = {
-        f"{row.case}, {row.implementation}: {row.note}": None for row in bench.rows if row.note
+        f"{row.case}, {row.implementation}: {row.note}": None
+        for row in bench.rows
+        if row.note not in ("", DRY)
     }
     notes |= {f"{case}: {remark}": None for case, remark in bench.remarks.items()}
     method = (
-        f"Median device time from a cold cache, and the least bytes over that time as a share of a "
-        f"plain copy's {rate(bench.copy_gb_per_s)} GB/s. The target for Triton is "
-        f"{TARGET_SHARE:.0%} of that, and no slower than torch.compile or Liger. Measured in "
-        f"{bench.elapsed_s:.0f} s under {versions(bench.machine.software)}."
+        f"The dry GPU neither times nor checks. It ran under {versions(bench.machine.software)}."
     )
+    if bench.copy_gb_per_s:
+        method = (
+            "Median device time from a cold cache, and the speed as a share of a plain copy that "
+            f"moves the kernel's least bytes. A large one does {rate(bench.copy_gb_per_s)} GB/s. "
+            f"The target for Triton is {TARGET_SHARE:.0%}, and no slower than torch.compile or "
+            f"Liger. Measured in {bench.elapsed_s:.0f} s under {versions(bench.machine.software)}."
+        )
     listed = "\n".join(f"- {escape(each)}" for each in notes)
     return "\n\n".join(
         filter(None, (f"# Kernels on {escape(bench.machine.name)}", escape(method), table, listed))
@@ -62,7 +68,7 @@ def bench_markdown(bench: Bench) -> str:
 
 def _cell(row: Row | None) -> str:
     if row is None or row.time_us is None:
-        return "failed" if row and row.failed else ""
+        return "failed" if row and row.failed else "ran" if row and row.note == DRY else ""
     return micros(row.time_us) + (f" ({percent(row.copy_share)})" if row.copy_share else "")
 
 

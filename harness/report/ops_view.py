@@ -51,7 +51,7 @@ def _longest_axis(rows: Sequence[Mapping[str, Any]]) -> str | None:
 
 def roofline(result: Result, files: Attachments) -> Iterator[str]:
     """Of what this run measured or, if it measured nothing, of the winner's ops as priced."""
-    if result.measured:
+    if result.measured and not result.measured.machine.dry:
         device = device_of(result.measured.machine)
         rows = [row for row in result.measured.rows if row.status == "measured"]
         yield from _roofline(f"Measured ops on {device.name}", rows, device, files)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from harness.costs.calibration import Measured
 from harness.costs.prices import Price
+from harness.measure.record import Measurement
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
 from harness.report.text import (
@@ -81,12 +82,13 @@ def _price(price: Price | None) -> str:
 
 
 def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
-    yield "## Measured on this machine"
+    yield "## Run on the dry GPU" if measured.machine.dry else "## Measured on this machine"
     apart = planned and planned.prices.cluster.device.name != measured.device
     cpu = not measured.machine.gpu
     method = "CPU clock, warm cache" if cpu else "device events, cold cache"
+    how = "They ran" if measured.machine.dry else f"Medians ({method})"
     yield escape(
-        f"{counts(measured)} Medians ({method}) under {versions(measured.machine.software)}."
+        f"{counts(measured)} {how} under {versions(measured.machine.software)}."
         + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
     )
     rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
@@ -102,7 +104,7 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
                 row.samples or "",
                 f"fitted from {_part(row.scale)}"
                 if row.status == "fitted"
-                else ": ".join(filter(None, (row.status, row.flags, row.note))),
+                else ": ".join(filter(None, (row.status, _backend(row), row.flags, row.note))),
             )
             for row in rows[:_MOST_ROWS]
         ),
@@ -110,6 +112,10 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     yield folded("Each measurement, slowest first", table) if planned else table
     if len(rows) > _MOST_ROWS:
         yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
+
+
+def _backend(row: Measurement) -> str:
+    return row.shape.name if row.shape.name.startswith("sdpa_") else ""
 
 
 def _cold_starts(planned: Planned) -> str:
@@ -133,6 +139,7 @@ def _sources(planned: Planned) -> Iterator[str]:
     sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
         sheet = f"{device.name} has no datasheet, so this is a nominal roofline"
+        sheet += ", from its multiprocessors and clocks" * device.gpu
     elif profile:
         sheet += ", with the launch costs, tiles and shares of those rates that are usual on GPUs"
     fitted = f"a model of {device.name}, fitted to the cost table"

@@ -73,5 +73,5 @@ class Result:
         return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
             f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"
             for row in rows
-            if row.status == "failed" and row.key.impl != "eager"
+            if row.status == "failed" and row.key.impl != "eager" and not row.timed_out
         ]

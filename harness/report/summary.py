@@ -144,6 +144,11 @@ def sources(plan: Plan) -> str:
 
 
 def counts(measured: Measured) -> str:
+    if measured.machine.dry:
+        return (
+            f"Ran on a dry {measured.device}, which times nothing: {measured.dry} ran, "
+            f"{measured.skipped} skipped, {measured.failed} failed."
+        )
     fitted = sum(row.status == "fitted" for row in measured.rows)
     return (
         f"Measured on {measured.device} in {measured.seconds:.0f} s: {measured.new} new, "

@@ -33,14 +33,14 @@ schedule"""
 
 
 def verified_data(result: Verified, report: Path | None, runs: Path | None) -> dict[str, Any]:
-    counted = ("device", "new", "reused", "skipped", "failed")
     return {
         "device": result.device,
         "report": report and str(report),
         "runs": runs and str(runs),
         "searched": result.searched,
         "assumed": dict(result.assumed),
-        "measured": {key: getattr(result.measured, key) for key in counted},
+        "measured": {"device": result.measured.device} | result.measured.counts(),
+        "stopped": result.stopped and str(result.stopped),
         "plans": [plan_data(each.plan) | _verdict_data(each) for each in result.verdicts],
     }
 
@@ -63,6 +63,7 @@ def _verdict_data(verdict: Verdict) -> dict[str, Any]:
         "measured_steps_s": verdict.steps_s,
         "measured_peak_gib": verdict.measured_peak_gib,
         "measured_allocated_gib": verdict.measured_allocated_gib,
+        "inherited_gib": max(each.inherited_bytes for each in verdict.outcomes) / 2**30,
         "predicted_step_s": verdict.predicted_step_s,
         "predicted_allocated_gib": verdict.predicted.allocated / 2**30,
         "loss": _figure(verdict.loss),
@@ -97,13 +98,16 @@ def _blocks(result: Verified, command: Sequence[str]) -> Iterator[str]:
     yield f"# {escape(_title(result))}"
     yield f"**{'A check failed' if result.failures else 'No check failed'}.**"
     yield from map(escape, result.notes)
+    if result.stopped:
+        yield escape(f"Stopped: {result.stopped}")
     yield "\n".join(f"{at}. {escape(each.plan.layout)}" for at, each in _placed(result))
     yield markdown_table(*_table(result))
-    yield (
-        f"A step is the median of {len(result.verdicts[0].steps_s)}, each as long as its slowest "
-        "rank's. Memory is the fullest rank's. The errors of the loss and of the worst gradient "
-        "are relative to the unsharded model."
-    )
+    if steps := len(result.verdicts[0].steps_s):
+        yield (
+            f"A step is the median of {steps}, each as long as its slowest rank's. Memory is the "
+            "fullest rank's. The errors of the loss and of the worst gradient are relative to the "
+            "unsharded model."
+        )
     for at, each in _placed(result):
         yield f"## Plan {at}"
         yield f"Its predicted time is {sources(each.plan)}."
@@ -122,7 +126,8 @@ def _blocks(result: Verified, command: Sequence[str]) -> Iterator[str]:
 
 def _title(result: Verified) -> str:
     share = "one rank's share of " * result.verdicts[0].alone
-    return f"{result.spec.name} verified on {share}{result.spec.mesh.devices:,} × {result.device}"
+    device = "dry " * result.measured.machine.dry + result.device
+    return f"{result.spec.name} verified on {share}{result.spec.mesh.devices:,} × {device}"
 
 
 def _placed(result: Verified) -> Iterator[tuple[int, Verdict]]:
@@ -135,7 +140,9 @@ def _table(result: Verified) -> Table:
 
 
 def _cells(place: int, verdict: Verdict) -> list[object]:
-    def beside(show: Any, predicted: float, measured: float) -> list[str]:
+    def beside(show: Any, predicted: float, measured: float | None) -> list[str]:
+        if measured is None:
+            return [show(predicted), "", ""]
         return [show(predicted), show(measured), f"{100 * (predicted / measured - 1):+.1f} %"]
 
     worst = verdict.worst_gradient

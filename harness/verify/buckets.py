@@ -1,5 +1,6 @@
 """Weights that lie in one flat buffer, with their gradients, as each ZeRO stage keeps them."""
 
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -62,8 +63,10 @@ class Bucket:
             self.gradient = self._held if self.zero > 1 else self._held[self.span]
             self.arriving = None if self.zero > 1 else self._held
             self._places = [self.view(self._held, at) for at in range(len(kinds)) if self.zero < 2]
+            # Weakly: the garbage collector cannot see a cycle that runs through autograd's hooks.
             for index, leaf in enumerate(self.leaves):
-                leaf.requires_grad_().register_post_accumulate_grad_hook(partial(self._take, index))
+                take = partial(Bucket._take, weakref.proxy(self), index)
+                leaf.requires_grad_().register_post_accumulate_grad_hook(take)
 
     def view(self, flat: Tensor, index: int) -> Tensor:
         kind = self.kinds[index]

@@ -113,7 +113,9 @@ class LaunchedTeam(Team):
         self._seat = Seat(self._rank, self.size, self.node_size, self.machine)
         self._guarded(partial(_join, self._seat, self.patience_s))
         if self.size > 1:
-            self._orders = self._guarded(partial(dist.new_group, backend="gloo", timeout=_IDLE))
+            self._orders: Any = self._guarded(
+                partial(dist.new_group, backend="gloo", timeout=_IDLE)
+            )
         self._between_orders = True
         return self
 

@@ -53,6 +53,7 @@ class Outcome:
     steps_s: list[float]
     allocated_bytes: int
     reserved_bytes: int
+    inherited_bytes: int = 0  # on a GPU, what was still allocated when the trial began
 
 
 class _Repeated:
@@ -84,7 +85,7 @@ def run_trial(trial: Trial, seat: Seat) -> Outcome:
     task, device = trial.task, seat.machine.torch_device
     values, rank = Values(task.whole, device), seat.rank if trial.rank is None else trial.rank
     shards = Shards(task.sharded, values)
-    gc.collect()  # the plan before
+    inherited = _release_last_plan(seat)
 
     def draw_shard(each: Input, repeat: int, _: Links) -> Tensor:
         return values.draw(each, repeat, task.sharded.types[each.name])
@@ -123,7 +124,16 @@ def run_trial(trial: Trial, seat: Seat) -> Outcome:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     else:
         peaks = (sum(built) + _host_peak(step, seat),) * 2
-    return Outcome(rank, checked, issued, steps_s, *peaks)
+    return Outcome(rank, checked, issued, [] if seat.machine.dry else steps_s, *peaks, inherited)
+
+
+def _release_last_plan(seat: Seat) -> int:
+    """Gives the bytes that are still allocated on a GPU."""
+    gc.collect()
+    if not seat.machine.gpu:
+        return 0
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_allocated()
 
 
 def _with_kernel(task: Task, step: Compute) -> Compute:

@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any
 
 from harness.costs.calibration import Measured
+from harness.errors import HarnessError
 from harness.plan.memory import Memory
 from harness.plan.plan import Plan
 from harness.shard.placement import Collective
@@ -33,7 +34,7 @@ class Verdict:
     @property
     def unchecked(self) -> str | None:
         """Why the loss and the gradients were not checked."""
-        if (first := self.outcomes[0].checked) and not isfinite(first.scale):
+        if not self.refusal and (first := self.outcomes[0].checked) and not isfinite(first.scale):
             return "on random inputs, the unsharded model's loss or gradients are not finite"
         return self.refusal
 
@@ -43,8 +44,9 @@ class Verdict:
         return [max(times) for times in zip(*(each.steps_s for each in self.outcomes), strict=True)]
 
     @property
-    def measured_step_s(self) -> float:
-        return median(self.steps_s)
+    def measured_step_s(self) -> float | None:
+        """None on the dry GPU."""
+        return median(self.steps_s) if self.steps_s else None
 
     @property
     def measured_peak_gib(self) -> float:
@@ -108,10 +110,12 @@ class Verified:
     measured: Measured
     verdicts: tuple[Verdict, ...]  # the leading plan's first
     notes: tuple[str, ...]
+    stopped: HarnessError | None = None  # why a later plan has no verdict
 
     @property
     def failures(self) -> list[str]:
-        return [f"{each.plan.layout}: {why}" for each in self.verdicts for why in each.failures]
+        found = [f"{each.plan.layout}: {why}" for each in self.verdicts for why in each.failures]
+        return [*found, str(self.stopped)] if self.stopped else found
 
 
 def _strays(outcome: Outcome, listed: list[Collective]) -> Iterator[str]:

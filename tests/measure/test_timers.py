@@ -12,7 +12,7 @@ class FakeCuda:
 
     def __init__(self):
         self.host = self.idle_at = 0.0
-        self.cold = False
+        self.cold, self.event_us = False, 0
 
     def launch(self, device_us, host_us=3):
         self.host += host_us
@@ -40,7 +40,7 @@ class FakeEvent:
         self.cuda = cuda
 
     def record(self):
-        self.cuda.launch(0, host_us=1)
+        self.cuda.launch(self.cuda.event_us, host_us=1)
         self.at = self.cuda.idle_at
 
     def query(self):
@@ -63,6 +63,14 @@ def cuda():
 def test_neither_the_flush_nor_the_launch_is_timed(cuda, launch_us):
     sample = cuda.timer().sample(Trial(lambda: cuda.launch(5, launch_us)))
     assert sample == pytest.approx((5, launch_us))
+
+
+def test_what_the_events_take_is_subtracted(cuda):
+    cuda.event_us = 2.5
+    timer = cuda.timer()
+    timer.events_us = timer.empty_us()
+    assert timer.sample(Trial(lambda: cuda.launch(5))).device_us == pytest.approx(5)
+    assert timer.sample(Trial(lambda: None)).device_us < 0.05
 
 
 def test_gaps_between_an_ops_kernels_are_not_timed(cuda):

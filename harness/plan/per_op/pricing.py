@@ -206,7 +206,7 @@ class _Pricing:
         kind = optimizer.held(held, held.type)
         state = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
         update_us, adding_us = (
-            sum(times * self.prices.op(job).time_us for times, job in calls([kind]))
+            sum(times * self.demands.price(job, UPDATE).time_us for times, job in calls([kind]))
             for calls in (optimizer.update, optimizer.accumulation)
         )
         adding_us *= (self.micro_batches - 1) * self.rates[ACCUMULATE]
@@ -218,8 +218,8 @@ class _Pricing:
 
     def _compute(self, node: Node) -> None:
         variable, options = self.options.ops[node]
-        rate = float(self.rates[kind_of(self.computes[node])])
-        forward, backward, buffers = self._ops(node.instance, rate, tuple(options))
+        kind = kind_of(self.computes[node])
+        forward, backward, buffers = self._ops(node.instance, kind, tuple(options))
         block, runs = node.block.name if node.block else "", node.count * self.micro_batches
         self.problem.own += [
             (variable, Account(FORWARD, block), runs * forward),
@@ -232,7 +232,7 @@ class _Pricing:
                 self.resident.add(name)
                 self._own(name, Account(KEPT, block), node.count)
 
-    def _op_costs(self, instance: Instance, rate: float, options: tuple[Strategies, ...]) -> Array:
+    def _op_costs(self, instance: Instance, kind: int, options: tuple[Strategies, ...]) -> Array:
         """Forward's time, backward's, and the bytes of its own buffers, for each option."""
         shards = [instance.resized(local_units(instance, s, self.mesh.sizes)[0]) for s in options]
         swaps = [exchanges(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
@@ -245,7 +245,8 @@ class _Pricing:
             found[:, index] = *map(self._traffic_us, passes), local.buffer_bytes(self.gpu)
             try:
                 for job in jobs_of(local):
-                    found[int(job.backward), index] += rate * self.prices.op(job).time_us
+                    time_us = self.demands.price(job, kind).time_us
+                    found[int(job.backward), index] += self.rates[kind] * time_us
             except CannotRun as error:
                 found[0, index], reason = inf, error
         if reason and np.isinf(found[0]).all():
@@ -341,12 +342,13 @@ class _Pricing:
         found = np.zeros(len(jobs))
         for index, job in enumerate(jobs):
             with suppress(CannotRun):  # the planner will say so, if it comes to that
-                found[index] = self.rates[OTHER] * self.prices.op(job).time_us
+                found[index] = self.rates[OTHER] * self.demands.price(job, OTHER).time_us
         return found
 
     def _foresee(self, jobs: Iterable[Job], traffic: Iterable[Collective]) -> None:
         real = (each for each in set(traffic) if each.axis != MICRO)
-        self.prices.foresee(jobs, sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
+        self.demands.op_prices.foresee(jobs)
+        self.prices.foresee((), sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
 
     def _traffic_us(self, traffic: Iterable[Collective]) -> float:
         return sum(self._price(each) for each in traffic if each.axis != MICRO)

@@ -1,0 +1,37 @@
+"""Why a kernel that has to be compiled cannot be timed here, through no fault of its own."""
+
+import os
+import shutil
+import sys
+
+from harness.measure.job import Function, Job
+from harness.measure.record import Machine
+from harness_kernels.check import interpreting, unusable
+
+_INTERPRETED = "Triton's interpreter would run it, which times nothing real"
+
+
+def obstacle(job: Job, function: Function, machine: Machine) -> str | None:
+    if job.load:  # the user's own, which need not be Triton's
+        kernels = _triton_objects(function)
+        if any("Interpreted" in type(each).__name__ for each in kernels):
+            return _INTERPRETED
+        return unusable(machine.torch_device) if kernels else None
+    if job.impl == "triton" and (not machine.gpu or interpreting()):
+        return _INTERPRETED
+    if machine.gpu:
+        return unusable(machine.torch_device)
+    compiler = os.environ.get("CXX", {"darwin": "clang++", "win32": "cl"}.get(sys.platform, "g++"))
+    if not shutil.which(compiler):
+        return f"torch.compile needs a C++ compiler, and {compiler} was not found"
+    return None
+
+
+def _triton_objects(function: Function) -> list[object]:
+    """Those in its module, with the kernels that autotuners wrap."""
+    found = list(filter(_is_tritons, getattr(function, "__globals__", {}).values()))
+    return found + list(filter(_is_tritons, (getattr(each, "fn", None) for each in found)))
+
+
+def _is_tritons(value: object) -> bool:
+    return type(value).__module__.startswith("triton.")
