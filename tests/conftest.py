@@ -6,6 +6,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from harness.dry import dry_environment
+from harness.errors import HarnessError
 from harness.measure.host import cores
 from harness.measure.record import DRY_GPU
 
@@ -29,7 +30,7 @@ settings.load_profile("seeded")
 
 
 # These start first, so that no worker is left alone with a long file at the end.
-SLOW = ("tests/kernels/", "tests/measure/", "tests/verify/", "tests/test_run.py")
+SLOW = ("tests/dry/", "tests/kernels/", "tests/measure/", "tests/verify/", "tests/test_run.py")
 MOST_WORKERS = 4  # each holds torch, and some start ranks of their own
 
 
@@ -44,7 +45,10 @@ def pytest_cmdline_main(config):
     option = config.option
     if option.dry_gpu and not ON_DRY_GPU:
         words = [sys.executable, "-m", "pytest", "-m", "dry", *config.invocation_params.args]
-        os.execve(sys.executable, words, dry_environment(gpus=2))
+        try:
+            os.execve(sys.executable, words, dry_environment(gpus=2))
+        except HarnessError as error:
+            raise pytest.UsageError(str(error)) from None
     if hasattr(config, "workerinput") or not config.pluginmanager.hasplugin("xdist"):
         return
     chosen = option.file_or_dir or option.keyword or option.markexpr

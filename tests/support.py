@@ -1,6 +1,7 @@
 """Specs, graphs and commands in a line each."""
 
 import json
+import subprocess
 import sys
 import time
 from contextlib import redirect_stderr, redirect_stdout
@@ -9,10 +10,13 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 import tomli_w
+import torch
 
 import harness
 from harness.cli import main
+from harness.dry import dry_environment
 from harness.measure.pool import Pool
 from harness.measure.runner import Runner
 
@@ -90,6 +94,20 @@ def command(*words):
         except SystemExit as stop:
             status = stop.code or 0
     return Outcome(status, out.getvalue(), err.getvalue())
+
+
+def on_dry_gpu(*words, device="h100", gpus=1, **variables):
+    """`python WORDS` in a process of its own, on the dry GPU."""
+    environment = dry_environment(device, gpus) | variables
+    words = [sys.executable, *map(str, words)]
+    done = subprocess.run(words, env=environment, capture_output=True, text=True, timeout=1200)
+    return Outcome(done.returncode, done.stdout, done.stderr)
+
+
+needs_dry_gpu = pytest.mark.skipif(
+    not (sys.platform == "linux" and torch.version.cuda),
+    reason="the dry GPU needs Linux and a CUDA build of torch",
+)
 
 
 def validated(inputs, *ops, **tables):

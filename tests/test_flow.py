@@ -25,6 +25,7 @@ FLOW = [
     "verify",
     "report",
     "pipeline",
+    "selftest",
     "__init__",
     "cli",
     "pytest_cases",

@@ -1,0 +1,1 @@
+"""`harness selftest`: what only a GPU can show of harness itself. See docs/selftest.md."""
