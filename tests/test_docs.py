@@ -9,6 +9,7 @@ import json
 import re
 import shlex
 import shutil
+from itertools import takewhile
 from pathlib import Path
 from unittest.mock import patch
 
@@ -31,7 +32,7 @@ CONFIG = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 1024, "v
 CONFIG |= {"num_attention_heads": 8, "intermediate_size": 2048}
 RUNS = "id,preset,device,nodes,dp,micro_batch,step_s\na,bert_base,a100,1,8,64,0.2\n"
 # These start ranks or compilers, or need a GPU. Their own tests run them; here they are parsed.
-HEAVY = ("verify", "kernels", "--collectives")
+HEAVY = ("verify", "kernels", "--collectives", "dry-run", "selftest")
 SMALLER = {"ViTConfig(": "ViTConfig(num_hidden_layers=1, "}
 
 
@@ -127,7 +128,7 @@ def narrowed(path, overrides=(), **options):
 
 def parse(words):
     """Raises for an unknown command or option."""
-    found, words = typer.main.get_command(app), list(words)
+    found, words = typer.main.get_command(app), list(takewhile("--".__ne__, words))
     while words and words[0] in getattr(found, "commands", ()):
         found = found.commands[words.pop(0)]
     options = {name for each in found.params for name in each.opts}

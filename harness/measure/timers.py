@@ -13,6 +13,7 @@ from harness.measure.record import LONGEST_COLD_US, median_error, spread_of
 
 Clock = Callable[[], float]
 MOST_SAMPLES = 1000
+_RESOLUTION_US = 0.032  # of a device event: no time is shorter, and no error need be smaller
 _COLD_PAIRS, _COLD_S = 3, 0.02  # the least of each
 
 
@@ -35,7 +36,6 @@ class Timer(Protocol):
     clock: Clock
     least_samples: int
     tolerance: float  # for the standard error of the median, as a share of it
-    resolution_us: float  # an error below this is no reason to go on
     least_s: float  # to sample for, however stable it looks
     patience_s: float  # to wait for that, beyond the least samples
 
@@ -47,7 +47,6 @@ class CpuTimer:
 
     # A host has slow spells of tens of milliseconds, within which its times are stable and wrong.
     least_samples, least_s, tolerance, patience_s = 5, 0.07, 0.01, 0.02
-    resolution_us = 0.0
     BLOCK_US = 500  # a shorter call is repeated, which hides the clock's cost and its coarseness
 
     def __init__(self, clock: Clock = time.perf_counter) -> None:
@@ -78,7 +77,6 @@ class CudaTimer:
     """
 
     least_samples, least_s, tolerance, patience_s = 10, 0.0, 0.005, 0.25
-    resolution_us = 0.032  # of an event
     FLUSH_BYTES = 2**29  # twice MI300X's cache, the largest; torch reports 4 MiB for it
     FIRST_SPIN, LONGEST_SPIN = 200_000, 50_000_000  # cycles: about 0.1 and 25 ms
 
@@ -114,7 +112,7 @@ class CudaTimer:
             end.synchronize()
             if not overtaken or self.waits:
                 time_us = start.elapsed_time(end) * 1e3 - self.events_us
-                return Sample(max(time_us, self.resolution_us), launch_s * 1e6)
+                return Sample(max(time_us, _RESOLUTION_US), launch_s * 1e6)
             # No spin is long enough for a call that itself waits for the device.
             self.waits = self.spin * 4 > self.LONGEST_SPIN
             self.spin = self.FIRST_SPIN if self.waits else self.spin * 4
@@ -159,7 +157,7 @@ def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing
         if len(samples) % timer.least_samples == 0:
             timing = Timing(tuple(samples))
             error_us = timing.error * timing.median_us
-            if error_us <= max(timer.tolerance * timing.median_us, timer.resolution_us):
+            if error_us <= max(timer.tolerance * timing.median_us, _RESOLUTION_US):
                 break
     return Timing(tuple(samples))
 

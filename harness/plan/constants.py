@@ -78,6 +78,9 @@ CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 _ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0}
 
 
+# A call of one of our Triton kernels takes the host so many times `launch_us`: about 50 µs, which
+# is the mean over the kernels and passes of benchmarks/kernel_launch.py.
+TRITON_LAUNCHES = 2
 # `verify` trains as `other` does, so that one's slack is observed: benchmarks/verify_memory.py.
 _OWN_SLACK = 0.02
 

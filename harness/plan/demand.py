@@ -14,6 +14,7 @@ from harness.costs.prices import PROVENANCES, Price
 from harness.costs.roofline import Cluster, Group
 from harness.measure.job import Job
 from harness.plan import zero
+from harness.plan.constants import TRITON_LAUNCHES
 from harness.plan.layout import MICRO, Layout
 from harness.plan.liveness import in_core
 from harness.plan.program import REPLICA_AXES, Program
@@ -112,6 +113,12 @@ class Demands:
             overlaps and self.spec.train.overlap != "none",
         )
 
+    def _launches(self, job: Job) -> float:
+        """The host's time for it, in eager ops."""
+        # Where our kernels only stand in for a trainer's, its own `launch_us` covers them.
+        ours = self.spec.kernels is not None or self.spec.framework.fuses is None
+        return TRITON_LAUNCHES if job.impl == "triton" and ours else job.touches_data
+
     def _op_lines(self, program: Program) -> Array:
         self.op_prices.foresee(use.job for piece in program.pieces for use in piece.uses)
         lines = np.zeros((len(program.pieces), ROWS, COLUMNS))
@@ -121,7 +128,7 @@ class Demands:
                 kind, runs = kind_of(step), step.runs if step else 1
                 price = self.price(job, kind)
                 row = (BACKWARD if in_backward else FORWARD) + kind
-                _charge(line[row], price, runs, calls=job.touches_data)
+                _charge(line[row], price, runs, calls=self._launches(job))
                 if step and row == BACKWARD + MATMUL and trained & set(map(source_of, step.inputs)):
                     operands = step.instance.call.operands
                     products = sum(each.requires_grad and each.ndim > 1 for each in operands)
@@ -171,7 +178,7 @@ class Demands:
                         line[RECOMPUTE + kind_of(step)],
                         self.price(job, kind_of(step)),
                         step.runs,
-                        calls=job.touches_data,
+                        calls=self._launches(job),
                     )
         return lines
 
@@ -216,7 +223,7 @@ def tier_of(cluster: Cluster, kind: str, group: Group) -> int:
     return min(ceil(log2(min(nodes, 2) if kind == "send_recv" else nodes)), TIERS - 1)
 
 
-def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: bool = False) -> None:
+def _charge(row: Array, price: Price, times: float = 1, tier: int = 0, calls: float = 0) -> None:
     time_us = price.time_us * times
     row[tier] += time_us
     row[CALLS] += calls * times

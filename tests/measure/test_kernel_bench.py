@@ -68,14 +68,26 @@ def notes(result):
     return {(row.case, row.implementation): row.note for row in result.rows}
 
 
+def test_a_kernel_is_set_against_a_copy_of_its_own_size(timer):
+    """A copy takes 1 µs, and 1 µs more for each 1,000 bytes that it moves."""
+
+    def sample(trial):
+        copied = getattr(trial.run, "args", None)
+        return Sample(1 + 2 * copied[0].nbytes / 1000 if copied else 10.0)
+
+    timer.sample = sample
+    result = bench([case()], GPU, lambda: timer)
+    assert [(row.copy_us, row.copy_share) for row in result.rows] == [(3, 0.3), (5, 0.5)]
+
+
 def test_rows_and_their_share_of_the_copy(timer):
     said = []
     cases = [replace(case(compile=double, triton=double), remark="mind this")]
     result = bench(cases, GPU, lambda: timer, progress=said.append)
     assert result.copy_gb_per_s == 4
     assert [(row.direction, row.implementation, row.copy_share) for row in result.rows] == [
-        (direction, name, share)
-        for direction, share in (("forward", 0.25), ("backward", 0.5))
+        (direction, name, 1.0)
+        for direction in ("forward", "backward")
         for name in ("eager", "compile", "triton")
     ]
     assert {(row.time_us, row.spread, row.launch_us) for row in result.rows} == {(2, 0, 7)}
@@ -108,7 +120,7 @@ def test_what_is_wrong_is_never_timed(timer, function, check, note, failed):
     result = bench([case(triton=function, check=check, liger=double)], GPU, lambda: timer)
     assert note in notes(result)["double", "triton"]
     assert [row.failed for row in result.rows] == [False, failed, False] * 2
-    assert timer.samples == 3 * (1 + 2 * 2)  # the copy, and eager and liger both ways
+    assert timer.samples == 3 * (3 + 2 * 2)  # three copies, and eager and liger both ways
 
 
 def test_the_interpreter_is_never_timed(timer, monkeypatch):

@@ -12,6 +12,7 @@ from harness.costs.prices import Prices
 from harness.costs.rows import collective_row
 from harness.measure.record import HUNG
 from harness.pipeline.planning import planning_of
+from harness.plan.demand import ATTENTION, BACKWARD, CALLS, FORWARD, MATMUL, OTHER
 from harness.spec.framework import shipped_frameworks
 from support import LLAMA_7B
 
@@ -132,3 +133,15 @@ def test_small_collectives_make_no_large_one_faster(largest):
         collective_row("all_gather", 8, 8, 2**29),
     )
     assert prices.predict(large).time_us == pytest.approx(profile.predict(large).time_us, rel=0.03)
+
+
+@pytest.mark.parametrize(("framework", "launches"), [("other", 2), ("megatron", 1)])
+def test_the_host_is_charged_for_our_kernels_but_not_for_their_stand_ins(framework, launches):
+    plan = planning_for(framework).rank({}, 1).plans[0]
+    uses = [(p.segment.count, u.job) for p in plan.program.pieces for u in p.uses]
+    fused = sum(count for count, job in uses if job.impl == "triton")
+    eager = sum(count for count, job in uses if job.impl == "eager" and job.touches_data)
+    demand = plan.step.demand
+    rows = [first + kind for first in (FORWARD, BACKWARD) for kind in (MATMUL, ATTENTION, OTHER)]
+    assert fused > 32
+    assert (demand.counts @ demand.lines[:, rows, CALLS]).sum() == eager + launches * fused
