@@ -140,13 +140,9 @@ class Calibration:
         row = replace(row, budget_s=self.spec.calibrate.budget_s)
         if self.machine.dry:
             row = row.without_times()
-        if row.timed_out:
-            log.warning(
-                "warning: %s, %s: %s. The cost model prices it.",
-                row.call,
-                row.key.direction,
-                row.note,
-            )
+        if row.timed_out and "@" not in row.key.impl:  # the user's own kernel prices no plan
+            what = f"{row.call}, {row.key.direction}"
+            log.warning("warning: %s: %s. The cost model prices it.", what, row.note)
         # Running out of the budget says nothing about the op, and timing out less than a time does.
         timed = (old := self.rows.get(row.key)) and old.time_us is not None
         if self.set_id is not None and row.note != OUT_OF_BUDGET and not (row.timed_out and timed):

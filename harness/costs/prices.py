@@ -232,13 +232,10 @@ class Prices:
     def _beyond_small_rows(self, queries: list[Measurement], prices: list[Price]) -> list[Price]:
         """Small collectives show latency, not bandwidth, so they make no large one faster."""
         largest: dict[bool, int] = defaultdict(int)
-        for row in self._collectives.values():
-            largest[spans_nodes(row.shape)] = max(
-                largest[spans_nodes(row.shape)], row.shape.sizes[2]
-            )
-        unaided = self._from_fit(
-            self.profile.fits.get("collective") if self.profile else None, queries
-        )
+        for shape in (row.shape for row in self._collectives.values()):
+            largest[spans_nodes(shape)] = max(largest[spans_nodes(shape)], shape.sizes[2])
+        shipped = self.profile.fits.get("collective") if self.profile else None
+        unaided = self._from_fit(shipped, queries)
         return [
             max(price, alone)
             if 0 < largest[spans_nodes(query.shape)] < min(query.bytes / 4, _BANDWIDTH_BOUND_BYTES)

@@ -1,6 +1,7 @@
 """The stages. Each yields its results one by one, so that a stage that is cut short keeps them.
 
-A result says `what` it is of, and has `passed`: true, false, or None if it only informs or cannot be judged.
+A result says `what` it is of, and has `passed`: true, false, or None if it only informs or
+cannot be judged.
 """
 
 import re

@@ -1,6 +1,7 @@
 """What goes wrong in an op costs that op, and what goes wrong around it loses nothing."""
 
 import json
+import logging
 import subprocess
 import sys
 import time
@@ -8,9 +9,16 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from harness.costs.calibration import Calibration
 from harness.costs.table import CostTable
-from support import command, small_llama, write_spec
+from harness.measure.machine import this_machine
+from harness.measure.pool import Pool
+from harness.measure.record import HUNG, Machine
+from harness.ops.call import TensorType
+from harness.plan.optimizer import job_of
+from support import command, small_llama, spec_of, write_spec
 
 KERNELS = """
 import ctypes, os, signal, time
@@ -79,10 +87,45 @@ def test_a_hang_costs_one_op(monkeypatch):
     monkeypatch.setattr(
         "harness.measure.pool.budget_shares", lambda job: 1 if "hangs" in job.impl else 1000
     )
-    command("run", sweep_of("hangs", "prints"), "--trust-code", "--budget", 300)
+    assert command("run", sweep_of("hangs", "prints"), "--trust-code", "--budget", 300).status == 1
     rows = {row.key.impl.partition("@")[0]: row for row in stored()}
     assert (rows["hangs"].status, rows["prints"].status) == ("failed", "measured")
     assert rows["hangs"].note.startswith("it hung")
+
+
+class Hanging:
+    """A worker whose every op takes longer than it is given."""
+
+    def __init__(self, machine):
+        self.timeouts_s = []
+
+    def run(self, task, job, timeout_s):
+        self.timeouts_s.append(timeout_s)
+        return job.record("failed", note=f"{HUNG}: it had not finished")
+
+    start = close = staticmethod(lambda: None)
+
+
+@pytest.mark.parametrize(("device", "extra_s"), [("cuda:0", 120), ("cpu", 0)])
+def test_an_eager_op_that_compiles_on_a_gpu_gets_time_for_it(device, extra_s, monkeypatch):
+    monkeypatch.setattr("harness.measure.pool.Worker", Hanging)
+    pool = Pool([Machine("a device", device, 2**34, {})])
+    for op in ("F.linear", "recipe.fp8_matmul"):
+        pool.measure(job_of(op, *[TensorType((64, 64), torch.bfloat16)] * 2), 1)
+    plain_s, compiled_s = pool.workers[0].timeouts_s
+    assert compiled_s - plain_s == extra_s
+
+
+def test_timing_out_warns_and_does_not_replace_a_time(monkeypatch, caplog):
+    monkeypatch.setattr("harness.measure.pool.Worker", Hanging)
+    monkeypatch.setattr(logging.getLogger("harness"), "handlers", [caplog.handler])
+    job, spec = job_of("F.relu", TensorType((8,), torch.float32)), spec_of(**small_llama())
+    with Calibration(spec, CostTable(), [this_machine()]) as first:
+        first.record(job.record("measured", time_us=5.0))
+    with Calibration(spec, CostTable(), [this_machine()]) as second:
+        second.measure_one(job, 1)
+    assert [row.time_us for row in stored()] == [5]
+    assert "it hung" in caplog.text
 
 
 @pytest.mark.parametrize("signal", [9, 2], ids=["kill -9", "Ctrl-C"])

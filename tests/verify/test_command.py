@@ -1,19 +1,25 @@
 """`harness verify` as its users start it, and as it ends."""
 
+import gc
 import json
 import os
 import signal
 import subprocess
 import sys
+import weakref
 from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
+from harness.errors import HarnessError
 from harness.measure.child import pickled
 from harness.measure.machine import this_machine
+from harness.ops.call import TensorType
 from harness.report.verify_view import job_key
 from harness.runs.table import read_runs
+from harness.verify.buckets import Bucket, Sharing
 from harness.verify.team import LocalTeam
 from support import LLAMA_7B, command, small_llama, spec_of, write_spec
 
@@ -41,6 +47,34 @@ def test_two_local_ranks_and_their_rows(quick, monkeypatch):
     assert (added.step_s, added.peak_gib) == (plan["measured_step_s"], plan["measured_peak_gib"])
     assert (added.spec.plan.zero, added.spec.mesh.devices, added.spec.train.seq) == ([3], 2, 16)
     assert not psutil.Process().children()
+
+
+def test_a_plan_that_fails_does_not_lose_those_before_it(quick, monkeypatch):
+    run, calls = LocalTeam.run, []
+
+    def second_fails(team, *args):
+        if calls.append(args) or len(calls) > 1:
+            raise HarnessError("rank 0 failed: CUDA out of memory.")
+        return run(team, *args)
+
+    monkeypatch.setattr(LocalTeam, "run", second_fails)
+    path = write_spec(**small_llama({"layers": 1}, {"seq": 16}, plan={"recompute": "none"}))
+    status, out, err = command("verify", path, "--steps", 1, "--json", "--budget", 1)
+    data = json.loads(out)
+    assert (status, len(data["plans"]), len(list(read_runs(data["runs"])))) == (1, 1, 1)
+    assert "plan 2 was not verified" in err
+    assert "out of memory" in Path(data["report"]).read_text()
+
+
+def test_nothing_keeps_a_plans_weights_alive():
+    kinds, sharing = [TensorType((4,), torch.float32)], Sharing(0, None, None)
+    bucket = Bucket(kinds, lambda _: torch.ones(4), torch.float32, sharing, "cpu", [])
+    bucket.leaves[0].sum().backward()
+    assert bucket.gradient[:4].tolist() == [1] * 4
+    weights = weakref.ref(bucket.whole)
+    del bucket
+    gc.collect()
+    assert weights() is None
 
 
 def test_rows_share_a_group_only_if_they_differ_in_layout_alone():

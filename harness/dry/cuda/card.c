@@ -91,7 +91,8 @@ static int attribute(int which) {
     case cudaDevAttrMaxRegistersPerMultiprocessor: return 65536;
     case cudaDevAttrMaxSharedMemoryPerBlock: return 48 << 10;
     case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return shared_bytes();
-    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return shared_bytes() - 1024 * (the_card.major > 7);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin:
+      return shared_bytes() - 1024 * (the_card.major > 7);
     case cudaDevAttrUnifiedAddressing:
     case cudaDevAttrCooperativeLaunch:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED: return 1;
@@ -161,6 +162,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, 
   char second_version[256];
   snprintf(second_version, sizeof second_version, "%s_v2", name);
   *function = dlsym(RTLD_DEFAULT, name) ?: dlsym(RTLD_DEFAULT, second_version);
-  if (result) *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
+  if (result)
+    *result = *function ? cudaDriverEntryPointSuccess : cudaDriverEntryPointSymbolNotFound;
   return cudaSuccess;
 }

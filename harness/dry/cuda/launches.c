@@ -46,7 +46,8 @@ unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
   return 0;
 }
 
-cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes, void *stream) {
+cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes,
+                                       void *stream) {
   *grid = pushed_grid;
   *block = pushed_block;
   return cudaSuccess;
@@ -103,6 +104,6 @@ int cublasSgemm_v2(void) { return enqueue(); }
 int cublasSgemmStridedBatched(void) { return enqueue(); }
 int cublasLtMatmul(void) { return enqueue(); }
 
-int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c, void *d,
-                                   void *preference, int wanted, void *results, int *found)
+int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
+                                   void *d, void *preference, int wanted, void *results, int *found)
     GIVES(found, 1)

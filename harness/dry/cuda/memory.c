@@ -113,7 +113,9 @@ cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags) {
   return cudaSuccess;
 }
 
-cudaError_t cudaMallocHost(void **address, size_t bytes) { return cudaHostAlloc(address, bytes, 0); }
+cudaError_t cudaMallocHost(void **address, size_t bytes) {
+  return cudaHostAlloc(address, bytes, 0);
+}
 
 cudaError_t cudaFreeHost(void *address) {
   unmap(&pinned, address);
@@ -133,9 +135,9 @@ cudaError_t cudaHostUnregister(void *address) {
 
 cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *out, const void *address) {
   Range found = {0};
-  enum cudaMemoryType type = find_range(&allocations, address, 1, &found) ? cudaMemoryTypeDevice
-                             : find_range(&pinned, address, 1, &found)    ? cudaMemoryTypeHost
-                                                                          : cudaMemoryTypeUnregistered;
+  enum cudaMemoryType type = cudaMemoryTypeUnregistered;
+  if (find_range(&allocations, address, 1, &found)) type = cudaMemoryTypeDevice;
+  if (find_range(&pinned, address, 1, &found)) type = cudaMemoryTypeHost;
   *out = (struct cudaPointerAttributes){.type = type, .device = found.owner};
   return cudaSuccess;
 }

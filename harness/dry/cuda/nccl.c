@@ -95,8 +95,8 @@ ncclResult_t ncclBroadcast(const void *from, void *to, size_t elements, ncclData
   return count("broadcast", comm->ranks, 1, bytes_of(elements, type));
 }
 
-ncclResult_t ncclBcast(void *buffer, size_t elements, ncclDataType_t type, int root, ncclComm_t comm,
-                       cudaStream_t stream) {
+ncclResult_t ncclBcast(void *buffer, size_t elements, ncclDataType_t type, int root,
+                       ncclComm_t comm, cudaStream_t stream) {
   return ncclBroadcast(buffer, buffer, elements, type, root, comm, stream);
 }
 
@@ -159,7 +159,8 @@ ncclResult_t ncclCommInitRankScalable(ncclComm_t *comm, int ranks, int rank, int
 }
 
 ncclResult_t ncclCommInitAll(ncclComm_t *comms, int ranks, const int *cards) {
-  for (int rank = 0; rank < ranks; rank++) ncclCommInitRank(comms + rank, ranks, (ncclUniqueId){}, rank);
+  for (int rank = 0; rank < ranks; rank++)
+    ncclCommInitRank(comms + rank, ranks, (ncclUniqueId){}, rank);
   return ncclSuccess;
 }
 

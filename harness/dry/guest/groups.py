@@ -83,11 +83,8 @@ def wait_for_nobody(findings: Findings) -> None:
         device: Any = None,
         group_src: Any = None,
     ) -> None:
-        if not (
-            dist.get_rank() == (src or 0)
-            if group_src is None
-            else dist.get_rank(group) == group_src
-        ):
+        source = (src or 0) if group_src is None else group_src
+        if source != dist.get_rank(None if group_src is None else group):
             received()
 
     def scatter_object_list(
@@ -132,11 +129,9 @@ def _with_dry_backends(new_group: Any) -> Any:
         # A group of NCCL alone must go on refusing tensors that are on the host.
         if asked not in ("nccl", "cuda:nccl", "undefined"):
             given |= {"backend": dist.Backend(f"cpu:{_ON_HOST},cuda:nccl"), "backend_options": None}
-        # Groups that are bound to a device are made by splitting, which takes every rank.
         if given.get("device_id"):
-            warnings.filterwarnings(
-                "ignore", r"barrier\(\): using the device under current context"
-            )
+            warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")
+        # Groups that are bound to a device are made by splitting, which takes every rank.
         group, store = new_group(**given | {"device_id": None})
         if group in c10d._world.pg_map:
             c10d._world.pg_map[group] = asked, store  # for `get_backend`

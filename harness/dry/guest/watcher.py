@@ -84,7 +84,7 @@ class Watcher:
         failure["allocated_bytes"] = torch.cuda.memory_allocated(card)
         failure["reserved_bytes"] = torch.cuda.memory_reserved(card)
         self.state |= {"out_of_memory": failure, "holders": holders(card, now=True)}
-        self.explained_bytes = 0
+        self.explained_bytes = self.depth = 0  # a step that it interrupts never ends
         self._save()
 
     def _before_step(self, optimizer: Any, *_: Any) -> None:
