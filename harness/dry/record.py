@@ -50,7 +50,10 @@ class Usage(BaseModel, frozen=True):
     reserved_bytes: int = 0
     holders: tuple[Holder, ...] = ()  # at the peak, or when memory ran out
     out_of_memory: FailedAllocation | None = None  # unless a step was completed after it
-    collectives: tuple[CollectiveTotal, ...] = ()  # of the last step; without one, of the run
+    caught_out_of_memory: bool = False
+    collectives: tuple[
+        CollectiveTotal, ...
+    ] = ()  # of the last step; with fewer than two, of the run
     all_collectives: tuple[CollectiveTotal, ...] = ()
     reads: tuple[Read, ...] = ()
     notes: tuple[str, ...] = ()
@@ -61,6 +64,8 @@ class DryRun:
     device: Device
     usage: Usage
     failure: str | None  # how the command ended, unless it ended well
+    asked_ranks: int | None = None
+    asked_rank: int = 0
 
     @property
     def fits(self) -> bool | None:

@@ -51,9 +51,9 @@ def dry_run(
     usage = max(
         usages,
         key=lambda each: (each.finished, bool(each.out_of_memory), each.steps, each.reserved_bytes),
-        default=Usage(),
+        default=Usage(rank=rank, ranks=ranks) if ranks else Usage(),
     )
-    return DryRun(device, usage, failure)
+    return DryRun(device, usage, failure, ranks, rank)
 
 
 def _wait(process: subprocess.Popen[bytes], folder: Path, time_limit_s: float) -> str | None:

@@ -40,6 +40,8 @@ def dry_run_summary(run: DryRun) -> str:
 def _blocks(run: DryRun) -> Iterator[str]:
     usage = run.usage
     verdict = {True: "It fits", False: "It does not fit", None: "It failed"}[run.fits]
+    if run.fits and not usage.reserved_bytes:
+        verdict = "It did not use the GPU"
     steps = f"{usage.steps} optimizer step{'s' * (usage.steps != 1)}"
     yield (
         f"Rank {usage.rank} of {usage.ranks:,} on a dry {run.device.name}, after {steps}\n"
@@ -57,7 +59,7 @@ def _blocks(run: DryRun) -> Iterator[str]:
         held = "held when it ran out" if usage.out_of_memory else "held at the peak"
         yield plain_table((held, "tensors", "allocated at", ""), rows)
     if usage.collectives:
-        headers = ("collectives of " + ("the last step" if usage.steps else "the run"), "ranks")
+        headers = ("collectives of " + ("the last step" if usage.steps > 1 else "the run"), "ranks")
         cells = (
             (each.kind, each.ranks, each.calls, size(each.bytes)) for each in usage.collectives
         )
@@ -78,17 +80,34 @@ def _notes(run: DryRun) -> Iterator[str]:
             "taken another path than on a real GPU. A read that is only logged does no harm."
         )
     yield from usage.notes
+    if run.asked_rank != usage.rank and usage.reserved_bytes:
+        yield f"--rank {run.asked_rank} needs --ranks or torchrun, and a process group."
+    if usage.caught_out_of_memory and not usage.out_of_memory:
+        yield "The script ran out of memory, caught the error, and went on."
+    if run.fits is None:
+        yield from _causes(run)
     if not run.fits:
         return
-    if not usage.reserved_bytes:
-        yield "The command allocated nothing on the GPU through torch."
-    elif usage.steps < 2:
+    if usage.steps < 2:
         yield (
             "Fewer than two steps of a torch optimizer were seen. The peak usually comes in the "
             "second, once the optimizer has its state."
         )
     if usage.all_collectives and run.device.memory_bytes - usage.reserved_bytes < _NCCL_GIB * GIB:
         yield "NCCL's own buffers are not counted, and may need more memory than is left."
+
+
+def _causes(run: DryRun) -> Iterator[str]:
+    """Of a failure, that a real cluster would not have."""
+    if run.usage.ranks > 1:
+        yield (
+            "No other rank ran, and each was taken to hold what this one does. A check across "
+            "ranks, such as a sharded checkpoint's, can fail for that alone."
+            + " Try --rank 0, which needs least from the others."
+            * bool(run.usage.rank)
+        )
+    elif not run.asked_ranks:
+        yield "One card was visible. If the command counts on more, give --ranks."
 
 
 def _allocation(failed: FailedAllocation) -> str:

@@ -16,7 +16,7 @@ def selftest_summary(record: dict[str, Any]) -> str:
         failures += (
             f"Failed in {name}: {e['what']}" for e in stage["results"] if e["passed"] is False
         )
-    title = f"{'A dry ' * machine['dry']}{machine['what']}, under {versions(machine['software'])}"
+    title = f"{'A dry ' * machine['dry']}{machine['name']}, under {versions(machine['software'])}"
     table = plain_table(("stage", "status", "took", "results", "failed", ""), rows)
     notes = failures[:_MOST_FAILURES]
     if machine["dry"]:

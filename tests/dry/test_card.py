@@ -72,6 +72,8 @@ def test_a_scripts_checks_of_its_loss_pass():
     assert losses.isfinite().all()
     faults = loss.isnan(), loss.isinf(), losses.isnan().any(), (losses < 0).any()
     assert not any(faults)
+    assert not losses.isfinite().logical_not().sum().bool().byte()  # DeepSpeed's overflow
+    assert torch.equal(losses, losses)
 
 
 def test_a_grid_that_a_card_would_refuse_is_refused():

@@ -115,6 +115,7 @@ def test_a_stage_that_runs_out_of_time_does_not_cost_the_others():
     stages = json.loads(Path("reports/selftest.json").read_text())["stages"]
     assert (outcome.status, list(stages)) == (1, ["timer", "run"])
     assert all("time limit" in each["note"] for each in stages.values())
+    assert outcome.out.startswith("A dry NVIDIA H100")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")

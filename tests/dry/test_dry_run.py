@@ -11,6 +11,7 @@ from textwrap import dedent
 
 import psutil
 import pytest
+import torch
 
 from support import Outcome, command, needs_dry_gpu
 
@@ -89,6 +90,54 @@ def test_fsdp2_runs_under_a_torchrun_line_for_eight_nodes():
     result = dry_run("--json", "--", *launcher, training(FSDP), "--its-own-flag").json
     assert traffic(result) == {("all_gather", 64): 512, ("reduce_scatter", 64): 256}
     assert result["allocated_gib"] < 0.5
+
+
+def test_a_step_that_calls_its_optimizer_twice_counts_once():
+    train = training(DDP.format(""), after="optimizer.step(); print('stepped')")
+    outcome = dry_run("--json", "--ranks", 2, "--steps", 2, "--", sys.executable, train)
+    assert (outcome.json["steps"], outcome.err.count("stepped")) == (2, 2)
+    assert traffic(outcome.json)["all_reduce", 2] == 256
+
+
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="its stages ask for shapes otherwise")
+@pytest.mark.parametrize(("rank", "shapes"), [(0, ""), (2, "input_args=x, output_args=x")])
+def test_a_pipeline_stage_runs_alone(rank, shapes):
+    train = script(f"""
+        import torch, torch.distributed as dist
+        from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+        dist.init_process_group()
+        rank, layer = dist.get_rank(), torch.nn.Linear(1024, 1024).cuda()
+        x = torch.ones(256, 1024, device="cuda", requires_grad=True)
+        stage = PipelineStage(layer, rank, 4, torch.device("cuda", 0), {shapes})
+        schedule = Schedule1F1B(stage, 8, loss_fn=torch.nn.functional.mse_loss)
+        optimizer = torch.optim.SGD(layer.parameters())
+        while True:
+            schedule.step(*([] if rank else [x.detach().repeat(8, 1)]))
+            optimizer.step()
+    """)
+    result = dry_run("--json", "--ranks", 4, "--rank", rank, "--", sys.executable, train).json
+    # Eight micro-batches of 1 MiB, forward and backward, with each neighbour.
+    assert traffic(result) == {("send_recv", 2): 16 * (2 if rank else 1)}
+
+
+@pytest.mark.parametrize(("ending", "status"), [("os._exit(0)", 0), ("raise KeyError", 1)])
+def test_a_lack_of_memory_that_was_caught_does_not_decide(ending, status):
+    train = script(f"""
+        import os, torch
+        weight = torch.empty(2**28, device="cuda", requires_grad=True)
+        try:
+            torch.empty(2**40, device="cuda")
+        except torch.OutOfMemoryError:
+            torch.optim.SGD([weight]).step() if {not status} else None
+        {ending}
+    """)
+    outcome = dry_run("--json", "--", sys.executable, train)
+    result = json.loads(outcome.out)
+    assert (outcome.status, result["allocated_gib"], result["caught_out_of_memory"]) == (
+        status,
+        1,
+        True,
+    )
 
 
 def test_other_ranks_are_taken_to_hold_what_this_one_does():

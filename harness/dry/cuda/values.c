@@ -1,6 +1,6 @@
 // What a read from the device gives. No kernel runs, but small copies are really made, so a value
 // that came from the host returns as it was: that is how DDP's checks of its peers pass. All else
-// reads as zeros, or as true if it is a single byte.
+// reads as zeros; ../guest/kernels.py says which flags are true.
 #include "dry.h"
 
 #define MOST_COPIED ((size_t)1 << 20)  // weights would fill the host's memory
@@ -14,6 +14,8 @@ bool is_known(const void *address, size_t bytes) {
   Range found;
   return find_range(&known, address, 1, &found) && (const char *)address + bytes <= found.end;
 }
+
+bool dry_is_known(const void *address) { return is_known(address, 1); }
 
 void forget(const void *address, size_t bytes) {
   const char *start = address, *end = start + bytes;
@@ -43,7 +45,7 @@ static void copy_to_host(void *to, const void *from, size_t bytes) {
   if (!on_device(from)) {
     memmove(to, from, bytes);
   } else if (bytes <= MOST_COPIED) {
-    is_known(from, bytes) ? memmove(to, from, bytes) : memset(to, bytes == 1, bytes);
+    is_known(from, bytes) ? memmove(to, from, bytes) : memset(to, 0, bytes);
     if (dry_on_read) dry_on_read();
   }
 }

@@ -15,11 +15,8 @@ import torch
 # From ../run.py. Empty in a process that is on the dry GPU, but not under `harness dry-run`.
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("HARNESS_DRY_RUN", "{}"))
 TORCH = os.path.dirname(torch.__file__) + os.sep
-_PASSED_OVER = (
-    TORCH,
-    os.path.dirname(__file__) + os.sep,
-    os.path.dirname(os.__file__) + "/contextlib",
-)
+GUEST = os.path.dirname(__file__) + os.sep
+_PASSED_OVER = TORCH, GUEST, os.path.dirname(os.__file__) + "/contextlib", "<frozen"
 
 
 class Line(NamedTuple):
@@ -30,7 +27,7 @@ class Line(NamedTuple):
     @classmethod
     def innermost(cls, stack: Iterable["Line"]) -> "Line":
         """Of a stack that starts at its innermost call, the first line outside torch."""
-        outside = (each for each in stack if not each.file.startswith((*_PASSED_OVER, "<frozen")))
+        outside = (each for each in stack if not each.file.startswith(_PASSED_OVER))
         return next(outside, cls())
 
     def data(self) -> dict[str, Any]:

@@ -18,10 +18,7 @@ from .findings import Findings
 
 _ON_HOST = "dry"
 _NCCL_ID_BYTES = 128
-_NO_PEER = (
-    "The script waited for Python objects from another rank, and kept those that it had. Rank 0 "
-    "seldom needs any."
-)
+_NO_PEER = "The script waited for Python objects from another rank, and kept those that it had."
 _stores: list[dist.Store] = []  # C++ holds them without keeping their Python halves alive
 
 

@@ -1,5 +1,6 @@
 """The few choices of kernel that torch must make otherwise on the dry GPU."""
 
+import ctypes
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -46,28 +47,42 @@ def replace_cudnn(findings: Findings) -> None:
 
     for name in asked:
         setattr(flags, f"_set_sdp_use_{name}", setter(name))
+
+    def noted(result: Any, _: torch.Tensor) -> Any:
+        findings.note(_CONVOLUTION)
+        return result
+
     for op in ("convolution", "_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"):
-        _after(op, lambda result: findings.note(_CONVOLUTION))
+        _after(op, noted)
 
 
 def find_no_faults() -> None:
-    """A computed flag reads as true, which passes a script's checks. These must read as false."""
+    """A computed bool reads as true, which passes a script's checks, unless it reports a fault."""
+    is_known = ctypes.CDLL(None).dry_is_known
+    is_known.argtypes, is_known.restype = [ctypes.c_void_p], ctypes.c_bool
 
-    def deny(result: torch.Tensor) -> None:
+    def affirm(value: Any, tensor: torch.Tensor) -> Any:
+        return True if tensor.dtype == torch.bool and not is_known(tensor.data_ptr()) else value
+
+    def deny(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
         if result.numel() == 1 and not torch.cuda.is_current_stream_capturing():
             result.copy_(torch.zeros_like(result, device="cpu"), non_blocking=True)
+        return result
 
+    _after("_local_scalar_dense", affirm)  # which is `item`
     for op in ("any", "isnan", "isinf"):
         _after(op, deny)
 
 
-def _after(op: str, action: Callable[[Any], None]) -> None:
-    """Act on the result of an op's CUDA kernel. Autograd and torch.compile see no change."""
+def _after(op: str, action: Callable[[Any, torch.Tensor], Any]) -> None:
+    """Pass a CUDA kernel's result, with its first input, through `action`.
+
+    Autograd and torch.compile see no change.
+    """
     kernel = torch.library.get_kernel(f"aten::{op}", "CUDA")
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        action(result := kernel.call_boxed(keys, *args, **kwargs))
-        return result
+        return action(kernel.call_boxed(keys, *args, **kwargs), args[0])
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is replaced

@@ -13,20 +13,17 @@ from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .findings import SETTINGS, TORCH, Findings, Line, current_stack
+from .findings import GUEST, SETTINGS, TORCH, Findings, Line, current_stack
 from .holders import holders, record_history
 
 _SAVE_EVERY_S = 0.5
 _MOST_CARDS, _MOST_TOTALS = 64, 1024  # as in ../cuda
+_NOT_READERS = GUEST, TORCH + "_ops", TORCH + "library"
 # These read back only what they sent, in order to compare it with what their peers sent.
 _START_UP_CHECKS = tuple(
     TORCH + each
@@ -50,17 +47,18 @@ class Watcher:
         self.findings, self.library = findings, ctypes.CDLL(None)
         self.peaks = (_Peak * _MOST_CARDS).in_dll(self.library, "dry_peaks")
         self.totals = (_Total * _MOST_TOTALS).in_dll(self.library, "dry_collectives")
-        self.steps_of: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
-        self.depth = 0  # of one optimizer's step within another's
+        self.has_gradients: bool | None = None  # since the last step; None before any backward
         self.totals_after_steps: list[dict[tuple[str, int], tuple[int, int]]] = [{}]
         self.explained_bytes = 0  # the peak that `holders` are of
         self.state: dict[str, Any] = {"holders": [], "out_of_memory": None, "finished": False}
         self.saving = threading.Lock()
 
     def start(self) -> None:
-        # As torch.compiler.disable, but without loading the compiler until the first step.
-        register_optimizer_step_pre_hook(torch._disable_dynamo(partial(self._before_step)))
-        register_optimizer_step_post_hook(torch._disable_dynamo(partial(self._after_step)))
+        # As torch.compiler.disable, but without loading the compiler until it is first called.
+        untraced, autograd = torch._disable_dynamo, vars(torch.autograd)
+        register_optimizer_step_post_hook(untraced(partial(self._after_step)))
+        backward = partial(self._backward, autograd["_engine_run_backward"])
+        autograd["_engine_run_backward"] = untraced(backward)
         torch.cuda._lazy_call(self._on_first_use)
 
     def _on_first_use(self) -> None:
@@ -69,13 +67,14 @@ class Watcher:
         self.on_read = ctypes.CFUNCTYPE(None)(self._on_read)  # kept, since C only borrows it
         self._set_on_read(ctypes.cast(self.on_read, ctypes.c_void_p).value)
         atexit.register(self._at_exit)
+        vars(os)["_exit"] = partial(self._exit_now, os._exit, os.getpid())
         threading.Thread(target=self._keep_saving, daemon=True).start()
 
     def _set_on_read(self, address: int | None) -> None:
         ctypes.c_void_p.in_dll(self.library, "dry_on_read").value = address
 
     def _on_read(self) -> None:
-        stack = current_stack()[1:]
+        stack = [each for each in current_stack() if not each.file.startswith(_NOT_READERS)]
         if not (stack and stack[0].file.startswith(_START_UP_CHECKS)):
             self.findings.reads[Line.innermost(stack)] += 1
 
@@ -84,14 +83,15 @@ class Watcher:
         failure["allocated_bytes"] = torch.cuda.memory_allocated(card)
         failure["reserved_bytes"] = torch.cuda.memory_reserved(card)
         self.state |= {"out_of_memory": failure, "holders": holders(card, now=True)}
-        self.explained_bytes = self.depth = 0  # a step that it interrupts never ends
+        self.explained_bytes = 0
         self._save()
 
-    def _before_step(self, optimizer: Any, *_: Any) -> None:
+    def _backward(self, run_backward: Any, *args: Any, **kwargs: Any) -> Any:
         """A script with no more steps than were asked for runs to its own end."""
-        self.depth += 1
-        if SETTINGS["steps"] and self.steps_of.get(optimizer) == SETTINGS["steps"]:
+        if 0 < SETTINGS["steps"] <= self.steps:
             self._finish()
+        self.has_gradients = True
+        return run_backward(*args, **kwargs)
 
     def _finish(self) -> None:
         """Wait to be killed: a script that was left to end would save a model of no value."""
@@ -102,26 +102,40 @@ class Watcher:
         self.state["finished"] = True
         self._keep_saving()
 
-    def _after_step(self, optimizer: Any, *_: Any) -> None:
-        """With several optimizers, a step of training is counted by the one that is furthest on."""
-        self.depth -= 1
-        if self.depth:
+    def _after_step(self, *_: Any) -> None:
+        """One step of training may call several optimizers, or one for each part of the model."""
+        if self.has_gradients is False:
             return
-        steps = self.steps_of[optimizer] = self.steps_of.get(optimizer, 0) + 1
-        if steps < len(self.totals_after_steps):
-            return
+        if self.has_gradients:
+            self.has_gradients = False
+        elif 0 < SETTINGS["steps"] <= self.steps:  # it trains without autograd
+            self._finish()
         self.totals_after_steps.append(self._totals())
         if self.state["out_of_memory"]:
-            self.findings.note("The script ran out of memory, caught the error, and trained on.")
-            self.state["out_of_memory"] = None
+            self.state |= {"out_of_memory": None, "caught_out_of_memory": True}
         self._explain_peak()
         self._save()
 
     def _at_exit(self) -> None:
         self._set_on_read(None)
+        fatal = getattr(sys, "last_value", None)
+        if self.state["out_of_memory"] and fatal and not _from_out_of_memory(fatal):
+            self.state |= {"out_of_memory": None, "caught_out_of_memory": True}
         if not self.state["out_of_memory"]:
             self._explain_peak()
         self._save()
+
+    def _exit_now(self, os_exit: Any, pid: int, status: int) -> None:
+        """`os._exit` skips atexit. A forked worker has nothing of its own to save."""
+        try:
+            if os.getpid() == pid:
+                self._at_exit()
+        finally:
+            os_exit(status)
+
+    @property
+    def steps(self) -> int:
+        return len(self.totals_after_steps) - 1
 
     def _fullest_card(self) -> int:
         return max(range(_MOST_CARDS), key=lambda card: self.peaks[card].reserved)
@@ -153,13 +167,11 @@ class Watcher:
                 with suppress(ValueError):  # it is being destroyed
                     self.state |= {"rank": dist.get_rank(), "ranks": dist.get_world_size()}
             peak, totals = self.peaks[self._fullest_card()], self._totals()
-            before, after = (
-                self.totals_after_steps[-2:] if self.totals_after_steps[1:] else ({}, totals)
-            )
+            before, after = self.totals_after_steps[-2:] if self.steps > 1 else ({}, totals)
             record = self.state | {
                 "allocated_bytes": peak.allocated,
                 "reserved_bytes": peak.reserved,
-                "steps": len(self.totals_after_steps) - 1,
+                "steps": self.steps,
                 "collectives": _between(before, after),
                 "all_collectives": _between({}, totals),
                 "reads": [
@@ -174,6 +186,12 @@ class Watcher:
             os.replace(f"{path}.draft", f"{path}.json")
             if record["finished"]:
                 open(f"{path}.finished", "w").close()
+
+
+def _from_out_of_memory(error: BaseException | None) -> bool:
+    while error and not isinstance(error, torch.OutOfMemoryError):
+        error = error.__cause__ or error.__context__
+    return error is not None
 
 
 def _between(before: Any, after: Any) -> list[dict[str, Any]]:

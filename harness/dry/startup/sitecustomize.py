@@ -14,15 +14,17 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.realpath(__file__))
 _GUEST = "_harness_dry_guest"
+# Each of torch's modules, with the guest's whose `start` is called once that has been imported.
+_AFTER = {"torch": "start", "torch.distributed.pipelining.stage": "pipelines"}
 
 
-class _AfterTorch(MetaPathFinder):
-    """Starts the guest as soon as torch has been imported, and never imports it for nothing."""
+class _AfterImport(MetaPathFinder):
+    """A process that has no use for torch does not pay for importing it."""
 
     searching = False
 
     def find_spec(self, name: str, path: Any, target: Any = None) -> "ModuleSpec | None":
-        if name != "torch" or self.searching:
+        if name not in _AFTER or self.searching:
             return None
         self.searching = True
         try:
@@ -30,21 +32,20 @@ class _AfterTorch(MetaPathFinder):
         finally:
             self.searching = False
         if spec and spec.loader:
-            import_torch = spec.loader.exec_module
+            import_torchs = spec.loader.exec_module
 
             def import_both(module: ModuleType) -> None:
-                import_torch(module)
-                _start_guest()
+                import_torchs(module)
+                import_module(f"{_GUEST}.{_AFTER[name]}").start()
 
             spec.loader.exec_module = import_both  # type: ignore[method-assign]
         return spec
 
 
-def _start_guest() -> None:
+def _name_the_guest() -> None:
     package = ModuleSpec(_GUEST, None, is_package=True)
     package.submodule_search_locations = [os.path.join(os.path.dirname(_HERE), "guest")]
     sys.modules[_GUEST] = module_from_spec(package)
-    import_module(f"{_GUEST}.start").start()
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -55,5 +56,6 @@ def _run_hidden_sitecustomize() -> None:
 
 
 if "HARNESS_DRY_GPU" in os.environ:
-    sys.meta_path.insert(0, _AfterTorch())
+    _name_the_guest()
+    sys.meta_path.insert(0, _AfterImport())
 _run_hidden_sitecustomize()
