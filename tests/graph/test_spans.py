@@ -71,7 +71,7 @@ def test_local_attention_equals_attention_under_a_mask(seq, doc_len, window, cau
 
 def test_documents_cost_what_so_many_sequences_do_and_leave_mfus_flops_alone():
     packed, short, long = (
-        harness.build_graph(llama(**train))
+        harness.build_graph(llama(dtype="bf16", **train))  # which always has a fused kernel
         for train in (
             {"seq": 64, "global_batch": 2, "doc_len": 16},
             {"seq": 16, "global_batch": 8},
