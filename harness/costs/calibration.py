@@ -36,10 +36,10 @@ class Measured:
     rows: tuple[Measurement, ...]
     dry: int = 0  # those that ran on the dry GPU, and so have no time
 
-    def counts(self) -> dict[str, int]:
-        return {
-            each: getattr(self, each) for each in _OUTCOMES if each != "dry" or self.machine.dry
-        }
+    def data(self) -> dict[str, str | int]:
+        """As the JSON gives it."""
+        outcomes = (each for each in _OUTCOMES if each != "dry" or self.machine.dry)
+        return {"device": self.device, **{each: getattr(self, each) for each in outcomes}}
 
 
 class Calibration:
@@ -140,7 +140,7 @@ class Calibration:
         row = replace(row, budget_s=self.spec.calibrate.budget_s)
         if self.machine.dry:
             row = row.without_times()
-        if row.timed_out and "@" not in row.key.impl:  # the user's own kernel prices no plan
+        if row.falls_back:
             what = f"{row.call}, {row.key.direction}"
             log.warning("warning: %s: %s. The cost model prices it.", what, row.note)
         # Running out of the budget says nothing about the op, and timing out less than a time does.

@@ -234,14 +234,17 @@ class Prices:
         largest: dict[bool, int] = defaultdict(int)
         for shape in (row.shape for row in self._collectives.values()):
             largest[spans_nodes(shape)] = max(largest[spans_nodes(shape)], shape.sizes[2])
-        shipped = self.profile.fits.get("collective") if self.profile else None
-        unaided = self._from_fit(shipped, queries)
-        return [
-            max(price, alone)
+        beyond = [
+            at
+            for at, query in enumerate(queries)
             if 0 < largest[spans_nodes(query.shape)] < min(query.bytes / 4, _BANDWIDTH_BOUND_BYTES)
-            else price
-            for query, price, alone in zip(queries, prices, unaided, strict=True)
         ]
+        if not beyond:
+            return prices
+        shipped = self.profile.fits.get("collective") if self.profile else None
+        unaided = self._from_fit(shipped, [queries[at] for at in beyond])
+        floors = dict(zip(beyond, unaided, strict=True))
+        return [max(price, floors.get(at, price)) for at, price in enumerate(prices)]
 
     def _from_fit(self, fit: Fit | None, queries: list[Measurement]) -> list[Price]:
         if fit is None and self.profile is None:

@@ -51,9 +51,8 @@ class Usage(BaseModel, frozen=True):
     holders: tuple[Holder, ...] = ()  # at the peak, or when memory ran out
     out_of_memory: FailedAllocation | None = None  # unless a step was completed after it
     caught_out_of_memory: bool = False
-    collectives: tuple[
-        CollectiveTotal, ...
-    ] = ()  # of the last step; with fewer than two, of the run
+    # Of the last step or, with fewer than two, of the run.
+    collectives: tuple[CollectiveTotal, ...] = ()
     all_collectives: tuple[CollectiveTotal, ...] = ()
     reads: tuple[Read, ...] = ()
     notes: tuple[str, ...] = ()

@@ -13,6 +13,7 @@ OUT_OF_BUDGET = "the budget ran out"
 DIFFERS = "differs from torch"
 HUNG = "it hung"
 THIN = "thin"  # the flag of a GPU's row that has too few samples
+LEAST_SAMPLES = 3  # whose spread says anything of their median's error
 DRY_GPU = "HARNESS_DRY_GPU"  # the variable that is set in a process on the dry GPU
 LONGEST_COLD_US = 20_000  # beyond this, what a CPU's cold caches add is lost in the noise
 
@@ -89,16 +90,21 @@ class Measurement:
         return self.status == "failed" and self.note.startswith(HUNG)
 
     @property
+    def falls_back(self) -> bool:
+        """To the cost model. The user's own kernel prices no plan, and must not hang."""
+        return self.timed_out and "@" not in self.key.impl
+
+    @property
     def is_thin(self) -> bool:
         """For a GPU's row. Older ones have no flag, and imported ones may give no count."""
-        return THIN in self.flags or 0 < self.samples < 3
+        return THIN in self.flags or 0 < self.samples < LEAST_SAMPLES
 
     @property
     def error(self) -> float | None:
         """Of its median, as a share of it. None if the samples are too few to say."""
         return (
             None
-            if self.spread is None or self.samples < 3
+            if self.spread is None or self.samples < LEAST_SAMPLES
             else median_error(self.spread, self.samples)
         )
 

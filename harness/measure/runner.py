@@ -19,7 +19,7 @@ from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
 from harness.measure.obstacles import obstacle
 from harness.measure.peak import peak_bytes
-from harness.measure.record import DIFFERS, THIN, Machine, Measurement
+from harness.measure.record import DIFFERS, LEAST_SAMPLES, THIN, Machine, Measurement
 from harness.measure.timers import (
     CpuTimer,
     CudaTimer,
@@ -159,7 +159,7 @@ class Runner:
         timing, clock = repeat(timer, trial, first, deadline), self.clock()
         # An op of a few microseconds is no noisier than the device's clock is coarse.
         noisy = timing.error > _NOISY * timer.tolerance and timing.error * timing.median_us > 0.2
-        thin = self.machine.gpu and len(timing.samples) < _RUNS_AFFORDED - 1
+        thin = self.machine.gpu and len(timing.samples) < LEAST_SAMPLES
         flags = {"noisy": noisy, "throttled": clock and clock.throttled, THIN: thin}
         return timing, clock, [name for name, raised in flags.items() if raised]
 

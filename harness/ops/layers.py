@@ -41,7 +41,7 @@ def local_attention(
     `options` are those of `F.scaled_dot_product_attention`.
     """
     batch, heads, seq, head_dim = query.shape
-    if query.is_cuda and not has_fused_kernel(query.dtype, head_dim, key.shape[1] < heads):
+    if query.is_cuda and key.shape[1] < heads and not has_fused_kernel(query.dtype, head_dim, True):
         key, value = (each.repeat_interleave(heads // key.shape[1], 1) for each in (key, value))
     tensors = query, key, value
     if key.shape[2] != seq or min(doc_len or 1, window or 1) < 1:

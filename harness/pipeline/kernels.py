@@ -26,8 +26,8 @@ def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
     _need_triton()
     machine = this_machine()
     calls = [each.call for each in _regions(spec)]
-    cause = machine.fault or unusable(machine.torch_device)
-    if cause := "it computes no values" if machine.dry else cause:
+    cause: str | None = "it computes no values" if machine.dry else machine.fault
+    if cause := cause or unusable(machine.torch_device):
         log.info("The kernels are not checked on this %s: %s.", machine.name, cause)
     if cause or not machine.gpu:
         checks = check_calls_interpreted(calls, before=[] if spec else pending_checks("cpu"))

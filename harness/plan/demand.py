@@ -57,12 +57,8 @@ class Demand:
 
 class Demands:
     def __init__(self, spec: Spec, op_prices: TrainerPrices, batch: int) -> None:
-        self.spec, self.op_prices, self.prices, self.batch = (
-            spec,
-            op_prices,
-            op_prices.prices,
-            batch,
-        )
+        self.spec, self.batch = spec, batch
+        self.op_prices, self.prices = op_prices, op_prices.prices
         self._ops = cache(self._op_lines)
         self._pieces = cache(self._piece_lines)
         self._weights = cache(self._weight_lines)
@@ -116,8 +112,9 @@ class Demands:
     def _launches(self, job: Job) -> float:
         """The host's time for it, in eager ops."""
         # Where our kernels only stand in for a trainer's, its own `launch_us` covers them.
-        ours = self.spec.kernels is not None or self.spec.framework.fuses is None
-        return TRITON_LAUNCHES if job.impl == "triton" and ours else job.touches_data
+        if job.impl == "triton" and self.spec.trainer_fuses is None:
+            return TRITON_LAUNCHES
+        return job.touches_data
 
     def _op_lines(self, program: Program) -> Array:
         self.op_prices.foresee(use.job for piece in program.pieces for use in piece.uses)

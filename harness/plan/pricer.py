@@ -88,9 +88,9 @@ class Pricer:
         return tuple(compare(eager, fused, self.prices, self.impls, self.refused))
 
     def _lower(self, layout: Layout) -> Program:
-        forced, own = self.spec.kernels is not None, self.spec.framework.fuses
+        forced, own = self.spec.kernels is not None, self.spec.trainer_fuses
         chosen: Iterable[tuple[str, str | None]] = ()
-        if own is not None and not forced:
+        if own is not None:
             # Our kernels stand in for the trainer's, which fuse the same ops.
             names = filter(
                 None, (node.kernel_name for node in self.programs.graph_of(layout, None).nodes)

@@ -38,7 +38,7 @@ def result_data(
     if result.failure:
         data["error"] = result.failure
     if measured:
-        data["measured"] = {"device": measured.device} | measured.counts()
+        data["measured"] = measured.data()
     if result.points:
         data["sweeps"] = sweep_data(result)
     if planned and (solved := planned.ranking.solved):

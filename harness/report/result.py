@@ -73,6 +73,5 @@ class Result:
         return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
             f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"
             for row in rows
-            if row.status == "failed" and row.key.impl != "eager"
-            if "@" in row.key.impl or not row.timed_out  # the user's own kernel must not hang
+            if row.status == "failed" and row.key.impl != "eager" and not row.falls_back
         ]

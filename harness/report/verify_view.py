@@ -39,7 +39,7 @@ def verified_data(result: Verified, report: Path | None, runs: Path | None) -> d
         "runs": runs and str(runs),
         "searched": result.searched,
         "assumed": dict(result.assumed),
-        "measured": {"device": result.measured.device} | result.measured.counts(),
+        "measured": result.measured.data(),
         "stopped": result.stopped and str(result.stopped),
         "plans": [plan_data(each.plan) | _verdict_data(each) for each in result.verdicts],
     }

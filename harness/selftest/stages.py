@@ -59,10 +59,6 @@ class Setup:
         spec = load_spec(presets()["llama2_7b"], overrides)
         return spec.with_budget(min(spec.calibrate.budget_s, budget_share * self.seconds))
 
-    def judged(self, passed: bool) -> bool | None:
-        """For what rests on times or values."""
-        return None if self.machine.dry else passed
-
     def result(self, row: Measurement) -> dict[str, Any]:
         row = row.without_times() if self.machine.dry else row
         name = f"{row.call}, {row.key.direction}, {row.key.impl}"
@@ -161,12 +157,13 @@ def kernel_values(setup: Setup) -> Results:
     device = _triton_device(setup)
     own = (pending() for _, pending in pending_checks(device))
     for check in chain(own, (check_call(call, device) for call in example_calls())):
-        ran = isfinite(check.error)  # which it is not after an exception
-        result = {"what": check.kernel, "passed": setup.judged(check.passed) if ran else False}
-        blind = ran and setup.machine.dry
-        yield result | (
-            {} if blind else {"error": check.error if ran else None, "detail": check.detail}
-        )
+        if not isfinite(check.error):  # as after an exception
+            yield {"what": check.kernel, "passed": False, "error": None, "detail": check.detail}
+        elif setup.machine.dry:
+            yield {"what": check.kernel, "passed": None}
+        else:
+            figures = {"error": check.error, "detail": check.detail}
+            yield {"what": check.kernel, "passed": check.passed, **figures}
 
 
 def kernel_bench(setup: Setup) -> Results:

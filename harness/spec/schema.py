@@ -255,6 +255,11 @@ class Spec(Table):
         return shipped_frameworks()[name.lower()]
 
     @property
+    def trainer_fuses(self) -> list[str] | None:
+        """Patterns of the kernels that stand in for the trainer's own. None where ours are run."""
+        return self.framework.fuses if self.kernels is None else None
+
+    @property
     def kernels(self) -> Impl | None:
         return self.train.kernels or ("compile" if self.train.compiled else None)
 

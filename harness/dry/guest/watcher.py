@@ -88,13 +88,14 @@ class Watcher:
 
     def _backward(self, run_backward: Any, *args: Any, **kwargs: Any) -> Any:
         """A script with no more steps than were asked for runs to its own end."""
-        if 0 < SETTINGS["steps"] <= self.steps:
-            self._finish()
+        self._finish_if_done()
         self.has_gradients = True
         return run_backward(*args, **kwargs)
 
-    def _finish(self) -> None:
+    def _finish_if_done(self) -> None:
         """Wait to be killed: a script that was left to end would save a model of no value."""
+        if not 0 < SETTINGS["steps"] <= self.steps:
+            return
         for stream in (sys.stdout, sys.stderr):
             with suppress(AttributeError, OSError, ValueError):
                 stream.flush()
@@ -108,8 +109,8 @@ class Watcher:
             return
         if self.has_gradients:
             self.has_gradients = False
-        elif 0 < SETTINGS["steps"] <= self.steps:  # it trains without autograd
-            self._finish()
+        else:  # it trains without autograd
+            self._finish_if_done()
         self.totals_after_steps.append(self._totals())
         if self.state["out_of_memory"]:
             self.state |= {"out_of_memory": None, "caught_out_of_memory": True}
