@@ -9,12 +9,12 @@ from time import process_time
 import numpy as np
 from tabulate import tabulate
 
+from harness.costs.cost_model import CostModel
 from harness.costs.device import Device, shipped
 from harness.costs.importing import Imported
 from harness.costs.model.fit import Z90
 from harness.costs.model.profile import Profile, dumps, loads
 from harness.costs.model.rebuild import build_profile, one_node, read_folder
-from harness.costs.prices import Prices
 
 DEVICES = "a100-sxm-80gb", "h100-sxm-80gb", "h200-sxm"
 SOURCES = {"gemm": "aic-trtllm", "attention": "aic-sglang", "collective": "aic-nccl"}
@@ -24,11 +24,11 @@ MANY_ROWS = 1000  # with more, one split's test rows are enough
 Rows = Sequence[Imported]
 
 
-def fitted(device: Device, rows: Rows) -> Prices:
-    return Prices(one_node(device), {each.row.key: each.row for each in rows}, profile=False)
+def fitted(device: Device, rows: Rows) -> CostModel:
+    return CostModel(one_node(device), {each.row.key: each.row for each in rows}, profile=False)
 
 
-def score(prices: Prices, rows: Rows) -> tuple[float, float]:
+def score(prices: CostModel, rows: Rows) -> tuple[float, float]:
     """The mean error, and the share of the rows that lie in their 90 % intervals."""
     found = prices.predict_all([replace(each.row, time_us=None) for each in rows])
     ratios = np.array([p.time_us / e.row.time_us for p, e in zip(found, rows, strict=True)])
@@ -45,10 +45,10 @@ def cells(device: Device, rows: Rows, seeds: int) -> list[str]:
             seen, unseen = order[: len(rows) * 4 // 5], order[len(rows) * 4 // 5 :]
             most.append(score(fitted(device, seen), unseen))
             profile = loads(dumps(build_profile(device, seen)))
-            stored.append(score(Prices(one_node(device), {}, profile), unseen))
+            stored.append(score(CostModel(one_node(device), {}, profile), unseen))
     by_time = sorted(rows, key=lambda each: each.row.time_us or 0)
     half = score(fitted(device, by_time[: len(rows) // 2]), by_time[len(rows) // 2 :])
-    bare = score(Prices(one_node(device), {}, Profile()), rows)
+    bare = score(CostModel(one_node(device), {}, Profile()), rows)
     means = (np.mean(scores, axis=0) for scores in (few, most, stored, [half], [bare]))
     return [f"{100 * error:.1f} ({100 * inside:.0f})" for error, inside in means]
 

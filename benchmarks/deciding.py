@@ -10,8 +10,8 @@ from pathlib import Path
 from tabulate import tabulate
 
 import harness
+from harness.api.planning import planning_of
 from harness.costs.table import CostTable
-from harness.pipeline.planning import planning_of
 
 SPEC = """
 model = { family = "llama", layers = 8, hidden = 256, heads = 8, ffn = 768, vocab = 2048 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 import harness
-from harness.pipeline.planning import planning_of
+from harness.api.planning import planning_of
 
 SPEC = Path(__file__).parents[1] / "specs" / "resnet50.toml"
 MOST_S = 20

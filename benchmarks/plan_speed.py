@@ -43,9 +43,9 @@ def run(*arguments: str) -> tuple[float, float, str]:
 def unpruned(path: Path) -> tuple[float, str, int]:
     """The fastest step of all that fit, its layout, and how many were priced."""
     import harness
-    from harness.pipeline.planning import planning_of
-    from harness.plan.layout import Layout
-    from harness.plan.space import Space
+    from harness.api.planning import planning_of
+    from harness.layout.layout import Layout
+    from harness.layout.space import Space
 
     planning = planning_of(harness.load_spec(path))
     planner, space = planning.planner({}), planning.space

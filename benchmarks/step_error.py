@@ -11,14 +11,14 @@ from pathlib import Path
 
 import tomli_w
 
+from harness.api.predicting import price_runs
 from harness.costs.table import CostTable
-from harness.pipeline.predicting import price_runs
-from harness.plan.constants import FITTED, Factors
 from harness.report.runs_view import scores_table
 from harness.runs.fit import Learner
 from harness.runs.priced import Prediction, Priced
 from harness.runs.score import score, scores
 from harness.runs.table import read_runs
+from harness.simulate.constants import FITTED, Factors
 
 FEW_NODES = 8
 HEADER = """\

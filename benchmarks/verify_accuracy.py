@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from tabulate import tabulate
 
 import harness
+from harness.api.verifying import Verification, team_for
 from harness.costs.table import CostTable
-from harness.pipeline.verifying import Verification, team_for
 from harness.spec.schema import Spec
 from harness.verify.verdict import Verdict
 

@@ -14,7 +14,7 @@ from statistics import fmean
 from tabulate import tabulate
 
 from harness.dry import dry_environment
-from harness.plan.constants import MEMORY
+from harness.simulate.constants import MEMORY
 
 SPECS = Path(__file__).parents[1] / "specs"
 NAMES = ("llama3_8b", "llama3_70b", "bert_large", "mixtral_8x7b", "t_18b", "llama2_7b")

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import HarnessError, InputError, NoFitError
 
 if TYPE_CHECKING:
+    from harness.api.measuring import calibrate, run
+    from harness.api.planning import plan_layouts
+    from harness.api.predicting import predict_runs
+    from harness.api.verifying import verify_plans
     from harness.graph.build import build_graph
     from harness.graph.graph import Graph
-    from harness.pipeline.measuring import calibrate, run
-    from harness.pipeline.planning import plan_layouts
-    from harness.pipeline.predicting import predict_runs
-    from harness.pipeline.verifying import verify_plans
-    from harness.plan.layout import Layout
-    from harness.plan.plan import Plan
+    from harness.layout.layout import Layout
     from harness.report.markdown import write_report
     from harness.report.result import Result
+    from harness.simulate.plan import Plan
     from harness.spec.load import load_spec
     from harness.spec.schema import Spec
 
@@ -46,16 +46,16 @@ __all__ = [
 _HOMES = {
     "Spec": "spec.schema",
     "Graph": "graph.graph",
-    "Layout": "plan.layout",
-    "Plan": "plan.plan",
+    "Layout": "layout.layout",
+    "Plan": "simulate.plan",
     "Result": "report.result",
     "load_spec": "spec.load",
     "build_graph": "graph.build",
-    "calibrate": "pipeline.measuring",
-    "plan_layouts": "pipeline.planning",
-    "predict_runs": "pipeline.predicting",
-    "run": "pipeline.measuring",
-    "verify_plans": "pipeline.verifying",
+    "calibrate": "api.measuring",
+    "plan_layouts": "api.planning",
+    "predict_runs": "api.predicting",
+    "run": "api.measuring",
+    "verify_plans": "api.verifying",
     "write_report": "report.markdown",
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from harness.api.measuring import benchmark_jobs
 from harness.costs.calibration import Calibration
 from harness.costs.rows import to_data
 from harness.costs.table import CostTable
@@ -16,7 +17,6 @@ from harness.measure.job import Job
 from harness.measure.machine import machines
 from harness.measure.pool import budget_shares
 from harness.measure.record import Measurement
-from harness.pipeline.measuring import benchmark_jobs
 from harness.spec.load import load_spec
 
 

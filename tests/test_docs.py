@@ -138,7 +138,7 @@ def parse(words):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_what_a_page_says_runs(page, quick, monkeypatch):
-    monkeypatch.setattr("harness.pipeline.measuring.available", lambda: False)  # the interpreter
+    monkeypatch.setattr("harness.api.measuring.available", lambda: False)  # the interpreter
     monkeypatch.setattr("harness.load_spec", narrowed)
     reader = Reader()
     for language, text in re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.DOTALL):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from harness import InputError
 from harness.costs.importing import Given, read_files
-from harness.costs.importing.doubts import too_fast
+from harness.costs.importing.sanity_checks import too_fast
 from harness.runs.table import read_runs
 from support import ROOT, command
 

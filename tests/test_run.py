@@ -107,7 +107,7 @@ def test_times_from_one_device_never_price_another():
 def test_a_local_plan_is_for_the_device_that_was_measured(monkeypatch):
     """A card that is shared at one look may be free at the next, and then has another name."""
     shared = replace(this_machine(), conditions=("shared",))
-    monkeypatch.setattr("harness.pipeline.measuring.machines", lambda _: [shared])
+    monkeypatch.setattr("harness.api.measuring.machines", lambda _: [shared])
     result = harness.run(spec_of(**small_llama(calibrate=EAGER, plan=FIXED)))
     assert result.measured.device.endswith("-shared")
     assert [each.device for each in result.planned.sets] == [result.measured.device]

@@ -60,7 +60,7 @@ def main() -> None:
 
 
 def _in_full(error: HarnessError) -> HarnessError:
-    from harness.pipeline.checking import with_the_rest
+    from harness.api.checking import with_the_rest
     from harness.spec.source import SpecError
 
     return with_the_rest(error) if isinstance(error, SpecError) else error

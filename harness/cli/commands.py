@@ -102,8 +102,8 @@ def validate(
 ) -> None:
     """Print the op graph, without measuring."""
     spec = _load(file, overrides, trust_code, budget)
+    from harness.api.planning import validate
     from harness.costs.table import CostTable
-    from harness.pipeline.planning import validate
     from harness.report.files import report_path, write_file
     from harness.report.graph_view import graph_data, graph_table, mermaid
     from harness.spec.meshes import each_mesh
@@ -160,9 +160,9 @@ def calibrate(
     trust_code: TrustCode = False,
 ) -> None:
     """Measure ops on this machine, into the cost table."""
+    from harness.api.calibrations import calibrate_collectives, calibrate_like
+    from harness.api.measuring import SURVEY
     from harness.costs.table import CostTable
-    from harness.pipeline.calibrations import calibrate_collectives, calibrate_like
-    from harness.pipeline.measuring import SURVEY
     from harness.report.progress import show_progress
 
     planning = {"--all": every_layout, "--device": device}

@@ -63,7 +63,7 @@ def import_costs(
 ) -> None:
     """Add the files' measurements: all of them, or none."""
     from harness.costs.importing import Given, read_files
-    from harness.costs.importing.doubts import question, too_fast
+    from harness.costs.importing.sanity_checks import question, too_fast
     from harness.costs.table import CostTable
     from harness.report.costs_view import import_data, import_text
 

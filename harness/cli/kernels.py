@@ -28,7 +28,7 @@ def check(
     trust_code: TrustCode = False,
 ) -> None:
     """Check the kernels against torch: on the GPU, or else in Triton's interpreter."""
-    from harness.pipeline.kernels import check_kernels
+    from harness.api.kernels import check_kernels
     from harness.report.kernels_view import checks_data, checks_table
 
     checks, where = check_kernels(_load(file, overrides, trust_code))
@@ -50,7 +50,7 @@ def bench(
     trust_code: TrustCode = False,
 ) -> None:
     """Time the kernels on a GPU, beside eager, torch.compile and Liger-Kernel."""
-    from harness.pipeline.kernels import bench_kernels
+    from harness.api.kernels import bench_kernels
     from harness.report.files import write_file
     from harness.report.kernels_view import bench_data, bench_markdown
     from harness.spec.fields import checked_budget

@@ -7,10 +7,10 @@ from math import exp
 from statistics import fmean, median
 from typing import NamedTuple
 
+from harness.costs.cost_model import PROVENANCES, CostModel, Estimate
 from harness.costs.device import Device, device_of, shipped
 from harness.costs.importing.op_rows import passes_of
 from harness.costs.model.fit import Z90
-from harness.costs.prices import PROVENANCES, Price, Prices
 from harness.costs.roofline import Cluster
 from harness.costs.rows import BOTH
 from harness.costs.selection import origin
@@ -23,7 +23,7 @@ _NODE_SIZE = 8
 
 class Prediction(NamedTuple):
     query: Entry  # with the file's time, if it has one
-    price: Price | None
+    price: Estimate | None
     error: str = ""
 
     @property
@@ -87,7 +87,7 @@ def score(predictions: Sequence[Prediction]) -> Score | None:
     return Score(len(errors), fmean(errors), median(errors), p90, fmean(inside))
 
 
-def _prices(device: Device, rows: Rows, asked: list[Measurement], profile: bool) -> list[Price]:
+def _prices(device: Device, rows: Rows, asked: list[Measurement], profile: bool) -> list[Estimate]:
     groups = [row.shape.sizes for row in asked if row.shape.kind == "collective"]
     node_size = max([_NODE_SIZE, *(per_node for _, per_node, _ in groups)])
     devices = node_size * max([1, *(-(-ranks // per_node) for ranks, per_node, _ in groups)])
@@ -95,7 +95,9 @@ def _prices(device: Device, rows: Rows, asked: list[Measurement], profile: bool)
     # A plan must avoid what failed, but here only a time is asked for.
     timed = {key: row for key, row in rows.items() if row.time_us is not None}
     passes = [passes_of(row) if row.key.direction == BOTH else [_blind(row)] for row in asked]
-    prices = iter(Prices(cluster, timed, profile).predict_all([p for row in passes for p in row]))
+    prices = iter(
+        CostModel(cluster, timed, profile).predict_all([p for row in passes for p in row])
+    )
     return [_total([next(prices) for _ in row]) for row in passes]
 
 
@@ -103,7 +105,7 @@ def _blind(row: Measurement) -> Measurement:
     return row if row.time_us is None else replace(row, status="skipped", time_us=None)
 
 
-def _total(parts: list[Price]) -> Price:
+def _total(parts: list[Estimate]) -> Estimate:
     if len(parts) == 1:
         return parts[0]
     weakest = max(parts, key=lambda each: PROVENANCES.index(each.provenance))

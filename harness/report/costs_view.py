@@ -94,7 +94,7 @@ def predictions_text(predictions: Sequence["Prediction"], score: "Score | None")
     return (
         f"{text}\n\nError over {score.rows:,} rows: mean {percent(score.mean_error)}, median "
         f"{percent(score.median_error)}, 90th percentile {percent(score.p90_error)}.\n"
-        f"{percent(score.in_range)} are inside their 90 % intervals. Prices: {_tally(sources)}."
+        f"{percent(score.in_range)} are inside their 90 % intervals. CostModel: {_tally(sources)}."
     )
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.plan.answers import Answers
-from harness.plan.answers.rivals import Rival, differences_s
-from harness.plan.layout import Layout
-from harness.plan.outlay import Estimate, Outlay
-from harness.plan.plan import Plan
+from harness.layout.layout import Layout
 from harness.report.files import export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
+from harness.search.answers import Answers
+from harness.search.answers.alternatives import Alternative, differences_s
+from harness.search.training_cost import Interval, TrainingCost
+from harness.simulate.plan import Plan
 
 _SETTINGS = (
     *("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "sp"),
@@ -67,7 +67,7 @@ def result_data(
     return data
 
 
-def _rival_data(rival: Rival, answers: Answers) -> dict[str, Any]:
+def _rival_data(rival: Alternative, answers: Answers) -> dict[str, Any]:
     data: dict[str, Any] = {"name": rival.name, "runs": bool(rival.plan)}
     if not rival.plan:
         return data | {"error": rival.refusal}
@@ -114,10 +114,10 @@ def layout_data(layout: Layout) -> dict[str, Any]:
     return data | {"zero_group": group, "order": list(layout.order), "per_op": bool(layout.sharded)}
 
 
-def _outlay_data(outlay: Outlay) -> dict[str, Any]:
+def _outlay_data(outlay: TrainingCost) -> dict[str, Any]:
     data: dict[str, Any] = {"steps": outlay.steps} if outlay.steps else {}
     for key, each in outlay._asdict().items():
-        if isinstance(each, Estimate):
+        if isinstance(each, Interval):
             data |= {key: each.value, f"{key}_range": [each.low, each.high]}
     return data
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from harness.costs.device import Device, device_of
 from harness.measure.record import Measurement
-from harness.plan.plan import Plan
 from harness.report.data import sweep_data
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
 from harness.report.tables import sweeps_table
 from harness.report.text import folded, markdown_table, micros, percent
+from harness.simulate.plan import Plan
 
 MOST_OPS = 60
 _MOST_SWEEPS, _MOST_POINTS = 12, 500

@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from harness.plan.layout import MICRO
-from harness.plan.plan import Plan, Ranking, Solved
+from harness.layout.layout import MICRO
 from harness.report.graph_view import graph_data
 from harness.report.text import duration, escape, markdown_table, percent, size
 from harness.shard.placement import PARTIAL, WHOLE, Placement
 from harness.shard.sharded import Compute, Sharded
+from harness.simulate.plan import Plan, Ranking, Solved
 
 MOST_ROWS = 500
 

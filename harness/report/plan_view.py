@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from harness.plan.plan import Plan
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
 from harness.report.summary import outlook, placement, sources, title, whole_run
 from harness.report.tables import label, memory_parts, plans_table, varying
 from harness.report.text import duration, escape, markdown_table, percent, rate, size
 from harness.report.trace import chrome_trace, whole_step
+from harness.simulate.plan import Plan
 
 _MOST_BARS, _MOST_REASONS = 5, 60
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.costs.calibration import Measured
-from harness.costs.prices import Price
+from harness.costs.cost_model import Estimate
 from harness.measure.record import Measurement
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
@@ -77,7 +77,7 @@ def _part(scale: float) -> str:
     return f"1/{scale:,.0f} of its work" if scale >= 2 else "a smaller size"
 
 
-def _price(price: Price | None) -> str:
+def _price(price: Estimate | None) -> str:
     return f"{micros(price.time_us)}, {price.provenance}" if price else "failed"
 
 

@@ -3,18 +3,18 @@
 from collections.abc import Iterator
 from math import gcd
 
-from harness.plan.answers import Answers
-from harness.plan.answers.batch import nearby_batches
-from harness.plan.answers.rivals import Rival, differences_s
-from harness.plan.export import Export
-from harness.plan.plan import Plan
 from harness.report.tables import label, memory_parts, varying
 from harness.report.text import duration, percent, size
+from harness.search.answers import Answers
+from harness.search.answers.alternatives import Alternative, differences_s
+from harness.search.answers.batch import nearby_batches
+from harness.search.answers.export import Export
+from harness.simulate.plan import Plan
 
 _MOST_PARTS = 3
 
 
-def fate(rival: Rival, answers: Answers) -> str:
+def fate(rival: Alternative, answers: Answers) -> str:
     """What follows the rival's name."""
     best, plan, limit = answers.best, rival.plan, answers.planner.limit_bytes
     if not plan:

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from harness.costs.calibration import Measured
+from harness.costs.cost_model import CostModel
 from harness.costs.device import is_local, named_device
-from harness.costs.prices import Prices
 from harness.costs.table import MeasurementSet
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
-from harness.plan.answers import Answers
-from harness.plan.answers.rivals import Rival
-from harness.plan.export import Export
-from harness.plan.outlay import Outlay, outlay
-from harness.plan.plan import Plan, Ranking
+from harness.search.answers import Answers
+from harness.search.answers.alternatives import Alternative
+from harness.search.answers.export import Export
+from harness.search.training_cost import TrainingCost, outlay
+from harness.simulate.plan import Plan, Ranking
 from harness.spec.schema import Spec
 from harness_kernels.check import Check
 
@@ -24,12 +24,12 @@ from harness_kernels.check import Check
 class Planned:
     graph: Graph
     ranking: Ranking
-    prices: Prices
+    prices: CostModel
     sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
     assumed: Mapping[str, Any]
     answers: Answers = field(repr=False, compare=False)
     export: Export | None = None
-    asked: tuple[Rival, ...] = ()  # the layouts that the user named
+    asked: tuple[Alternative, ...] = ()  # the layouts that the user named
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Result:
         name = self.spec.mesh.device
         return name if is_local(name) else named_device(self.spec, name).name
 
-    def outlay(self, plan: Plan) -> Outlay:
+    def outlay(self, plan: Plan) -> TrainingCost:
         return outlay(self.spec, plan.program.graph, plan)
 
     @property

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from harness.plan.constants import Factors
 from harness.report.text import duration, percent, plain_table, printable
 from harness.runs.priced import Prediction
 from harness.runs.score import Score
 from harness.runs.table import Run
+from harness.simulate.constants import Factors
 
 _MOST_LINES = 40
 _NOTABLE = 0.03

@@ -5,13 +5,13 @@ from itertools import groupby
 from pathlib import Path
 
 from harness.costs.calibration import Measured
-from harness.plan.layout import Layout
-from harness.plan.plan import Plan
+from harness.layout.layout import Layout
 from harness.report.files import export_path
 from harness.report.reasons import batch_advice, batch_hint, fate, launch_lines
 from harness.report.result import Planned, Result
 from harness.report.tables import frontier_table, meshes_table, plans_table, ranged, sweeps_table
 from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
+from harness.simulate.plan import Plan
 
 _SWEEP_LINES = 40
 

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.plan.memory import Memory
-from harness.plan.outlay import Estimate
-from harness.plan.plan import Plan
 from harness.report.data import sweep_data
 from harness.report.result import Result
 from harness.report.text import days, dollars, duration, micros, percent, rate
+from harness.search.training_cost import Interval
+from harness.simulate.memory import Memory
+from harness.simulate.plan import Plan
 
 _MEMORY_PARTS = {
     "optimizer": "optimizer state",
@@ -98,7 +98,7 @@ def _mesh_cells(result: Result) -> dict[str, str]:
     return cells
 
 
-def ranged(estimate: Estimate, shown: Callable[[float], str]) -> str:
+def ranged(estimate: Interval, shown: Callable[[float], str]) -> str:
     return "{} ({} to {})".format(*map(shown, estimate))
 
 

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from harness.plan.plan import Plan
-from harness.plan.schedule import Span
+from harness.simulate.plan import Plan
+from harness.simulate.schedule import Span
 
 KINDS = {
     "F": "forward",

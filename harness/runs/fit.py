@@ -10,10 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.model.fit import Z90
-from harness.plan.constants import MEMORY, TIME, Constants, Factors, Unknown
-from harness.plan.schedule import Array
-from harness.plan.timing import Step
 from harness.runs.priced import Priced
+from harness.simulate.constants import MEMORY, TIME, Constants, Factors, Unknown
+from harness.simulate.schedule import Array
+from harness.simulate.step import Step
 
 Unknowns = Callable[[Priced], Iterable[Unknown]]
 Model = Callable[[Priced, Constants], float]

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from harness.plan.constants import Constants, Factors, Setting
-from harness.plan.demand import Demand
-from harness.plan.memory import GIB, Footprint
-from harness.plan.timing import Step
 from harness.runs.table import Run
+from harness.simulate.constants import Constants, Factors, Setting
+from harness.simulate.estimate import Demand
+from harness.simulate.memory import GIB, Footprint
+from harness.simulate.step import Step
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from harness.api.kernels import bench_kernels
+from harness.api.measuring import run
+from harness.api.verifying import verify_plans
 from harness.costs.rows import to_data
 from harness.graph.fusion import check_call, example_calls
 from harness.measure.job import Job, jobs_of
@@ -29,9 +32,6 @@ from harness.measure.timers import CudaTimer
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
 from harness.ops.registry import builtin
-from harness.pipeline.kernels import bench_kernels
-from harness.pipeline.measuring import run
-from harness.pipeline.verifying import verify_plans
 from harness.report.data import plan_data
 from harness.report.verify_view import verified_data
 from harness.spec.load import load_spec, presets

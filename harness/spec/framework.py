@@ -1,4 +1,4 @@
-"""Trainers as data. Each file in `frameworks/` is one, and a spec may declare others."""
+"""Trainers as data. Each folder of `harness/trainers/` has one, and a spec may declare others."""
 
 from functools import cache
 from pathlib import Path
@@ -70,9 +70,9 @@ class Framework(Table):
 @cache
 def shipped_frameworks() -> dict[str, Framework]:
     found = {"other": Framework()}
-    for path in sorted(Path(__file__).with_name("frameworks").glob("*.toml")):
-        fields = tomli.loads(path.read_text(encoding="utf-8"))
-        found[path.stem] = Framework.model_validate(fields | {"name": path.stem})
+    for path in sorted(Path(__file__).parents[1].glob("trainers/*/trainer.toml")):
+        name, fields = path.parent.name, tomli.loads(path.read_text(encoding="utf-8"))
+        found[name] = Framework.model_validate(fields | {"name": name})
     return found
 
 

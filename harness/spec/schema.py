@@ -1,6 +1,6 @@
 """The tables of a spec. A key is listed here only once it has an effect."""
 
-from math import isqrt, prod
+from math import ceil, isqrt, prod
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PrivateAttr
@@ -141,6 +141,10 @@ class TrainSpec(Table):
     offload: Literal["none", "optimizer"] = "none"
     doc_len: Size | None = None  # train.seq
     expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
+
+    def steps(self, tokens_per_step: int) -> int | None:
+        """Of the whole training run, if the spec gives its tokens."""
+        return ceil(self.tokens / tokens_per_step) if self.tokens else None
 
 
 class MeshSpec(Table):

@@ -11,8 +11,8 @@ from torch import Tensor
 from harness.ops.call import Call, TensorType, leaves
 from harness.shard.sharded import Compute, Move, Sharded, Step
 from harness.verify.exchanges import Function, exchange_for
+from harness.verify.gradient_sync import Summing
 from harness.verify.links import Links
-from harness.verify.summing import Summing
 
 Action = Callable[[list[Tensor], Links], list[Tensor]]
 

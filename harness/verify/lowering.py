@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 
 from harness.graph.graph import Graph
-from harness.plan import zero
-from harness.plan.layout import MICRO
-from harness.plan.plan import Plan
-from harness.plan.program import REPLICA_AXES
-from harness.plan.schedule import actions, by_rank
+from harness.layout.layout import MICRO
+from harness.program import zero
+from harness.program.program import REPLICA_AXES
 from harness.shard.placement import Collective
 from harness.shard.sharded import Move
+from harness.simulate.plan import Plan
+from harness.simulate.schedule import actions, by_rank
 from harness.verify.buckets import WEIGHTS
 from harness.verify.grid import Grid
 from harness.verify.task import Task, Unit

@@ -6,14 +6,14 @@ from functools import cached_property
 from typing import NamedTuple
 
 from harness.graph.graph import Graph, Input
-from harness.plan.layout import Layout
-from harness.plan.optimizer import Optimizer
-from harness.plan.program import running_statistics
-from harness.plan.schedule import Action
+from harness.layout.layout import Layout
+from harness.program.optimizer import Optimizer
+from harness.program.program import running_statistics
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute, Segment, Sharded, Step
+from harness.simulate.schedule import Action
+from harness.verify.gradient_sync import Summing
 from harness.verify.grid import Grid
-from harness.verify.summing import Summing
 
 
 class Unit(NamedTuple):

@@ -14,9 +14,9 @@ from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute
 from harness.verify.channels import Seat
 from harness.verify.interpreter import Interpreter
+from harness.verify.layer_autograd import Pass, Routine, Tensors
 from harness.verify.links import Links
 from harness.verify.ring import folded_axis
-from harness.verify.routine import Pass, Routine, Tensors
 from harness.verify.sends import BACKWARD, FORWARD, Sends
 from harness.verify.task import Task, Unit
 from harness.verify.values import results_of

@@ -16,9 +16,9 @@ from harness.measure.peak import host_changes
 from harness.shard.placement import Collective
 from harness.shard.sharded import Compute, Sharded
 from harness.verify.channels import ProcessGroup, Seat
+from harness.verify.deterministic import steady_step
 from harness.verify.links import Links
 from harness.verify.reference import Difference, Reference, Shards
-from harness.verify.steady import steady_step
 from harness.verify.task import Task
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from harness.graph.graph import Input
 from harness.ops import optimizers
-from harness.plan.optimizer import BUCKET, Optimizer
+from harness.program.optimizer import BUCKET, Optimizer
 from harness.verify.buckets import Bucket
 
 

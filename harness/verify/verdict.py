@@ -8,9 +8,9 @@ from typing import Any
 
 from harness.costs.calibration import Measured
 from harness.errors import HarnessError
-from harness.plan.memory import Memory
-from harness.plan.plan import Plan
 from harness.shard.placement import Collective
+from harness.simulate.memory import Memory
+from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
 from harness.verify.links import volumes
 from harness.verify.reference import Difference

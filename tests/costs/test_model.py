@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.costs.cost_model import CostModel
 from harness.costs.device import device_of, shipped
 from harness.costs.importing import Imported
 from harness.costs.importing.op_rows import attention_row, gemm_row, pointwise_row
 from harness.costs.model.fit import Z90
 from harness.costs.model.profile import FOLDER, MOST_BYTES, dumps, loads
 from harness.costs.model.rebuild import build_profile, one_node
-from harness.costs.prices import Prices
 from harness.costs.roofline import Cluster, Group, roofline_us
 from harness.costs.rows import collective_row
 from harness.measure.record import Machine
@@ -36,7 +36,7 @@ def timed(row, time_us, **fields):
 
 
 def knowing(cluster, rows, profile=False):
-    return Prices(cluster, {row.key: row for row in rows}, profile)
+    return CostModel(cluster, {row.key: row for row in rows}, profile)
 
 
 def noisy_gemms(count, seed):
@@ -64,13 +64,13 @@ def test_a_profile_is_as_good_as_its_rows_and_leaves_the_fabric_out():
     measured = [Imported(H100.device.name, {"source": "mine"}, row) for row in rows]
     profile = loads(dumps(build_profile(H100.device, measured)))
     assert (list(profile.fits), list(profile.credits)) == (["gemm"], ["mine"])
-    assert score(Prices(H100, {}, profile), noisy_gemms(300, 1))[0] < 0.05
+    assert score(CostModel(H100, {}, profile), noisy_gemms(300, 1))[0] < 0.05
 
 
 @seeded
 @given(st.integers(256, 8192), st.floats(1, 3))
 def test_one_row_answers_its_key_and_extrapolates_to_others(m, slower):
-    row = timed(gemm(m), slower * Prices(H100, {}).predict(gemm(m)).time_us)
+    row = timed(gemm(m), slower * CostModel(H100, {}).predict(gemm(m)).time_us)
     exact, near, far = knowing(H100, [row]).predict_all([gemm(m), gemm(2 * m), gemm(64 * m)])
     assert exact[:2] == (row.time_us, "measured")
     assert near.provenance == far.provenance == "fitted"
@@ -82,7 +82,7 @@ def test_one_row_answers_its_key_and_extrapolates_to_others(m, slower):
 @given(st.sampled_from(sorted(shipped())), st.lists(st.integers(1, 2**17), min_size=3, max_size=3))
 def test_no_profile_is_far_faster_than_the_datasheet(name, sizes):
     cluster, row = one_node(shipped()[name]), gemm(*sizes)
-    price = Prices(cluster, {}).predict(row)
+    price = CostModel(cluster, {}).predict(row)
     assert price.time_us > 0.5 * roofline_us(cluster, [row])[0]
     assert 0 < price.uncertainty < 1
 
@@ -90,7 +90,7 @@ def test_no_profile_is_far_faster_than_the_datasheet(name, sizes):
 @pytest.mark.parametrize("name", shipped())
 def test_every_device_ships_a_small_profile(name):
     assert (FOLDER / f"{name}.json").stat().st_size <= MOST_BYTES
-    prices = Prices(one_node(shipped()[name]), {})
+    prices = CostModel(one_node(shipped()[name]), {})
     assert bool(prices.profile.credits) == bool(prices.profile.fits)
     assert prices.predict(gemm(4096))[1] == ("fitted" if prices.profile.fits else "datasheet")
     forward, backward = (
@@ -101,7 +101,7 @@ def test_every_device_ships_a_small_profile(name):
 
 
 def test_a_few_rows_correct_the_profile():
-    usual = Prices(H100, {})
+    usual = CostModel(H100, {})
     rows = [timed(gemm(m), 1.4 * usual.predict(gemm(m)).time_us) for m in (512, 2048, 8192)]
     other = gemm(4096, 11008)
     ratio = knowing(H100, rows, True).predict(other).time_us / usual.predict(other).time_us
@@ -118,13 +118,13 @@ def test_a_flagged_row_counts_for_less():
 
 def test_a_users_kernel_prices_nothing_else():
     prices = knowing(H100, [timed(gemm(4096, impl="mine@1"), 1e5)], True)
-    assert prices.predict(gemm(4096)) == Prices(H100, {}).predict(gemm(4096))
+    assert prices.predict(gemm(4096)) == CostModel(H100, {}).predict(gemm(4096))
     assert prices.predict(gemm(8192, impl="mine@1")).provenance == "fitted"
     assert prices.predict(gemm(4096, impl="mine@2")).provenance == "datasheet"
 
 
 def test_backward_is_the_two_transposed_products():
-    prices, backward = Prices(H100, {}), gemm(8192, 1024, 4096, "backward")
+    prices, backward = CostModel(H100, {}), gemm(8192, 1024, 4096, "backward")
     both = sum(
         prices.predict(gemm(*sizes))[0] for sizes in [(8192, 4096, 1024), (1024, 4096, 8192)]
     )
@@ -135,8 +135,8 @@ def test_backward_is_the_two_transposed_products():
 
 def test_only_the_users_rows_speak_for_a_fabric():
     group = Group(16, 1)
-    assert Prices(H100, {}).collective("all_reduce", Group(8, 1), 2**30).provenance == "fitted"
-    assert Prices(H100, {}).collective("all_reduce", group, 2**30).provenance == "datasheet"
+    assert CostModel(H100, {}).collective("all_reduce", Group(8, 1), 2**30).provenance == "fitted"
+    assert CostModel(H100, {}).collective("all_reduce", group, 2**30).provenance == "datasheet"
     rows = [
         collective_row("all_reduce", 16, 8, 4**p, time_us=50 + 4**p / 2e4) for p in range(6, 16)
     ]
@@ -159,9 +159,9 @@ def test_a_cpu_keeps_a_slow_op_apart_and_pays_for_views():
     assert knowing(CPU, rows[::-1], True).predict_all(asked) == prices.predict_all(asked)
     assert prices.predict(op("new", 1500)).uncertainty > 3 * prices.predict(asked[2]).uncertainty
     assert prices.predict(op("relu", 1500, "triton")).provenance == "datasheet"
-    assert Prices(H100, {}).predict(asked[0]).time_us < 0.01
+    assert CostModel(H100, {}).predict(asked[0]).time_us < 0.01
 
 
 def test_prices_import_neither_torch_nor_scipy():
-    code = "import sys, harness.costs.prices; sys.exit(bool({'torch', 'scipy'} & set(sys.modules)))"
+    code = "import sys, harness.costs.cost_model; assert not {'torch', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
+from harness.costs.cost_model import CannotRun, CostModel
 from harness.costs.device import device_of, named_device, shipped
-from harness.costs.prices import CannotRun, Prices
 from harness.costs.roofline import Cluster, Group
 from harness.costs.rows import collective_row
 from harness.measure.job import Job
@@ -21,7 +21,7 @@ def linear(batch, dtype="bf16"):
 
 
 def knowing(*rows, profile=True):
-    return Prices(CLUSTER, {row.key: row for row in rows}, profile)
+    return CostModel(CLUSTER, {row.key: row for row in rows}, profile)
 
 
 def test_each_price_says_where_it_came_from():
@@ -42,7 +42,7 @@ def test_each_price_says_where_it_came_from():
 
 
 def test_the_datasheet_alone_is_the_roofline():
-    prices = Prices(CLUSTER, {}, profile=False)
+    prices = CostModel(CLUSTER, {}, profile=False)
     assert prices.op(linear(1)).time_us == pytest.approx(2 * 4096**3 / 989e6)
     relu = Job(instance_of("F.relu", T(2**28)))
     assert prices.op(relu).time_us == pytest.approx(2**31 / 3350e3)
@@ -65,7 +65,7 @@ def test_what_failed_has_no_price():
     ],
 )
 def test_a_large_collective_runs_at_its_slowest_link(kind, group, bus_factor, gb_per_s):
-    time_us = Prices(CLUSTER, {}, profile=False).collective(kind, group, 1e11).time_us
+    time_us = CostModel(CLUSTER, {}, profile=False).collective(kind, group, 1e11).time_us
     assert 1e11 * bus_factor / time_us / 1e3 == pytest.approx(gb_per_s, rel=1e-3)
 
 
@@ -118,7 +118,7 @@ def test_a_cpu_pays_for_cold_caches_in_training_but_not_in_a_burst():
         relu(2**26).record("measured", time_us=5e4),
         collective_row("all_reduce", 2, 2, 1024, time_us=100.0, launch_us=250.0),
     ]
-    prices = Prices(cpu, {row.key: row for row in rows})
+    prices = CostModel(cpu, {row.key: row for row in rows})
     jobs = relu(2**10), relu(2**12), relu(2**26), Job(instance_of("torch.exp", T(8)))
     added = [prices.op(job).time_us - prices.predict(job.record()).time_us for job in jobs]
     assert added == pytest.approx([20, 30, 0, 30], abs=0.01)

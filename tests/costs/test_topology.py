@@ -6,11 +6,11 @@ from itertools import pairwise, permutations
 
 import pytest
 
+from harness.costs.cost_model import CostModel
 from harness.costs.device import Device, shipped
-from harness.costs.prices import Prices
 from harness.costs.roofline import NETWORK_HOP_US, Cluster, Group
 from harness.costs.rows import collective_row
-from harness.plan.orders import DEFAULT, orders
+from harness.layout.orders import DEFAULT, orders
 from harness.spec.schema import MeshSpec
 from support import command, small_llama, write_spec
 
@@ -127,7 +127,7 @@ def counted_us(cluster, kind, group, size):
 )
 def test_closed_forms_match_a_count_of_messages(topology, rows, columns, node):
     cluster = Cluster(TILE, rows * columns, node, 300, topology, columns)
-    prices, checked = Prices(cluster, {}, profile=False), 0
+    prices, checked = CostModel(cluster, {}, profile=False), 0
     for ranks in range(2, cluster.devices + 1):
         for stride in range(1, cluster.devices // ranks + 1):
             span = ranks * stride
@@ -145,14 +145,14 @@ def test_closed_forms_match_a_count_of_messages(topology, rows, columns, node):
 
 
 def test_an_all_reduce_on_a_ring_is_the_textbooks():
-    prices = Prices(Cluster(TILE, 8, 8, 100, "ring"), {}, profile=False)
+    prices = CostModel(Cluster(TILE, 8, 8, 100, "ring"), {}, profile=False)
     price = prices.collective("all_reduce", Group(8, 1), 8e8)
     assert price.time_us == pytest.approx(2 * 7 * (2 + 1e8 / 50e3))
 
 
 def test_a_group_that_follows_no_row_takes_a_line_through_them_all():
     def time_us(topology, columns):
-        prices = Prices(Cluster(TILE, 24, 24, 100, topology, columns), {})
+        prices = CostModel(Cluster(TILE, 24, 24, 100, topology, columns), {})
         return prices.collective("all_reduce", Group(4, 2), 2**20).time_us
 
     assert time_us("torus2d", 6) == time_us("mesh2d", 24)
@@ -162,12 +162,12 @@ def test_times_from_behind_a_switch_do_not_pose_as_a_rings():
     switched, group = Cluster(shipped()["h100-sxm-80gb"], 8, 8, 3200), Group(4, 2)
     ring, row = replace(switched, topology="ring"), collective_row("all_reduce", 4, 4, 2**28)
     rows = {row.key: replace(row, time_us=1.0, status="measured")}
-    assert Prices(switched, rows).collective("all_reduce", group, 2**28).time_us == 1.0
-    price = Prices(ring, rows).collective("all_reduce", group, 2**28)
-    assert price == Prices(ring, {}).collective("all_reduce", group, 2**28)
+    assert CostModel(switched, rows).collective("all_reduce", group, 2**28).time_us == 1.0
+    price = CostModel(ring, rows).collective("all_reduce", group, 2**28)
+    assert price == CostModel(ring, {}).collective("all_reduce", group, 2**28)
     assert price.provenance == "datasheet"
     # Two rings share each link.
-    alone = Prices(switched, {}).collective("all_reduce", group, 2**28)
+    alone = CostModel(switched, {}).collective("all_reduce", group, 2**28)
     assert price.time_us == pytest.approx(2 * alone.time_us, rel=0.02)
 
 

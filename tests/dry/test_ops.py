@@ -3,12 +3,12 @@
 import pytest
 import torch
 
+from harness.api.planning import planning_of
 from harness.measure.job import Job, jobs_of
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
-from harness.pipeline.planning import planning_of
 from op_cases import NAMES, cases_of
 from support import instance_of, small_llama, spec_of
 from support import tensor as T

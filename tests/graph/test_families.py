@@ -17,8 +17,8 @@ from harness.graph.execute import execute
 from harness.graph.family import families
 from harness.graph.fusion import fuse
 from harness.graph.hf_config import model_types
-from harness.plan.layout import Layout
-from harness.plan.placing import shard
+from harness.layout.layout import Layout
+from harness.layout.mesh import shard
 from support import ROOT, command, spec_of, write_spec
 
 BATCH, SEQ, HIDDEN, HEADS, FFN, VOCAB, EXPERTS = 2, 8, 32, 4, 48, 64, 8

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 
 import harness
 from harness.errors import InputError
+from harness.layout.layout import Layout
+from harness.layout.mesh import shard
 from harness.measure.job import jobs_of
 from harness.measure.shapes import shape_of
 from harness.ops.layers import local_attention
 from harness.ops.spans import Span
 from harness.ops.work import work
-from harness.plan.layout import Layout
-from harness.plan.placing import shard
 from support import spec_of, tensor
 
 SIZES = {"layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn": 48, "vocab": 64}

@@ -41,7 +41,7 @@ def test_an_op_beyond_the_memory_is_skipped():
 def test_kernels_are_checked_timed_and_planned_with(monkeypatch):
     """The dry GPU is passed off as a real one, so that its rows reach this test's table."""
     card = replace(this_machine(), dry=False)
-    monkeypatch.setattr("harness.pipeline.measuring.machines", lambda devices: [card])
+    monkeypatch.setattr("harness.api.measuring.machines", lambda devices: [card])
     sizes = {"hidden": 1024, "heads": 8, "ffn": 2048}
     result = harness.run(spec_of(**small_llama(sizes, {"seq": 1024, "dtype": "bf16"})))
     assert not result.failed_checks

@@ -9,9 +9,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from harness.costs.cost_model import CostModel
 from harness.costs.device import device_of
 from harness.costs.model.profile import profile_of
-from harness.costs.prices import Prices
 from harness.costs.roofline import Cluster
 from harness.errors import InputError
 from harness.measure import sustained
@@ -23,7 +23,7 @@ from harness.measure.record import Chip, Machine
 from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
 from harness.measure.worker import _healthy
-from harness.plan.constants import setting_of
+from harness.simulate.constants import setting_of
 from harness.spec.schema import MeshSpec
 from support import instance_of, small_llama, spec_of
 from support import tensor as T
@@ -155,9 +155,9 @@ def test_a_burst_of_too_few_samples_is_flagged_and_slows_no_plan(simulated):
     row = sustained.sustained(runner, relu(), wait=lambda: None, rest=lambda _: None)
     assert (row.flags, row.scale) == ("thin", pytest.approx(1.4, abs=0.1))
     cluster = Cluster.of(MeshSpec(), device_of(H100))
-    assert Prices(cluster, {row.key: row}).slowdown == 1
-    assert Prices(cluster, {row.key: replace(row, flags="", samples=1)}).slowdown == 1
-    assert Prices(cluster, {row.key: replace(row, flags="", samples=10)}).slowdown == row.scale
+    assert CostModel(cluster, {row.key: row}).slowdown == 1
+    assert CostModel(cluster, {row.key: replace(row, flags="", samples=1)}).slowdown == 1
+    assert CostModel(cluster, {row.key: replace(row, flags="", samples=10)}).slowdown == row.scale
 
 
 def test_a_driver_that_is_older_than_its_bindings_gives_no_answer():
@@ -194,7 +194,7 @@ def test_an_unlisted_card_gets_the_rates_of_its_chip(name, chip, tflops, fp32_tf
     assert device.tflops == pytest.approx(tflops, rel=0.16)
     assert device.fp32_tflops == pytest.approx(fp32_tflops, rel=0.02)
     spec = spec_of(**small_llama())
-    constants = setting_of(spec, Prices(Cluster.of(spec.mesh, device), {})).constants()
+    constants = setting_of(spec, CostModel(Cluster.of(spec.mesh, device), {})).constants()
     assert constants["context_gib"] > 0
 
 

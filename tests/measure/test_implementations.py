@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import harness
+from harness.api.kernels import region_case
+from harness.api.planning import planning_of
 from harness.costs.table import CostTable
 from harness.measure.agreement import disagreement
 from harness.measure.kernel_bench import bench
@@ -16,8 +18,6 @@ from harness.measure.record import DIFFERS
 from harness.measure.replay import job_of
 from harness.measure.timers import CpuTimer
 from harness.ops.registry import builtin
-from harness.pipeline.kernels import region_case
-from harness.pipeline.planning import planning_of
 from harness.report.kernels_view import bench_data, bench_markdown
 from support import LLAMA_7B, ROOT, command, instance_of, op, small_llama, spec_of, write_spec
 from support import tensor as T
@@ -213,11 +213,9 @@ def test_kernels_check():
 def test_a_kernel_that_fails_its_check_is_reported_and_never_priced(monkeypatch):
     def failing(calls):
         names = [call.op.kernel_name for call in calls]
-        return [
-            harness.pipeline.measuring.Check(name, name != "swiglu", 9.0, "wrong") for name in names
-        ]
+        return [harness.api.measuring.Check(name, name != "swiglu", 9.0, "wrong") for name in names]
 
-    monkeypatch.setattr("harness.pipeline.measuring.check_calls_interpreted", failing)
+    monkeypatch.setattr("harness.api.measuring.check_calls_interpreted", failing)
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     status, out, err = command("run", LLAMA_7B, "--json", "--budget", 0.01)
     assert (status, "swiglu: wrong" in err) == (1, True)

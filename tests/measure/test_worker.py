@@ -17,7 +17,7 @@ from harness.measure.machine import this_machine
 from harness.measure.pool import Pool
 from harness.measure.record import HUNG, Machine
 from harness.ops.call import TensorType
-from harness.plan.optimizer import job_of
+from harness.program.optimizer import job_of
 from support import command, small_llama, spec_of, write_spec
 
 KERNELS = """

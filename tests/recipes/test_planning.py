@@ -6,14 +6,14 @@ import pytest
 import torch
 
 import harness
+from harness.costs.cost_model import CostModel
 from harness.costs.device import shipped
-from harness.costs.prices import Prices
 from harness.costs.roofline import Cluster, Group
 from harness.measure.job import jobs_of
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
 from harness.ops import optimizers
-from harness.plan.optimizer import Optimizer
+from harness.program.optimizer import Optimizer
 from support import LLAMA_7B, ROOT, command, instance_of, small_llama, spec_of, tensor, write_spec
 
 PARAMS = 8_030_261_248
@@ -80,10 +80,10 @@ def test_fp8_is_datasheet_until_measured_and_then_teaches_other_sizes():
         return jobs_of(instance_of("recipe.fp8_matmul", x, weight))[0]
 
     cluster = Cluster(shipped()["h100-sxm-80gb"], 1, 8, 400)
-    small, large = (Prices(cluster, {}).op(job(rows)) for rows in (4096, 8192))
+    small, large = (CostModel(cluster, {}).op(job(rows)) for rows in (4096, 8192))
     assert small.provenance == "datasheet"
     row = job(4096).record("measured", time_us=2 * small.time_us)
-    prices = Prices(cluster, {row.key: row})
+    prices = CostModel(cluster, {row.key: row})
     assert prices.op(job(4096))[:2] == (row.time_us, "measured")
     assert prices.op(job(8192))[:2] == (pytest.approx(2 * large.time_us), "fitted")
 
@@ -104,7 +104,7 @@ def test_refusals(verb, train, device, message):
 
 
 def test_consumer_cards_talk_over_pcie():
-    prices = Prices(Cluster(shipped()["rtx-4090"], 2, 2, 10), {})
+    prices = CostModel(Cluster(shipped()["rtx-4090"], 2, 2, 10), {})
     assert 10 < 1e9 / prices.collective("all_reduce", Group(2, 1), 1e9).time_us / 1e3 < 32
 
 

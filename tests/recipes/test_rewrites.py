@@ -11,8 +11,8 @@ from harness.errors import InputError
 from harness.graph.execute import execute
 from harness.graph.fusion import fuse
 from harness.graph.recipes.freezing import matches
-from harness.plan.layout import Layout
-from harness.plan.placing import graph_for, graph_key, shard
+from harness.layout.layout import Layout
+from harness.layout.mesh import graph_for, graph_key, shard
 from ranks import check_in_threads, random_inputs
 from support import ROOT, command, graph_of, op, small_llama, spec_of, tensor, write_spec
 

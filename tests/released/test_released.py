@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.api.planning import planning_of
 from harness.costs.table import CostTable
-from harness.pipeline.planning import planning_of
 
 HERE = Path(__file__).parent
 

@@ -13,9 +13,9 @@ import harness
 from harness.errors import InputError
 from harness.graph.execute import execute
 from harness.graph.fusion import fuse
-from harness.plan.layout import Layout
-from harness.plan.liveness import Liveness
-from harness.plan.placing import expert_axes, graph_for, graph_key, shard
+from harness.layout.layout import Layout
+from harness.layout.mesh import expert_axes, graph_for, graph_key, shard
+from harness.program.liveness import Liveness
 from harness.verify.links import volumes
 from ranks import check_in_threads, random_inputs
 from support import spec_of

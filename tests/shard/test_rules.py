@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import harness
+from harness.layout.layout import Layout
+from harness.layout.mesh import shard
 from harness.ops.registry import builtin
-from harness.plan.layout import Layout
-from harness.plan.placing import shard
 from harness.shard.placement import PARTIAL, WHOLE, Mesh, changes
 from harness.shard.propagate import propagate
 from harness.verify.links import volumes

@@ -20,7 +20,7 @@ from harness.ops.call import TensorType
 from harness.report.verify_view import job_key
 from harness.runs.table import read_runs
 from harness.verify.buckets import Bucket, Sharing
-from harness.verify.team import LocalTeam
+from harness.verify.ranks import LocalTeam
 from support import LLAMA_7B, command, small_llama, spec_of, write_spec
 
 PLAN = {"dp": 2, "zero": 3, "micro_batch": 2, "recompute": "none"}
@@ -32,7 +32,7 @@ def spec(**tables):
 
 
 def test_two_local_ranks_and_their_rows(quick, monkeypatch):
-    monkeypatch.setattr("harness.pipeline.verifying.cores", lambda: [0])  # one worker, in process
+    monkeypatch.setattr("harness.api.verifying.cores", lambda: [0])  # one worker, in process
     Path("runs.csv").write_text("id,step_s,family,layers,hidden,heads\nmine,2.5,gpt,1,8,2\n")
     words = "--ranks", 2, "--steps", 2, "--rows", "runs.csv", "--json"
     data = command("verify", spec(), *words).json
@@ -115,7 +115,7 @@ def test_refusals(words, status, message):
 
 
 def test_a_share_that_does_not_fit_here_is_refused(monkeypatch):
-    monkeypatch.setattr("harness.pipeline.verifying.free_bytes", lambda _: 2**30)
+    monkeypatch.setattr("harness.api.verifying.free_bytes", lambda _: 2**30)
     pins = "tp=8", "micro_batch=1", "recompute=none", "sp=true", "zero=0"
     words = [word for each in pins for word in ("--set", f"plan.{each}")]
     status, _, err = command("verify", LLAMA_7B, "--ranks", 1, "--device", "h100", *words)

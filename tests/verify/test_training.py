@@ -9,16 +9,16 @@ import psutil
 import pytest
 import torch
 
+from harness.api.verifying import Verification
 from harness.costs.table import CostTable
 from harness.errors import HarnessError
 from harness.graph.execute import execute
 from harness.measure.machine import this_machine
 from harness.ops.optimizers import adamw
-from harness.pipeline.verifying import Verification
 from harness.verify.buckets import Bucket
 from harness.verify.channels import Seat
+from harness.verify.ranks import LocalTeam, Team
 from harness.verify.reference import Shards
-from harness.verify.team import LocalTeam, Team
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values
 from support import op, small_llama, spec_of, tensor

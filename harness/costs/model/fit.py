@@ -19,7 +19,7 @@ _PRIOR_ROWS = 4  # the law's own error counts as so many rows
 _GAP = 0.1
 
 
-class Estimate(NamedTuple):
+class LogTime(NamedTuple):
     log_time: Array
     near: Array  # the error where there are measurements
     far: Array  # what is added by being unlike them
@@ -37,10 +37,10 @@ class Fit:
     under: "Fit | None" = None  # the profile that this corrects
     kept: float = 1.0  # how much of that profile's residual holds here
 
-    def estimate(self, ops: Ops) -> Estimate:
+    def estimate(self, ops: Ops) -> LogTime:
         return self._estimate(ops)[0]
 
-    def _estimate(self, ops: Ops) -> tuple[Estimate, Array]:
+    def _estimate(self, ops: Ops) -> tuple[LogTime, Array]:
         terms = self.law.terms(self.constants.values, ops)
         features = np.array(terms.features()).T
         residual, errors, closest = self.residual.at(features, _codes(self.law, self.groups, ops))
@@ -53,7 +53,7 @@ class Fit:
             # Where the profile was measured, only the correction is an extrapolation.
             far = np.minimum(far, np.hypot(below.far, (log_time - below.log_time) / 2))
         near = self.spread * _scatter(self.residual.kernel, errors, closest)
-        return Estimate(log_time, near, far), residual
+        return LogTime(log_time, near, far), residual
 
     def _unseen(self, ops: Ops) -> Array:
         """A label that was never measured has a factor that is known only by its prior."""

@@ -9,9 +9,6 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from harness.plan.outlay import Estimate
-from harness.plan.plan import Plan
-from harness.plan.schedule import Span
 from harness.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -27,6 +24,9 @@ from harness.report.result import Result
 from harness.report.tables import memory_parts
 from harness.report.text import days, dollars, duration, rate
 from harness.report.trace import KINDS
+from harness.search.training_cost import Interval
+from harness.simulate.plan import Plan
+from harness.simulate.schedule import Span
 
 GIB = 2**30
 _SPANS_ACROSS = 60  # that half a picture shows well
@@ -74,7 +74,7 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
     """Each mesh has a plan. Without `tokens`, speed stands in for days."""
     spent = [each.outlay(each.plans[0]) for each in results]
     costs = [each.usd or each.usd_per_billion_tokens for each in spent]
-    charts: list[tuple[str, str, list[Estimate | None], Callable[[float], str]]]
+    charts: list[tuple[str, str, list[Interval | None], Callable[[float], str]]]
     if spent[0].days:
         charts = [("Time to train", "days", [each.days for each in spent], days)]
     else:
@@ -105,9 +105,9 @@ def _formatter(shown: Callable[[float], str]) -> FuncFormatter:
     return FuncFormatter(lambda value, _: shown(value))
 
 
-def _speed(plan: Plan) -> Estimate | None:
+def _speed(plan: Plan) -> Interval | None:
     fast, slow = (plan.tokens_per_s * plan.step_s / each for each in plan.step_s_range)
-    return Estimate(plan.tokens_per_s, slow, fast)
+    return Interval(plan.tokens_per_s, slow, fast)
 
 
 @png

@@ -1,0 +1,105 @@
+"""The two calibrations that need no plan: a stored set taken again, and collectives."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from harness.api.measuring import benchmark_jobs
+from harness.costs.calibration import Calibration, Progress
+from harness.costs.rows import collective_row
+from harness.costs.table import CostTable
+from harness.errors import InputError, suggest
+from harness.graph.categories import registry_of
+from harness.measure.collectives import (
+    GroupShape,
+    Timed,
+    joined,
+    measure_collectives,
+    whole_bytes,
+    with_links,
+)
+from harness.measure.machine import machines
+from harness.measure.record import Machine, Measurement
+from harness.measure.replay import job_of
+from harness.report.result import Result
+from harness.spec.schema import Spec
+
+log = logging.getLogger("harness")
+
+
+def calibrate_like(
+    spec: Spec,
+    table: CostTable,
+    like: str,
+    tag: str,
+    devices: str | None,
+    progress: Progress | None,
+    own_spec: bool,
+) -> Result:
+    """Measure afresh what the sets tagged `like` hold. The user's own spec supplies its code."""
+    sets = table.sets()
+    if not (chosen := [each for each in sets if each.tag == like]):
+        remedy = suggest(like, {each.tag for each in sets if each.tag})
+        raise InputError(f"--like: {table.path} has no set tagged {like!r}.\n  {remedy}")
+    if tag == like:
+        raise InputError(f"--tag {tag} would overwrite the set that it repeats.\n  Use a new tag.")
+    rows = {key: row for each in chosen[::-1] for key, row in table.measurements(each.id).items()}
+    registry, known = registry_of(spec), benchmark_jobs(spec) if own_spec else []
+    # A kernel of the user's goes by its name, so that an edited one is compared with the old one.
+    by_key = {job.key._replace(impl=job.impl.partition("@")[0]): job for job in known}
+    jobs, lost = [], 0
+    for key, row in rows.items():
+        job = by_key.get(key._replace(impl=key.impl.partition("@")[0])) or job_of(row, registry)
+        if job:
+            jobs.append(replace(job, known_us=row.time_us if row.status == "measured" else None))
+        lost += not job and row.shape.kind != "sustained"
+    notes = [
+        f"{lost} of the {len(rows)} rows tagged {like!r} cannot be measured from the table alone. "
+        "For an imported model or your own kernels, name their spec too; for collectives, use "
+        "--collectives."
+    ] * bool(lost)
+    for each in notes:
+        log.warning("warning: %s", each)
+    if (
+        "budget_s" not in spec.calibrate.model_fields_set
+    ):  # a gate must not miss ops for lack of time
+        spec = spec.with_budget(max(60.0, *(3 * row.budget_s for row in rows.values())))
+    with Calibration(spec, table, machines(devices), tag, progress) as calibration:
+        calibration.measure(jobs)
+        if any(row.shape.kind == "sustained" for row in rows.values()):
+            calibration.ensure_sustained()
+        return Result(spec, table.path, measured=calibration.summary(), notes=tuple(notes))
+
+
+def calibrate_collectives(
+    spec: Spec, table: CostTable, tag: str, progress: Progress | None
+) -> Result | None:
+    """Every rank calls this. The first writes the table and gets the result."""
+    with joined() as world:
+        timed = measure_collectives(world, world.points, spec.calibrate.budget_s)
+        if world.rank:
+            list(timed)
+            return None
+        total = len(world.points)
+        with links_calibration(spec, table, world.machine, tag) as calibration:
+            for done, each in enumerate(timed):
+                calibration.record(timed_row(each))
+                if progress:
+                    progress(done + 1, total, max(calibration.left_s, 0))
+            return Result(spec, table.path, measured=calibration.summary())
+
+
+def links_calibration(spec: Spec, table: CostTable, machine: Machine, tag: str = "") -> Calibration:
+    return Calibration(spec, table, [with_links(machine, spec.mesh.fabric)], tag)
+
+
+def point_row(size: int, shape: GroupShape, kind: str, **figures: Any) -> Measurement:
+    return collective_row(kind, *shape, whole_bytes(size, shape.ranks), **figures)
+
+
+def timed_row(timed: Timed) -> Measurement:
+    kind, shape, size, timing = timed
+    row = point_row(size, shape, kind, time_us=timing.median_us)
+    return replace(
+        row, spread=timing.spread, samples=len(timing.samples), launch_us=timing.launch_us
+    )

@@ -1,0 +1,139 @@
+"""From a spec to its graph and its plans, without measuring."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+from harness.api.meshes import over_meshes
+from harness.costs.device import Device, device_of, is_local, named_device
+from harness.costs.roofline import Cluster
+from harness.costs.table import CostTable
+from harness.errors import suggest
+from harness.graph.build import build_graph
+from harness.graph.graph import Graph
+from harness.graph.sweeps import Point, sweep_points
+from harness.layout.layout import Layout
+from harness.layout.mesh import graph_for, graph_key, shard
+from harness.layout.pins import layout_space
+from harness.measure.machine import this_machine
+from harness.measure.own_kernels import own_kernels
+from harness.measure.record import Machine
+from harness.ops.registry import builtin
+from harness.report.result import Planned, Result
+from harness.search.answers import Answers, Questions
+from harness.search.planning import Planning
+from harness.search.recipes import check_recipes
+from harness.shard.sharded import Sharded
+from harness.spec.schema import Spec
+
+File = str | os.PathLike[str] | None
+log = logging.getLogger("harness")
+
+
+def plan_layouts(
+    spec: Spec,
+    *,
+    costs: File = None,
+    device: str | None = None,
+    top: int = 5,
+    profile: bool = True,
+    use: str | None = None,
+    export: str | None = None,
+    why: Sequence[str] = (),
+) -> Result:
+    """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag.
+
+    `export` and `why` are as on the command line.
+    """
+    table, questions = CostTable(costs), Questions(export, why)
+
+    def plan_mesh(spec: Spec) -> Result:
+        planning = planning_of(spec, device, profile)
+        questions.check(planning)
+        planned = planned_from(planning, table, top, use, questions)
+        return Result(spec, table.path, planned, notes=planning.graph.warnings)
+
+    return over_meshes(spec, table.path, plan_mesh)
+
+
+def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:
+    """The graph as it is placed or, if `[plan]` narrows the layouts, under the first of them."""
+    device, sharded = target_of(spec, name), None
+    for index in range(len(spec.sweeps)):
+        list(own_kernels(spec, index))
+    if spec.model:
+        if not is_local(name or spec.mesh.device):
+            check_recipes(spec, device)
+        graph = _graph(spec)
+        layout = Layout(micro_batch=graph.batch)
+        if spec.plan.model_fields_set & {"dp", "tp", "pp", "cp", "ep", "sp", "micro_batch"}:
+            layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
+        key = graph_key(graph, layout)
+        sharded = shard(spec, graph if key == Layout() else graph_for(spec, key), layout)
+    return sharded, points_of(spec), device
+
+
+def planning_of(
+    spec: Spec, device: str | None = None, profile: bool = True, local: Machine | None = None
+) -> Planning:
+    """`local` is what the device "local" stands for, if the caller has already looked."""
+    target = target_of(spec, device, local)
+    if len(spec.meshes) > 1:
+        log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
+    return Planning(spec, _graph(spec), target, profile)
+
+
+def _graph(spec: Spec) -> Graph:
+    graph = build_graph(spec)
+    for warning in graph.warnings:
+        log.warning("warning: %s", warning)
+    if "none" not in (spec.plan.recompute or ["none"]) and not graph.blocks:
+        log.warning("warning: plan.recompute reruns repeated blocks, and this model has none.")
+    return graph
+
+
+def points_of(spec: Spec) -> list[Point]:
+    known = [*builtin().rules, *spec.categories]
+    for name in spec.calibrate.categories or ():
+        if name not in known:
+            cause = f"no category {name!r}."
+            raise spec.error(("calibrate", "categories"), cause, suggest(name, known))
+    return sweep_points(spec)
+
+
+def target_of(spec: Spec, name: str | None = None, local: Machine | None = None) -> Device:
+    """This machine's device keeps the links of the mesh's."""
+    own = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
+    if not is_local(name or spec.mesh.device):
+        return named_device(spec, name or spec.mesh.device, typed=name is not None)
+    here = device_of(local or this_machine())
+    links = ("link_gb_per_s", "link_latency_us", "nic_gbps")
+    return replace(here, **{key: getattr(own or here, key) for key in links})
+
+
+def planned_from(
+    planning: Planning,
+    table: CostTable,
+    top: int,
+    tag: str | None = None,
+    questions: Questions | None = None,
+) -> Planned:
+    sets, rows = table.known(planning.cluster.device.name, tag, planning.spec.mesh.fabric)
+    ranking, planner, asked = (
+        planning.rank(rows, top),
+        planning.planner(rows),
+        questions or Questions(),
+    )
+    answers = Answers(planning, planner, ranking)
+    corrected = {"correction": "from predict --fit"} if planner.setting.corrected else {}
+    return Planned(
+        planning.graph,
+        ranking,
+        planner.prices,
+        tuple(sets),
+        planning.assumed | corrected,
+        answers,
+        answers.export(asked.export) if asked.export else None,
+        tuple(map(answers.why, asked.why)),
+    )

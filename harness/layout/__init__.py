@@ -1,0 +1,1 @@
+"""Parallel layouts: their knobs, the rules that make one legal, and the space of them."""

@@ -1,0 +1,191 @@
+"""A spec's space of layouts, or what in its `[plan]` rules them all out."""
+
+from collections.abc import Iterator
+from math import prod
+
+from harness.costs.roofline import Cluster
+from harness.graph.graph import Graph
+from harness.layout import rules
+from harness.layout.layout import Layout
+from harness.layout.space import Space, divisors, most_stages
+from harness.spec.framework import Framework
+from harness.spec.schema import PlanSpec, Spec
+from harness.spec.source import Problem
+
+
+def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Layout]:
+    if graph.placed:
+        return [_as_written(spec, graph)]
+    devices = cluster.devices
+    if spec.plan.per_op and not graph.tp_divides and (spec.plan.dp or spec.plan.tp):
+        if (devices, 1) not in _per_op_meshes(spec, devices):
+            return []  # the only named layouts of such a graph are data parallel
+        spec = spec.model_copy(update={"plan": spec.plan.model_copy(update={"tp": None})})
+    if problems := [
+        *_degree_problems(graph, spec.plan, devices),
+        *stage_problems(graph, spec.plan),
+    ]:
+        raise spec.source.error(problems)
+    if (found := Space(graph, spec.plan, spec.framework, cluster)).grids:
+        return found
+    if (any_trainer := Space(graph, spec.plan, Framework(), cluster)).grids:
+        tried = (list(rules.broken(spec.framework, graph, each)) for each in _samples(any_trainer))
+        key, reason = min(filter(None, tried), key=len, default=[("pp", "cannot split it so")])[0]
+        blamed = ("plan", key) if getattr(spec.plan, key) else ("train", "framework")
+        remedy = (
+            "Change the settings under [plan], the mesh or the batch, or use another framework."
+        )
+        raise spec.error(blamed, f"{spec.framework.name} {reason}.", remedy)
+    if Space(graph, PlanSpec(), Framework(), cluster).grids:
+        raise spec.error(
+            ("plan",),
+            f"no layout has all of these settings on {devices} devices.",
+            _misfit(graph, spec.plan, devices)
+            or next(_contradictions(spec.plan), None)
+            or " ".join(_rules(graph, spec.plan, devices)),
+        )
+    cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
+    if spec.train.global_batch:
+        remedy = f"Make the batch a multiple of {devices}, or change the mesh."
+        raise spec.error(("train", "global_batch"), cause, remedy)
+    raise spec.error(
+        ("mesh",),
+        f"{cause} The batch is the first size of the input with the most dimensions.",
+        f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
+    )
+
+
+def _per_op_meshes(spec: Spec, devices: int) -> list[tuple[int, int]]:
+    """The dp × tp that the pins allow."""
+    dps, tps = spec.plan.dp or divisors(devices), spec.plan.tp or divisors(devices)
+    if found := [(devices // tp, tp) for tp in tps if devices % tp == 0 and devices // tp in dps]:
+        return found
+    cause = f"dp × tp must be the mesh's {devices:,} devices."
+    raise spec.error(("plan", "tp" if spec.plan.tp else "dp"), cause, "Change them, or the mesh.")
+
+
+def _contradictions(pins: PlanSpec) -> Iterator[str]:
+    """Settings that no model or mesh could have together."""
+    virtual, interleaved = 1 not in (pins.vpp or [1]), pins.schedule == ["interleaved"]
+    if (virtual or interleaved) and pins.pp == [1]:
+        yield "The interleaved schedule, and so vpp above 1, needs pp above 1."
+    if virtual and "interleaved" not in (pins.schedule or ["interleaved"]):
+        yield 'vpp above 1 is the interleaved schedule. Set schedule = "interleaved", or remove it.'
+    if interleaved and pins.vpp == [1]:
+        yield "The interleaved schedule needs vpp above 1."
+    if pins.stage_layers and pins.pp:
+        chunks = len(pins.stage_layers)
+        if not any(
+            chunks % pp == 0 and chunks // pp in (pins.vpp or [chunks // pp]) for pp in pins.pp
+        ):
+            yield f"stage_layers lists {chunks} stages, and there must be pp × vpp."
+
+
+def _rules(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
+    """Those that bear on what is pinned."""
+    if max(pins.ep or [1]) > 1:
+        yield ("ep is a divisor of dp, or that times all of cp and, under sp, all of tp.")
+    if pins.zero_group:
+        yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
+    if pins.sp == [True]:
+        yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.seq:,}."
+    if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
+        yield "The interleaved schedule needs pp above 1, and a multiple of pp micro-batches."
+    yield (
+        f"dp × tp × pp × cp must be {devices:,}, and dp × micro_batch must divide the global batch "
+        f"of {graph.batch:,}. What is left out is searched."
+    )
+
+
+def _misfit(graph: Graph, pins: PlanSpec, devices: int) -> str | None:
+    """What is wrong with degrees that each have one value."""
+    given = {axis: getattr(pins, axis) for axis in ("dp", "tp", "pp", "cp")}
+    fixed = {axis: values[0] for axis, values in given.items() if values and len(values) == 1}
+    ranks, names = prod(fixed.values()), " × ".join(fixed)
+    if devices % ranks or (len(fixed) == 4 and ranks != devices):
+        return f"{names} is {ranks:,}, but dp × tp × pp × cp must be {devices:,}."
+    if fixed.keys() == {"tp", "pp", "cp"} and graph.batch % (dp := devices // ranks):
+        return f"They leave dp = {dp:,}, which must divide the global batch of {graph.batch:,}."
+    return None
+
+
+def _samples(space: Space) -> Iterator[Layout]:
+    for grid in space.grids[:200]:
+        yield from space.variants(space.shapes(grid)[0])
+
+
+def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Problem]:
+    if True in (pins.sp or ()) and not graph.tp_divides:
+        yield Problem(("plan", "sp"), "it needs a transformer family.", "Remove it.")
+    mesh, batch = ("the mesh's devices", devices), ("train.global_batch", graph.batch)
+    sizes = [(f"model.{name}", size) for name, size in graph.tp_divides.items()]
+    divided = {
+        "tp": [*sizes, mesh],
+        "pp": [mesh],
+        "dp": [mesh, batch],
+        "cp": [mesh, ("half of train.seq", graph.seq // 2)],
+        "ep": [("model.experts", graph.experts or 1), mesh],
+        "zero_group": [mesh],
+        "micro_batch": [batch],
+    }
+
+    def cause(key: str, value: int) -> str | None:
+        if value > 1 and key in ("tp", "pp", "cp") and not graph.tp_divides:
+            return "needs a transformer family"
+        if value > 1 and key == "ep" and not graph.experts:
+            return "needs a model with experts"
+        if key == "pp" and value > most_stages(graph):
+            return f"is more than the model's {most_stages(graph)} layers"
+        if key == "cp" and graph.seq % 2:
+            return f"needs an even train.seq, and that is {graph.seq}" if value > 1 else None
+        for name, size in divided[key]:
+            if size % value:
+                return f"does not divide {name} ({size})"
+        if key == "tp" and not graph.splits_by(value):
+            return f"neither divides model.kv_heads ({graph.kv_heads}) nor is a multiple of it"
+        return None
+
+    for key, targets in divided.items():
+        for value in getattr(pins, key) or []:
+            if why := cause(key, value):
+                legal = [str(n) for n in divisors(targets[0][1]) if not cause(key, n)]
+                remedy = f"Use one of {', '.join(legal[:12])}." if legal != ["1"] else "Remove it."
+                if key == "tp" and not graph.tp_divides:
+                    remedy = "Other graphs take it only as the mesh of a plan with per_op = true."
+                yield Problem(("plan", key), f"{key} = {value} {why}.", remedy)
+
+
+def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:
+    layers = most_stages(graph)
+    if pins.stage_layers is not None and sum(pins.stage_layers) != layers:
+        cause = f"its stages have {sum(pins.stage_layers)} layers, but the model has {layers}."
+        cause = cause if graph.tp_divides else "it needs a transformer family."
+        yield Problem(
+            ("plan", "stage_layers"), cause, "Give the layers of each of the pp × vpp stages."
+        )
+    if (least := min(pins.pp or [2]) * min(pins.vpp or [0])) > layers + 2 and pins.vpp != [1]:
+        cause = f"pp × vpp = {least} is more than the model's {layers} layers, with its two ends."
+        yield Problem(("plan", "vpp"), cause, "Lower vpp.")
+    if (most := max(pins.recompute_layers or [0])) > (count := sum(b.count for b in graph.blocks)):
+        cause = f"recompute_layers = {most} is more than the model's {count} layers."
+        yield Problem(("plan", "recompute_layers"), cause, "It counts the layers of one stage.")
+    elif most and pins.recompute == ["none"]:
+        yield Problem(("plan", "recompute_layers"), 'recompute is "none".', "Remove one of them.")
+
+
+def _as_written(spec: Spec, graph: Graph) -> Layout:
+    """The user's own placements. The axes that split only the batch count as dp."""
+    other = {
+        axis
+        for each in graph.inputs
+        for axis, dim in each.shard.items()
+        if dim or each.role != "data" or each.type.shape[0] != graph.batch
+    }
+    split = {axis for each in graph.inputs for axis in each.shard} - other
+    dp = prod(size for axis, size in (spec.mesh.axes or {}).items() if axis in split)
+    layout = Layout(dp, spec.mesh.devices // dp, micro_batch=graph.batch // dp)
+    for key, value in vars(layout).items():
+        if value not in (getattr(spec.plan, key, None) or [value]):
+            cause = f"the graph's shards fix the layout, at {key} = {str(value).lower()}."
+            raise spec.error(("plan", key), cause, "Remove this key, or the shards.")
+    return layout

@@ -1,1 +1,0 @@
-"""The stages in order, for the command line, the pytest plugin and Python alike."""

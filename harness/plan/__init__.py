@@ -1,1 +1,0 @@
-"""The layout space, the time and memory of a step, and the search."""

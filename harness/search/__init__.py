@@ -1,0 +1,1 @@
+"""The search for the fastest layout that fits, and the questions that follow it."""

@@ -1,0 +1,107 @@
+"""What becomes of a layout that did not win: it is slower, does not fit, or cannot run."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tomli
+from pydantic import ValidationError
+
+from harness.errors import InputError, suggest
+from harness.layout.layout import Layout
+from harness.layout.pins import layout_space
+from harness.search.search import Layouts, Planner, grids_of, smallest
+from harness.simulate.plan import Plan
+from harness.spec.explain import explain
+from harness.spec.schema import PlanSpec
+from harness.spec.source import Source
+
+_SETTINGS = [key for key in PlanSpec.model_fields if key in Layout.__dataclass_fields__]
+_PAIR = re.compile(r"[\s,]*([\w.-]+)\s*=\s*(\[[^\]]*\]|[^\s,]+)[\s,]*")
+
+
+@dataclass(frozen=True)
+class Alternative:
+    name: str
+    plan: Plan | None = None  # the fastest that fits or, if none does, the smallest
+    fits: bool = True
+    refusal: str | None = None  # why there is no plan
+
+
+def parse_settings(text: str) -> dict[str, Any]:
+    """From "tp=8,pp=2" to pins."""
+    label, pairs = f"--why {text}", _PAIR.findall(text) if len(text) < 10_000 else []
+    if not pairs or _PAIR.sub("", text):
+        raise InputError(f'{label}: not a list of settings.\n  Write it like --why "tp=8,pp=2".')
+    given: dict[str, Any] = {}
+    for name, written in pairs:
+        key = name.lower().removeprefix("plan.").replace("-", "_")
+        if key not in _SETTINGS:
+            raise InputError(f"{label}: no setting {name!r}.\n  {suggest(key, _SETTINGS)}")
+        if key in given:
+            raise InputError(f"{label}: {key} is given twice.\n  Use a --why for each layout.")
+        given[key] = written.lower()
+        with suppress(ValueError, RecursionError):
+            given[key] = tomli.loads(f"value = {given[key]}")["value"]
+    try:
+        return PlanSpec.model_validate(given).model_dump(exclude_unset=True)
+    except ValidationError as error:
+        key, cause, remedy = explain(error, PlanSpec)[0]
+        raise InputError(f"{label}: {key[0]}: {cause}\n  {remedy}") from None
+
+
+def named_rival(planner: Planner, text: str) -> Alternative:
+    return _rival(planner, text, parse_settings(text))
+
+
+def usual_rivals(planner: Planner, winner: Layout) -> Iterator[Alternative]:
+    cluster, graph = planner.prices.cluster, planner.graph
+    if graph.placed or not graph.tp_divides:
+        return
+    node = min(cluster.node_size, cluster.devices)
+    plain = {"cp": 1, "schedule": "1f1b"}
+    usual: dict[str, dict[str, Any]] = {"Data parallelism alone": {"tp": 1, "pp": 1, "ep": 1}}
+    if node > 1 and graph.splits_by(node):
+        usual["Tensor parallelism in each node"] = {"tp": node}
+    for name, settings in usual.items():
+        if any(getattr(winner, key) != value for key, value in (plain | settings).items()):
+            yield _rival(planner, name, {key: [value] for key, value in (plain | settings).items()})
+
+
+def _rival(planner: Planner, name: str, pins: dict[str, Any]) -> Alternative:
+    """The spec's own pins still hold, unless they contradict these."""
+    try:
+        try:
+            space = _space(planner, planner.spec.plan.model_copy(update=pins))
+        except InputError:
+            space = _space(planner, PlanSpec(**pins))
+    except InputError as error:
+        first, remedy = str(error).splitlines()[:2]
+        return Alternative(name, refusal=f"{first.split(': ', 2)[-1]} {remedy.strip()}")
+    if plan := planner.fastest(space):
+        return Alternative(name, plan)
+    leanest = {replace(grid, micro_batch=0): grid for grid in reversed(grids_of(space))}
+    peaks = {
+        layout: max(each.total for each in stages)
+        for grid in leanest.values()
+        for layout in smallest(space, grid)
+        if (stages := planner.try_memory(layout))
+    }
+    if peaks and min(peaks.values()) > planner.limit_bytes:
+        return Alternative(name, planner.plan(min(peaks, key=peaks.__getitem__)), fits=False)
+    return Alternative(name, refusal=f"{next(reversed(planner.excluded))}.")
+
+
+def _space(planner: Planner, pins: PlanSpec) -> Layouts:
+    named = pins.model_copy(update={"per_op": None})
+    spec = planner.spec.model_copy(update={"plan": named})
+    spec._source = Source()  # the pins are on no line of the spec's
+    return layout_space(spec, planner.graph, planner.prices.cluster)
+
+
+def differences_s(plan: Plan, best: Plan) -> dict[str, float]:
+    """How much longer each part takes than the winner's, largest first. They sum to the gap."""
+    gaps = {part: s - best.parts_s.get(part, 0) for part, s in plan.parts_s.items()}
+    return dict(sorted(gaps.items(), key=lambda each: -abs(each[1])))

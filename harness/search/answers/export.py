@@ -1,0 +1,103 @@
+"""A plan as a trainer's config: the winner, or else the fastest layout that the trainer runs."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from types import ModuleType
+
+from harness.errors import InputError, suggest
+from harness.layout import rules
+from harness.layout.layout import Layout
+from harness.search.planning import Planning
+from harness.search.search import Planner
+from harness.search.variant import variant
+from harness.simulate.plan import Plan
+from harness.spec.framework import shipped_frameworks
+from harness.trainers import TRAINERS
+from harness.trainers.launch import Launch
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Export:
+    framework: str
+    text: str
+    plan: Plan  # priced with this trainer's kernels and precisions
+    refused: tuple[str, ...]  # why it is not the winner; empty if it is
+    notes: tuple[str, ...]  # what the config cannot say
+
+    @property
+    def trainer(self) -> ModuleType:
+        return TRAINERS[self.framework]
+
+
+def trainer_named(name: str) -> str:
+    if (known := name.lower().removesuffix("-lm")) not in TRAINERS:
+        raise InputError(f"--export {name}: no such trainer.\n  {suggest(name, TRAINERS)}")
+    return known
+
+
+def check_recipe(planning: Planning, framework: str) -> None:
+    """Refuse what no layout could mend."""
+    trainer = TRAINERS[framework]
+    if lacked := list(trainer.lacks(Launch(planning.spec, planning.graph, Layout()))):
+        raise InputError(
+            f"--export {framework}: {trainer.NAME} cannot run this job: {'; '.join(lacked)}.\n"
+            "  Change the spec, or export for another trainer."
+        )
+
+
+def export(planning: Planning, planner: Planner, winner: Layout, framework: str) -> Export:
+    """The winner or, if the trainer cannot run it, the fastest layout that it can."""
+    check_recipe(planning, framework)
+    trainer = TRAINERS[framework]
+    if framework not in (planning.spec.framework.name, planning.spec.framework.like):
+        planning, planner = variant(planning, planner, framework=framework)
+    refused = refusals(planning, winner, framework) or _overflow(planner, winner, framework)
+    plan = _fastest(planning, planner, framework, refused) if refused else planner.plan(winner)
+    launch = Launch(planning.spec, planning.graph, plan.layout, plan.stage_layers)
+    cluster, notes = planning.cluster, tuple(trainer.notes(launch))
+    header = [
+        f"{trainer.NAME} on {cluster.devices} × {cluster.device.name}: {plan.layout}.",
+        f"Predicted: {plan.step_s:.3g} s a step, {plan.peak_gib:.1f} GiB a device.",
+        *(f"Not the winner: {reason}." for reason in refused),
+        *notes,
+    ]
+    return Export(framework, trainer.write(launch, header), plan, tuple(refused), notes)
+
+
+def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
+    """The trainer's own rules, then the limits of its config."""
+    trainer, graph = TRAINERS[framework], planning.graph
+    found = list(trainer.refusals(Launch(planning.spec, graph, layout)))
+    if layout.sharded:
+        found.append("cannot shard op by op")
+    used = ([axis for axis in order if getattr(layout, axis) > 1] for order in trainer.ORDERS)
+    if [axis for axis in layout.order if getattr(layout, axis) > 1] not in used:
+        found.append(f"cannot order its ranks as {', '.join(layout.order)}")
+    shared = rules.refusals(shipped_frameworks()[framework], graph, layout)
+    return shared + [f"{framework} {reason}" for reason in found]
+
+
+def _overflow(planner: Planner, layout: Layout, framework: str) -> list[str]:
+    """A trainer may keep more than the spec's framework does, such as gradients in fp32."""
+    peak = max(each.total for each in planner.memory(layout))
+    return [
+        f"{framework} would need {peak / GIB:,.1f} GiB a device for it, over the limit of "
+        f"{planner.limit_bytes / GIB:,.1f}"
+    ] * (peak > planner.limit_bytes)
+
+
+def _fastest(planning: Planning, planner: Planner, framework: str, refused: list[str]) -> Plan:
+    best = None
+    with suppress(InputError):  # its space is empty
+        best = planner.fastest(
+            planning.space, allowed=lambda layout: not refusals(planning, layout, framework)
+        )
+    if not best:
+        raise InputError(
+            f"--export {framework}: {'; '.join(refused)}. No other layout that the spec allows "
+            "both runs there and fits.\n  Leave more of [plan] open, use a larger mesh, or export "
+            "for another trainer."
+        )
+    return best

@@ -1,0 +1,70 @@
+"""The planner's results."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from harness.layout.layout import Layout
+from harness.layout.stages import Chunk
+from harness.program.program import Program
+from harness.simulate.fusion import Fusion
+from harness.simulate.memory import Memory
+from harness.simulate.schedule import Span, timeline
+from harness.simulate.step import Step
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A layout with its predicted step. Its parts add up to its totals."""
+
+    layout: Layout
+    step_s: float
+    step_s_range: tuple[float, float]  # a 90 % interval
+    mfu: float
+    tokens_per_s: float
+    provenance: Mapping[str, float]  # shares of the time, outside the bubble and the waits
+    parts_s: Mapping[str, float]  # on the busiest stage
+    chunks: tuple[Chunk, ...]  # pp × vpp of them, in the model's order
+    stage_memory: tuple[Memory, ...]  # of each pipeline rank
+    program: Program = field(repr=False, compare=False)
+    step: Step = field(repr=False, compare=False)
+
+    @property
+    def stage_layers(self) -> tuple[int, ...]:
+        return tuple(chunk.layers for chunk in self.chunks)
+
+    def timeline(self) -> list[Span]:
+        """The simulated step. Of very many micro-batches it shows only the simulated ones."""
+        spans = timeline(self.layout, self.step.times / 1e6, self.step.demand.micro_batches)
+        end_s = max(span.end_s for span in spans)
+        finishes = enumerate((self.step.finish / 1e6).tolist())
+        return spans + [Span(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes]
+
+    @property
+    def memory(self) -> Memory:
+        """Of the fullest stage."""
+        return max(self.stage_memory, key=lambda each: each.total)
+
+    @property
+    def peak_gib(self) -> float:
+        return self.memory.total / 2**30
+
+
+@dataclass(frozen=True)
+class Solved:
+    """What per-op sharding found, whether or not it is among the fastest."""
+
+    plan: Plan | None
+    gap: float | None  # how far below its time the solver's bound lies; None if it has no bound
+    seconds: float
+    reason: str = ""  # why there is no plan
+    smallest: Plan | None = None  # of those that do not fit
+
+
+@dataclass(frozen=True)
+class Ranking:
+    plans: tuple[Plan, ...]  # fastest first
+    searched: int
+    limit_bytes: float
+    excluded: tuple[str, ...]  # why some layouts cannot run
+    fusions: tuple[Fusion, ...]  # under the first plan
+    solved: Solved | None = None

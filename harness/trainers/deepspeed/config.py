@@ -1,0 +1,104 @@
+"""DeepSpeed's JSON. Read from deepspeed/runtime/config.py of 0.20."""
+
+import json
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.trainers.launch import Launch
+
+NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
+ORDERS = [("tp", "cp", "dp", "pp")]
+
+_OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
+_PASSED = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}
+
+
+def lacks(launch: Launch) -> Iterator[str]:
+    train = launch.train
+    if launch.graph.placed:
+        yield "it cannot take a graph's own shards"
+    if train.matmul_dtype:
+        yield "it has no FP8 matmuls (train.matmul_dtype)"
+    if train.offload != "none" and train.optimizer == "adamw_8bit":
+        yield "it cannot offload an 8-bit optimizer (train.offload)"
+
+
+def refusals(launch: Launch) -> Iterator[str]:
+    layout = launch.layout
+    if launch.train.offload != "none" and not layout.zero and launch.data_ranks > 1:
+        yield "offloads only under ZeRO"
+    if layout.zero_group and layout.ep > 1:
+        yield "has no hybrid sharding beside expert parallelism"
+
+
+def notes(launch: Launch) -> Iterator[str]:
+    """Its JSON describes no model, so much of a plan is for the training script to do."""
+    train, layout = launch.train, launch.layout
+    yield f"Start your script with {launch.torchrun}, and pass this file to deepspeed.initialize."
+    if train.optimizer in _PASSED:
+        yield f"Its JSON has no {train.optimizer}. Pass it {_PASSED[train.optimizer]}."
+    else:
+        yield "Add your learning rate under optimizer.params."
+    if layout.pp > 1:
+        layers = ", ".join(map(str, launch.stage_layers))
+        yield f"In code: PipelineModule(num_stages={layout.pp}), with {layers} layers a stage."
+    if layout.pp > 1 and layout.tp > 1:
+        yield "In a pipeline, AutoTP does not apply: the stages need tensor-parallel layers."
+    if layout.recompute != "none":
+        yield "In code: checkpoint every layer."
+    if layout.zero == 3 and launch.shard_ranks < launch.data_ranks:
+        yield "Its hpZ gathers weights within each group, but shards the optimizer over all ranks."
+    if train.lora:
+        targets = ", ".join(train.lora.targets or ["all-linear"])
+        yield f"Its JSON has no LoRA. In code: PEFT, with rank {train.lora.rank} on {targets}."
+    if train.frozen:
+        yield f"Its JSON freezes nothing. In code: freeze {', '.join(train.frozen)}."
+    if train.base_dtype not in (None, train.dtype):
+        yield f"Its JSON has no base_dtype. In code: load the frozen weights in {train.base_dtype}."
+    if train.loss == "fused":
+        yield "Its JSON has no fused loss. In code: a chunked one, such as TiledFusedLogitsLoss."
+    if train.doc_len:
+        yield "Its JSON has no doc_len. In code: keep attention within documents."
+    if train.attention:
+        yield f"Its JSON picks no attention kernel. In code: {train.attention}."
+    if train.compiled:
+        yield "In code: engine.compile()."
+
+
+def write(launch: Launch, header: Sequence[str]) -> str:
+    """JSON has no comments, so the header is left out."""
+    train, layout = launch.train, launch.layout
+    config: dict[str, Any] = {
+        "train_batch_size": launch.graph.batch,
+        "train_micro_batch_size_per_gpu": layout.micro_batch,
+        "gradient_accumulation_steps": layout.micro_batches(launch.graph),
+        "zero_optimization": dict(_zero(launch)),
+    }
+    if train.dtype != "fp32":
+        config[train.dtype] = {"enabled": True}
+    if train.grad_dtype:
+        config["data_types"] = {"grad_accum_dtype": train.grad_dtype}
+    if train.optimizer in _OPTIMIZERS:
+        config["optimizer"] = {"type": _OPTIMIZERS[train.optimizer], "params": {}}
+    else:
+        config["zero_allow_untested_optimizer"] = True
+        config["zero_force_ds_cpu_optimizer"] = False
+    if layout.tp > 1:
+        config["tensor_parallel"] = {"autotp_size": layout.tp}
+    if layout.pp > 1:
+        config["pipeline"] = {"stages": layout.pp}
+    if layout.ep > 1:
+        config["expert_parallel"] = {"enabled": True, "autoep_size": layout.ep}
+    return json.dumps(config, indent=2) + "\n"
+
+
+def _zero(launch: Launch) -> Iterator[tuple[str, object]]:
+    offload = launch.train.offload != "none"
+    stage = launch.layout.zero or int(offload)  # on one rank, ZeRO-1 shards nothing
+    yield "stage", stage
+    if stage:
+        yield "overlap_comm", launch.train.overlap != "none"
+    if stage == 3 and launch.shard_ranks < launch.data_ranks:
+        yield "zero_hpz_partition_size", launch.shard_ranks
+    if offload:
+        yield "offload_optimizer", {"device": "cpu", "pin_memory": True}

@@ -1,0 +1,63 @@
+"""What a trainer's config is written from, and what comes of it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import ceil
+from typing import Any
+
+from harness.graph.graph import Graph
+from harness.layout.layout import Layout
+from harness.layout.mesh import expert_axes
+from harness.spec.schema import Spec, TrainSpec
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A training job under one layout."""
+
+    spec: Spec
+    graph: Graph
+    layout: Layout
+    stage_layers: tuple[int, ...] = ()  # of each of the pp × vpp chunks
+
+    @property
+    def train(self) -> TrainSpec:
+        return self.spec.train
+
+    @property
+    def sizes(self) -> Mapping[str, Any]:
+        return self.graph.sizes
+
+    @property
+    def data_ranks(self) -> int:
+        """Those that hold the same weights, or shards of them."""
+        return self.layout.dp * self.layout.cp
+
+    @property
+    def shard_ranks(self) -> int:
+        return (self.layout.zero_group or self.data_ranks) if self.layout.zero else 1
+
+    @property
+    def whole_experts(self) -> bool:
+        """Whether the tensor-parallel ranks hold different experts, not parts of the same."""
+        return "tp" in (expert_axes(self.layout) or ())
+
+    @property
+    def steps(self) -> int | None:
+        return self.train.steps(self.graph.batch * self.graph.seq)
+
+    @property
+    def torchrun(self) -> str:
+        mesh = self.spec.mesh
+        if mesh.devices <= mesh.node_size:
+            return f"torchrun --standalone --nproc-per-node {mesh.devices}"
+        return (
+            f"torchrun --nnodes {ceil(mesh.devices / mesh.node_size)} --nproc-per-node "
+            f'{mesh.node_size} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
+        )
+
+
+def comments(*lines: str) -> str:
+    """For a shell or TOML. No character of a user's can end the line."""
+    shown = ("".join(each if each.isprintable() else " " for each in line) for line in lines)
+    return "".join(f"# {line}\n" for line in shown)

@@ -1,0 +1,1 @@
+"""Megatron-LM, and NeMo on top of it."""
