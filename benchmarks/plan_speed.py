@@ -13,9 +13,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import replace
 from math import inf
 from pathlib import Path
 
@@ -41,36 +38,17 @@ def run(*arguments: str) -> tuple[float, float, str]:
 
 
 def unpruned(path: Path) -> tuple[float, str, int]:
-    """The fastest step of all that fit, its layout, and how many were priced."""
+    """The fastest step of all the layouts that fit, its layout, and how many fit."""
     import harness
     from harness.api.planning import planning_of
-    from harness.layout.layout import Layout
-    from harness.layout.space import Space
 
     planning = planning_of(harness.load_spec(path))
-    planner, space = planning.planner({}), planning.space
-    assert isinstance(space, Space)
-
-    def fits(layout: Layout) -> bool:
-        return max(each.total for each in planner.memory(layout)) <= planner.limit_bytes
-
-    def fewest(variant: Layout) -> Layout:
-        """Of those that differ only in how many layers they recompute, the first that fits."""
-        counts = [*space.partials(variant), variant.recompute_layers]
-        at = bisect_left(counts, True, key=lambda n: fits(replace(variant, recompute_layers=n)))
-        return replace(variant, recompute_layers=counts[at])
-
-    def fitting() -> Iterator[Layout]:
-        for grid in space.grids:
-            for shape in space.shapes(grid):
-                for variant in filter(fits, space.variants(shape)):
-                    yield fewest(variant)
-
-    best, count = (inf, ""), 0
-    for layout in fitting():
-        step, count = planner.step(layout), count + 1
-        if step.bound_us <= best[0] * (1 + 1e-9):
-            best = min(best, (step.total_us, str(layout)))
+    planner, best, count = planning.planner({}), (inf, ""), 0
+    for layout in planning.space:
+        if planner.peak_bytes(layout) <= planner.limit_bytes:
+            step, count = planner.step(layout), count + 1
+            if step.bound_us <= best[0] * (1 + 1e-9):
+                best = min(best, (step.total_us, str(layout)))
     return best[0] / 1e6, best[1], count
 
 

@@ -13,7 +13,7 @@ from harness.measure.pool import budget_shares
 from harness.measure.record import CostKey, Measurement
 from harness.search.planning import Planning
 from harness.search.search import Planner, grids_of
-from harness.simulate.plan import Plan
+from harness.simulate.plan import Plan, Ranking, Solved
 
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring
@@ -31,12 +31,18 @@ Lacks = Callable[[Job], bool]
 Doubts = dict[CostKey, tuple[float, Job]]  # ops still to be measured, with their uncertain seconds
 
 
-def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) -> None:
-    """Ends when the winner is measured whole and no rival could overtake it, or out of time."""
-    if planning.leader:
-        calibration.ensure(planning.jobs(planning.leader), _FIRST_ROUND if planning.space else 1.0)
+def measure_deciding(
+    planning: Planning, calibration: Calibration, links: Rows, unmeasured: Ranking
+) -> Solved | None:
+    """Ends when the winner is measured whole and no other could overtake it, or out of time.
+
+    Gives the last per-op sharding that was found, which is the one to keep.
+    """
+    solved, first = unmeasured.solved, unmeasured.plans[0].layout
+    if first.sharded:
+        calibration.ensure(planning.jobs(first), _FIRST_ROUND if planning.space else 1.0)
     _measure_named(planning, calibration, links)
-    while planning.per_op and calibration.left_s > planning.solve_s:
+    while solved and calibration.left_s > solved.seconds:
         planner = planning.planner({**links, **calibration.rows})
         named = planner.best(planning.space, 1)
         if not ((solved := planning.solved(planner, named)) and solved.plan):
@@ -47,12 +53,12 @@ def measure_deciding(planning: Planning, calibration: Calibration, links: Rows) 
             break
         calibration.ensure(own)
         _measure_named(planning, calibration, links)
-    planning.settled = True
+    return solved
 
 
 def _measure_named(planning: Planning, calibration: Calibration, links: Rows) -> None:
     """A search takes seconds, so between two the rounds price only the contenders of the first."""
-    alone = len({layout.local for layout in grids_of(planning.space)}) == 1
+    alone = len({layout.local_key for layout in grids_of(planning.space)}) == 1
     alone, lacks = alone and not planning.per_op, calibration.lacks
 
     def now() -> Planner:
@@ -85,15 +91,15 @@ def _measure_named(planning: Planning, calibration: Calibration, links: Rows) ->
 
 def _rivals(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Layout]:
     """Best first, one for each set of ops. Of those in doubt, only the first few are looked at."""
-    seen, found, doubtful = {winner.layout.local}, [], 0
+    seen, found, doubtful = {winner.layout.local_key}, [], 0
 
     def beaten(bound_s: float) -> bool:
         return doubtful == _RIVALS or bound_s > _FURTHEST * winner.step_s
 
     for bound_s, layout in planner.candidates(
-        planning.space, beaten, lambda each: each.local not in seen
+        planning.space, beaten, lambda each: each.local_key not in seen
     ):
-        seen.add(layout.local)
+        seen.add(layout.local_key)
         found.append(layout)
         doubts = _doubts(planning, planner, layout, lacks)
         doubtful += any(doubt_s > NEGLIGIBLE * bound_s for doubt_s, _ in doubts.values())
@@ -113,7 +119,7 @@ def _urgent(
         doubts = _doubts(planning, planner, layout, lacks)
         if layout == winner.layout:
             step_s = winner.step_s
-        elif step_s - _luck_s(planner.floor_s(layout), doubts) >= winner.step_s * (1 - TIE):
+        elif step_s - _luck_s(planner.ops_s(layout), doubts) >= winner.step_s * (1 - TIE):
             continue
         for key, (doubt_s, job) in doubts.items():
             weight = doubt_s / step_s * (winner.step_s / step_s) ** _PREFERENCE
@@ -131,11 +137,11 @@ def _luck_s(floor_s: float, doubts: Doubts) -> float:
 def _doubts(planning: Planning, planner: Planner, layout: Layout, lacks: Lacks) -> Doubts:
     runs = layout.micro_batches(planning.graph) / layout.pp
     lacking = [(times, job) for times, job in planning.counted_jobs(layout) if lacks(job)]
-    planner.prices.prefetch(job for _, job in lacking)
+    planner.cost_model.prefetch(job for _, job in lacking)
     found: Doubts = {}
     for times, job in lacking:
         with suppress(CannotRun):  # a rival kernel, which the layout does without
-            price = planner.prices.op(job)
+            price = planner.cost_model.op(job)
             doubt_s = times * runs * price.time_us * price.uncertainty / 1e6
             found[job.key] = found.get(job.key, (0,))[0] + doubt_s, job
     return found

@@ -75,12 +75,9 @@ def _regions(spec: Spec | None) -> list[Instance]:
         return [infer(call) for call in example_calls()]
     planning = planning_of(spec)
     plans = planning.planner({}).search(planning.space, 1).plans
-    steps = planning.programs.sharded(
-        plans[0].layout
-        if plans
-        else next(iter(planning.space), Layout(micro_batch=planning.graph.batch)),
-        None,
-    ).computes
+    whole = Layout(micro_batch=planning.graph.batch)
+    layout = plans[0].layout if plans else next(iter(planning.space), whole)
+    steps = planning.programs.all_fused(layout).sharded.computes
     return list({s.instance.call: s.instance for s in steps if s.node.replaces}.values())
 
 

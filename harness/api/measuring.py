@@ -20,6 +20,7 @@ from harness.measure.record import Machine
 from harness.report.result import Result
 from harness.search.answers import Questions
 from harness.search.planning import Planning
+from harness.simulate.plan import Solved
 from harness.spec.load import load_spec
 from harness.spec.schema import Spec
 from harness_kernels.check import Check, available, unusable
@@ -43,7 +44,7 @@ def calibrate(
     if not spec.model:
         return _measure_sweeps(spec, table, here, progress, tag)
     planning = planning_of(spec, device, profile, here[0])
-    return _measure_model(planning, table, here, progress, tag, every_layout)
+    return _measure_model(planning, table, here, progress, tag, every_layout)[0]
 
 
 def run(
@@ -75,9 +76,11 @@ def run(
                 f"{machine.fault}. The plan is from what was known."
             )
             result = Result(spec, table.path, notes=_announced([note]) + planning.graph.warnings)
+            settled = None
         else:
-            result = _measure_model(planning, table, here, progress)
-        return replace(result, planned=planned_from(planning, table, top, None, questions))
+            result, settled = _measure_model(planning, table, here, progress)
+        planning = _without_failed(planning, result.interpreted)
+        return replace(result, planned=planned_from(planning, table, top, None, questions, settled))
 
     shared = spec.with_budget(spec.calibrate.budget_s / len(spec.meshes))
     return over_meshes(shared, table.path, run_mesh)
@@ -119,16 +122,21 @@ def _measure_model(
     progress: Progress | None,
     tag: str = "",
     every_layout: bool = False,
-) -> Result:
-    """The spec's sweeps, and then what decides its plan or, for another device, the winner."""
+) -> tuple[Result, Solved | None]:
+    """The spec's sweeps, and then what decides its plan or, for another device, the winner.
+
+    With the result goes the per-op sharding that was measured, if any.
+    """
     spec, target = planning.spec, planning.cluster.device.name
     points, local = points_of(spec), target == device_of(here[0]).name
     jobs = list(_point_jobs(spec, points))
     _, known = table.known(target, None, spec.mesh.fabric)
     # Before any time is spent: this raises if nothing fits.
-    first = planning.rank({} if local else known, 1).plans[0].layout
+    ranking = planning.rank({} if local else known, 1)
+    first, settled = ranking.plans[0].layout, None
     notes = _announced(_notes(spec, here[0], target))
     checks = [] if here[0].gpu else _check_kernels(planning, first)
+    planning = _without_failed(planning, checks)
 
     with Calibration(spec, table, here, tag, progress) as calibration:
         calibration.ensure_sustained()
@@ -136,29 +144,32 @@ def _measure_model(
             calibration.ensure(jobs, share=0.5)
             # Ops from its own set, even if another was newer. Collectives have sets of their own.
             links = {key: row for key, row in known.items() if row.shape.kind == "collective"}
-            measure_deciding(planning, calibration, links)
+            settled = measure_deciding(planning, calibration, links, ranking)
         else:
             calibration.ensure(jobs + planning.jobs(first))
         if every_layout:
             calibration.ensure(_jobs_of_every_layout(planning))
         measured = calibration.summary()
     notes += planning.graph.warnings
-    return Result(spec, table.path, None, measured, tuple(points), tuple(checks), notes)
+    return Result(spec, table.path, None, measured, tuple(points), tuple(checks), notes), settled
 
 
 def _check_kernels(planning: Planning, layout: Layout) -> list[Check]:
-    """In Triton's interpreter. The planning does without those that fail."""
+    """In Triton's interpreter."""
     if "triton" not in planning.spec.impls or not available():
         return []
     calls = {step.node.op: step.instance.call for step in planning.regions(layout)}
-    checks = check_calls_interpreted(calls.values())
-    planning.refused |= {(each.kernel, "triton") for each in checks if not each.passed}
-    return checks
+    return check_calls_interpreted(calls.values())
+
+
+def _without_failed(planning: Planning, checks: Iterable[Check]) -> Planning:
+    failed = frozenset((check.kernel, "triton") for check in checks if not check.passed)
+    return replace(planning, refused=failed) if failed else planning
 
 
 def _jobs_of_every_layout(planning: Planning) -> Iterator[Job]:
     fitting = planning.planner({}).fitting(planning.space)
-    for layout in dict.fromkeys(each.local for each in fitting):
+    for layout in {grid.local_key: grid for grid in fitting}.values():
         yield from planning.jobs(layout)
 
 

@@ -10,11 +10,12 @@ from harness.costs.device import Device, device_of, is_local, named_device
 from harness.costs.roofline import Cluster
 from harness.costs.table import CostTable
 from harness.errors import suggest
-from harness.graph.build import build_graph
+from harness.graph.build import build_graph, padded_graph
+from harness.graph.family import UNCUT
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
 from harness.layout.layout import Layout
-from harness.layout.mesh import graph_for, graph_key, shard
+from harness.layout.mesh import cuts_of, shard
 from harness.layout.pins import layout_space
 from harness.measure.machine import this_machine
 from harness.measure.own_kernels import own_kernels
@@ -22,13 +23,16 @@ from harness.measure.record import Machine
 from harness.ops.registry import builtin
 from harness.report.result import Planned, Result
 from harness.search.answers import Answers, Questions
-from harness.search.planning import Planning
+from harness.search.planning import Planning, planning_for
 from harness.search.recipes import check_recipes
 from harness.shard.sharded import Sharded
+from harness.simulate.plan import Solved
+from harness.spec.knobs import Affects, knobs_affecting
 from harness.spec.schema import Spec
 
 File = str | os.PathLike[str] | None
 log = logging.getLogger("harness")
+_SHAPING = knobs_affecting(Affects.SHARDING | Affects.GROUPS | Affects.MICRO_BATCH)
 
 
 def plan_layouts(
@@ -67,10 +71,10 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
             check_recipes(spec, device)
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
-        if spec.plan.model_fields_set & {"dp", "tp", "pp", "cp", "ep", "sp", "micro_batch"}:
+        if spec.plan.model_fields_set.intersection(_SHAPING):
             layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
-        key = graph_key(graph, layout)
-        sharded = shard(spec, graph if key == Layout() else graph_for(spec, key), layout)
+        cuts = cuts_of(graph, layout)
+        sharded = shard(spec, graph if cuts == UNCUT else padded_graph(spec, cuts), layout)
     return sharded, points_of(spec), device
 
 
@@ -81,7 +85,7 @@ def planning_of(
     target = target_of(spec, device, local)
     if len(spec.meshes) > 1:
         log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
-    return Planning(spec, _graph(spec), target, profile)
+    return planning_for(spec, _graph(spec), target, profile)
 
 
 def _graph(spec: Spec) -> Graph:
@@ -118,19 +122,17 @@ def planned_from(
     top: int,
     tag: str | None = None,
     questions: Questions | None = None,
+    settled: Solved | None = None,
 ) -> Planned:
     sets, rows = table.known(planning.cluster.device.name, tag, planning.spec.mesh.fabric)
-    ranking, planner, asked = (
-        planning.rank(rows, top),
-        planning.planner(rows),
-        questions or Questions(),
-    )
+    ranking, planner = planning.rank(rows, top, settled), planning.planner(rows)
+    asked = questions or Questions()
     answers = Answers(planning, planner, ranking)
     corrected = {"correction": "from predict --fit"} if planner.setting.corrected else {}
     return Planned(
         planning.graph,
         ranking,
-        planner.prices,
+        planner.cost_model,
         tuple(sets),
         planning.assumed | corrected,
         answers,

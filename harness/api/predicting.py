@@ -20,9 +20,8 @@ from harness.runs.fit import Learner
 from harness.runs.priced import Prediction, Priced
 from harness.runs.score import scores
 from harness.runs.table import Run, read_runs
-from harness.search.planning import Planning
+from harness.search.planning import Planning, planning_for
 from harness.simulate.constants import Factors, setting_of, shipped_factors
-from harness.simulate.memory import footprints
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
@@ -135,14 +134,13 @@ def _priced(
     if (key := spec.mesh.model_dump_json()) not in plannings:
         other = next(iter(plannings.values()), None)
         graph = other.graph if other else build_graph(spec)
-        plannings[key] = Planning(spec, graph, target_of(spec), profile)
-        if other and not graph.placed:
-            plannings[key].programs = other.programs
+        programs = other.programs if other and not graph.placed else None
+        plannings[key] = planning_for(spec, graph, target_of(spec), profile, programs)
     planning = plannings[key]
     graph, device = planning.graph, planning.cluster.device
     planner = planning.planner(rows := table.known(device.name, None, spec.mesh.fabric)[1])
     if spec.plan.per_op and spec.mesh.devices > 1:  # no columns can state it, so it is solved again
-        solved = Planning(spec, graph, device, profile).rank(rows, 1).solved
+        solved = planning_for(spec, graph, device, profile).rank(rows, 1).solved
         if not (solved and solved.plan):
             raise CannotRun("no per-op sharding fits")
         layout = solved.plan.layout
@@ -152,9 +150,9 @@ def _priced(
         layout = completed(spec, graph, layout)
     return Priced(
         replace(run, spec=spec),
-        setting_of(spec, planner.prices, run.source),
-        planner.demands.of(planner.program(layout), layout),
-        tuple(footprints(planner.program(layout), layout)),
+        setting_of(spec, planner.cost_model, run.source),
+        planner.step_work(layout),
+        planner.footprint(layout),
         device.name,
         device.memory_bytes,
     )

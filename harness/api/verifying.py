@@ -21,11 +21,12 @@ from harness.measure.host import cores
 from harness.measure.machine import free_bytes, require_usable, this_machine
 from harness.measure.record import CostKey, Measurement
 from harness.report.text import duration
-from harness.search.search import Planner
+from harness.search.planning import Planning
 from harness.shard.sharded import Sharded
 from harness.simulate.memory import Memory
-from harness.simulate.plan import Plan, Ranking
+from harness.simulate.plan import Plan, Ranking, Solved
 from harness.simulate.schedule import by_rank
+from harness.simulate.simulator import Simulator
 from harness.spec.schema import Spec
 from harness.verify.channels import Seat
 from harness.verify.lowering import listed, task_of
@@ -119,16 +120,19 @@ class Verification:
         self.team, self.table, self.machine = team, table, team.machine
         self.alone = spec.mesh.devices > team.size
         self.spec = spec if self.alone else _on_ranks(spec, team)
-        self.running = planning_of(_as_run(self.spec), LOCAL, profile, self.machine)
-        self.running.as_timed = True
-        self.leading = self.running
-        if (device and not is_local(device)) or spec.framework != self.running.spec.framework:
-            self.leading = planning_of(self.spec, device or LOCAL, profile, self.machine)
         here = self.machine
+        running = planning_of(_as_run(self.spec), LOCAL, profile, here)
         require_usable(here)
         self.no_kernels = unusable(here.torch_device) if here.gpu else None
-        if self.no_kernels:
-            self.running.impls = self.leading.impls = []
+
+        def with_usable_kernels(planning: Planning) -> Planning:
+            return replace(planning, impls=()) if self.no_kernels else planning
+
+        self.running = self.leading = with_usable_kernels(replace(running, as_timed=True))
+        if (device and not is_local(device)) or spec.framework != running.spec.framework:
+            self.leading = with_usable_kernels(
+                planning_of(self.spec, device or LOCAL, profile, here)
+            )
         free = here.memory_bytes if here.gpu else free_bytes(here) / team.node_size
         self.room = Room(free, time_limit_s)
         self.notes = tuple(self._notes(spec, device))
@@ -160,14 +164,15 @@ class Verification:
         with Calibration(spec, self.table, machines, "", progress, ranks > 1) as calibration:
             calibration.ensure_sustained()
             links: Rows = {}
+            settled = None
             for turn in range(_ROUNDS + 1):
-                ranking = self.rank(links | calibration.rows, top)
+                ranking = self.rank(links | calibration.rows, top, settled)
                 jobs = [job for plan in ranking.plans for job in self.running.jobs(plan.layout)]
                 if turn == _ROUNDS or (turn and not any(map(calibration.lacks, jobs))):
                     break
                 calibration.ensure(jobs, 1.0 if len(self.leading.space) == 1 else 0.7)
                 links = self._links(ranking)
-                self.leading.settled = turn > 0  # a per-op sharding is solved twice at most
+                settled = ranking.solved if turn else None  # so it is solved twice at most
             calibration.ensure(jobs, 0.0)
             return ranking, links | calibration.rows, calibration.summary()
 
@@ -192,13 +197,13 @@ class Verification:
             log.warning("warning: loss and gradients were not checked: %s.", verdict.unchecked)
         return verdict
 
-    def rank(self, rows: Rows, top: int) -> Ranking:
+    def rank(self, rows: Rows, top: int, settled: Solved | None = None) -> Ranking:
         if self.leading is self.running:
-            return self.running.rank(rows, top)
+            return self.running.rank(rows, top, settled)
         target, known = self.leading.cluster.device.name, rows
         if target != device_of(self.machine).name:
             known = dict(self.table.known(target, None, self.spec.mesh.fabric)[1])
-        ranking, planner = self.leading.rank(known, top), self.running.planner(rows)
+        ranking, planner = self.leading.rank(known, top, settled), self.running.planner(rows)
         plans = tuple(planner.plan(each.layout) for each in ranking.plans)
         return replace(ranking, plans=plans, limit_bytes=planner.limit_bytes, fusions=())
 
@@ -223,19 +228,19 @@ class Verification:
             return calibration.stored()
 
     def task(self, plan: Plan) -> Task:
-        whole = self.running.programs.sharded(plan.layout, frozenset()).graph
-        return task_of(plan, whole, self.machine.gpu and plan.step.demand.overlaps_data)
+        whole = self.running.programs.get(plan.layout).graph
+        return task_of(plan, whole, self.machine.gpu and plan.step.work.overlaps_data)
 
     def _in_slices(self, task: Task, count: int) -> Sharded:
-        graph = self.running.programs.graph_of(task.layout, frozenset())
+        graph = self.running.programs.get(task.layout).graph
         return shard(self.running.spec, graph, Layout(micro_batch=graph.batch // count))
 
     def _share(self, plan: Plan, rows: Rows, stage: int) -> tuple[float, Memory]:
         """What one rank of that stage takes if it waits for no other."""
         planning, layout = self.running, plan.layout
         prices = _WithoutTraffic(planning.cluster, rows, planning.profile, as_timed=True)
-        step = Planner(planning.programs, prices, planning.impls, planning.refused).step(layout)
-        passes_us = by_rank(layout, step.times)[stage].sum() * step.demand.micro_batches
+        step = Simulator(planning.programs, prices, planning.impls, planning.refused).step(layout)
+        passes_us = by_rank(layout, step.times)[stage].sum() * step.work.micro_batches
         return float(passes_us + step.finish[stage]) / 1e6, plan.stage_memory[stage]
 
     def _notes(self, spec: Spec, device: str | None) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from harness.measure.record import CostKey, Measurement, Shape
-from harness.ops.parts import parts_of
+from harness.ops.composite_parts import parts_of
 
 
 def kernels_of(op: Measurement) -> Iterator[tuple[float, Measurement]]:

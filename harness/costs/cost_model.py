@@ -18,7 +18,7 @@ from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
 from harness.costs.rows import collective_row, spans_nodes
 from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
-from harness.ops.parts import is_known
+from harness.ops.composite_parts import is_known
 
 if TYPE_CHECKING:
     from harness.measure.job import Job

@@ -5,7 +5,7 @@ from dataclasses import replace
 from harness.graph.arguments import torch_dtype
 from harness.graph.builder import assemble
 from harness.graph.categories import check_uses, registry_of
-from harness.graph.family import Cuts, expand_family
+from harness.graph.family import UNCUT, Cuts, expand_family
 from harness.graph.graph import DATA, Graph
 from harness.graph.hf_config import read_config
 from harness.graph.importer import import_model
@@ -15,11 +15,11 @@ from harness.spec.schema import Spec
 
 def build_graph(spec: Spec) -> Graph:
     """The graph of the spec's model."""
-    return padded_graph(spec, tp=1)
+    return padded_graph(spec, UNCUT)
 
 
-def padded_graph(spec: Spec, tp: int, **cuts: int) -> Graph:
-    """The graph, with sizes padded where `tp` and the other `Cuts` do not divide them."""
+def padded_graph(spec: Spec, cuts: Cuts) -> Graph:
+    """The graph, with sizes padded where the cuts do not divide them."""
     if (model := spec.model) is None:
         raise spec.error((), "the spec has only sweeps.", "Add a [model], or use `harness run`.")
     registry, dtype = registry_of(spec), torch_dtype(spec.train.dtype)
@@ -27,7 +27,7 @@ def padded_graph(spec: Spec, tp: int, **cuts: int) -> Graph:
         name, sizes = (model.family, {}) if model.family else read_config(spec, model)
         if "dropout" in model.sizes:  # it stands for all of a config's kinds
             sizes = {size: value for size, value in sizes.items() if not size.endswith("dropout")}
-        family = expand_family(spec, name, sizes | model.sizes, Cuts(tp, **cuts))
+        family = expand_family(spec, name, sizes | model.sizes, cuts)
         graph, problems = assemble(family.graph, registry, dtype)
         if problems:
             raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
@@ -50,12 +50,12 @@ def padded_graph(spec: Spec, tp: int, **cuts: int) -> Graph:
         warning = "mesh.axes gives only the number of devices here. To fix a degree, use [plan]."
         graph = replace(graph, warnings=(*graph.warnings, warning))
     check_uses(spec, (node.instance for node in graph.nodes))
-    return apply_recipes(spec, graph, tp)
+    return apply_recipes(spec, graph, cuts.tp)
 
 
 def _with_batch(spec: Spec, graph: Graph) -> Graph:
     """The first input of the highest rank leads with the batch, which a plan may split."""
-    data = [each.type for each in graph.inputs if each.role == "data" and each.type.ndim]
+    data = [each.type for each in graph.inputs if each.usage == "data" and each.type.ndim]
     batch = max(data, key=lambda each: each.ndim).shape[0] if data else 1
     if spec.train.global_batch not in (None, batch):
         raise spec.error(
@@ -77,7 +77,7 @@ def _with_batch(spec: Spec, graph: Graph) -> Graph:
         return replace(graph, placed=True)
     inputs = tuple(
         replace(each, shard={DATA: 0})
-        if each.role == "data" and each.type.shape[:1] == (batch,)
+        if each.usage == "data" and each.type.shape[:1] == (batch,)
         else each
         for each in graph.inputs
     )

@@ -67,8 +67,8 @@ def declared_input(
         cause = "only floating-point tensors have gradients."
         problems.append(Problem((*key, "requires_grad"), cause, "Remove it."))
     kind = TensorType(tuple(tensor.shape), dtype, None, trained)
-    role: Any = "parameter" if tensor.parameter or block else "data"
-    return Input(name, kind, role, tensor.shard, block, (*key, "shard")), problems
+    usage: Any = "parameter" if tensor.parameter or block else "data"
+    return Input(name, kind, usage, tensor.shard, block, (*key, "shard")), problems
 
 
 class _Builder:
@@ -86,7 +86,7 @@ class _Builder:
         declared, problems = declared_input(name, tensor, self.dtype, block, key)
         self.problems += problems
         self.inputs.append(declared)
-        self.weights |= {name} if declared.role == "parameter" else set()
+        self.weights |= {name} if declared.usage == "parameter" else set()
         return self._define(name, declared.type)
 
     def add_all(self, items: Items, scope: Scope, block: Block | None) -> None:
@@ -180,10 +180,12 @@ class _Builder:
         for part, weight in weights.items():
             ref = self._define(f"{name}.{part}", TensorType.of(weight))
             kwargs[part] = scope[f"{op.name}.{part}"] = ref
-            role: Any = "parameter" if weight.requires_grad else "buffer"
+            usage: Any = "parameter" if weight.requires_grad else "buffer"
             self.weights.add(ref.name)
             shard = op.shard.get(part, {})
-            self.inputs.append(Input(ref.name, ref.type, role, shard, block, (*key, "shard", part)))
+            self.inputs.append(
+                Input(ref.name, ref.type, usage, shard, block, (*key, "shard", part))
+            )
 
         function = entry.op if isinstance(entry, Module) else entry
         if args and isinstance(args[0], tuple) and function.params[:1] not in ((), ("tensors",)):
@@ -201,9 +203,8 @@ class _Builder:
         for index, each in enumerate(outputs or leaves(result, int)):
             scope[f"{op.name}.{index}"] = each
         inputs, made = (tuple(ref.name for ref in each) for each in (refs, outputs))
-        self.overwrites.add(
-            node := Node(name, entry.name, instance, inputs, made, block), self.weights
-        )
+        node = Node(name, entry.name, instance, inputs, made, block, declared_role=op.role)
+        self.overwrites.add(node, self.weights)
         self.nodes.append(node)
         if call.in_place and isinstance(op.inputs[0], str):  # later readers see what it wrote
             scope[op.inputs[0]] = outputs[0]

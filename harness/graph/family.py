@@ -258,7 +258,9 @@ def _ops(
         if "part" in op:
             part = _parts()[op["part"]]
             inner = dict(zip(part["inputs"], inputs, strict=True))
-            yield from _ops(part["ops"], sizes | op.get("with", {}), inner, full_name(local))
+            role = {"role": op["role"]} if "role" in op else {}
+            inserted = _ops(part["ops"], sizes | op.get("with", {}), inner, full_name(local))
+            yield from (role | member for member in inserted)
             made = inner.keys() - part["inputs"]
             names |= {f"{local}.{key}" if local else key: inner[key] for key in made}
             names[local] = inner[part["ops"][-1]["name"]]

@@ -62,7 +62,7 @@ def _layer(
         if name in inputs and name.startswith(f"{path}.") and count == readers[name]
     )
     places: dict[str, object] = {name: at for at, name in enumerate(made)}
-    places |= {name: (name.removeprefix(path), inputs[name].role) for name in weights}
+    places |= {name: (name.removeprefix(path), inputs[name].usage) for name in weights}
     reads = tuple(name for name in inside if name not in places)
     places |= {name: -1 - at for at, name in enumerate(reads)}
     calls = [(node.instance.call, [places[name] for name in node.inputs]) for node in nodes]

@@ -7,10 +7,11 @@ from typing import Any, Literal
 
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
-from harness.ops.work import flops, work
+from harness.ops.kinds import flops, kind_of, workload
+from harness.spec.schema import Role
 from harness.spec.source import Key
 
-# A family places its tensors on these roles, and a layout gives each role its mesh axes, if any.
+# A family places its tensors on these logical axes. A layout gives each its mesh axes, if any.
 DATA, TENSOR, SEQUENCE, CONTEXT = "data", "tensor", "sequence", "context"
 EXPERT, EXPERT_TENSOR = "expert", "expert_tensor"  # whole experts, and slices of each
 
@@ -38,7 +39,7 @@ class Block:
 class Input:
     name: str
     type: TensorType
-    role: Literal["data", "parameter", "buffer"]
+    usage: Literal["data", "parameter", "buffer"]
     shard: Mapping[str, int] = field(default_factory=dict)
     block: Block | None = None  # each of its repeats has one of its own
     key: Key = ()  # where its `shard` was written
@@ -60,6 +61,12 @@ class Node:
     outputs: tuple[str, ...]
     block: Block | None = None
     replaces: tuple[str, ...] = ()  # the nodes that were fused into this one
+    declared_role: Role | None = None
+
+    @property
+    def role(self) -> Role:
+        """Its part in the model: as the graph's author declared it, or else its op's kind's."""
+        return self.declared_role or kind_of(self.instance).role
 
     @property
     def count(self) -> int:
@@ -84,7 +91,7 @@ class Graph:
     types: Mapping[str, TensorType]
     batch: int = 1
     seq: int = 1  # tokens in one sample
-    placed: bool = False  # its shards name the mesh's own axes, not roles
+    placed: bool = False  # its shards name the mesh's own axes, not logical ones
     tp_divides: Mapping[str, int] = field(default_factory=dict)  # empty: no tensor parallelism
     assumed: Mapping[str, object] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
@@ -104,8 +111,30 @@ class Graph:
         return tuple(dict.fromkeys(node.block for node in self.nodes if node.block))
 
     @cached_property
+    def layers(self) -> tuple[Block, ...]:
+        """The block of each layer, in the model's order."""
+        return tuple(block for block in self.blocks for _ in range(block.count))
+
+    @cached_property
+    def nodes_by_name(self) -> Mapping[str, Node]:
+        return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def readers(self) -> Mapping[str, list[tuple[Node, int]]]:
+        """For each tensor that is read, the nodes that read it, and as which operand."""
+        found: dict[str, list[tuple[Node, int]]] = {}
+        for node in self.nodes:
+            for index, name in enumerate(node.inputs):
+                found.setdefault(name, []).append((node, index))
+        return found
+
+    @cached_property
     def parameters(self) -> tuple[Input, ...]:
-        return tuple(each for each in self.inputs if each.role == "parameter")
+        return tuple(each for each in self.inputs if each.usage == "parameter")
+
+    @cached_property
+    def trained_weights(self) -> frozenset[str]:
+        return frozenset(weight.name for weight in self.parameters if weight.type.requires_grad)
 
     @property
     def params(self) -> int:
@@ -130,7 +159,7 @@ class Graph:
         """`step_flops`, less the gradients that nothing asks for."""
         total = 0.0
         for node in self.nodes:
-            forward, backward = (work(node.instance, way).flops for way in (False, True))
+            forward, backward = (workload(node.instance, way).flops for way in (False, True))
             ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
             if node.instance.call.op.composite:  # whose forward may take the gradients
                 ratio = sum(each.requires_grad for each in node.instance.call.operands[:2])

@@ -92,10 +92,10 @@ def _weights(program: ExportedProgram, entries: dict[Any, Any], data: set[str]) 
     found, owners = {}, dict[object, Input]()
     for node, entry in sorted(entries.items(), key=lambda pair: not pair[0].users):
         if isinstance(tensor := stored.get(entry.target), torch.Tensor):
-            role: Any = "parameter" if entry.kind == InputKind.PARAMETER else "buffer"
-            kind = TensorType.of(tensor if role == "parameter" else tensor.detach())
+            usage: Any = "parameter" if entry.kind == InputKind.PARAMETER else "buffer"
+            kind = TensorType.of(tensor if usage == "parameter" else tensor.detach())
             name = _unwrapped(entry.target)
-            own = Input(f"self.{name}" if name in data else name, kind, role)
+            own = Input(f"self.{name}" if name in data else name, kind, usage)
             memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), kind
             owner = owners.setdefault(memory, own)
             found[node] = own if node.users else owner

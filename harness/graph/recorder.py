@@ -41,7 +41,7 @@ class Recorder:
         self._roots: dict[str, str] = {}  # and the tensor that owns its memory
         self._aranges: set[str] = set()  # tensors that hold 0, 1, 2, ... in some shape
         self._batch: Ref | None = None
-        data = [each for each in self.inputs if each.role == "data" and each.type.ndim]
+        data = [each for each in self.inputs if each.usage == "data" and each.type.ndim]
         if data and (size := data[0].type.shape[0]) > 1:
             first = Ref(data[0].name, data[0].type)
             self._batch = self._add(BATCH_FULL, first, (size,), False, torch.bool)

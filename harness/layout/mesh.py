@@ -1,84 +1,112 @@
-"""Lay a graph on the mesh of one layout."""
+"""The device mesh of a layout: its axes, their groups of ranks, and the graph that lies on it."""
 
-from math import ceil
+from functools import lru_cache
+from math import ceil, prod
+from typing import NamedTuple
 
-from harness.graph.build import padded_graph
-from harness.graph.family import Cuts, padded
+from harness.costs.roofline import Group
+from harness.graph.family import UNCUT, Cuts, padded
 from harness.graph.graph import CONTEXT, DATA, EXPERT, EXPERT_TENSOR, SEQUENCE, TENSOR, Graph
-from harness.layout.layout import Layout
+from harness.layout.layout import MICRO, Layout
 from harness.shard.placement import Mesh
 from harness.shard.propagate import placement_problems, propagate
 from harness.shard.sharded import Sharded
 from harness.spec.schema import Spec
 
 
-def graph_key(graph: Graph, layout: Layout) -> Layout:
-    """Only the settings that `graph_for` reads. `Layout()` stands for the spec's own graph.
+class Axis(NamedTuple):
+    """An axis of the mesh: all of tp, cp or dp, or the part of one that the experts take."""
 
-    Its `cp` counts the shards of a sequence that route alone, whichever axes make them.
-    """
-    if graph.placed or not graph.tp_divides:
-        return Layout()
-    key = Layout(tp=layout.tp, sp=layout.sp, cp=layout.cp)
-    if graph.experts and "tp" in _expert_axes(layout):
-        key = Layout(tp=layout.tp, cp=layout.cp * layout.tp)
-    ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
-    packed = any(each.packed > 1 for each in graph.parameters)  # in blocks that fit its shards
-    if not (packed or padded(graph.sizes, _cuts(key))):
-        return Layout(cp=key.cp if graph.experts else 1, ep=ep)
-    ragged = graph.seq % _cuts(key).seq_shards > 0
-    cp = key.cp if ragged or graph.experts else 1
-    return Layout(tp=key.tp, sp=key.sp and ragged, cp=cp, ep=ep)
+    name: str
+    ranks: int
+    stride: int  # among the ranks of its dimension
+    logical: tuple[str, ...]  # the names that stand for it in a family's shards
 
 
-def graph_for(spec: Spec, key: Layout) -> Graph:
-    """The graph as the layouts with this `graph_key` run it."""
-    return padded_graph(spec, **_cuts(key)._asdict())
+class ExpertRanks(NamedTuple):
+    """How many ranks of each dimension hold different experts. Their product is `ep`."""
+
+    tp: int
+    cp: int
+    dp: int
 
 
-def _cuts(key: Layout) -> Cuts:
-    return Cuts(key.tp, key.cp * (key.tp if key.sp else 1), key.cp, key.ep)
+def expert_ranks(layout: Layout) -> ExpertRanks:
+    """The experts take ranks innermost first: all of tp under sp, all of cp, then some of dp."""
+    tp = layout.tp if layout.sp and layout.ep % layout.tp == 0 else 1
+    cp = layout.cp if layout.ep // tp % layout.cp == 0 else 1
+    return ExpertRanks(tp, cp, layout.ep // (tp * cp))
 
 
-def expert_axes(layout: Layout) -> dict[str, int] | None:
-    """The ranks that the experts take of each axis, or None if `ep` cannot be laid out.
-
-    They take ranks innermost first: all of tp under sp, all of cp, then an axis "ep" cut from dp.
-    """
-    axes = _expert_axes(layout)
-    return None if layout.dp % axes.get("ep", 1) else axes
+def dimension_of(axis: str) -> str:
+    """The parallel dimension that a mesh axis is, or is a part of."""
+    return "dp" if axis == "ep" else axis.partition(".")[0]
 
 
-def _expert_axes(layout: Layout) -> dict[str, int]:
-    axes, rest = {}, layout.ep
-    for axis, ranks in (("tp", layout.tp if layout.sp else 1), ("cp", layout.cp)):
-        if ranks > 1 and rest % ranks == 0:
-            axes[axis], rest = ranks, rest // ranks
-    return axes | ({"ep": rest} if rest > 1 else {})
+def splits_data(axis: str) -> bool:
+    """Whether an axis's ranks see different tokens, and so sum their weights' gradients."""
+    return dimension_of(axis) in ("dp", "cp")
 
 
-def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
+def axes_of(layout: Layout) -> tuple[Axis, ...]:
+    """The axes inside "dp", outermost first. Those of one rank are left out."""
+    return _axes_of(layout.tp, layout.cp, layout.sp, expert_ranks(layout))
+
+
+@lru_cache(maxsize=2**12)
+def _axes_of(tp: int, cp: int, sp: bool, experts: ExpertRanks) -> tuple[Axis, ...]:
+    tensor = (TENSOR, SEQUENCE) if sp else (TENSOR,)
+    axes = (
+        Axis("ep", experts.dp, 1, (DATA, EXPERT)),
+        Axis("cp", cp, 1, (CONTEXT, EXPERT) if experts.cp > 1 else (CONTEXT,)),
+        Axis("tp", tp, 1, (*tensor, EXPERT if experts.tp > 1 else EXPERT_TENSOR)),
+    )
+    return tuple(axis for axis in axes if axis.ranks > 1)
+
+
+def mesh_of(spec: Spec, graph: Graph, layout: Layout) -> Mesh:
     """A micro-batch is one more shard of the batch, so the dp axis counts ranks × micro-batches."""
     if graph.placed:
-        axes = spec.mesh.axes or {}
-        mesh = Mesh(tuple(axes), tuple(axes.values()))
+        written = spec.mesh.axes or {}
+        mesh = Mesh(tuple(written), tuple(written.values()))
         if problems := placement_problems(graph, mesh):
             raise spec.source.error(problems)
-        return propagate(graph, mesh)
+        return mesh
     if max(graph.experts, 1) % layout.ep:
         cause = f"ep = {layout.ep} does not divide the model's {graph.experts} experts."
         raise spec.error(("plan", "ep"), cause, "Use a divisor of them, or 1.")
-    experts = _expert_axes(layout)
-    ep = experts.get("ep", 1)
-    dp = graph.batch // (layout.micro_batch * ep)
-    sizes = {"dp": dp, "ep": ep, "cp": layout.cp, "tp": layout.tp}
-    axes = {axis: size for axis, size in sizes.items() if size > 1}
-    roles = {
-        DATA: ("dp", "ep"),
-        CONTEXT: ("cp",),
-        TENSOR: ("tp",),
-        SEQUENCE: ("tp",) * layout.sp,
-        EXPERT: tuple(experts),
-        EXPERT_TENSOR: ("tp",) * ("tp" not in experts),
+    axes, shards = axes_of(layout), graph.batch // (layout.micro_batch * expert_ranks(layout).dp)
+    if shards > 1:
+        axes = (Axis("dp", shards, 1, (DATA,)), *axes)
+    names, sizes, _, logical = zip(*axes, strict=True) if axes else ((), (), (), ())
+    return Mesh(names, sizes, logical)
+
+
+def shard(spec: Spec, graph: Graph, layout: Layout) -> Sharded:
+    return propagate(graph, mesh_of(spec, graph, layout))
+
+
+def groups_of(graph: Graph, mesh: Mesh, layout: Layout) -> dict[str, Group]:
+    """The ranks that communicate along each axis of the mesh."""
+    if graph.placed:
+        sizes = [1 if axis == MICRO else n for axis, n in zip(mesh.axes, mesh.sizes, strict=True)]
+        return {axis: Group(sizes[i], prod(sizes[i + 1 :])) for i, axis in enumerate(mesh.axes)}
+    groups = {
+        axis.name: Group(axis.ranks, axis.stride * layout.stride(dimension_of(axis.name)))
+        for axis in axes_of(layout)
     }
-    return propagate(graph, Mesh(tuple(axes), tuple(axes.values())), roles)
+    return groups | {"dp": Group(layout.dp, layout.stride("dp"))}
+
+
+def cuts_of(graph: Graph, layout: Layout) -> Cuts:
+    """What `padded_graph` needs for this layout. Layouts that can share a graph get equal cuts."""
+    if graph.placed or not graph.tp_divides:
+        return UNCUT
+    # Each shard of a sequence picks its experts alone, unless the ranks of an expert gather them.
+    routing_shards = layout.cp * expert_ranks(layout).tp if graph.experts else 1
+    ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
+    cuts = Cuts(layout.tp, layout.cp * (layout.tp if layout.sp else 1), routing_shards, ep)
+    packed = any(weight.packed > 1 for weight in graph.parameters)  # in blocks that fit its shards
+    if not (packed or padded(graph.sizes, cuts)):
+        return Cuts(routing_shards=routing_shards, ep=ep)
+    return cuts if graph.seq % cuts.seq_shards else cuts._replace(seq_shards=1)

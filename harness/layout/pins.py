@@ -1,13 +1,14 @@
 """A spec's space of layouts, or what in its `[plan]` rules them all out."""
 
 from collections.abc import Iterator
+from itertools import product
 from math import prod
 
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import Layout
-from harness.layout.space import Space, divisors, most_stages
+from harness.layout.space import Space, divisors, with_options
 from harness.spec.framework import Framework
 from harness.spec.schema import PlanSpec, Spec
 from harness.spec.source import Problem
@@ -29,7 +30,9 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
     if (found := Space(graph, spec.plan, spec.framework, cluster)).grids:
         return found
     if (any_trainer := Space(graph, spec.plan, Framework(), cluster)).grids:
-        tried = (list(rules.broken(spec.framework, graph, each)) for each in _samples(any_trainer))
+        tried = (
+            list(rules.unsupported(spec.framework, graph, each)) for each in _samples(any_trainer)
+        )
         key, reason = min(filter(None, tried), key=len, default=[("pp", "cannot split it so")])[0]
         blamed = ("plan", key) if getattr(spec.plan, key) else ("train", "framework")
         remedy = (
@@ -42,7 +45,7 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
             f"no layout has all of these settings on {devices} devices.",
             _misfit(graph, spec.plan, devices)
             or next(_contradictions(spec.plan), None)
-            or " ".join(_rules(graph, spec.plan, devices)),
+            or " ".join(_reminders(graph, spec.plan, devices)),
         )
     cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
     if spec.train.global_batch:
@@ -81,7 +84,7 @@ def _contradictions(pins: PlanSpec) -> Iterator[str]:
             yield f"stage_layers lists {chunks} stages, and there must be pp × vpp."
 
 
-def _rules(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
+def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     """Those that bear on what is pinned."""
     if max(pins.ep or [1]) > 1:
         yield ("ep is a divisor of dp, or that times all of cp and, under sp, all of tp.")
@@ -111,52 +114,27 @@ def _misfit(graph: Graph, pins: PlanSpec, devices: int) -> str | None:
 
 def _samples(space: Space) -> Iterator[Layout]:
     for grid in space.grids[:200]:
-        yield from space.variants(space.shapes(grid)[0])
+        pipeline = space.pipelines(grid)[0]
+        for options in product(space.zero_options(grid), space.recompute_options(pipeline)[:3]):
+            yield with_options(grid, pipeline, *options)
 
 
 def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Problem]:
     if True in (pins.sp or ()) and not graph.tp_divides:
         yield Problem(("plan", "sp"), "it needs a transformer family.", "Remove it.")
-    mesh, batch = ("the mesh's devices", devices), ("train.global_batch", graph.batch)
-    sizes = [(f"model.{name}", size) for name, size in graph.tp_divides.items()]
-    divided = {
-        "tp": [*sizes, mesh],
-        "pp": [mesh],
-        "dp": [mesh, batch],
-        "cp": [mesh, ("half of train.seq", graph.seq // 2)],
-        "ep": [("model.experts", graph.experts or 1), mesh],
-        "zero_group": [mesh],
-        "micro_batch": [batch],
-    }
-
-    def cause(key: str, value: int) -> str | None:
-        if value > 1 and key in ("tp", "pp", "cp") and not graph.tp_divides:
-            return "needs a transformer family"
-        if value > 1 and key == "ep" and not graph.experts:
-            return "needs a model with experts"
-        if key == "pp" and value > most_stages(graph):
-            return f"is more than the model's {most_stages(graph)} layers"
-        if key == "cp" and graph.seq % 2:
-            return f"needs an even train.seq, and that is {graph.seq}" if value > 1 else None
-        for name, size in divided[key]:
-            if size % value:
-                return f"does not divide {name} ({size})"
-        if key == "tp" and not graph.splits_by(value):
-            return f"neither divides model.kv_heads ({graph.kv_heads}) nor is a multiple of it"
-        return None
-
-    for key, targets in divided.items():
-        for value in getattr(pins, key) or []:
-            if why := cause(key, value):
-                legal = [str(n) for n in divisors(targets[0][1]) if not cause(key, n)]
+    for knob, sizes in rules.divided_sizes(graph, devices).items():
+        for value in getattr(pins, knob) or []:
+            if fault := rules.value_fault(graph, devices, knob, value):
+                values = divisors(next(iter(sizes.values())))
+                legal = [str(n) for n in values if not rules.value_fault(graph, devices, knob, n)]
                 remedy = f"Use one of {', '.join(legal[:12])}." if legal != ["1"] else "Remove it."
-                if key == "tp" and not graph.tp_divides:
+                if knob == "tp" and not graph.tp_divides:
                     remedy = "Other graphs take it only as the mesh of a plan with per_op = true."
-                yield Problem(("plan", key), f"{key} = {value} {why}.", remedy)
+                yield Problem(("plan", knob), f"{knob} = {value} {fault}.", remedy)
 
 
 def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:
-    layers = most_stages(graph)
+    layers = rules.most_stages(graph)
     if pins.stage_layers is not None and sum(pins.stage_layers) != layers:
         cause = f"its stages have {sum(pins.stage_layers)} layers, but the model has {layers}."
         cause = cause if graph.tp_divides else "it needs a transformer family."
@@ -179,7 +157,7 @@ def _as_written(spec: Spec, graph: Graph) -> Layout:
         axis
         for each in graph.inputs
         for axis, dim in each.shard.items()
-        if dim or each.role != "data" or each.type.shape[0] != graph.batch
+        if dim or each.usage != "data" or each.type.shape[0] != graph.batch
     }
     split = {axis for each in graph.inputs for axis in each.shard} - other
     dp = prod(size for axis, size in (spec.mesh.axes or {}).items() if axis in split)

@@ -1,67 +1,145 @@
-"""Why a trainer cannot run a layout."""
+"""Which layouts are legal. The search, `[plan]`'s errors, runs tables and exports all ask here.
+
+A rule gives a `Fault` with the knob to blame. `value_fault` is what the search asks of one knob,
+`impossible` what no trainer could run, and `unsupported` what one trainer cannot.
+"""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from harness.graph.graph import Graph
 from harness.layout.layout import SCHEDULES, Layout
-from harness.layout.stages import layers_of
+from harness.layout.mesh import expert_ranks
 from harness.spec.framework import Framework
 
-_AXES = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+_PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+NEEDS_TRANSFORMER = "needs a transformer family"
+
+
+class Fault(NamedTuple):
+    knob: str
+    reason: str  # follows "tp = 3", or for `unsupported` the trainer's name
+
+
+def most_stages(graph: Graph) -> int:
+    """Only between a transformer's layers is one tensor all that a stage has to send."""
+    return len(graph.layers) if graph.tp_divides else 1
+
+
+def divided_sizes(graph: Graph, devices: int) -> dict[str, dict[str, int]]:
+    """For each knob that is a degree, the sizes that it must divide, by their names."""
+    mesh, batch = {"the mesh's devices": devices}, {"train.global_batch": graph.batch}
+    return {
+        "tp": {f"model.{name}": size for name, size in graph.tp_divides.items()} | mesh,
+        "pp": mesh,
+        "dp": mesh | batch,
+        "cp": mesh | {"half of train.seq": graph.seq // 2},  # a ring takes shards in pairs
+        "ep": {"model.experts": graph.experts or 1} | mesh,
+        "zero_group": mesh,
+        "micro_batch": batch,
+    }
+
+
+def value_fault(graph: Graph, devices: int, knob: str, value: int) -> str | None:
+    """Why the search cannot give a degree this value, whatever the other knobs are."""
+    if value == 1:
+        return None
+    if knob in ("tp", "pp", "cp") and not graph.tp_divides:
+        return NEEDS_TRANSFORMER
+    if knob == "ep" and not graph.experts:
+        return "needs a model with experts"
+    if knob == "pp" and value > most_stages(graph):
+        return f"is more than the model's {most_stages(graph)} layers"
+    if knob == "cp" and graph.seq % 2:
+        return f"needs an even train.seq, and that is {graph.seq}"
+    for name, size in divided_sizes(graph, devices)[knob].items():
+        if size % value:
+            return f"does not divide {name} ({size})"
+    if knob == "tp" and not graph.splits_by(value):
+        return f"neither divides model.kv_heads ({graph.kv_heads}) nor is a multiple of it"
+    return None
+
+
+def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[Fault]:
+    """What rules out even the layout of a real run, which may pad sizes as no search does."""
+    heads, layers = graph.sizes.get("heads", 1), len(graph.layers)
+    for knob in ("tp", "pp", "cp"):
+        if getattr(layout, knob) > 1 and not graph.tp_divides:
+            yield Fault(knob, NEEDS_TRANSFORMER)
+    if heads % layout.tp:
+        yield Fault("tp", f"does not divide the model's {heads} heads")
+    # A trainer that shares out weights leaves its last stages empty if the layers run out.
+    if layout.chunks > (2 * layers if framework.stages == "weights" else layers) + 2:
+        yield Fault("pp", f"makes {layout.chunks} stages of {layers} layers")
+    if graph.seq % layout.cp:
+        yield Fault("cp", f"does not divide seq = {graph.seq}")
+    if (graph.experts or 1) % layout.ep:
+        yield Fault("ep", f"does not divide the model's {graph.experts} experts")
+    if layout.dp % expert_ranks(layout).dp:
+        yield Fault("ep", "is no divisor of dp, even times all of cp and, under sp, all of tp")
+    if layout.dp * layout.cp % (layout.zero_group or 1):
+        yield Fault("zero_group", "does not divide dp × cp")
+    if graph.batch % (layout.dp * layout.micro_batch):
+        yield Fault("micro_batch", f"and dp do not divide the batch of {graph.batch}")
+    if layout.stage_layers and len(layout.stage_layers) != layout.chunks:
+        yield Fault("stage_layers", "are not pp × vpp stages")
 
 
 def refusals(framework: Framework, graph: Graph, layout: Layout) -> list[str]:
-    return [f"{framework.name} {reason}" for _, reason in broken(framework, graph, layout)]
+    """`unsupported`, as sentences."""
+    return [f"{framework.name} {fault.reason}" for fault in unsupported(framework, graph, layout)]
 
 
-def broken(framework: Framework, graph: Graph, layout: Layout) -> Iterator[tuple[str, str]]:
-    """Each rule that it breaks, with the key to blame."""
-    yield from broken_by_degrees(framework, graph, layout)
-    yield from broken_by_schedule(framework, graph, layout)
-    if layout.vpp > 1 and layout.micro_batches(graph) % layout.pp:
-        yield "vpp", "interleaves only a number of micro-batches that is a multiple of pp"
-    yield from broken_by_savings(framework, layout)
+def unsupported(framework: Framework, graph: Graph, layout: Layout) -> Iterator[Fault]:
+    """Each of the trainer's rules that the layout breaks. The search asks the four parts apart."""
+    yield from unsupported_degrees(framework, graph, layout)
+    yield from unsupported_pipeline(framework, graph, layout, layout.micro_batches(graph))
+    yield from unsupported_zero(framework, layout)
+    yield from unsupported_recompute(framework, layout)
 
 
-def broken_by_degrees(
-    framework: Framework, graph: Graph, layout: Layout
-) -> Iterator[tuple[str, str]]:
-    for axis, name in _AXES.items():
-        if getattr(layout, axis) > 1 and axis not in framework.axes:
-            yield axis, f"has no {name} parallelism"
+def unsupported_degrees(framework: Framework, graph: Graph, layout: Layout) -> Iterator[Fault]:
+    for knob, name in _PARALLELISMS.items():
+        if getattr(layout, knob) > 1 and knob not in framework.axes:
+            yield Fault(knob, f"has no {name} parallelism")
     if layout.tp > 1 and graph.tp_divides:
         if layout.sp not in framework.sp:
-            yield "sp", "has no sequence parallelism" if layout.sp else "needs sp with tp"
+            yield Fault("sp", "has no sequence parallelism" if layout.sp else "needs sp with tp")
         elif graph.experts and framework.experts_need_sp and not layout.sp:
-            yield "sp", "needs sp for experts under tp"
+            yield Fault("sp", "needs sp for experts under tp")
         if layout.tp > graph.kv_heads and not framework.tp_above_kv_heads:
-            yield "tp", f"needs tp to divide the {graph.kv_heads} kv heads"
+            yield Fault("tp", f"needs tp to divide the {graph.kv_heads} kv heads")
         if layout.ep > 1 and layout.ep % layout.tp and framework.ep_covers_tp:
-            yield "ep", "needs ep to be a multiple of tp"
+            yield Fault("ep", "needs ep to be a multiple of tp")
     if layout.pp > 1 and graph.sizes.get("tied_embeddings") and not framework.tied_with_pp:
-        yield "pp", "cannot tie the embeddings across pipeline stages"
-    if framework.fills_pipeline and layout.micro_batches(graph) < layout.pp:
-        yield "pp", "needs at least as many micro-batches as pipeline stages"
+        yield Fault("pp", "cannot tie the embeddings across pipeline stages")
 
 
-def broken_by_schedule(
-    framework: Framework, graph: Graph, layout: Layout
-) -> Iterator[tuple[str, str]]:
+def unsupported_pipeline(
+    framework: Framework, graph: Graph, layout: Layout, micro_batches: int
+) -> Iterator[Fault]:
+    if framework.fills_pipeline and micro_batches < layout.pp:
+        yield Fault("pp", "needs at least as many micro-batches as pipeline stages")
     if layout.pp > 1 and layout.schedule not in framework.schedules:
-        yield "schedule", f"has no {SCHEDULES[layout.schedule]} schedule"
-    uneven = len(set(layout.stage_layers or ())) > 1 or layers_of(graph) % layout.chunks
+        yield Fault("schedule", f"has no {SCHEDULES[layout.schedule]} schedule")
+    uneven = len(set(layout.stage_layers or ())) > 1 or len(graph.layers) % layout.chunks
     if uneven and not framework.uneven_stages:
-        yield "pp", "needs as many layers in every stage"
+        yield Fault("pp", "needs as many layers in every stage")
+    if layout.vpp > 1 and micro_batches % layout.pp:
+        yield Fault("vpp", "interleaves only a number of micro-batches that is a multiple of pp")
 
 
-def broken_by_savings(framework: Framework, layout: Layout) -> Iterator[tuple[str, str]]:
+def unsupported_zero(framework: Framework, layout: Layout) -> Iterator[Fault]:
     if layout.zero not in framework.zero:
-        yield "zero", f"has no ZeRO-{layout.zero}"
+        yield Fault("zero", f"has no ZeRO-{layout.zero}")
     elif layout.pp > 1 and layout.zero not in framework.zero_with_pp:
-        yield "zero", f"cannot run ZeRO-{layout.zero} in a pipeline"
+        yield Fault("zero", f"cannot run ZeRO-{layout.zero} in a pipeline")
     elif layout.zero_group and layout.zero not in framework.hybrid_zero:
-        yield "zero_group", f"has no hybrid sharding under ZeRO-{layout.zero}"
+        yield Fault("zero_group", f"has no hybrid sharding under ZeRO-{layout.zero}")
+
+
+def unsupported_recompute(framework: Framework, layout: Layout) -> Iterator[Fault]:
     if layout.recompute not in framework.recompute:
-        yield "recompute", f"has no {layout.recompute} recompute"
+        yield Fault("recompute", f"has no {layout.recompute} recompute")
     elif layout.recompute_layers and not framework.partial_recompute:
-        yield "recompute_layers", "cannot recompute only so many layers of a stage"
+        yield Fault("recompute_layers", "cannot recompute only so many layers of a stage")

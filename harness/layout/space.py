@@ -1,23 +1,22 @@
-"""The layouts that a model can run on a cluster, as a tree that is opened only where needed.
+"""The layouts that a model can run on a cluster.
 
-A grid fixes the degrees and the micro-batch, a shape adds the schedule and the stages, and a
-variant adds what saves memory. A setting that would do nothing gives no second layout.
+A grid is a layout with only its degrees and its micro-batch set. The layouts on it are every
+pipeline × every ZeRO option × every recompute option. A setting that would do nothing gives no
+second layout.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice, product
 from math import inf, isqrt
-from typing import Any
+from typing import Any, NamedTuple
 
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import SCHEDULES, Layout
-from harness.layout.mesh import expert_axes
 from harness.layout.orders import orders
-from harness.layout.stages import balanced_counts, counts_by_weights, layer_counts, layers_of
+from harness.layout.stages import balanced_stages, equal_stages, stages_by_weights
 from harness.spec.framework import Framework
 from harness.spec.schema import PlanSpec
 
@@ -27,15 +26,34 @@ MOST_SIZES = 64  # of micro-batch; of a batch with more divisors, the large ones
 MOST_CHUNKS = 256  # of a pipeline, unless pinned: a schedule's simulation grows with their square
 
 
+class Pipeline(NamedTuple):
+    pp: int
+    schedule: str
+    vpp: int
+    stage_layers: tuple[int, ...] | None  # None for the most equal numbers of layers
+
+
+class ZeroOption(NamedTuple):
+    zero: int
+    zero_group: int | None
+
+
+class RecomputeOption(NamedTuple):
+    recompute: str
+    recompute_layers: int | None
+
+
 @cache
 def divisors(number: int) -> tuple[int, ...]:
-    low = [each for each in range(1, isqrt(number) + 1) if number % each == 0]
-    return tuple(sorted({*low, *(number // each for each in low)}))
+    low = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
+    return tuple(sorted({*low, *(number // factor for factor in low)}))
 
 
-def most_stages(graph: Graph) -> int:
-    """Only between a transformer's layers is one tensor all that a stage has to send."""
-    return layers_of(graph) if graph.tp_divides else 1
+def with_options(grid: Layout, *options: Pipeline | ZeroOption | RecomputeOption) -> Layout:
+    knobs = dict(vars(grid))
+    for option in options:
+        knobs.update(zip(option._fields, option, strict=True))
+    return Layout(**knobs)
 
 
 class Space:
@@ -43,173 +61,172 @@ class Space:
         self, graph: Graph, pins: PlanSpec, framework: Framework, cluster: Cluster
     ) -> None:
         self.graph, self.pins, self.framework, self.cluster = graph, pins, framework, cluster
-        self._savings = cache(self._all_savings)
-        self._thrifty = cache(self._thrifty_savings)
-        self._pipelines = cache(self._all_pipelines)
+        # Unless it is pinned, full recompute may be confined to some of a stage's layers.
+        self.searches_layers = not (pins.recompute or pins.recompute_layers)
+        self._values, self._pipelines = cache(self._find_values), cache(self._find_pipelines)
+        self._zero_options = cache(self._find_zero_options)
+        self.recompute_options = cache(self._find_recompute_options)
+
+    @cached_property
+    def series(self) -> list[list[Layout]]:
+        """The grids, in lists that differ only in their micro-batch, which ascends.
+
+        Extremes are offered only if nothing else uses the devices.
+        """
+        return list(self._series(LEAST_CONTEXT, MOST_CHUNKS)) or list(self._series(0, inf))
 
     @cached_property
     def grids(self) -> list[Layout]:
-        """Micro-batches ascend. Extremes are offered only if nothing else uses the devices."""
-        return list(self._grids(LEAST_CONTEXT, MOST_CHUNKS)) or list(self._grids(0, inf))
+        return [grid for series in self.series for grid in series]
 
-    def shapes(self, grid: Layout) -> list[Layout]:
-        return [
-            replace(grid, schedule=schedule, vpp=vpp, stage_layers=counts)
-            for schedule, vpp, counts in self.pipelines(grid)
-        ]
+    def pipelines(self, grid: Layout) -> tuple[Pipeline, ...]:
+        return self._pipelines_of(grid.pp, grid.micro_batches(self.graph))
 
-    def variants(self, shape: Layout) -> list[Layout]:
-        """All but those that `partials` gives."""
-        return [replace(shape, **each) for each in self.savings(shape)]
+    def zero_options(self, grid: Layout) -> tuple[ZeroOption, ...]:
+        """Stages ascend, and each one's groups descend."""
+        return self._zero_options(grid.dp * grid.cp, grid.tp, grid.pp > 1)
 
-    def thriftiest(self, shape: Layout) -> Iterator[Layout]:
-        """For each ZeRO stage, the variant that takes least memory."""
-        savings = self._thrifty(shape.dp * shape.cp, shape.tp, shape.pp > 1)
-        return (replace(shape, **each) for each in savings)
+    def layouts(self, grid: Layout) -> Iterator[Layout]:
+        for pipeline, zero in product(self.pipelines(grid), self.zero_options(grid)):
+            for recompute in self.recompute_options(pipeline):
+                yield with_options(grid, pipeline, zero, recompute)
 
-    def may_spare(self, recompute: str) -> bool:
-        """Whether it may be confined to some of the layers."""
-        return recompute == "full" and not (self.pins.recompute or self.pins.recompute_layers)
-
-    def partials(self, variant: Layout) -> range:
-        """The numbers of a chunk's layers that it may recompute, in place of all of them."""
-        if not self.may_spare(variant.recompute):
-            return range(0)
-        return range(1, self._most_layers(variant.chunks, variant.stage_layers))
+    def smallest(self, grid: Layout) -> Iterator[Layout]:
+        """A few layouts on the grid, among which is the one that takes least memory."""
+        pipelines = self.pipelines(grid)
+        widest = {option.zero: option for option in reversed(self.zero_options(grid))}
+        # No schedule holds fewer micro-batches than 1F1B.
+        for pipeline in [line for line in pipelines if line.schedule == "1f1b"] or pipelines:
+            most = max(
+                self.recompute_options(pipeline),
+                key=lambda option: (
+                    RECOMPUTE.index(option.recompute),
+                    option.recompute_layers or inf,
+                ),
+            )
+            yield from (with_options(grid, pipeline, zero, most) for zero in widest.values())
 
     def __iter__(self) -> Iterator[Layout]:
-        for grid in self.grids:
-            for shape in self.shapes(grid):
-                for variant in self.variants(shape):
-                    yield variant
-                    yield from (
-                        replace(variant, recompute_layers=n) for n in self.partials(variant)
-                    )
+        return (layout for grid in self.grids for layout in self.layouts(grid))
 
     def __getitem__(self, index: int) -> Layout:
         return next(islice(self, index, None))
 
+    def __bool__(self) -> bool:
+        return bool(self.grids)
+
     def __len__(self) -> int:
-        total, searched = 0, not (self.pins.recompute or self.pins.recompute_layers)
-        for grid in self.grids:
-            savings = self.savings(grid)
-            full = searched * sum(each["recompute"] == "full" for each in savings)
-            for _, vpp, counts in self.pipelines(grid):
-                total += len(savings) + full * (self._most_layers(grid.pp * vpp, counts) - 1)
-        return total
+        return self._size
 
-    def _most_layers(self, chunks: int, counts: tuple[int, ...] | None) -> int:
-        if not (self.framework.partial_recompute and self.graph.tp_divides):
-            return 1
-        return max(counts) if counts else -(-layers_of(self.graph) // chunks)
+    @cached_property
+    def _size(self) -> int:
+        @cache
+        def variants(pp: int, micro_batches: int) -> int:
+            return sum(map(len, map(self.recompute_options, self._pipelines_of(pp, micro_batches))))
 
-    def _grids(self, least_context: int, deepest: float) -> Iterator[Layout]:
-        graph, pins, devices = self.graph, self.pins, self.cluster.devices
-        most = min(most_stages(graph), inf if pins.pp or pins.stage_layers else deepest)
-        for tp in _choices(pins.tp, [tp for tp in divisors(devices) if graph.splits_by(tp)]):
-            contexts = [
-                cp
-                for cp in divisors(devices // tp)
-                if cp == 1
-                or (
-                    graph.tp_divides
-                    and graph.seq % (2 * cp) == 0
-                    and (pins.cp or graph.seq >= cp * least_context)
-                )
-            ]
-            for cp in _choices(pins.cp, contexts):
-                stages = [pp for pp in divisors(devices // (tp * cp)) if pp <= most]
-                for pp in _choices(pins.pp, stages):
-                    dp = devices // (tp * cp * pp)
-                    if graph.batch % dp == 0 and _choices(pins.dp, [dp]):
-                        yield from self._grids_on({"tp": tp, "cp": cp, "dp": dp, "pp": pp})
-
-    def _grids_on(self, degrees: dict[str, Any]) -> Iterator[Layout]:
-        graph, pins, tp = self.graph, self.pins, degrees["tp"]
-        # At tp 1 it does nothing, so it counts as on only if nothing else was asked for.
-        splits = (
-            graph.seq % (tp * degrees["cp"]) == 0
-            if tp > 1
-            else pins.tp == [1] or self.cluster.devices == 1
+        return sum(
+            variants(grid.pp, grid.micro_batches(self.graph)) * len(self.zero_options(grid))
+            for grid in self.grids
         )
-        for order, sp, ep, micro_batch in product(
-            orders(self.cluster, degrees),
-            _choices(pins.sp, [False, True] if splits else [False], matters=tp > 1),
-            _choices(pins.ep, divisors(graph.experts or 1)),
-            _choices(pins.micro_batch, self._micro_batches(degrees["dp"])),
-        ):
-            grid = Layout(**degrees, order=order, sp=sp, ep=ep, micro_batch=micro_batch)
-            runs = expert_axes(grid) is not None and not any(
-                rules.broken_by_degrees(self.framework, graph, grid)
-            )
-            if runs and self.pipelines(grid) and self.savings(grid):
-                yield grid
 
-    def _micro_batches(self, dp: int) -> Sequence[int]:
+    def _find_values(self, knob: str, number: int) -> list[int]:
+        """The legal values of a degree that divide this number, and that the pins allow."""
+        graph, devices = self.graph, self.cluster.devices
+        pinned = _allowed(getattr(self.pins, knob), divisors(number))
+        return [value for value in pinned if not rules.value_fault(graph, devices, knob, value)]
+
+    def _series(self, least_context: int, deepest: float) -> Iterator[list[Layout]]:
+        pins, devices = self.pins, self.cluster.devices
+        for tp in self._values("tp", devices):
+            for cp in self._values("cp", devices // tp):
+                if cp > 1 and self.graph.seq < cp * least_context and not pins.cp:
+                    continue
+                for pp in self._values("pp", devices // (tp * cp)):
+                    dp = devices // (tp * cp * pp)
+                    too_deep = pp > deepest and not (pins.pp or pins.stage_layers)
+                    if dp in self._values("dp", devices) and not too_deep:
+                        yield from self._series_on({"tp": tp, "cp": cp, "dp": dp, "pp": pp})
+
+    def _series_on(self, degrees: dict[str, Any]) -> Iterator[list[Layout]]:
+        graph, framework, pp = self.graph, self.framework, degrees["pp"]
+        if not self.zero_options(Layout(**degrees)):
+            return
+        micro_batches = [
+            size
+            for size in _allowed(self.pins.micro_batch, self._micro_batch_sizes(degrees["dp"]))
+            if self._pipelines_of(pp, graph.batch // (degrees["dp"] * size))
+        ]
+        if not micro_batches:
+            return
+        for order, sharding in product(orders(self.cluster, degrees), self._shardings(degrees)):
+            first = Layout(**degrees, **sharding, order=order)
+            if not any(rules.unsupported_degrees(framework, graph, first)) and not any(
+                rules.impossible(framework, graph, first)
+            ):
+                yield [
+                    Layout(**degrees, **sharding, order=order, micro_batch=n) for n in micro_batches
+                ]
+
+    def _shardings(self, degrees: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """The other knobs that shard the model."""
+        tp, pins = degrees["tp"], self.pins
+        # At tp 1, sp does nothing, so it counts as on only if nothing else was asked for.
+        may_split = pins.tp == [1] or self.cluster.devices == 1
+        if tp > 1:
+            may_split = self.graph.seq % (tp * degrees["cp"]) == 0
+        for sp in _allowed(pins.sp, [False, True] if may_split else [False], matters=tp > 1):
+            for ep in self._values("ep", self.graph.experts or 1):
+                yield {"sp": sp, "ep": ep}
+
+    def _micro_batch_sizes(self, dp: int) -> Sequence[int]:
         *smaller, whole = sizes = divisors(self.graph.batch // dp)
         if self.pins.micro_batch or len(divisors(self.graph.batch)) <= MOST_SIZES:
             return sizes
-        return [*(each for each in smaller if each <= MOST_SIZES or each.bit_count() == 1), whole]
+        return [*(size for size in smaller if size <= MOST_SIZES or size.bit_count() == 1), whole]
 
-    def pipelines(self, grid: Layout) -> list[tuple[str, int, tuple[int, ...] | None]]:
-        return self._pipelines(grid.pp, grid.micro_batches(self.graph) % grid.pp == 0)
+    def _pipelines_of(self, pp: int, micro_batches: int) -> tuple[Pipeline, ...]:
+        """The rules ask only whether the micro-batches reach pp, and whether pp divides them."""
+        alike = 1 if micro_batches < pp else pp + (micro_batches % pp > 0)
+        return self._pipelines(pp, alike)
 
-    def _all_pipelines(
-        self, pp: int, whole_groups: bool
-    ) -> list[tuple[str, int, tuple[int, ...] | None]]:
-        pins, layers, found = self.pins, most_stages(self.graph), []
+    def _find_pipelines(self, pp: int, micro_batches: int) -> tuple[Pipeline, ...]:
+        pins, layers = self.pins, rules.most_stages(self.graph)
         # The embedding and the loss may each take a layer's place, and have a chunk to themselves.
-        virtual = [
-            v
-            for v in range(2, (layers + 2) // pp + 1)
+        interleavings = [
+            vpp
+            for vpp in range(2, (layers + 2) // pp + 1 if pp > 1 else 0)
             if pins.vpp
             or pins.stage_layers
-            or (pp * v <= MOST_CHUNKS and 0 in (layers % (pp * v), (layers + 2) % (pp * v)))
+            or (pp * vpp <= MOST_CHUNKS and 0 in (layers % (pp * vpp), (layers + 2) % (pp * vpp)))
         ]
-        for schedule in _choices(pins.schedule, list(SCHEDULES), matters=pp > 1):
-            vpps = virtual * (pp > 1 and whole_groups) if schedule == "interleaved" else [1]
-            for vpp in _choices(pins.vpp, vpps):
-                for counts in self._splits(pp * vpp):
-                    shape = Layout(pp=pp, schedule=schedule, vpp=vpp, stage_layers=counts)
-                    if not any(rules.broken_by_schedule(self.framework, self.graph, shape)):
-                        found.append((schedule, vpp, counts))
-        return found
+        candidates = (
+            Pipeline(pp, schedule, vpp, stages)
+            for schedule in _allowed(pins.schedule, list(SCHEDULES), matters=pp > 1)
+            for vpp in _allowed(pins.vpp, interleavings if schedule == "interleaved" else [1])
+            for stages in self._stage_layers(pp * vpp)
+        )
 
-    def _splits(self, chunks: int) -> list[tuple[int, ...] | None]:
-        """None stands for the most equal numbers of layers."""
-        if counts := self.pins.stage_layers:
-            return [tuple(counts)] * (len(counts) == chunks)
+        def runs(pipeline: Pipeline) -> bool:
+            layout = with_options(Layout(), pipeline)
+            faults = rules.unsupported_pipeline(self.framework, self.graph, layout, micro_batches)
+            return bool(self.recompute_options(pipeline)) and not any(faults)
+
+        return tuple(filter(runs, candidates))
+
+    def _stage_layers(self, chunks: int) -> list[tuple[int, ...] | None]:
+        if pinned := self.pins.stage_layers:
+            return [tuple(pinned)] if len(pinned) == chunks else []
         if chunks == 1:
             return [None]
         if self.framework.stages == "weights":
-            return [counts_by_weights(self.graph, chunks)]
-        balanced = balanced_counts(self.graph, chunks)
-        return [None] + [balanced] * (balanced != layer_counts(sum(balanced), chunks))
+            return [stages_by_weights(self.graph, chunks)]
+        balanced = balanced_stages(self.graph, chunks)
+        return [None] if balanced == equal_stages(sum(balanced), chunks) else [None, balanced]
 
-    def savings(self, grid: Layout) -> list[dict[str, Any]]:
-        return self._savings(grid.dp * grid.cp, grid.tp, grid.pp > 1)
-
-    def _thrifty_savings(self, replicas: int, tp: int, piped: bool) -> list[dict[str, Any]]:
-        def thrift(each: dict[str, Any]) -> tuple[float, ...]:
-            layers, group = each["recompute_layers"] or inf, each["zero_group"] or inf
-            return each["zero"], RECOMPUTE.index(each["recompute"]), layers, group
-
-        by_stage: dict[int, dict[str, Any]] = {}
-        for each in sorted(self._savings(replicas, tp, piped), key=thrift, reverse=True):
-            by_stage.setdefault(each["zero"], each)
-        return list(by_stage.values())
-
-    def _all_savings(self, replicas: int, tp: int, piped: bool) -> list[dict[str, Any]]:
-        graph, pins, found = self.graph, self.pins, []
-        node = self.cluster.node_size
-        modes = [mode for mode in RECOMPUTE if mode != "none" or not pins.recompute_layers]
-        modes = modes if pins.recompute or not pins.recompute_layers else ["full"]
+    def _find_zero_options(self, replicas: int, tp: int, piped: bool) -> tuple[ZeroOption, ...]:
+        pins, found = self.pins, []
         stages = range(any(group < replicas for group in pins.zero_group or ()), 4)
-        for stage, recompute, layers in product(
-            _choices(pins.zero, stages, matters=replicas > 1 and bool(graph.parameters)),
-            _choices(pins.recompute, modes, matters=bool(graph.blocks)),
-            [*(pins.recompute_layers or ())] or list[int | None]([None]),
-        ):
+        for stage in _allowed(pins.zero, stages, replicas > 1 and bool(self.graph.parameters)):
             # A pinned stage shards over every replica. Otherwise hybrid sharding is tried where it
             # spares each micro-batch some traffic, in groups of whole nodes.
             groups = [
@@ -217,20 +234,46 @@ class Space:
                 for group in divisors(replicas)
                 if group == replicas
                 or (stage and pins.zero_group)
-                or (stage > 1 and not pins.zero and group > 1 and group * tp % node == 0)
+                or (
+                    stage > 1
+                    and not pins.zero
+                    and group > 1
+                    and group * tp % self.cluster.node_size == 0
+                )
             ]
-            for group in reversed(_choices(pins.zero_group, groups)):
-                each: dict[str, Any] = {
-                    "zero": stage,
-                    "zero_group": group if group < replicas else None,
-                    "recompute": recompute,
-                    "recompute_layers": layers,
-                }
-                if not any(rules.broken_by_savings(self.framework, Layout(pp=1 + piped, **each))):
-                    found.append(each)
-        return found
+            for group in reversed(_allowed(pins.zero_group, groups)):
+                option = ZeroOption(stage, group if group < replicas else None)
+                layout = with_options(Layout(pp=2 if piped else 1), option)
+                if not any(rules.unsupported_zero(self.framework, layout)):
+                    found.append(option)
+        return tuple(found)
+
+    def _find_recompute_options(self, pipeline: Pipeline) -> tuple[RecomputeOption, ...]:
+        graph, pins = self.graph, self.pins
+        modes = (
+            RECOMPUTE
+            if not pins.recompute_layers
+            else RECOMPUTE[1:]
+            if pins.recompute
+            else ["full"]
+        )
+        options = [
+            RecomputeOption(mode, layers)
+            for mode in _allowed(pins.recompute, modes, matters=bool(graph.blocks))
+            for layers in pins.recompute_layers or [None]
+        ]
+        if self.searches_layers and graph.tp_divides:
+            chunks = pipeline.pp * pipeline.vpp
+            most = max(pipeline.stage_layers or equal_stages(len(graph.layers), chunks))
+            options += (RecomputeOption("full", layers) for layers in range(1, most))
+        return tuple(
+            option
+            for option in options
+            if not any(rules.unsupported_recompute(self.framework, with_options(Layout(), option)))
+        )
 
 
-def _choices(pinned: list[Any] | None, legal: Sequence[Any], matters: bool = True) -> list[Any]:
-    found = [each for each in legal if pinned is None or each in pinned]
+def _allowed(pinned: list[Any] | None, legal: Sequence[Any], matters: bool = True) -> list[Any]:
+    """The legal values that the pin allows. Of a knob that would do nothing, only the first."""
+    found = [value for value in legal if pinned is None or value in pinned]
     return found if matters else found[:1]

@@ -1,105 +1,131 @@
 """Cut a model's layers into the chunks of a pipeline."""
 
-from functools import lru_cache
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from itertools import accumulate, pairwise
 from math import ceil
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from harness.graph.graph import Graph
 from harness.layout.layout import Layout
-from harness.ops.work import flops
-from harness.shard.sharded import Sharded
+from harness.ops.kinds import flops
+from harness.shard.sharded import Segment
+
+Array = NDArray[np.float64]
 
 
 class Chunk(NamedTuple):
-    repeats: tuple[int, ...]  # of each of the program's pieces
+    repeats: tuple[int, ...]  # of each of the program's segments
     recomputed: tuple[int, ...]  # how many of those, from the first
     layers: int
 
 
-class Ends(NamedTuple):
-    """What follows the last layer, in units of one layer."""
+@dataclass(frozen=True)
+class LayerOrder:
+    """Which segment of a rank program each layer of the model is a repeat of."""
+
+    blocks: tuple[str | None, ...]  # the name of each segment's block
+    layers: tuple[int, ...]  # the segment of each layer
+
+    @classmethod
+    def of(cls, graph: Graph, segments: Sequence[Segment]) -> "LayerOrder":
+        blocks = tuple(segment.block.name if segment.block else None for segment in segments)
+        places = {name: index for index, name in enumerate(blocks)}
+        return cls(blocks, tuple(places[block.name] for block in graph.layers))
+
+    def stage_layers(self, layout: Layout) -> tuple[int, ...]:
+        return layout.stage_layers or equal_stages(len(self.layers), layout.chunks)
+
+    def repeats(self, stage_layers: Sequence[int]) -> Array:
+        """How often each chunk runs each segment."""
+        ends = np.cumsum(stage_layers)
+        repeats = self._before[ends] - self._before[ends - stage_layers]
+        layers_before = self._before[-1].cumsum()
+        for segment, block in enumerate(self.blocks):
+            if not block:  # it goes with the layer before it, or at an end of the pipeline
+                is_last = 0 < layers_before[segment] == len(self.layers)
+                repeats[
+                    -1 if is_last else np.searchsorted(ends, layers_before[segment]), segment
+                ] = 1
+        return repeats
+
+    def recomputed(self, stage_layers: Sequence[int], most: Sequence[int]) -> Array:
+        """The repeats among each chunk's first layers, for each of the numbers in `most`."""
+        starts = np.cumsum(stage_layers) - stage_layers
+        return self._before[starts + np.minimum.outer(most, stage_layers)] - self._before[starts]
+
+    def cut(self, layout: Layout) -> tuple[Array, Array]:
+        """The repeats of each segment in each chunk, and how many of them are recomputed."""
+        stages = self.stage_layers(layout)
+        most = 0 if layout.recompute == "none" else layout.recompute_layers or len(self.layers)
+        [recomputed] = self.recomputed(stages, [most])
+        if layout.recompute_blocks is not None:
+            recomputed *= [block in layout.recompute_blocks for block in self.blocks]
+        return self.repeats(stages), recomputed
+
+    def chunks(self, layout: Layout) -> tuple[Chunk, ...]:
+        repeats, recomputed = (map(tuple, rows.astype(int).tolist()) for rows in self.cut(layout))
+        return tuple(map(Chunk, repeats, recomputed, self.stage_layers(layout)))
+
+    @cached_property
+    def _before(self) -> Array:
+        """For each number of layers, each segment's repeats among the model's first so many."""
+        is_segment = np.equal.outer((-1, *self.layers), range(len(self.blocks)))
+        return is_segment.cumsum(0, dtype=float)
+
+
+class _Head(NamedTuple):
+    """What follows the last layer, in units of the mean layer."""
 
     flops: float
     weights: float
 
 
-def layers_of(graph: Graph) -> int:
-    return sum(block.count for block in graph.blocks)
-
-
-def layer_counts(layers: int, chunks: int) -> tuple[int, ...]:
+@lru_cache(maxsize=2**12)
+def equal_stages(layers: int, chunks: int) -> tuple[int, ...]:
     """As equal as possible. The ends hold the embedding and the loss, so they take extras last."""
     base, extra = divmod(layers, chunks)
     takers = {*[*range(1, chunks - 1), 0][:extra]}
     return tuple(base + (chunk in takers) for chunk in range(chunks))
 
 
-def balanced_counts(graph: Graph, chunks: int) -> tuple[int, ...]:
+def balanced_stages(graph: Graph, chunks: int) -> tuple[int, ...]:
     """The last chunk gives up layers for as long as that makes the slowest chunk faster."""
-    layers, head = layers_of(graph), _ends(graph).flops
-    even = layer_counts(layers, chunks)
+    layers, head = len(graph.layers), _head_of(graph).flops
+    equal = equal_stages(layers, chunks)
     if chunks == 1:
-        return even
+        return equal
     last = min(
-        range(even[-1], -1, -1), key=lambda n: max(n + head, -((n - layers) // (chunks - 1)))
+        range(equal[-1], -1, -1), key=lambda n: max(n + head, ceil((layers - n) / (chunks - 1)))
     )
     base, extra = divmod(layers - last, chunks - 1)
     # Early chunks hold more micro-batches, so the later ones take the extras.
-    counts = (*(base + (chunk >= chunks - 1 - extra) for chunk in range(chunks - 1)), last)
-    return even if last == even[-1] else counts
+    stages = (*(base + (chunk >= chunks - 1 - extra) for chunk in range(chunks - 1)), last)
+    return equal if last == equal[-1] else stages
 
 
-def counts_by_weights(graph: Graph, chunks: int) -> tuple[int, ...]:
+def stages_by_weights(graph: Graph, chunks: int) -> tuple[int, ...]:
     """A chunk ends with the layer that takes it to its share of the matmuls' weights."""
-    layers = layers_of(graph)
-    share = (layers + _ends(graph).weights) / chunks
+    layers = len(graph.layers)
+    share = (layers + _head_of(graph).weights) / chunks
     shares = (ceil(share * chunk - 1e-9) for chunk in range(1, chunks))
     cuts = accumulate([0, *shares], lambda before, cut: min(max(cut, before + 1), layers))
     return tuple(end - start for start, end in pairwise([*cuts, layers]))
 
 
 @lru_cache(maxsize=64)
-def _ends(graph: Graph) -> Ends:
-    layer, head = [0.0, 0.0], [0.0, 0.0]
+def _head_of(graph: Graph) -> _Head:
+    head = in_layers = in_mixers = 0
     for node in graph.nodes:
-        totals, work = layer if node.block else head, node.count * flops(node.instance)
-        totals[0] += work
-        totals[1] += work * (not {"core"} & {*node.name.split(".")})
-    return Ends(*(layers_of(graph) * h / (each or 1) for h, each in zip(head, layer, strict=True)))
-
-
-def cut(sharded: Sharded, layout: Layout) -> tuple[Chunk, ...]:
-    blocks = tuple(
-        segment.block
-        and (
-            segment.count,
-            layout.recompute != "none"
-            and (layout.recompute_blocks is None or segment.block.name in layout.recompute_blocks),
-        )
-        for segment in sharded.segments
-    )
-    counts = layout.stage_layers or layer_counts(layers_of(sharded.graph), layout.chunks)
-    return _cut(blocks, counts, layout.recompute_layers)
-
-
-@lru_cache(maxsize=2**12)
-def _cut(
-    blocks: tuple[tuple[int, bool] | None, ...], counts: tuple[int, ...], most: int | None
-) -> tuple[Chunk, ...]:
-    found, layers = [], sum(counts)
-    for index, (start, end) in enumerate(pairwise(accumulate(counts, initial=0))):
-        repeats, recomputed, before = [], list[int](), 0
-        for block in blocks:
-            count, recomputes = block or (0, False)
-            if block:
-                repeats.append(max(0, min(end, before + count) - max(start, before)))
-            elif before in (0, layers):
-                repeats.append(int(index == (len(counts) - 1 if before else 0)))
-            else:  # with the layer before it
-                repeats.append(int(start < before <= end))
-            left = layers if most is None else most - sum(recomputed)
-            recomputed.append(min(repeats[-1], left) * recomputes)
-            before += count
-        found.append(Chunk(tuple(repeats), tuple(recomputed), end - start))
-    return tuple(found)
+        work = node.count * flops(node.instance)
+        if not node.block:
+            head += work
+        else:
+            in_layers += work
+            in_mixers += work if node.role == "mixer" else 0  # which has no weights
+    scaled = len(graph.layers) * head
+    return _Head(scaled / (in_layers or 1), scaled / (in_layers - in_mixers or 1))

@@ -1,14 +1,13 @@
 """The layout that a run states, whether or not the search would offer it."""
 
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from harness.graph.graph import Graph
 from harness.layout.layout import Layout
-from harness.layout.mesh import expert_axes
 from harness.layout.pins import stage_problems
-from harness.layout.stages import counts_by_weights, layers_of
+from harness.layout.rules import impossible
+from harness.layout.stages import stages_by_weights
 from harness.spec.schema import Spec
 
 
@@ -55,34 +54,10 @@ def with_whole_micro_batches(spec: Spec, layout: Layout) -> Spec:
 
 def completed(spec: Spec, graph: Graph, layout: Layout) -> Layout:
     """With the stages that its trainer would make, or an error if no trainer could run it."""
-    for key, cause in _faults(spec, graph, layout):
+    for key, cause in impossible(spec.framework, graph, layout):
         raise spec.error(("plan", key), f"{key} = {getattr(layout, key)} {cause}.", "Correct it.")
     if problems := list(stage_problems(graph, spec.plan)):
         raise spec.source.error(problems)
     if layout.pp > 1 and not layout.stage_layers and spec.framework.stages == "weights":
-        return replace(layout, stage_layers=counts_by_weights(graph, layout.chunks))
+        return replace(layout, stage_layers=stages_by_weights(graph, layout.chunks))
     return layout
-
-
-def _faults(spec: Spec, graph: Graph, layout: Layout) -> Iterator[tuple[str, str]]:
-    heads, layers = graph.sizes.get("heads", 1), layers_of(graph)
-    for key in ("tp", "pp", "cp"):
-        if getattr(layout, key) > 1 and not graph.tp_divides:
-            yield key, "needs a transformer family"
-    if heads % layout.tp:
-        yield "tp", f"does not divide the model's {heads} heads"
-    # A trainer that shares out weights leaves its last stages empty if the layers run out.
-    if layout.chunks > (2 * layers if spec.framework.stages == "weights" else layers) + 2:
-        yield "pp", f"makes {layout.chunks} stages of {layers} layers"
-    if graph.seq % layout.cp:
-        yield "cp", f"does not divide seq = {graph.seq}"
-    if (graph.experts or 1) % layout.ep:
-        yield "ep", f"does not divide the model's {graph.experts} experts"
-    if expert_axes(layout) is None:
-        yield "ep", "is no divisor of dp, even times all of cp and, under sp, all of tp"
-    if layout.dp * layout.cp % (layout.zero_group or 1):
-        yield "zero_group", "does not divide dp × cp"
-    if graph.batch % (layout.dp * layout.micro_batch):
-        yield "micro_batch", f"and dp do not divide the batch of {graph.batch}"
-    if layout.stage_layers and len(layout.stage_layers) != layout.chunks:
-        yield "stage_layers", "are not pp × vpp stages"

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from harness.measure.record import CostKey, Measurement, Status
-from harness.measure.shapes import shape_of
+from harness.measure.record import CostKey, Measurement, Shape, Status
 from harness.measure.timers import Trial
 from harness.ops.call import TensorType, leaves, short_dtype
 from harness.ops.instance import Instance
+from harness.ops.kinds import Workload, kind_of, workload
 from harness.ops.samples import UNREAD, sample, sample_operands
-from harness.ops.work import Work, work
 
 Function = Callable[..., Any]
 
@@ -37,8 +36,8 @@ class Job:
         return CostKey(self.instance.call.signature, direction, self.impl)
 
     @cached_property
-    def work(self) -> Work:
-        return work(self.instance, self.backward)
+    def work(self) -> Workload:
+        return workload(self.instance, self.backward)
 
     @cached_property
     def dtype(self) -> str:
@@ -55,8 +54,8 @@ class Job:
         return self.impl != "eager" or (gpu and self.instance.call.op.compiles)
 
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
-        call = self.instance.call
-        about = call.op.name, str(call), call.op.category, self.dtype, shape_of(self.instance)
+        call, shape = self.instance.call, Shape(*kind_of(self.instance).cost_shape(self.instance))
+        about = call.op.name, str(call), call.op.category, self.dtype, shape
         return Measurement(self.key, *about, *self.work, status, recipe=self.recipe, **fields)
 
     def function(self) -> Function:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from harness.measure.job import Job
 from harness.ops.instance import Instance
-from harness.ops.work import footprint_bytes
+from harness.ops.kinds import footprint_bytes
 
 
 def ladder(job: Job, small_enough: Callable[[Job], bool]) -> list[Job]:

@@ -35,7 +35,7 @@ class Shape(NamedTuple):
     | attention  | the back end                   | batch, heads, kv_heads, seq, head_dim, causal |
     | pointwise  | the function, such as rms_norm | rows, cols                                    |
     | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
-    | composite  | the function                   | those that `harness.ops.parts` takes apart    |
+    | composite  | the function                   | those that `ops.composite_parts` takes apart  |
     | sustained  | "matmul"                       | none; `scale` is its time over its burst time |
     """
 

@@ -30,12 +30,12 @@ from harness.measure.timers import (
     cold_start_us,
     repeat,
 )
-from harness.ops.work import Work, footprint_bytes
+from harness.ops.kinds import Workload, footprint_bytes
 from harness.spec.code import describe
 
 GIB = 2**30
 # What takes well under a second on the slowest device of its kind, and so needs no estimate.
-_SAFE = {False: Work(flops=2e7, bytes=2**22), True: Work(flops=2e12, bytes=8 * GIB)}
+_SAFE = {False: Workload(flops=2e7, bytes=2**22), True: Workload(flops=2e12, bytes=8 * GIB)}
 _CPU_BYTES = 2 * GIB  # the host's memory has other users, and a larger op only repeats this one
 _CHECK_COPIES = 4  # a check holds three results, one of them twice as wide
 _LONGEST_CLIMB = 8  # an estimate holds over about this ratio of sizes

@@ -9,8 +9,8 @@ import torch
 from harness.errors import OpError
 from harness.ops.call import Call, leaves
 from harness.ops.instance import Instance, Saved
+from harness.ops.kinds import flops, footprint_bytes
 from harness.ops.samples import sample_operands
-from harness.ops.work import flops, footprint_bytes
 
 _TRIAL_BYTES = 2**25
 _TRIAL_FLOPS = 10**8

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim._muon import muon as _muon
 from torch.optim.adamw import adamw as _adamw
 
-from harness.ops.parts import NEWTON_SCHULZ_STEPS
+from harness.ops.composite_parts import NEWTON_SCHULZ_STEPS
 from harness.ops.recipes.compiling import fused_on_gpu
 
 _LR, _BETA1, _BETA2, _DECAY, _EPS = 1e-3, 0.9, 0.999, 1e-2, 1e-8

@@ -3,19 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import prod
 
 import torch
 
 from harness.graph.arguments import torch_dtype
-from harness.graph.graph import Graph, Input
+from harness.graph.graph import Graph
 from harness.graph.recipes.projections import hidden_matrices
 from harness.measure.job import Job, jobs_of
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
+from harness.ops.kinds import scratch_bytes
 from harness.ops.optimizers import state_of
 from harness.ops.registry import builtin
-from harness.ops.work import scratch_bytes
 from harness.spec.schema import Spec
 
 BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
@@ -36,12 +37,13 @@ class Optimizer:
         self._matrices = hidden_matrices(graph) if muon else set()
         self._others = "adamw" if muon else spec.train.optimizer
         trained = [each.type for each in graph.parameters if each.type.requires_grad]
-        self._size = min(BUCKET, 1 << (graph.trainable_params - 1).bit_length())
-        self._dtype = max(trained, key=lambda each: each.numel).dtype if trained else torch.float32
+        dtype = max(trained, key=lambda each: each.numel).dtype if trained else torch.float32
+        size = min(BUCKET, 1 << (graph.trainable_params - 1).bit_length())
+        self.bucket = TensorType((size,), dtype)  # the flat weights that one call updates
 
-    def held(self, weight: Input, local: TensorType) -> TensorType:
+    def held(self, name: str, local: TensorType) -> TensorType:
         """A device's shard of the weight, marked if Muon updates it."""
-        if weight.name not in self._matrices:
+        if name not in self._matrices:
             return local
         return Orthogonalized(local.shape, local.dtype, local.strides, local.requires_grad)
 
@@ -65,15 +67,21 @@ class Optimizer:
         return max((scratch_bytes(job.instance) for _, job in self._by_matrix(weights)), default=0)
 
     def update(self, weights: Sequence[TensorType]) -> Calls:
-        flat = TensorType((self._size,), self._dtype)
         others = [each for each in weights if not isinstance(each, Orthogonalized)]
-        return self._in_buckets(others, self._job(self._others, flat)) + self._by_matrix(weights)
+        return self._in_buckets(others, self._bucket_update) + self._by_matrix(weights)
 
     def accumulation(self, weights: Sequence[TensorType]) -> Calls:
         """Adding one micro-batch's gradients to those that are held."""
-        flat = TensorType((self._size,), self._dtype)
-        held = TensorType(flat.shape, self.gradient_dtype(flat))
-        return self._in_buckets(weights, job_of("Tensor.add_", held, flat))
+        return self._in_buckets(weights, self._bucket_accumulation)
+
+    @cached_property
+    def _bucket_update(self) -> Job:
+        return self._job(self._others, self.bucket)
+
+    @cached_property
+    def _bucket_accumulation(self) -> Job:
+        held = TensorType(self.bucket.shape, self.gradient_dtype(self.bucket))
+        return job_of("Tensor.add_", held, self.bucket)
 
     def _by_matrix(self, weights: Sequence[TensorType]) -> Calls:
         counts: Counter[TensorType] = Counter()
@@ -90,12 +98,13 @@ class Optimizer:
         return job_of(f"optim.{name}", weight, gradient, *(TensorType(*each) for each in state))
 
     def _in_buckets(self, weights: Sequence[TensorType], job: Job) -> Calls:
-        return [(sum(each.numel for each in weights) / self._size, job)] if weights else []
+        return [(sum(each.numel for each in weights) / self.bucket.numel, job)] if weights else []
 
 
 def _bytes(optimizer: str, size: int, mastered: bool) -> int:
     return sum(shape[0] * dtype.itemsize for shape, dtype in state_of(optimizer, (size,), mastered))
 
 
+@lru_cache(maxsize=2**12)
 def job_of(op: str, *arguments: TensorType | str) -> Job:
     return jobs_of(infer(Call(builtin().op(op), arguments, {})))[0]

@@ -1,26 +1,17 @@
-"""ZeRO: what the replicas of a weight share out, and the traffic that this takes."""
+"""ZeRO: what the replicas of a weight share out, the memory that is left, and the work it takes."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
-from enum import IntEnum
-from functools import lru_cache
-from typing import NamedTuple
-
-import numpy as np
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
 
 from harness.costs.roofline import Group
-from harness.layout.layout import MICRO, Layout
-from harness.layout.stages import Chunk
-from harness.program.program import Holding, Program
-from harness.shard.sharded import Move, Step
-from harness.simulate.schedule import Array
+from harness.layout.layout import Layout
+from harness.layout.stages import Array
+from harness.program.parameters import ParameterGroup, Parameters
+from harness.program.work import Lane, Launches, Message, Phase, Work
+from harness.spec.framework import Framework
 
-
-class Moment(IntEnum):
-    EACH_FORWARD = 0
-    EACH_BACKWARD = 1
-    FIRST_FORWARD = 2
-    LAST_BACKWARD = 3
+Bytes = TypeVar("Bytes", float, Array)
+WEIGHTS = "weights"  # the axis of a collective among a weight's replicas
 
 
 class Shards(NamedTuple):
@@ -28,87 +19,110 @@ class Shards(NamedTuple):
 
     weights: int
     gradients: int
-    state: int
+    optimizer_state: int
 
 
-def replicas(program: Program, layout: Layout, holding: Holding) -> Group:
-    alone = program.graph.placed or holding.statistics
-    ranks = 1 if alone else layout.dp * layout.cp // holding.spread
-    stride = min(layout.stride(axis) for axis in ("dp", "cp")[: 1 + (layout.cp > 1)])
-    return Group(ranks, stride * holding.spread)
+class GroupBytes(NamedTuple, Generic[Bytes]):
+    """What one repeat of a parameter group takes on a rank."""
+
+    weights: Bytes
+    gradients: Bytes
+    optimizer: Bytes
+    buckets: Bytes  # DDP's second copy of the gradients
+    foreign: Bytes  # the weights that other ranks update under ZeRO-1
+    # A rank needs these three for only one group at a time.
+    gathered: Bytes
+    placeholders: Bytes
+    update_scratch: Bytes
 
 
-def shards(program: Program, layout: Layout, holding: Holding) -> Shards:
-    ranks = replicas(program, layout, holding).ranks
-    parts = max(min(ranks, (layout.zero_group or 2**62) // holding.spread), 1)
-    kept = layout.pp > 1 and program.framework.pp_keeps_gradients
-    stages = layout.zero == 3, layout.zero >= 2 and not kept, layout.zero >= 1
-    return Shards(*(parts if divided else 1 for divided in stages))
+def replicas(layout: Layout, group: ParameterGroup) -> Group:
+    """The ranks that hold the same weights, or shards of them."""
+    ranks = 1 if group.unreplicated else layout.dp * layout.cp // group.spread
+    stride = layout.stride("dp") if layout.cp == 1 else min(map(layout.stride, ("dp", "cp")))
+    return Group(ranks, stride * group.spread)
 
 
-def traffic(
-    program: Program, layout: Layout, holding: Holding
-) -> Iterator[tuple[Moment, str, Group, float]]:
-    """Each collective on one repeat's weights, with its bytes."""
-    everyone, parts = replicas(program, layout, holding), shards(program, layout, holding)
-    group = Group(parts.state, everyone.stride)
-    reduced = updated = sum(each.nbytes for each in holding.trained)
-    if not program.framework.reduces_in_16_bits:
-        reduced = sum(map(program.optimizer.gradient_bytes, holding.trained))
+def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> Shards:
+    everyone = layout.dp * layout.cp
+    parts = 1 if group.unreplicated else max((layout.zero_group or everyone) // group.spread, 1)
+    keeps_gradients = layout.pp > 1 and framework.pp_keeps_gradients
+    return Shards(
+        weights=parts if layout.zero == 3 else 1,
+        gradients=parts if layout.zero >= 2 and not keeps_gradients else 1,
+        optimizer_state=parts if layout.zero >= 1 else 1,
+    )
+
+
+def group_bytes(
+    framework: Framework, layout: Layout, group: ParameterGroup, gpu: bool
+) -> GroupBytes[float]:
+    parts, weights = shards(framework, layout, group), group.weights
+    if parts.weights > 1 and framework.gathers_from_master:
+        weights -= group.mastered
+    gradients = group.gradients / parts.gradients
+    if layout.pp > 1 and framework.pp_accumulates_in_fp32:
+        gradients += 4 * group.bf16_elements
+    is_ddp = framework.buckets_gradients and layout.dp * layout.cp > 1 and not layout.zero
+    # One layer's whole gradient; its gathered weights, and the prefetched next layer's.
+    gathered = group.gradients * (parts.gradients > 1) + 2 * group.weights * (parts.weights > 1)
+    # Autograd still wants a gradient of a weight whose matmul has accumulated it. Transformer
+    # Engine keeps one to hand it, for each shape.
+    has_placeholders = framework.fuses_accumulation and group.place.repeated
+    return GroupBytes(
+        weights=weights / parts.weights,
+        gradients=gradients,
+        optimizer=group.optimizer_state / parts.optimizer_state,
+        buckets=group.trained if is_ddp else 0,
+        foreign=group.trained * (1 - 1 / parts.optimizer_state) if layout.zero == 1 else 0,
+        gathered=gathered if gpu else 0,
+        placeholders=group.distinct_matrices if has_placeholders else 0,
+        update_scratch=group.update_scratch,
+    )
+
+
+def parameter_work(framework: Framework, layout: Layout, parameters: Parameters) -> Iterator[Work]:
+    """Gathering the weights, and summing, accumulating and applying their gradients."""
+    for index, group in enumerate(parameters.groups):
+        owner, parts = parameters.owners.group(index), shards(framework, layout, group)
+        for name, phase, message in _collectives(framework, layout, group, parts):
+            yield Work(name, "other", phase, Lane.DATA, message, owner)
+        for runs, job in group.updates:
+            update = Launches(job, runs / parts.optimizer_state)
+            yield Work("update", "other", Phase.STEP_END, Lane.OPTIMIZER, update, owner)
+        for runs, job in () if framework.fuses_accumulation else group.accumulations:
+            adding = Launches(job, runs / parts.gradients)
+            yield Work("accumulate", "other", Phase.BACKWARD, Lane.OPTIMIZER, adding, owner)
+        if group.place.first_segment != group.place.segment and group.trained and layout.pp > 1:
+            ends = Group(2, layout.stride("pp") * (layout.pp - 1))
+            summing = Message("all_reduce", "pp", ends, group.gradients)
+            yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)
+
+
+def _collectives(
+    framework: Framework, layout: Layout, group: ParameterGroup, parts: Shards
+) -> Iterator[tuple[str, Phase, Message]]:
+    everyone, count = replicas(layout, group), parts.optimizer_state
+    sharing = Group(count, everyone.stride)
+    reduced = group.trained if framework.reduces_in_16_bits else group.gradients
     if parts.weights > 1:
-        backward = any(use.in_backward for use in program.pieces[holding.piece].uses)
-        for moment in (Moment.EACH_FORWARD, Moment.EACH_BACKWARD)[: 1 + backward]:
-            yield moment, "all_gather", group, sum(each.nbytes for each in holding.weights)
-    elif parts.state > 1 and updated:
-        yield Moment.FIRST_FORWARD, "all_gather", group, updated
-    if parts.state > 1 and reduced:
-        moment = Moment.EACH_BACKWARD if parts.gradients > 1 else Moment.LAST_BACKWARD
-        yield moment, "reduce_scatter", group, reduced
-    if everyone.ranks > parts.state and reduced:
-        copies = Group(everyone.ranks // parts.state, everyone.stride * parts.state)
-        yield Moment.LAST_BACKWARD, "all_reduce", copies, reduced / parts.state
-
-
-def moves_weight(step: Step, weights: Collection[str]) -> bool:
-    return isinstance(step, Move) and step.inputs[0] in weights
-
-
-def buckets(
-    program: Program, moves: Collection[Step], rerun: Iterable[Step]
-) -> Iterator[tuple[Moment, str, str, float]]:
-    """The collectives of these moves of weights. Those of one kind on one axis travel together."""
-    sizes: dict[tuple[Moment, str, str], float] = defaultdict(float)
-    forward, backward = Moment.FIRST_FORWARD, Moment.LAST_BACKWARD
-    if MICRO in program.sharded.mesh.axes:
-        forward, backward = Moment.EACH_FORWARD, Moment.EACH_BACKWARD
-    for step in moves:
-        weight = program.sharded.types[step.inputs[0]]
-        for kind, axis, size in step.forward:
-            sizes[forward, kind, axis] += size
-        for kind, axis, size in step.backward:
-            # A gradient that stays whole can be summed after the last micro-batch.
-            moment = Moment.LAST_BACKWARD if kind == "all_reduce" else backward
-            wider = program.optimizer.gradient_bytes(weight) / max(weight.nbytes, 1)
-            sizes[moment, kind, axis] += size * wider
-    for kind, axis, size in (each for step in rerun if step in moves for each in step.forward):
-        sizes[backward, kind, axis] += size
-    return ((*key, size) for key, size in sorted(sizes.items()) if key[2] != MICRO)
-
-
-def holding_counts(program: Program, layout: Layout, chunks: tuple[Chunk, ...]) -> Array:
-    """How many of each holding each chunk has. A rank holds a shared weight once."""
-    return _counts(tuple(each[:3] for each in program.holdings), layout.pp, chunks)
-
-
-@lru_cache(maxsize=2**12)
-def _counts(
-    holdings: tuple[tuple[int, int, bool], ...], pp: int, chunks: tuple[Chunk, ...]
-) -> Array:
-    repeats = np.array([chunk.repeats for chunk in chunks])
-    found = np.zeros((len(chunks), len(holdings)))
-    for column, (piece, first, repeated) in enumerate(holdings):
-        found[:, column] = repeats[:, piece] if repeated else repeats[:, piece] > 0
-        if first != piece:
-            held = repeats[:, first].reshape(-1, pp).any(0)
-            found[:, column] *= ~np.tile(held, len(chunks) // pp)
-    return found
+        gather = Message("all_gather", WEIGHTS, sharing, group.weights)
+        yield "gather weights", Phase.FORWARD, gather
+        if group.has_backward:
+            yield "gather weights", Phase.BACKWARD, gather
+    elif count > 1 and group.trained:
+        yield (
+            "gather weights",
+            Phase.STEP_START,
+            Message("all_gather", WEIGHTS, sharing, group.trained),
+        )
+    if count > 1 and reduced:
+        phase = Phase.BACKWARD if parts.gradients > 1 else Phase.STEP_END
+        yield "scatter gradients", phase, Message("reduce_scatter", WEIGHTS, sharing, reduced)
+    if everyone.ranks > count and reduced:
+        copies = Group(everyone.ranks // count, everyone.stride * count)
+        yield (
+            "sum gradients",
+            Phase.STEP_END,
+            Message("all_reduce", WEIGHTS, copies, reduced / count),
+        )

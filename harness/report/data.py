@@ -86,7 +86,7 @@ def plans_data(result: Result) -> list[dict[str, Any]]:
 def _described(result: Result, plan: Plan) -> dict[str, Any]:
     data = plan_data(plan) | _outlay_data(result.outlay(plan))
     if (planned := result.planned) and (solved := planned.ranking.solved) and plan is solved.plan:
-        data |= {"gap": solved.gap} | sharding_data(plan, planned.prices.cluster.device.gpu)
+        data |= {"gap": solved.gap} | sharding_data(plan, planned.cost_model.cluster.device.gpu)
     return data
 
 

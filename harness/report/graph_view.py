@@ -8,7 +8,7 @@ from harness.graph.graph import Node
 from harness.graph.sweeps import Point
 from harness.ops.call import short_dtype
 from harness.ops.instance import Instance
-from harness.ops.work import flops, work
+from harness.ops.kinds import flops, workload
 from harness.report.text import plain_table, printable, size
 from harness.shard.placement import PARTIAL
 from harness.shard.sharded import Compute, Sharded, Step
@@ -39,7 +39,7 @@ def _op(node: Node, local: Instance, gpu: bool) -> dict[str, Any]:
         "block": node.block and node.block.name,
         "count": node.count,
         "flops": flops(whole),
-        "bytes": int(work(whole, backward=False).bytes),
+        "bytes": int(workload(whole, backward=False).bytes),
         "params": 0,
         "shape": list(whole.outputs[0].shape) if whole.outputs else [],
         "dtype": short_dtype(whole.outputs[0].dtype) if whole.outputs else "int64",
@@ -114,7 +114,7 @@ def mermaid(sharded: Sharded) -> str:
         return '"' + "<br>".join(safe) + '"'
 
     for each in graph.inputs:
-        if each.role == "data":
+        if each.usage == "data":
             makers[each.name] = f"n{len(lines)}"
             lines.append(f"  n{len(lines)}([{label(each.name, each.type)}])")
     edges = []

@@ -55,7 +55,7 @@ def roofline(result: Result, files: Attachments) -> Iterator[str]:
         device = device_of(result.measured.machine)
         rows = [row for row in result.measured.rows if row.status == "measured"]
         yield from _roofline(f"Measured ops on {device.name}", rows, device, files)
-    elif result.planned and not (prices := result.planned.prices).cluster.device.nominal:
+    elif result.planned and not (prices := result.planned.cost_model).cluster.device.nominal:
         jobs = {job.key: job for _, job in result.plans[0].program.counted_jobs()}.values()
         rows = [replace(job.record(), time_us=prices.op(job).time_us) for job in jobs]
         kinds = sorted({prices.op(job).provenance for job in jobs if job.record().flops})
@@ -79,13 +79,12 @@ def priced_ops(best: Plan, planned: Planned) -> Iterator[str]:
     calls: dict[str, int] = defaultdict(int)
     prices: dict[str, dict[bool, tuple[float, str]]] = defaultdict(dict)
     shown = {}
-    for piece in best.program.pieces:
-        for name, job, *_ in piece.uses:
-            price, key = planned.prices.op(job), job.key.signature
-            prices[key][job.backward], shown[key] = price[:2], job.instance.call
-            if not job.backward:
-                names[key].append(name.rpartition(".")[2])
-                calls[key] += piece.segment.count
+    for work, repeats, (job, _) in best.program.counted_ops():
+        price, key = planned.cost_model.op(job), job.key.signature
+        prices[key][job.backward], shown[key] = price[:2], job.instance.call
+        if not job.backward:
+            names[key].append(work.name.rpartition(".")[2])
+            calls[key] += repeats
     totals = {key: calls[key] * sum(t for t, _ in prices[key].values()) for key in shown}
     keys = sorted(
         (key for key in totals if totals[key] > _NO_TIME_US * calls[key]),

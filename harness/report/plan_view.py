@@ -94,7 +94,7 @@ def schedule(result: Result, files: Attachments) -> Iterator[str]:
 def memory(best: Plan, planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import memory_plot
 
-    whole, limit = planned.prices.cluster.device.memory_bytes, planned.ranking.limit_bytes
+    whole, limit = planned.cost_model.cluster.device.memory_bytes, planned.ranking.limit_bytes
     peak = best.memory
     yield "## Where the memory goes"
     yield (

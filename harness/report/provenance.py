@@ -37,7 +37,7 @@ def _kernels(result: Result) -> Iterator[str]:
     if fusions or result.interpreted:
         yield "## Fused kernels"
     if fusions:
-        impls, used = list(fusions[0].rivals), result.plans[0].program.impls
+        impls, used = list(fusions[0].fused), result.plans[0].program.impls
         yield (
             "One micro-batch through the whole model, forward and backward. Bytes are counted from "
             "the ops' tensors, eager → fused."
@@ -54,9 +54,10 @@ def _kernels(result: Result) -> Iterator[str]:
             ),
             (
                 (
-                    *(each.kernel, each.ops),
-                    *map(_price, (each.eager, *each.rivals.values())),
-                    *(" → ".join(map(size, pair)) for pair in (each.bytes, each.saved_bytes)),
+                    *(each.kernel, len(each.fused_ops.steps[0].node.replaces)),
+                    *map(_price, (each.eager, *each.fused.values())),
+                    f"{size(each.eager_ops.moved_bytes)} → {size(each.fused_ops.moved_bytes)}",
+                    f"{size(each.eager_ops.saved_bytes)} → {size(each.fused_ops.saved_bytes)}",
                     used.get(each.kernel, "eager"),
                 )
                 for each in fusions[:_MOST_ROWS]
@@ -83,7 +84,7 @@ def _price(price: Estimate | None) -> str:
 
 def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     yield "## Run on the dry GPU" if measured.machine.dry else "## Measured on this machine"
-    apart = planned and planned.prices.cluster.device.name != measured.device
+    apart = planned and planned.cost_model.cluster.device.name != measured.device
     cpu = not measured.machine.gpu
     method = "CPU clock, warm cache" if cpu else "device events, cold cache"
     how = "They ran" if measured.machine.dry else f"Medians ({method})"
@@ -119,7 +120,7 @@ def _backend(row: Measurement) -> str:
 
 
 def _cold_starts(planned: Planned) -> str:
-    lacking = sum(row.lacks_cold_start for row in planned.prices.rows.values())
+    lacking = sum(row.lacks_cold_start for row in planned.cost_model.rows.values())
     return (
         f". {lacking:,} rows lack what cold caches add, so the step is too short: measure again "
         "with a larger --budget"
@@ -129,7 +130,7 @@ def _cold_starts(planned: Planned) -> str:
 
 
 def _sources(planned: Planned) -> Iterator[str]:
-    cluster, profile, known = planned.prices.cluster, planned.prices.profile, planned.sets
+    cluster, profile, known = planned.cost_model.cluster, planned.cost_model.profile, planned.sets
     device, shares = cluster.device, planned.ranking.plans[0].provenance
     table = f"the cost table has nothing for {device.name}"
     if known:
@@ -146,7 +147,7 @@ def _sources(planned: Planned) -> Iterator[str]:
     if profile and profile.credits:
         makers = "; ".join(dict.fromkeys(profile.credits.values()))
         fitted = f"the profile of {device.name}, fitted to measurements by {makers}"
-        fitted += ", and corrected by the cost table" * bool(planned.prices.rows)
+        fitted += ", and corrected by the cost table" * bool(planned.cost_model.rows)
     links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links" * (
         cluster.devices > 1
     )

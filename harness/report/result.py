@@ -24,7 +24,7 @@ from harness_kernels.check import Check
 class Planned:
     graph: Graph
     ranking: Ranking
-    prices: CostModel
+    cost_model: CostModel
     sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
     assumed: Mapping[str, Any]
     answers: Answers = field(repr=False, compare=False)
@@ -56,7 +56,7 @@ class Result:
     def device(self) -> str:
         """The one that was planned for or, without a plan, measured."""
         if self.planned:
-            return self.planned.prices.cluster.device.name
+            return self.planned.cost_model.cluster.device.name
         if self.measured:
             return self.measured.device
         name = self.spec.mesh.device

@@ -21,7 +21,7 @@ def whole_step(plan: Plan) -> list[Span]:
     Micro-batches that were not simulated take one span of kind "M" on each rank, half way
     through. Its `micro` is their number.
     """
-    spans, count = plan.timeline(), plan.step.demand.micro_batches
+    spans, count = plan.timeline(), plan.step.work.micro_batches
     simulated = 1 + max(span.micro for span in spans)
     if simulated >= count:
         return spans

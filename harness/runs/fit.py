@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.model.fit import Z90
+from harness.layout.stages import Array
 from harness.runs.priced import Priced
 from harness.simulate.constants import MEMORY, TIME, Constants, Factors, Unknown
-from harness.simulate.schedule import Array
 from harness.simulate.step import Step
 
 Unknowns = Callable[[Priced], Iterable[Unknown]]
@@ -45,8 +45,8 @@ class _Target(NamedTuple):
 _STEP = _Target(
     TIME,
     lambda each: each.run.step_s,
-    lambda each, constants: Step(each.demand, constants).total_us / 1e6,
-    lambda each, constants: Step(each.demand, constants).bound_us / 1e6,
+    lambda each, constants: Step(each.work, constants).total_us / 1e6,
+    lambda each, constants: Step(each.work, constants).bound_us / 1e6,
     tails=4,
 )
 
@@ -70,7 +70,7 @@ class Learner:
         errors: dict[str, list[float]] = defaultdict(list)
         for at, each in enumerate(self.runs):
             if each.run.step_s and at not in without:
-                step = Step(each.demand, each.setting.constants(found))
+                step = Step(each.work, each.setting.constants(found))
                 scores = abs(log(step.total_us / 1e6 / each.run.step_s)) / (Z90 * step.uncertainty)
                 for scope, name, _ in self.unknowns(each):
                     errors[scope] += [scores] * (name == "spread")

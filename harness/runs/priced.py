@@ -4,9 +4,8 @@ from dataclasses import dataclass
 
 from harness.runs.table import Run
 from harness.simulate.constants import Constants, Factors, Setting
-from harness.simulate.estimate import Demand
 from harness.simulate.memory import GIB, Footprint
-from harness.simulate.step import Step
+from harness.simulate.step import Step, StepWork
 
 
 @dataclass(frozen=True)
@@ -25,14 +24,14 @@ class Prediction:
 class Priced:
     run: Run
     setting: Setting
-    demand: Demand
-    footprints: tuple[Footprint, ...]  # of the pipeline ranks that may be the fullest
+    work: StepWork
+    footprint: Footprint
     device: str
     device_bytes: float
 
     def predict(self, factors: Factors | None = None) -> Prediction:
         constants = self.setting.constants(factors)
-        step = Step(self.demand, constants)
+        step = Step(self.work, constants)
         fits = self.peak_gib(constants, "device") * GIB <= self.device_bytes
         peak_gib = self.peak_gib(constants, self.run.peak_kind)
         return Prediction(
@@ -40,6 +39,6 @@ class Priced:
         )
 
     def peak_gib(self, constants: Constants, kind: str | None) -> float:
-        ranks = [each.memory(constants) for each in self.footprints]
-        peak = max(each.allocated if kind == "allocated" else each.total for each in ranks)
+        memory = self.footprint.memory(constants)
+        peak = float((memory.allocated if kind == "allocated" else memory.total).max())
         return peak / GIB + constants["context_gib"] * (kind == "device")

@@ -1,250 +1,171 @@
-"""The least time and memory that the layouts on a grid can take, as arrays by shape and saving.
+"""Lower bounds on the step's time and memory, for many layouts at once.
 
-They leave out all that follows the last backward, and hide what may overlap.
+They have no model of their own. A step takes no less if it has more work, so the formulas of
+`simulate/` give a bound when they are given only a part of the work.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache, lru_cache, partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache, cached_property
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
-from numpy.typing import NDArray
 
+from harness.costs.cost_model import CannotRun
 from harness.layout.layout import Layout
-from harness.layout.space import Space
-from harness.layout.stages import cut
-from harness.program import zero
-from harness.program.program import Holding, Program
-from harness.search.outline import Outlines, Traffic
-from harness.search.sample import Slot
-from harness.simulate import estimate as demand
-from harness.simulate.memory import GIB, state_bytes
-from harness.simulate.schedule import Array, by_rank, in_flight
+from harness.layout.space import Space, with_options
+from harness.layout.stages import Array
+from harness.program.program import LocalProgram
+from harness.search.essentials import EssentialWork
+from harness.search.variants import Variants, mean_rank, variants_of
+from harness.simulate.memory import Footprint, group_bytes, state_of
+from harness.simulate.passes import Load, Running, pass_times
+from harness.simulate.schedule import earliest_ends
 from harness.simulate.simulator import Simulator
-from harness.simulate.step import least_passes_us, stragglers, tangent
+from harness.simulate.step import hiding_passes
 
-_ByMode = Callable[[str], Array]  # of recompute
-
-
-class _Paths(NamedTuple):
-    """A grid's shapes, each with the ranks that may end last. Columns are pieces, then sends."""
-
-    own: Array  # by rank, how often a micro-batch runs each column's forward and backward there
-    before: Array  # and how often they run while it waits
-    starts: NDArray[np.intp]  # by shape, its first rank
-    shapes: NDArray[np.intp]  # by rank, its shape
-    holdings: Array  # by shape, those of its first rank
-    evenness: Array  # by shape, that rank's shortest chunk over the longest of all
-
-    def ends(self, micro_batches: int, times: Array, waits: bool = True) -> Array:
-        """`schedule.lower_bound`, by rank and row of `times`."""
-        return (micro_batches * self.own + waits * self.before) @ times.reshape(len(times), -1).T
+_NEVER_SHORT = 1e9  # passes to hide behind
+_NEAR = 1.3  # grids whose first bounds are within this factor get their second ones together
 
 
-class _Weights(NamedTuple):
-    """By saving."""
+class Table(NamedTuple):
+    """The bounds of a grid's layouts, by ZeRO option and variant."""
 
-    traffic_us: Array  # in every pass of each piece
-    adding_us: Array  # of gradients, likewise
-    state_bytes: Array
+    zeros: list[Layout]
+    variants: Variants
+    step_s: Array
+    bytes: Array
 
+    def least_s(self, limit_bytes: float) -> float:
+        return float(self.step_s.min(initial=np.inf, where=self.bytes <= limit_bytes))
 
-# Paths and flights need no prices, and a run searches one space again at others.
-_KNOWN = WeakKeyDictionary[Space, tuple[dict[object, _Paths], dict[object, Array]]]()
+    def layouts(self, limit_bytes: float) -> Iterator[tuple[float, Layout]]:
+        """Those that may fit, by ascending bound. Of ranges of recomputed layers, the first."""
+        fits = self.bytes <= limit_bytes
+        fits[:, 1:] &= ~(self.variants.continues[1:] & fits[:, :-1])
+        bounds = zip(self.step_s[fits].tolist(), np.argwhere(fits).tolist(), strict=True)
+        for bound_s, (zero, variant) in sorted(bounds):
+            yield bound_s, with_options(self.zeros[zero], *self.variants.options[variant])
 
 
 class Bounds:
-    def __init__(self, simulator: Simulator, space: Space) -> None:
-        self.simulator, self.space, self.outlines = simulator, space, Outlines(simulator)
-        self._paths, self._flights = _KNOWN.setdefault(space, ({}, {}))
-        self._weights: dict[object, _Weights] = {}
-        self._rough: dict[Layout, float] = {}
-        self._adding = cache(self._adding_us)
+    """Three for each grid of a space, each tighter and costlier than the one before."""
 
-    def rough_s(self, grids: Sequence[Layout]) -> list[float]:
-        """For each grid, from its products, its traffic and its bubble."""
-        if not self.space.graph.tp_divides:
-            return [0.0] * len(grids)
-        new = [grid for grid in grids if grid not in self._rough]
-        for grid, times in zip(new, self.outlines.rough_us(new), strict=True):
-            paths = self._paths_of(self.outlines.sample(grid).eager, grid)
-            ends = paths.ends(grid.micro_batches(self.space.graph), times[None])
-            self._rough[grid] = float(self._seconds(grid, paths, ends).min())
-        return [self._rough[grid] for grid in grids]
+    def __init__(self, simulator: Simulator, essentials: EssentialWork, space: Space) -> None:
+        self.simulator, self.essentials, self.space = simulator, essentials, space
+        self.constants = simulator.constants
+        self.of_all_work = cache(self._of_all_work)
+        self._series = {grid: series for series in space.series for grid in series}
+        self._of_essentials: dict[Layout, Table] = {}
 
-    def products_s(self, grid: Layout, limit_bytes: float) -> float:
-        """The same, with what ZeRO and recompute must cost if it is to fit."""
-        return self._outlined_s(grid, limit_bytes, whole=False)
-
-    def unlowered_s(self, grid: Layout, limit_bytes: float) -> float:
-        """The same, with its other ops."""
-        return self._outlined_s(grid, limit_bytes, whole=True)
-
-    def variants_s(self, grid: Layout, limit_bytes: float) -> Array:
-        """By shape and saving, from its program. Those that cannot fit take for ever."""
-        program = self.simulator.program(grid)
-        passes = cache(partial(self._passes_us, program, grid))
-        counts = [*(each.segment.count for each in program.pieces), 1]
-        weights = tangent(counts @ passes("none"))[:, None]
-
-        def ops(mode: str) -> Array:
-            times: Array = (weights * passes(mode)).sum(0)
-            return times
-
-        return self._variants_s(program, grid, ops, partial(_kept_bytes, program), limit_bytes)
-
-    def _outlined_s(self, grid: Layout, limit_bytes: float, whole: bool) -> float:
-        if not self.space.graph.tp_divides:
-            return 0.0
-        sample = self.outlines.sample(grid)
-
-        def kept(mode: str) -> Array:
-            return grid.micro_batch * np.minimum(sample.kept_bytes[mode], sample.kept_bytes["none"])
-
-        ops = partial(self.outlines.times_us, grid, whole)
-        return float(self._variants_s(sample.eager, grid, ops, kept, limit_bytes).min())
-
-    def _variants_s(
-        self, program: Program, grid: Layout, ops_us: _ByMode, kept: _ByMode, limit_bytes: float
-    ) -> Array:
-        paths, room = self._paths_of(program, grid), self._room(limit_bytes)
-        savings, (least, most) = self.space.savings(grid), self._sizes(program, grid, kept)
-        if least.min() > room:
-            return np.full(least.shape, np.inf)
-        modes = ["none" if each["recompute_layers"] else each["recompute"] for each in savings]
-        ops = {mode: ops_us(mode) for mode in {"none", *modes}}
-        ends = self._with_weights(program, grid, np.array([ops[mode] for mode in modes]))
-        spared = [self.space.may_spare(mode) for mode in modes]
-        if any(spared):  # they recompute at least the share of their layers that makes them fit
-            share = np.clip((most - room) / np.maximum(most - least, 1), 0, 1) * paths.evenness
-            plain = self._with_weights(program, grid, ops["none"][None])
-            ends = plain + (ends - plain) * np.where(spared, share, 1)[paths.shapes]
-        return np.where(least <= room, self._seconds(grid, paths, ends), np.inf)
-
-    def _seconds(self, grid: Layout, paths: _Paths, ends: Array) -> Array:
-        slower = stragglers(self.simulator.constants, grid.dp * grid.tp * grid.cp)
-        return np.maximum.reduceat(ends.reshape(-1, *ends.shape[-2:]).max(0), paths.starts) * (
-            slower / 1e6
-        )
-
-    def _with_weights(self, program: Program, grid: Layout, ops: Array) -> Array:
-        """Each rank's end, if the weights' traffic hides behind the ops and if the ops hide."""
-        count, paths = grid.micro_batches(self.space.graph), self._paths_of(program, grid)
-        traffic, adding, _ = self._weights_of(program, grid)
-        ops, cost = ops + adding * (1 - 1 / count), min(self.simulator.constants["overlap_cost"], 1)
-        cost = 1 if self.simulator.spec.train.overlap == "none" else cost
-        hidden = paths.ends(count, ops + cost * traffic)
-        return np.array([hidden, paths.ends(count, traffic + cost * ops, waits=False)])
-
-    def _passes_us(self, program: Program, grid: Layout, recompute: str) -> Array:
-        layout = replace(grid, recompute=recompute)
-        lines = self.simulator.demands.of(program, layout, weights=False).lines[
-            len(program.pieces) :
-        ]
-        sends = np.zeros((int(grid.pp == 1), *lines.shape[1:]))
-        return least_passes_us(np.concatenate([lines, sends]), self.simulator.constants)
-
-    def _room(self, limit_bytes: float) -> float:
-        return limit_bytes * (1 + 1e-9) - self.simulator.constants["allocator_gib"] * GIB
-
-    def _state_bytes(self, program: Program, grid: Layout) -> Array:
-        counts, sizes = self._paths_of(program, grid).holdings, self._weights_of(program, grid)[2]
-        shared = ((counts > 0)[:, None] * sizes[:, :, 1]).max(2, initial=0)
-        return counts @ sizes[:, :, 0].T + shared
-
-    def _sizes(self, program: Program, grid: Layout, kept: _ByMode) -> tuple[Array, Array]:
-        """On the first rank, if every layer recomputes and if none does."""
-        count, space = grid.micro_batches(self.space.graph), self.space
-        if (key := (count, *self._key(program, grid))) not in self._flights:
-            self._flights[key] = np.array([_flight(program, s, count) for s in space.shapes(grid)])
-        modes = [each["recompute"] for each in space.savings(grid)]
-        flights = self._flights[key] * (1 + self.simulator.constants["allocator"])
-        held = {mode: flights @ kept(mode) for mode in {"none", *modes}}
-        state = self._state_bytes(program, grid)
-        return state + np.array([held[mode] for mode in modes]).T, state + held["none"][:, None]
-
-    def _key(self, program: Program, grid: Layout) -> tuple[object, ...]:
-        return program.structure, grid.pp, *self.space.pipelines(grid)
-
-    def _paths_of(self, program: Program, grid: Layout) -> _Paths:
-        if (key := self._key(program, grid)) not in self._paths:
-            self._paths[key] = _paths(program, self.space.shapes(grid))
-        return self._paths[key]
-
-    def _weights_of(self, program: Program, grid: Layout) -> _Weights:
-        key = program.weights_key, grid.dp, grid.tp, grid.cp, grid.pp, grid.order
-        if key not in self._weights:
-            stages = [(each["zero"], each["zero_group"]) for each in self.space.savings(grid)]
-            layouts = {(z, n): replace(grid, zero=z, zero_group=n) for z, n in stages}
-            moved = {stage: [*_each_pass(program, each)] for stage, each in layouts.items()}
-            self.simulator.prices.prefetch(
-                collectives=(c for own in moved.values() for _, c in own)
+    @cached_property
+    def of_mean_rank(self) -> dict[Layout, float]:
+        """From the essential work of the mean rank, with no ZeRO or recompute."""
+        bounds: dict[Layout, float] = {}
+        by_sharding = defaultdict(list)
+        for series in self.space.series:
+            by_sharding[series[0].local_key, series[0].order].append(series)
+        for several in by_sharding.values():
+            grids = [grid for series in several for grid in series]
+            try:
+                sums, owners = (
+                    self.essentials.sums(grids),
+                    self.essentials.local(grids[0]).program.owners,
+                )
+            except CannotRun:  # opening a grid will say so
+                bounds |= dict.fromkeys(grids, 0.0)
+                continue
+            paths = np.array([mean_rank(owners, self.space.pipelines(grid)) for grid in grids])
+            own, before = (
+                Load.of(load[..., None, None]) for load in np.einsum("fpgo,gso->sfpg", sums, paths)
             )
-            found = {z: self._zero(program, each, moved[z]) for z, each in layouts.items()}
-            self._weights[key] = _Weights(*map(np.array, zip(*map(found.get, stages), strict=True)))
-        return self._weights[key]
+            defers = [
+                any(p.schedule == "zero_bubble" for p in self.space.pipelines(g)) for g in grids
+            ]
+            running = self._running(grids, 2)._replace(
+                defers_weight_gradients=np.reshape(defers, (-1, 1, 1))
+            )
+            bounds.update(zip(grids, self._seconds(own, before, running).tolist(), strict=True))
+        return bounds
 
-    def _adding_us(self, program: Program) -> list[tuple[Holding, float]]:
-        """What it takes to add each layer's whole gradients to those of the step."""
-        rate = self.outlines.rates[demand.ACCUMULATE]
-        price = partial(self.simulator.demands.price, kind=demand.ACCUMULATE)
-        return [
-            (each, rate * sum(times * price(job).time_us for times, job in calls))
-            for each in program.holdings
-            if each.repeated and not program.framework.fuses_accumulation
-            for calls in [program.optimizer.accumulation(each.trained)]
-        ]
+    def of_essentials(self, grid: Layout) -> Table:
+        """From the essential work of the ranks that may end last."""
+        if grid not in self._of_essentials:
+            first, pipelines = self.of_mean_rank, self.space.pipelines(grid)
+            grids = [
+                other
+                for other in self._series[grid]
+                if other not in self._of_essentials and first[other] <= _NEAR * first[grid]
+                if self.space.pipelines(other) is pipelines and self.essentials.alike(grid, other)
+            ]
+            sums = self.essentials.sums(grids) + self.essentials.send_sums(grids)
+            kept = self.essentials.kept_bytes(grids)
+            tables = self._tables(grids, self.essentials.local(grid), sums, kept)
+            self._of_essentials.update(zip(grids, tables, strict=True))
+        return self._of_essentials[grid]
 
-    def _zero(
-        self, program: Program, layout: Layout, moved: list[tuple[Slot, Traffic]]
-    ) -> _Weights:
-        traffic, adding = np.zeros((2, len(program.pieces) + 1, 2))
-        for slot, collective in moved:
-            traffic[slot] += self.outlines.traffic_us(*collective)
-        for holding, time_us in self._adding(program):
-            adding[holding.piece, 1] += time_us / zero.shards(program, layout, holding).gradients
-        return _Weights(traffic, adding, state_bytes(program, layout))
+    def _of_all_work(self, grid: Layout) -> Table:
+        local = self.simulator.program(grid)
+        sums = self.simulator.sums(self.simulator.pass_estimates(local, grid), local)
+        [table] = self._tables([grid], local, sums[:, :, None], local.activation_bytes.kept[None])
+        return table
 
+    def _tables(
+        self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array
+    ) -> Iterator[Table]:
+        """For grids that differ only in their micro-batch. Arrays go by grid, zero and variant."""
+        simulator, space, owners = self.simulator, self.space, local.program.owners
+        options = tuple((line, space.recompute_options(line)) for line in space.pipelines(grids[0]))
+        variants, zeros = (
+            variants_of(owners, options, space.searches_layers),
+            space.zero_options(grids[0]),
+        )
+        sharded = [with_options(grids[0], zero) for zero in zeros]
+        counts = [grid.micro_batches(space.graph) for grid in grids]
 
-def _each_pass(program: Program, layout: Layout) -> Iterator[tuple[Slot, Traffic]]:
-    """What ZeRO moves of the layers' weights for every micro-batch."""
-    for holding in (each for each in program.holdings if each.repeated):
-        for moment, kind, group, size in zero.traffic(program, layout, holding):
-            if moment <= zero.Moment.EACH_BACKWARD:
-                yield (holding.piece, moment), (kind, group, size)
+        held = np.array([group_bytes(local, layout) for layout in sharded])
+        state = state_of(variants.own[:, 0, owners.group_columns], held)
+        activations = np.array(
+            [[variants.in_flight(n) @ own] for n, own in zip(counts, kept, strict=True)]
+        )
+        memory = Footprint(state, activations).memory(self.constants).total * (1 - 1e-9)
 
+        def load(sums: Array, counts: Array, at: tuple[slice | None, ...]) -> Load:
+            return Load.of(
+                np.tensordot(sums, counts, (-1, -1))[
+                    (slice(None), slice(None), *at, slice(None), None)
+                ]
+            )
 
-@lru_cache(maxsize=2**12)
-def _kept_bytes(program: Program, recompute: str) -> Array:
-    """Of each piece, whether or not this one of its repeats recomputes."""
-    both = [[each.kept_bytes for each in program.activations(mode)] for mode in (recompute, "none")]
-    return np.array(both, float).min(0)
+        by_grid, by_zero = (slice(None), None), (None, slice(None))
+        weights = load(simulator.parameter_sums(local, sharded), variants.own, by_zero)
+        own, before = (load(sums, paths, by_grid) for paths in (variants.own, variants.before))
+        lanes = own.lanes._replace(data=weights.lanes.data, optimizer=weights.lanes.optimizer)
+        running = self._running(grids, 4)
+        # Under ZeRO-2 and 3, two kinds of communication hide behind the same passes, and so a
+        # longer pass could make a shorter step. Letting one hide wholly rules that out.
+        passes = hiding_passes(grids[0].pp, variants.vpp[:, None, None], running.micro_batches)
+        stages = np.reshape([zero.zero for zero in zeros], (-1, 1, 1, 1))
+        running = running._replace(
+            defers_weight_gradients=variants.defers_weight_gradients[:, None, None],
+            overlaps_data=np.reshape(
+                [simulator.overlaps_data(one) for one in sharded], stages.shape
+            ),
+            hiding_passes=np.where(stages > 1, _NEVER_SHORT, passes),
+        )
+        step_s = self._seconds(
+            own._replace(lanes=lanes, data_units=weights.data_units), before, running
+        )
+        for grid, times, sizes in zip(grids, step_s, memory, strict=True):
+            yield Table([with_options(grid, zero) for zero in zeros], variants, times, sizes)
 
+    def _running(self, grids: Sequence[Layout], more_dimensions: int) -> Running:
+        counts = [(g.micro_batches(self.space.graph), g.dp * g.tp * g.cp) for g in grids]
+        return Running(*np.transpose(counts).reshape(2, -1, *[1] * more_dimensions))
 
-def _flight(program: Program, shape: Layout, micro_batches: int) -> Array:
-    """The repeats of each piece that the first rank holds at one of its fullest moments."""
-    repeats = [chunk.repeats for chunk in cut(program.sharded, shape)[:: shape.pp]]
-    moments = in_flight(shape, micro_batches, 0) @ np.array(repeats)
-    return moments[moments.sum(1).argmax()]
-
-
-def _paths(program: Program, shapes: list[Layout]) -> _Paths:
-    owns, befores, holdings, evenness = [], [], [], []
-    for shape in shapes:
-        chunks = cut(program.sharded, shape)
-        repeats = np.array([(*chunk.repeats, 1) for chunk in chunks], float)
-        own, before = by_rank(shape, repeats), repeats[: shape.pp].cumsum(0) - repeats[: shape.pp]
-        # Of equal ranks, the last waits longest.
-        ranks = list({row.tobytes(): rank for rank, row in enumerate(own)}.values())
-        owns.append(own[ranks].repeat(2, 1))
-        befores.append(np.kron(before[ranks], (1, shape.schedule != "zero_bubble")))
-        holdings.append(by_rank(shape, zero.holding_counts(program, shape, chunks))[0])
-        layers = [chunk.layers for chunk in chunks]
-        alike = len(program.graph.blocks) == 1
-        evenness.append([alike * min(layers[:: shape.pp]) / max(*layers, 1)])
-    counts = [len(each) for each in owns]
-    starts, owners = np.cumsum([0, *counts[:-1]]), np.repeat(range(len(shapes)), counts)
-    ranks_of = np.vstack(owns), np.vstack(befores), starts, owners
-    return _Paths(*ranks_of, np.array(holdings), np.array(evenness))
+    def _seconds(self, own: Load, before: Load, running: Running) -> Array:
+        """When the last of some ranks can end, from their `own` load and that `before` them."""
+        times = pass_times(own, running, self.constants)
+        waits = pass_times(before, running._replace(overlaps_data=False), self.constants)
+        ends_us = earliest_ends(times[:3], waits[:3], running.micro_batches)
+        return (ends_us[..., 0, :] + times.finish).max(-1) / 1e6

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import isclose
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from harness.costs.cost_model import CannotRun, CostModel
 from harness.costs.device import Device
@@ -17,7 +18,7 @@ from harness.measure.job import Job, jobs_of
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
 from harness.ops.registry import FUSED
-from harness.program.program import Programs
+from harness.program.programs import Programs
 from harness.search.per_op.meshes import wanted
 from harness.search.per_op.search import solve_per_op
 from harness.search.recipes import check_recipes
@@ -43,31 +44,46 @@ _DEFAULTED = {
 }
 
 
+def planning_for(
+    spec: Spec, graph: Graph, device: Device, profile: bool = True, programs: Programs | None = None
+) -> "Planning":
+    """Raises if the device cannot run the spec. `programs` may be those of another mesh."""
+    if spec.train.attention == "flash3" and device.architecture not in ("hopper", ""):
+        cause = f"flash3 runs only on Hopper GPUs, and the plan is for {device.name}."
+        raise spec.error(("train", "attention"), cause, 'Use "flash2" or "cudnn".')
+    check_recipes(spec, device)
+    if spec.kernels == "triton" and not device.gpu:
+        cause = f"Triton kernels need a GPU, and the plan is for {device.name}."
+        raise spec.error(("train", "kernels"), cause, 'Use "eager", or plan for a GPU.')
+    offered = {"triton": device.gpu, "compile": "compile" in spec.impls}
+    impls = [spec.kernels] if spec.kernels else [impl for impl, can in offered.items() if can]
+    programs = programs or Programs(spec, graph, device.gpu)
+    fused = tuple(impl for impl in impls if impl != "eager")
+    return Planning(spec, graph, Cluster.of(spec.mesh, device), programs, profile, fused)
+
+
+@dataclass(frozen=True, eq=False)
 class Planning:
-    def __init__(self, spec: Spec, graph: Graph, device: Device, profile: bool = True) -> None:
-        self.spec, self.graph, self.profile = spec, graph, profile
-        self.cluster = Cluster.of(spec.mesh, device)
-        if spec.train.attention == "flash3" and device.architecture not in ("hopper", ""):
-            cause = f"flash3 runs only on Hopper GPUs, and the plan is for {device.name}."
-            raise spec.error(("train", "attention"), cause, 'Use "flash2" or "cudnn".')
-        check_recipes(spec, device)
-        self.programs = Programs(spec, graph, device.gpu)
-        if spec.kernels == "triton" and not device.gpu:
-            cause = f"Triton kernels need a GPU, and the plan is for {device.name}."
-            raise spec.error(("train", "kernels"), cause, 'Use "eager", or plan for a GPU.')
-        offered = ["triton"] * device.gpu + ["compile"] * ("compile" in spec.impls)
-        self.impls = [
-            each for each in ([spec.kernels] if spec.kernels else offered) if each != "eager"
-        ]
-        self.refused: set[tuple[str, str]] = set()
-        self.as_timed = False  # see `CostModel`
-        self.per_op = wanted(spec, graph)
-        self.settled = False  # the solver's last answer has been measured, and is to be kept
-        self.leader: Layout | None = None  # that answer, if it beat the named layouts
-        self.solve_s = 0.0
-        self._solved: tuple[Planner, Solved] | None = None
-        self._last: Planner | None = None  # which remembers much of its search
-        self._jobs: dict[Layout, list[tuple[float, Job]]] = {}
+    spec: Spec
+    graph: Graph
+    cluster: Cluster
+    programs: Programs
+    profile: bool  # whether the device's shipped profile is used
+    impls: tuple[str, ...]  # that a fused kernel may run as
+    refused: frozenset[tuple[str, str]] = frozenset()  # kernels and impls that failed a check
+    as_timed: bool = False  # see `CostModel`
+    # Only caches follow. A planner remembers much of its search, so the last one is kept.
+    _planners: list[Planner] = field(default_factory=list, init=False, repr=False)
+    _solved: WeakKeyDictionary[Planner, Solved] = field(
+        default_factory=WeakKeyDictionary, init=False, repr=False
+    )
+    _jobs: dict[object, list[tuple[float, Job]]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
+    @cached_property
+    def per_op(self) -> bool:
+        return wanted(self.spec, self.graph)
 
     @cached_property
     def space(self) -> Layouts:
@@ -81,16 +97,21 @@ class Planning:
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
         refused = self.refused | {(row.op.removeprefix(FUSED), row.key.impl) for row in wrong}
-        if not self._last or (self._last.prices.rows, self._last.refused) != (rows, refused):
-            prices = CostModel(self.cluster, rows, self.profile, self.as_timed)
-            self._last = Planner(self.programs, prices, self.impls, refused)
-        return self._last
+        if not any((p.cost_model.rows, p.refused) == (rows, refused) for p in self._planners):
+            cost_model = CostModel(self.cluster, rows, self.profile, self.as_timed)
+            self._planners[:] = [Planner(self.programs, cost_model, self.impls, refused)]
+        return self._planners[0]
 
-    def rank(self, rows: Mapping[CostKey, Measurement], top: int) -> Ranking:
-        """The fastest layouts that fit, or an error that says why none does."""
+    def rank(
+        self, rows: Mapping[CostKey, Measurement], top: int, settled: Solved | None = None
+    ) -> Ranking:
+        """The fastest layouts that fit, or an error that says why none does.
+
+        A per-op sharding that has been measured is `settled`: if it fits, no other is sought.
+        """
         planner = self.planner(rows)
         ranking = planner.search(self.space, top)
-        if solved := self.solved(planner, ranking.plans[:1]):
+        if solved := self.solved(planner, ranking.plans[:1], settled):
             ranking = self._with(ranking, solved, planner, top)
         if ranking.plans:
             return ranking
@@ -102,26 +123,23 @@ class Planning:
         smallest = [solved.smallest.layout] if solved and solved.smallest else []
         raise no_plan(planner, self.space or smallest)
 
-    def solved(self, planner: Planner, named: Sequence[Plan]) -> Solved | None:
-        """The per-op sharding at this planner's prices. `named` holds the best layout, if any."""
+    def solved(
+        self, planner: Planner, named: Sequence[Plan], settled: Solved | None = None
+    ) -> Solved | None:
+        """The per-op sharding at this planner's times. `named` holds the best layout, if any."""
         if not self.per_op:
             return None
-        if self._solved and self._solved[0] is planner:
-            return self._solved[1]
-        if self._solved and self.settled and (plan := self._solved[1].plan):
+        if planner not in self._solved:
             with suppress(CannotRun):
-                if planner.fits(plan.layout):
-                    return replace(self._solved[1], plan=planner.plan(plan.layout))
-        solved = solve_per_op(planner, next(iter(named), None))
-        self._solved, self.solve_s, self.leader = (planner, solved), solved.seconds, None
-        if (plan := solved.plan) and all(plan.step_s < each.step_s for each in named):
-            self.leader = plan.layout
-        return solved
+                if settled and settled.plan and planner.fits(layout := settled.plan.layout):
+                    return replace(settled, plan=planner.plan(layout))
+            self._solved[planner] = solve_per_op(planner, next(iter(named), None))
+        return self._solved[planner]
 
     def _with(self, ranking: Ranking, solved: Solved, planner: Planner, top: int) -> Ranking:
         """A sharding that is no different from a named layout is not listed a second time."""
         ranking, plan = replace(ranking, solved=solved), solved.plan
-        if not plan or any(isclose(plan.step_s, e.step_s, rel_tol=5e-4) for e in ranking.plans):
+        if not plan or any(isclose(plan.step_s, p.step_s, rel_tol=5e-4) for p in ranking.plans):
             return ranking
         plans = tuple(sorted([*ranking.plans, plan], key=rank)[:top])
         if plans[0] is plan and self.spec.kernels != "eager":
@@ -131,21 +149,21 @@ class Planning:
     def regions(self, layout: Layout) -> list[Compute]:
         if self.spec.kernels == "eager":
             return []
-        return [step for step in self.programs.sharded(layout, None).computes if step.node.replaces]
+        steps = self.programs.all_fused(layout).sharded.computes
+        return [step for step in steps if step.node.replaces]
 
     def counted_jobs(self, layout: Layout) -> list[tuple[float, Job]]:
-        """All that decides this layout's time: its eager ops, and the kernels that rival them."""
-        if layout.local not in self._jobs:
-            program = self.programs.get(layout)
-            self._jobs[layout.local] = found = list(program.counted_jobs())
-            eager = {node.name: node for node in program.graph.nodes}
+        """The layout's eager ops and the kernels that may replace them, each with its calls."""
+        if layout.local_key not in self._jobs:
+            eager = self.programs.get(layout)
+            self._jobs[layout.local_key] = found = list(eager.counted_jobs())
             for step in self.regions(layout) if self.impls else ():
-                recipe = recipe_of(step, eager)
+                recipe = recipe_of(step, eager.graph.nodes_by_name)
                 jobs = (
                     job for impl in ("eager", *self.impls) for job in jobs_of(step.instance, impl)
                 )
                 found += ((step.node.count, replace(job, recipe=recipe)) for job in jobs)
-        return self._jobs[layout.local]
+        return self._jobs[layout.local_key]
 
     def jobs(self, layout: Layout) -> list[Job]:
         return [job for _, job in self.counted_jobs(layout)]

@@ -9,7 +9,7 @@ from harness.errors import InputError
 from harness.graph.build import build_graph
 from harness.layout.layout import Layout
 from harness.layout.pins import layout_space
-from harness.program.program import Programs
+from harness.program.programs import Programs
 from harness.search.recipes import check_recipes
 from harness.search.search import Planner
 from harness.simulate.plan import Plan
@@ -66,7 +66,7 @@ def _line(planner: Planner, leanest: Layout, settings: Settings) -> str | None:
 
 
 def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Plan]:
-    spec, cluster = planner.spec, planner.prices.cluster
+    spec, cluster = planner.spec, planner.cost_model.cluster
     kept = {key: [getattr(leanest, key)] for key in ("dp", "tp", "pp", "cp", "ep", "micro_batch")}
     plan = spec.plan if planner.graph.placed else spec.plan.model_copy(update=kept)
     spec = spec.model_copy(update={"train": spec.train.model_copy(update=settings), "plan": plan})
@@ -74,7 +74,7 @@ def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Pl
     rewrites = settings.keys() & {"dtype", "loss", "lora", "base_dtype"}
     graph = build_graph(spec) if rewrites else planner.graph
     programs = Programs(spec, graph, cluster.device.gpu)
-    changed = Planner(programs, planner.prices, planner.impls, planner.refused)
+    changed = Planner(programs, planner.cost_model, planner.impls, planner.refused)
     yield from changed.best(layout_space(spec, graph, cluster), 1)
 
 

@@ -1,49 +1,50 @@
-"""Find the fastest layouts that fit. A branch is opened only while its bound allows a win."""
+"""Find the fastest layouts that fit: a best-first search, which opens only what could still win.
+
+A grid is bounded three times, each more tightly and at more cost, before its layouts are simulated.
+"""
 
 from bisect import bisect_left
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import replace
 from functools import cache, partial
 from heapq import heappop, heappush
-from itertools import count
+from itertools import count, islice
 from math import inf
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import NamedTuple
 
 from harness.costs.cost_model import CannotRun, CostModel
 from harness.layout.layout import Layout
 from harness.layout.space import Space
-from harness.program.program import Programs
+from harness.program.programs import Programs
 from harness.search.bounds import Bounds
-from harness.simulate.memory import Memory
+from harness.search.essentials import EssentialWork
 from harness.simulate.plan import Plan, Ranking
-from harness.simulate.schedule import Array
 from harness.simulate.simulator import Simulator
 
 Layouts = Space | list[Layout]
-GridBound = Callable[[Layout, float], float]  # under a limit on memory
+_ROUNDING = 1 - 1e-9  # so that a bound which equals a time does not pass for a longer one
 
 
 class Branch(NamedTuple):
     bound_s: float  # no layout on it is faster
     layout: Layout
-    opened: Callable[[], Iterable["Branch"]] | None = None  # None for a layout that fits
+    branches: Iterator["Branch"] | None = None  # by ascending bound; None for a layout that fits
 
 
 class Planner(Simulator):
     def __init__(
         self,
         programs: Programs,
-        prices: CostModel,
+        cost_model: CostModel,
         impls: Collection[str],
         refused: Collection[tuple[str, str]],
     ) -> None:
-        super().__init__(programs, prices, impls, refused)
+        super().__init__(programs, cost_model, impls, refused)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
-        self.bounds = cache(partial(Bounds, self))
-        self._peak = cache(self._peak_bytes)
+        self.bounds = cache(partial(Bounds, self, EssentialWork(self)))
+        self._peak_bytes = cache(self.peak_bytes)
 
     def search(self, space: Layouts, top: int) -> Ranking:
         plans = self.best(space, top)
@@ -52,43 +53,39 @@ class Planner(Simulator):
 
     def best(self, space: Layouts, top: int) -> list[Plan]:
         """The best of each kind, fastest first."""
-        best: dict[Layout, Plan] = {}
-        plans: list[Plan] = []
+        by_kind: dict[Layout, tuple[float, float, Layout]] = {}
+        leaders: list[tuple[float, float, Layout]] = []
 
         def beaten(bound_s: float) -> bool:
-            return len(plans) == top and bound_s * (1 - 1e-9) > plans[-1].step_s
+            return len(leaders) == top and bound_s * _ROUNDING > leaders[-1][0]
 
-        for bound_s, layout in self.candidates(space, beaten=beaten):
-            rival = best.get(kind := self.kind(layout))
-            if rival and bound_s * (1 - 1e-9) > rival.step_s:
-                continue
-            if not beaten(self.step(layout).total_us / 1e6):
-                best[kind] = min(filter(None, (rival, self.plan(layout))), key=rank)
-                plans = sorted(best.values(), key=rank)[:top]
-        return plans
+        for bound_s, layout in self.candidates(space, beaten):
+            alike = by_kind.get(kind := self.kind(layout))
+            if not alike or bound_s * _ROUNDING <= alike[0]:
+                by_kind[kind] = min(filter(None, (alike, self._scored(layout))), key=_score)
+                leaders = sorted(by_kind.values(), key=_score)[:top]
+        return [self.plan(layout) for _, _, layout in leaders]
 
     def fastest(
-        self, space: Layouts, most_s: float = inf, allowed: Callable[[Layout], bool] = bool
+        self,
+        space: Layouts,
+        most_s: float = inf,
+        allowed: Callable[[Layout], bool] = bool,
+        limit_bytes: float | None = None,
     ) -> Plan | None:
         """Of the allowed layouts whose step takes no longer than `most_s`."""
-        found: list[Plan] = []
+        found: list[tuple[float, float, Layout]] = []
 
         def beaten(bound_s: float) -> bool:
-            return bound_s * (1 - 1e-9) > (found[0].step_s if found else most_s)
+            return bound_s * _ROUNDING > (found[0][0] if found else most_s)
 
-        for _, layout in self.candidates(space, beaten=beaten):
-            if allowed(layout) and not beaten(self.step(layout).total_us / 1e6):
-                found = [min([*found, self.plan(layout)], key=rank)]
-        return found[0] if found else None
+        for _, layout in self.candidates(space, beaten, limit_bytes=limit_bytes):
+            if allowed(layout) and not beaten((scored := self._scored(layout))[0]):
+                found = [min([*found, scored], key=_score)]
+        return self.plan(found[0][2]) if found else None
 
-    def within(self, limit_bytes: float) -> "Planner":
-        """With another limit on memory. It shares all that this one has worked out."""
-        other = copy(self)
-        other.limit_bytes = limit_bytes
-        return other
-
-    def fits(self, layout: Layout) -> bool:
-        return all(self._peak(layout, ranks) <= self.limit_bytes for ranks in ((0,), None))
+    def fits(self, layout: Layout, limit_bytes: float | None = None) -> bool:
+        return self._peak_bytes(layout) <= (limit_bytes or self.limit_bytes)
 
     def kind(self, layout: Layout) -> Layout:
         """Layouts that differ only in finer settings that the spec leaves open are of one kind."""
@@ -108,88 +105,87 @@ class Planner(Simulator):
         space: Layouts,
         beaten: Callable[[float], bool] = lambda _: False,
         wanted: Callable[[Layout], bool] = bool,
+        limit_bytes: float | None = None,
     ) -> Iterator[tuple[float, Layout]]:
-        """The layouts that fit and can run, in the order of the least that their steps can take.
+        """The layouts that fit and can run, each with a lower bound on its step, least first.
 
-        `wanted` is asked of grids and shapes too, and rules out all that is on them.
+        `wanted` is asked of grids too, and rules out all that is on them.
         """
-        heap: list[tuple[float, int, Branch]] = []
-        arrivals = count()
+        heap: list[tuple[float, int, Branch, Iterator[Branch]]] = []
+        arrivals, limit = count(), limit_bytes or self.limit_bytes
 
-        def add(branches: Callable[[], Iterable[Branch]]) -> None:
+        def add_next(branches: Iterator[Branch]) -> None:
             with self._unless_it_cannot_run():
-                for each in branches():
-                    if each.bound_s < inf:
-                        heappush(heap, (each.bound_s, next(arrivals), each))
+                for branch in islice(branches, 1):
+                    heappush(heap, (branch.bound_s, next(arrivals), branch, branches))
 
         if isinstance(space, Space):
-            add(partial(self._grids, space))
+            add_next(self._grids(space, limit))
         else:
             for layout in space:
-                add(partial(self._leaf, layout))
+                add_next(self._leaf(layout, limit))
         while heap and not beaten(heap[0][0]):
-            bound_s, _, branch = heappop(heap)
+            _, _, branch, siblings = heappop(heap)
+            add_next(siblings)
             if not wanted(branch.layout):
                 continue
-            if branch.opened:
-                add(branch.opened)
+            if branch.branches:
+                add_next(branch.branches)
             else:
-                yield bound_s, branch.layout
+                yield branch.bound_s, branch.layout
 
     def fitting(self, space: Layouts) -> Iterator[Layout]:
         """The grids on which some layout fits."""
-        chains = _by_micro_batch(space.grids) if isinstance(space, Space) else [[e] for e in space]
-        for chain in chains:
-            for grid in chain:
+        for grids in _series(space):
+            for grid in grids:
                 with self._unless_it_cannot_run():
                     if not any(map(self.fits, smallest(space, grid))):
                         break  # a larger micro-batch never takes less
                     yield grid
 
-    def try_memory(self, layout: Layout) -> tuple[Memory, ...] | None:
-        with self._unless_it_cannot_run():
-            return self.memory(layout)
-        return None
+    def leanest(self, space: Layouts) -> Layout | None:
+        """The layout that takes least memory. None if no layout can run."""
+        peaks: dict[Layout, float] = {}
+        for grids in _series(space):
+            for grid in grids:
+                with self._unless_it_cannot_run():
+                    peaks |= {layout: self._peak_bytes(layout) for layout in smallest(space, grid)}
+                    break  # at the first micro-batch that can run
+        return min(peaks, key=peaks.__getitem__, default=None)
 
-    def _peak_bytes(self, layout: Layout, ranks: tuple[int, ...] | None) -> float:
-        return max(each.total for each in self.memory(layout, ranks))
+    def _scored(self, layout: Layout) -> tuple[float, float, Layout]:
+        return self.step(layout).total_us / 1e6, self._peak_bytes(layout), layout
 
-    def _grids(self, space: Space) -> Iterator[Branch]:
-        bounds = self.bounds(space)
-        tighter = bounds.products_s, bounds.unlowered_s
-        for bound_s, grid in zip(bounds.rough_s(space.grids), space.grids, strict=True):
-            yield Branch(bound_s, grid, partial(self._grid, space, grid, *tighter))
+    def _grids(self, space: Space, limit: float) -> Iterator[Branch]:
+        for grid, bound_s in sorted(self.bounds(space).of_mean_rank.items(), key=itemgetter(1)):
+            yield Branch(bound_s, grid, self._grid(space, grid, limit))
 
-    def _grid(
-        self, space: Space, grid: Layout, bound: GridBound, *tighter: GridBound
-    ) -> Iterator[Branch]:
-        opened = partial(self._grid if tighter else self._shapes, space, grid, *tighter)
-        yield Branch(bound(grid, self.limit_bytes), grid, opened)
+    def _grid(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
+        if (bound_s := self.bounds(space).of_essentials(grid).least_s(limit)) < inf:
+            yield Branch(bound_s, grid, self._layouts(space, grid, limit))
 
-    def _shapes(self, space: Space, grid: Layout) -> Iterator[Branch]:
-        bounds = self.bounds(space)
-        times = bounds.variants_s(grid, self.limit_bytes)
-        for row, shape in zip(times, space.shapes(grid), strict=True):
-            yield Branch(float(row.min()), shape, partial(self._variants, space, shape, row))
+    def _layouts(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
+        for bound_s, layout in self.bounds(space).of_all_work(grid).layouts(limit):
+            is_partial = space.searches_layers and layout.recompute_layers
+            leaf = self._fewest_recomputed if is_partial else self._leaf
+            yield Branch(bound_s, layout, leaf(layout, limit))
 
-    def _variants(self, space: Space, shape: Layout, bounds: Array) -> Iterator[Branch]:
-        for bound_s, saving in zip(bounds.tolist(), space.savings(shape), strict=True):
-            yield Branch(bound_s, shape, partial(self._variant, space, shape, saving))
-
-    def _variant(self, space: Space, shape: Layout, saving: dict[str, Any]) -> Iterator[Branch]:
+    def _fewest_recomputed(self, layout: Layout, limit: float) -> Iterator[Branch]:
         """Recomputing only some layers is offered where recomputing none does not fit."""
-        partials = space.partials(layout := replace(shape, **saving))
-        if partials and self.fits(layout) and not self.fits(replace(layout, recompute="none")):
-            fewer = partial(replace, layout)
-            at = bisect_left(partials, True, key=lambda n: self.fits(fewer(recompute_layers=n)))
-            layout = fewer(recompute_layers=partials[at]) if at < len(partials) else layout
-        return self._leaf(layout)
+        if self.fits(replace(layout, recompute="none", recompute_layers=None), limit):
+            return
+        most = max(self.program(layout).program.owners.order.stage_layers(layout))
+        more = [
+            replace(layout, recompute_layers=n) for n in range(layout.recompute_layers or 1, most)
+        ]
+        if self.fits(more[0], limit):  # as it most often does
+            yield from self._leaf(more[0], limit)
+        elif (first := bisect_left(more, True, key=lambda one: self.fits(one, limit))) < len(more):
+            yield from self._leaf(more[first], limit)
 
-    def _leaf(self, layout: Layout) -> Iterator[Branch]:
-        """The first rank is most often the fullest, and a deep pipeline has many to look at."""
-        if self._peak(layout, (0,)) <= self.limit_bytes:
-            fitting = Branch(self.step(layout).bound_us / 1e6, layout)
-            yield fitting._replace(opened=lambda: [fitting] * self.fits(layout))
+    def _leaf(self, layout: Layout, limit: float) -> Iterator[Branch]:
+        if self.fits(layout, limit):
+            yield Branch(self.step(layout).bound_us / 1e6, layout)
 
     @contextmanager
     def _unless_it_cannot_run(self) -> Iterator[None]:
@@ -205,21 +201,17 @@ def grids_of(space: Layouts) -> list[Layout]:
 
 def smallest(space: Layouts, grid: Layout) -> Iterator[Layout]:
     """Layouts on the grid, among which is the one that takes least memory."""
-    if not isinstance(space, Space):
-        yield grid
-        return
-    shapes = space.shapes(grid)
-    # No schedule holds fewer micro-batches than 1F1B.
-    for shape in [each for each in shapes if each.schedule == "1f1b"] or shapes:
-        yield from space.thriftiest(shape)
-
-
-def _by_micro_batch(grids: list[Layout]) -> list[list[Layout]]:
-    chains: dict[Layout, list[Layout]] = defaultdict(list)
-    for grid in grids:
-        chains[replace(grid, micro_batch=0)].append(grid)
-    return list(chains.values())
+    return space.smallest(grid) if isinstance(space, Space) else iter([grid])
 
 
 def rank(plan: Plan) -> tuple[float, float]:
     return plan.step_s, plan.peak_gib
+
+
+def _score(scored: tuple[float, float, Layout]) -> tuple[float, float]:
+    return scored[:2]
+
+
+def _series(space: Layouts) -> list[list[Layout]]:
+    """The grids that differ only in their micro-batch, which ascends."""
+    return space.series if isinstance(space, Space) else [[layout] for layout in space]

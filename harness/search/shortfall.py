@@ -6,11 +6,11 @@ from math import gcd, prod
 
 from harness.errors import HarnessError, NoFitError
 from harness.layout.layout import Layout
-from harness.layout.space import Space, divisors, most_stages
+from harness.layout.rules import most_stages
+from harness.layout.space import Space, divisors
 from harness.program.optimizer import Optimizer
 from harness.search.savings import savings
-from harness.search.search import Layouts, Planner, grids_of, smallest
-from harness.simulate.memory import Memory
+from harness.search.search import Layouts, Planner, smallest
 from harness.simulate.simulator import ACROSS_THE_BATCH
 from harness.spec.fields import MAX_DEVICES
 from harness.spec.schema import PlanSpec
@@ -20,9 +20,9 @@ GIB = 2**30
 
 def no_plan(planner: Planner, space: Layouts) -> HarnessError:
     """Why the search of this space gave nothing."""
-    spec, cluster = planner.spec, planner.prices.cluster
-    least = _least(planner, space)
-    if least is None or least[1].total <= planner.limit_bytes:
+    spec, cluster = planner.spec, planner.cost_model.cluster
+    layout = planner.leanest(space)
+    if layout is None or planner.fits(layout):
         reason = next(iter(planner.excluded))
         if reason.endswith(ACROSS_THE_BATCH):
             return spec.error(("plan", "micro_batch"), f"{reason}.", "Leave micro_batch out.")
@@ -30,12 +30,12 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
             f"{spec.source.path}: no layout can run on {cluster.device.name}: {reason}\n"
             "  Change the op or its dtype. The next run tries it again."
         )
-    layout, memory = least
+    peak = planner.peak_bytes(layout)
     state, free = _state_bytes(planner), 1 - planner.limit_bytes / cluster.device.memory_bytes
     lines = [
         f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
-        f"needs {memory.total / GIB:,.1f} GiB a device, which is "
-        f"{(memory.total - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
+        f"needs {peak / GIB:,.1f} GiB a device, which is "
+        f"{(peak - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
         f"{planner.limit_bytes / GIB:,.1f} GiB ({free:.0%} is kept free)."
     ]
     if state:
@@ -55,29 +55,15 @@ def _state_bytes(planner: Planner) -> int:
     graph, total = planner.graph, 0
     optimizer = Optimizer(planner.spec, graph)
     for each in graph.inputs:
-        kind = optimizer.held(each, each.type)
-        if each.role != "data":
+        kind = optimizer.held(each.name, each.type)
+        if each.usage != "data":
             trained = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
             total += each.count * (kind.nbytes + trained * kind.requires_grad)
     return total if graph.parameters else 0
 
 
-def _least(planner: Planner, space: Layouts) -> tuple[Layout, Memory] | None:
-    """The layout that takes least memory: on some grid, at the first micro-batch that can run."""
-    found: dict[Layout, list[tuple[Layout, Memory]]] = {}
-    for grid in grids_of(space):
-        if not found.get(family := replace(grid, micro_batch=0)):
-            found[family] = [
-                (each, max(ranks, key=lambda memory: memory.total))
-                for each in smallest(space, grid)
-                if (ranks := planner.try_memory(each))
-            ]
-    pairs = (pair for each in found.values() for pair in each)
-    return min(pairs, key=lambda pair: pair[1].total, default=None)
-
-
 def _remedy(planner: Planner, state_bytes: int) -> str:
-    graph, cluster, pins = planner.graph, planner.prices.cluster, planner.spec.plan
+    graph, cluster, pins = planner.graph, planner.cost_model.cluster, planner.spec.plan
     if graph.placed:
         return "Shard its tensors over more devices, or use a device with more memory."
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from harness.graph.build import build_graph
-from harness.search.planning import Planning
+from harness.search.planning import Planning, planning_for
 from harness.search.search import Planner
 from harness.spec.load import spec_from
 
@@ -12,5 +12,5 @@ def variant(planning: Planning, planner: Planner, **train: Any) -> tuple[Plannin
     """What the spec left out is filled in afresh. The ops that both need are priced once."""
     data = planning.spec.model_dump(exclude_unset=True)
     spec = spec_from(data | {"train": data.get("train", {}) | train}, planning.spec.source)
-    other = Planning(spec, build_graph(spec), planning.cluster.device, planning.profile)
-    return other, Planner(other.programs, planner.prices, other.impls, planner.refused)
+    other = planning_for(spec, build_graph(spec), planning.cluster.device, planning.profile)
+    return other, Planner(other.programs, planner.cost_model, other.impls, planner.refused)

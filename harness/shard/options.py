@@ -156,9 +156,8 @@ def sharded_as(
 
     inputs = tuple(replace(e, shard=shard(e.name), block=block_of(e)) for e in graph.inputs)
     nodes = {replace(node, block=block_of(node)): each for node, each in chosen.items()}
-    return propagate(
-        replace(graph, inputs=inputs, nodes=tuple(nodes), placed=True), mesh, None, nodes
-    )
+    placed = replace(graph, inputs=inputs, nodes=tuple(nodes), placed=True)
+    return propagate(placed, Mesh(mesh.axes, mesh.sizes), nodes)
 
 
 def shared_memory(nodes: Sequence[Node]) -> set[str]:

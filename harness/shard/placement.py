@@ -1,6 +1,6 @@
 """How a tensor lies on a mesh, and the collectives that change it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from math import prod
@@ -18,6 +18,15 @@ Placement = tuple[int, ...]
 class Mesh:
     axes: tuple[str, ...] = ()
     sizes: tuple[int, ...] = ()
+    # For each axis, the names that stand for it in a graph's shards. By default, its own.
+    logical: tuple[tuple[str, ...], ...] | None = None
+
+    @property
+    def logical_axes(self) -> tuple[tuple[str, ...], ...]:
+        return self.logical or tuple((axis,) for axis in self.axes)
+
+    def place(self, tensor: TensorType, shard: Mapping[str, int]) -> Placement:
+        return tuple(state_on(logical, tensor, shard) for logical in self.logical_axes)
 
     def local(self, kind: TensorType, placement: Placement) -> TensorType:
         shape = list(kind.shape)
@@ -28,6 +37,12 @@ class Mesh:
 
     def parts(self, placement: Placement, dim: int) -> int:
         return prod(size for size, split in zip(self.sizes, placement, strict=True) if split == dim)
+
+
+def state_on(logical: tuple[str, ...], tensor: TensorType, shard: Mapping[str, int]) -> int:
+    """How a tensor with this `shard` lies on the mesh axis that these names stand for."""
+    dims = [dim for name, dim in shard.items() if name in logical]
+    return dims[-1] % tensor.ndim if dims else WHOLE
 
 
 class Collective(NamedTuple):

@@ -1,57 +1,37 @@
-"""Carry the inputs' placements through a graph, moving as few bytes as each op allows."""
+"""Carry the inputs' placements through a graph, adding the moves that its ops' strategies need."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import lru_cache
 from itertools import groupby
-from math import prod
 
 from harness.errors import suggest
-from harness.graph.graph import CONTEXT, Block, Graph, Node
+from harness.graph.graph import Block, Graph, Node
 from harness.ops.call import TensorType
-from harness.ops.instance import Instance
-from harness.ops.labels import Labels
-from harness.shard.context import TOKENS, over_tokens, ring, shard_of
-from harness.shard.gradients import Chosen, summed_late
-from harness.shard.placement import (
-    PARTIAL,
-    WHOLE,
-    Collective,
-    Mesh,
-    Placement,
-    collectives,
-    gradient_of,
-)
-from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
-from harness.shard.strategy import Strategy, continuing, split
+from harness.shard.choose import AxisStrategies, Chosen, carry_state, choose_strategies
+from harness.shard.local import inner_collectives, local_op
+from harness.shard.placement import WHOLE, Mesh, Placement, collectives, gradient_of
+from harness.shard.sharded import Compute, Move, Segment, Sharded, Step, moved_name
+from harness.shard.strategy import Strategy
 from harness.spec.source import Problem
 
 
-def propagate(
-    graph: Graph,
-    mesh: Mesh,
-    roles: Mapping[str, str | tuple[str, ...]] | None = None,
-    chosen: Chosen | None = None,
-) -> Sharded:
-    """`roles` gives the mesh axes of each name in the graph's shards; by default, that name.
+def propagate(graph: Graph, mesh: Mesh, given: Chosen | None = None) -> Sharded:
+    """The graph as one rank of the mesh runs it. `given` fixes the strategies of its nodes."""
+    return sharded_with(graph, mesh, choose_strategies(graph, mesh, given))
 
-    `chosen` fixes the strategies of the nodes that it holds.
-    """
-    roles = {axis: axis for axis in mesh.axes} if roles is None else roles
-    axes = {name: (each,) if isinstance(each, str) else each for name, each in roles.items()}
-    state = _State(graph, mesh, axes, chosen or {})
-    for block, group in groupby(graph.nodes, lambda node: node.block):
-        nodes = list(group)
+
+def sharded_with(graph: Graph, mesh: Mesh, chosen: Sequence[AxisStrategies]) -> Sharded:
+    """The same, with the strategies on each axis chosen already."""
+    builder = _Builder(graph, mesh)
+    strategies = (tuple([axis.by_node[i] for axis in chosen]) for i in range(len(graph.nodes)))
+    pairs = zip(graph.nodes, strategies, strict=True)
+    for block, members in groupby(pairs, lambda pair: pair[0].block):
         if block:
-            state.add_block(block, nodes)
+            builder.add_block(block, list(members))
         else:
-            for node in nodes:
-                state.add(node)
-    state.close()
-    if chosen is None and (better := summed_late(graph, state.chosen)) != state.chosen:
-        return propagate(graph, mesh, roles, better)
-    types = {name: mesh.local(state.types[name], at) for name, at in state.placements.items()}
-    return Sharded(graph, mesh, tuple(state.segments), state.placements, types)
+            for node, own in members:
+                builder.add(node, own)
+    builder.close_segment()
+    return Sharded(graph, mesh, tuple(builder.segments), builder.placements)
 
 
 def placement_problems(graph: Graph, mesh: Mesh) -> list[Problem]:
@@ -77,166 +57,67 @@ def _misplaced(kind: TensorType, shard: Mapping[str, int], mesh: Mesh) -> tuple[
     return None
 
 
-class _State:
-    def __init__(
-        self, graph: Graph, mesh: Mesh, roles: Mapping[str, tuple[str, ...]], chosen: Chosen
-    ) -> None:
-        self.graph, self.mesh, self.roles, self.chosen = graph, mesh, roles, dict(chosen)
-        self.context = () if graph.placed else roles.get(CONTEXT, ())
-        self.types = dict(graph.types)  # global
-        self.placements = {each.name: self._place(each.type, each.shard) for each in graph.inputs}
-        self.weights = {each.name for each in graph.parameters}
+class _Builder:
+    def __init__(self, graph: Graph, mesh: Mesh) -> None:
+        self.graph, self.mesh = graph, mesh
+        self.placements = {
+            tensor.name: mesh.place(tensor.type, tensor.shard) for tensor in graph.inputs
+        }
         self.segments: list[Segment] = []
         self.steps: list[Step] = []
         self.moved: dict[tuple[str, Placement, Placement], str] = {}
 
-    def close(self, block: Block | None = None, first: str = "", last: str = "") -> None:
+    def close_segment(self, block: Block | None = None, first: str = "", last: str = "") -> None:
         if self.steps:
             self.segments.append(Segment(tuple(self.steps), block, first, last))
         self.steps, self.moved = [], {}
 
-    def add_block(self, block: Block, nodes: list[Node]) -> None:
+    def add_block(self, block: Block, members: list[tuple[Node, tuple[Strategy, ...]]]) -> None:
         """Every repeat runs the same steps, so the carry has to end as it began."""
-        carry = gradient_of(self.placements[block.input])
-        if block.shard is not None:
-            carry = self._place(self.types[block.carry], block.shard)
-        first = self._move(nodes[0], block.input, carry, carry)
-        self.close()
+        axes = zip(self.mesh.logical_axes, self.placements[block.input], strict=True)
+        carry = tuple(carry_state(self.graph, block, logical, state) for logical, state in axes)
+        first = self._move(members[0][0], block.input, carry, carry)
+        self.close_segment()
         self.placements[block.carry] = carry
-        for node in nodes:
-            self.add(node)
+        for node, strategies in members:
+            self.add(node, strategies)
         last = block.output
         if block.count > 1:
-            last = self._move(nodes[-1], last, carry, carry)
+            last = self._move(members[-1][0], last, carry, carry)
         self.placements[block.name] = self.placements[last]
-        self.close(block, first, last)
+        self.close_segment(block, first, last)
 
-    def add(self, node: Node) -> None:
-        instance = node.instance
-        units, chosen, tokens = dict(instance.units), [], None
-        for axis, (name, ranks) in enumerate(zip(self.mesh.axes, self.mesh.sizes, strict=True)):
-            if name in self.context and (labels := self._over_tokens(node, axis)):
-                chosen.append(split(replace(instance, labels=labels), TOKENS))
-                tokens = labels, name, ranks
-                continue
-            given = self.chosen.get(node)
-            chosen.append(strategy := given[axis] if given else self._choose(node, axis, units))
-            if strategy.label:
-                units[strategy.label] //= ranks
-        self.chosen[node] = tuple(chosen)
-        inputs = tuple(
-            name
-            if index in instance.labels.unread
-            else self._move(
-                node,
-                name,
-                tuple(each.operands[index] for each in chosen),
-                tuple(each.gradients[index] for each in chosen),
-            )
-            for index, name in enumerate(node.inputs)
-        )
+    def add(self, node: Node, strategies: tuple[Strategy, ...]) -> None:
+        instance, call, inputs = node.instance, node.instance.call, list(node.inputs)
+        for index, name in enumerate(node.inputs):
+            if index not in instance.labels.unread:
+                target = tuple([strategy.operands[index] for strategy in strategies])
+                gradient = tuple([strategy.gradients[index] for strategy in strategies])
+                inputs[index] = self._move(node, name, target, gradient)
         for index, name in enumerate(node.outputs):
-            self.placements[name] = tuple(each.outputs[index] for each in chosen)
+            self.placements[name] = tuple([strategy.outputs[index] for strategy in strategies])
 
-        local, call = instance.resized(units), instance.call
-        local, runs = shard_of(local, tokens[0], tokens[2]) if tokens else (local, 1)
-        by_axis = list(zip(self.mesh.axes, self.mesh.sizes, chosen, strict=True))
-        forward, backward = exchanges(self.mesh, local, chosen)
-        draws = (call.op.random and call.get("training", True)) or call.get("dropout_p")
-        seeded = tuple(axis for axis, n, each in by_axis if draws and n > 1 and not each.label)
-        if tokens and call.op.category == "attention":
-            forward, backward = ring(local, *tokens[1:])
-        how = local, tuple(chosen), seeded, runs
-        self.steps.append(Compute(node, inputs, node.outputs, forward, backward, *how))
-
-    def _place(self, kind: TensorType, shard: Mapping[str, int]) -> Placement:
-        dims = {axis: dim for name, dim in shard.items() for axis in self.roles.get(name, ())}
-        return tuple(dims[axis] % kind.ndim if axis in dims else WHOLE for axis in self.mesh.axes)
-
-    def _over_tokens(self, node: Node, axis: int) -> Labels | None:
-        if not node.inputs or (dim := self.placements[node.inputs[0]][axis]) < 0:
-            return None
-        readers = (each for each in self.graph.nodes if node.outputs[0] in each.inputs)
-        return over_tokens(node, dim, readers)
-
-    def _choose(self, node: Node, axis: int, units: Mapping[str, int]) -> Strategy:
-        states = tuple(self.placements[name][axis] for name in node.inputs)
-        ranks, scattered = self.mesh.sizes[axis], states
-        if node.block and PARTIAL in states:
-            # A sum that is shaped like the carry may be scattered like it, for half the traffic.
-            carry = node.block.carry
-            scattered = tuple(
-                self.placements[carry][axis]
-                if state == PARTIAL and self.types[name].shape == self.types[carry].shape
-                else state
-                for name, state in zip(node.inputs, states, strict=True)
-            )
-        weights = tuple(name in self.weights for name in node.inputs)
-        divisible = tuple(label for label, count in units.items() if count % ranks == 0)
-        return _cheapest(node.instance, states, scattered, weights, ranks, divisible)
+        local, runs = local_op(instance, strategies, self.mesh.sizes)
+        forward, backward = inner_collectives(self.mesh, local, strategies)
+        same_seed: tuple[str, ...] = ()
+        if (call.op.random and call.get("training", True)) or call.get("dropout_p"):
+            axes = zip(self.mesh.axes, self.mesh.sizes, strategies, strict=True)
+            same_seed = tuple(axis for axis, ranks, own in axes if ranks > 1 and not own.label)
+        how = local, strategies, same_seed, runs
+        self.steps.append(Compute(node, tuple(inputs), node.outputs, forward, backward, *how))
 
     def _move(self, node: Node, name: str, target: Placement, gradient: Placement) -> str:
         """The tensor in that placement. Readers that want the same one share the move."""
-        source, kind = self.placements[name], self.types[name]
-        if not kind.requires_grad:
+        source, tensor = self.placements[name], self.graph.types[name]
+        if not tensor.requires_grad:
             gradient = gradient_of(target)
         if (target, gradient) == (source, gradient_of(source)):
             return name
         if (key := (name, target, gradient)) not in self.moved:
-            self.moved[key] = moved = f"{name}\0{len(self.placements)}"  # no spec can write this
-            self.placements[moved], self.types[moved] = target, kind
-            forward = collectives(self.mesh, kind, source, target)
-            back = collectives(self.mesh, kind, gradient, gradient_of(source))
-            backward = back if kind.requires_grad else ()
+            self.moved[key] = moved = moved_name(name, len(self.placements))
+            self.placements[moved] = target
+            forward = collectives(self.mesh, tensor, source, target)
+            back = collectives(self.mesh, tensor, gradient, gradient_of(source))
+            backward = back if tensor.requires_grad else ()
             self.steps.append(Move(node, (name,), (moved,), forward, backward, gradient))
         return self.moved[key]
-
-
-def exchanges(
-    mesh: Mesh, local: Instance, strategies: Sequence[Strategy]
-) -> tuple[tuple[Collective, ...], tuple[Collective, ...]]:
-    """The statistics that an op's shards swap, forward and backward."""
-    forward = tuple(
-        Collective("all_reduce", axis, _exchanged_bytes(local, each.label))
-        for axis, ranks, each in zip(mesh.axes, mesh.sizes, strategies, strict=True)
-        if ranks > 1 and each.label in local.labels.exchanges
-    )
-    # Batch norm's backward needs two sums over the batch as well; a loss's needs nothing.
-    return forward, forward if local.call.op.category == "batchnorm" and local.has_backward else ()
-
-
-@lru_cache(maxsize=2**16)  # layouts ask the same of most ops
-def _cheapest(
-    instance: Instance,
-    states: tuple[int, ...],
-    scattered: tuple[int, ...],
-    weights: tuple[bool, ...],
-    ranks: int,
-    divisible: tuple[str, ...],
-) -> Strategy:
-    """Weights stay where they were put, if the op can run so. Then the least traffic wins."""
-
-    def cost(strategy: Strategy) -> tuple[float, float]:
-        moved, operands = [0.0, 0.0], instance.call.operands
-        for kind, weight, before, after in zip(
-            operands, weights, states, strategy.operands, strict=True
-        ):
-            if before not in (WHOLE, after):
-                # Against an all-gather: an all-reduce moves twice, an all-to-all one shard.
-                share = {(True, True): 2, (False, False): 1 / ranks}
-                moved[not weight] += share.get((before == PARTIAL, after == WHOLE), 1) * kind.nbytes
-        return moved[0], moved[1]
-
-    units = dict.fromkeys(divisible, ranks)
-    ways = dict.fromkeys((states, scattered))
-    options = [each for way in ways for each in continuing(instance, way, ranks, units)]
-    if instance.call.in_place:  # other views of that memory keep their placement
-        options = [each for each in options if each.operands[0] == states[0]] or options
-    return min(options, key=cost)
-
-
-def _exchanged_bytes(local: Instance, label: str | None) -> int:
-    labels = local.labels
-    dims = zip(labels.operands[0], local.call.operands[0].shape, strict=True)
-    indices = prod(size for each, size in dims if each and each in labels.exchanged_over)
-    return 4 * labels.exchanges[label or ""] * indices

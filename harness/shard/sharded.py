@@ -2,12 +2,23 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from harness.graph.graph import Block, Graph, Node
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
 from harness.shard.placement import Collective, Mesh, Placement
 from harness.shard.strategy import Strategy
+
+
+def moved_name(name: str, number: int) -> str:
+    """A name for a tensor in another placement. No spec can write it."""
+    return f"{name}\0{number}"
+
+
+def source_name(name: str) -> str:
+    """The graph's name for a tensor, in whatever placement it is."""
+    return name.partition("\0")[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +70,14 @@ class Sharded:
     mesh: Mesh
     segments: tuple[Segment, ...]
     placements: Mapping[str, Placement]
-    types: Mapping[str, TensorType]  # local
 
-    @property
+    @cached_property
+    def types(self) -> Mapping[str, TensorType]:
+        """Each tensor at one rank's shape."""
+        types, placed = self.graph.types, self.placements.items()
+        return {name: self.mesh.local(types[source_name(name)], at) for name, at in placed}
+
+    @cached_property
     def steps(self) -> list[Step]:
         return [step for segment in self.segments for step in segment.steps]
 

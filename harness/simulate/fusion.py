@@ -3,12 +3,44 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from harness.costs.cost_model import PROVENANCES, CannotRun, CostModel, Estimate
 from harness.measure.job import Job, jobs_of
-from harness.shard.sharded import Compute, Sharded
+from harness.ops.instance import Instance
+from harness.program.activations import op_of
+from harness.program.program import LocalProgram
+from harness.shard.sharded import Compute
 
-Choices = frozenset[tuple[str, str]]  # the kernels that are fused, each with its implementation
+
+class Ops(NamedTuple):
+    """Some of a program's ops, at its sizes."""
+
+    local: LocalProgram
+    steps: list[Compute]
+
+    def instances(self) -> Iterator[tuple[Compute, Instance]]:
+        return ((step, self.local.sizes.op(op_of(step))[0]) for step in self.steps)
+
+    def jobs(self, impl: str = "eager") -> list[tuple[int, Job]]:
+        """Each with its number of calls in one micro-batch."""
+        return [(s.node.count, job) for s, op in self.instances() for job in jobs_of(op, impl)]
+
+    @property
+    def moved_bytes(self) -> float:
+        return sum(count * job.work.bytes for count, job in self.jobs())
+
+    @property
+    def saved_bytes(self) -> int:
+        """For backward."""
+        gpu = self.local.gpu
+        tensors = {
+            (step.inputs + step.outputs)[index]: step.node.count * op.tensors[index].nbytes
+            for step, op in self.instances()
+            for index in op.saved(gpu).tensors
+        }
+        buffers = sum(step.node.count * op.buffer_bytes(gpu) for step, op in self.instances())
+        return sum(tensors.values()) + buffers
 
 
 @dataclass(frozen=True)
@@ -16,88 +48,64 @@ class Fusion:
     """One kernel over one micro-batch, forward and backward, in every place that it fits."""
 
     kernel: str
-    ops: int  # that it replaces, in one place
+    eager_ops: Ops
+    fused_ops: Ops
     eager: Estimate
-    rivals: Mapping[str, Estimate | None]  # by implementation; None if it failed
-    bytes: tuple[float, float]  # moved, eager and fused
-    saved_bytes: tuple[int, int]  # for backward, likewise
+    fused: Mapping[str, Estimate | None]  # by implementation; None if it failed
 
     def choice(self, forced: bool) -> str | None:
         """None for eager. An estimate from the datasheet does not displace a time from a device."""
+
+        def beats_eager(fused: Estimate) -> bool:
+            is_weaker = fused.provenance == "datasheet" != self.eager.provenance
+            return fused.time_us < self.eager.time_us and not is_weaker
+
         usable = {
-            impl: price.time_us
-            for impl, price in self.rivals.items()
-            if price
-            if forced
-            or (
-                price.time_us < self.eager.time_us
-                and not price.provenance == "datasheet" != self.eager.provenance
-            )
+            impl: fused.time_us
+            for impl, fused in self.fused.items()
+            if fused and (forced or beats_eager(fused))
         }
         return min(usable, key=usable.__getitem__, default=None)
 
 
 def compare(
-    eager: Sharded,
-    fused: Sharded,
-    prices: CostModel,
+    eager: LocalProgram,
+    fused: LocalProgram,
+    cost_model: CostModel,
     impls: Collection[str],
     refused: Collection[tuple[str, str]],
 ) -> Iterator[Fusion]:
     """`refused` are the kernels and implementations that have failed a check, at any size."""
-    by_name = {step.node.name: step for step in eager.computes}
-    places: dict[str, list[Compute]] = defaultdict(list)
-    for step in fused.computes:
+    by_name = {step.node.name: step for step in eager.program.example.computes}
+    places: dict[str, tuple[Ops, Ops]] = defaultdict(lambda: (Ops(eager, []), Ops(fused, [])))
+    for step in fused.program.example.computes:
         if kernel := step.node.kernel_name:
-            places[kernel].append(step)
-    names = (name for steps in places.values() for step in steps for name in step.node.replaces)
-    asked = [_jobs([by_name[name] for name in names])]
-    asked += (_jobs(steps, impl) for steps in places.values() for impl in impls)
-    prices.prefetch(job for each in asked for _, job in each)
-    for kernel, steps in places.items():
-        members = [by_name[name] for step in steps for name in step.node.replaces]
-        rivals: dict[str, Estimate | None] = {}
-        for impl in impls:
+            places[kernel][0].steps.extend(by_name[name] for name in step.node.replaces)
+            places[kernel][1].steps.append(step)
+    jobs = {
+        kernel: (eager_ops.jobs(), {impl: fused_ops.jobs(impl) for impl in impls})
+        for kernel, (eager_ops, fused_ops) in places.items()
+    }
+    lists = (own for plain, by_impl in jobs.values() for own in (plain, *by_impl.values()))
+    cost_model.prefetch(job for own in lists for _, job in own)
+    for kernel, (plain, by_impl) in jobs.items():
+        times: dict[str, Estimate | None] = {}
+        for impl, own in by_impl.items():
             try:
-                rivals[impl] = None if (kernel, impl) in refused else _time(steps, impl, prices)
+                times[impl] = None if (kernel, impl) in refused else _total(own, cost_model)
             except CannotRun:
-                rivals[impl] = None
-        gpu = prices.cluster.device.gpu
-        yield Fusion(
-            kernel,
-            len(steps[0].node.replaces),
-            _time(members, "eager", prices),
-            rivals,
-            (_bytes(members), _bytes(steps)),
-            (_saved_bytes(members, gpu), _saved_bytes(steps, gpu)),
-        )
+                times[impl] = None
+        yield Fusion(kernel, *places[kernel], _total(plain, cost_model), times)
 
 
-def _jobs(steps: list[Compute], impl: str = "eager") -> list[tuple[int, Job]]:
-    return [(step.node.count, job) for step in steps for job in jobs_of(step.instance, impl)]
-
-
-def _time(steps: list[Compute], impl: str, prices: CostModel) -> Estimate:
+def _total(jobs: list[tuple[int, Job]], cost_model: CostModel) -> Estimate:
     """Their summed time, under the weakest provenance of those that take any."""
-    found = [(count, prices.op(job)) for count, job in _jobs(steps, impl)]
-    total_us = sum(count * price.time_us for count, price in found)
-    weighty = [price for count, price in found if count * price.time_us >= total_us / 1000]
+    found = [(count, cost_model.op(job)) for count, job in jobs]
+    total_us = sum(count * estimate.time_us for count, estimate in found)
+    large = [estimate for count, estimate in found if count * estimate.time_us >= total_us / 1000]
+    large = large or [found[0][1]]
     return Estimate(
         total_us,
-        max((price.provenance for price in weighty or [found[0][1]]), key=PROVENANCES.index),
-        max(price.uncertainty for price in weighty or [found[0][1]]),
+        max((estimate.provenance for estimate in large), key=PROVENANCES.index),
+        max(estimate.uncertainty for estimate in large),
     )
-
-
-def _bytes(steps: list[Compute]) -> float:
-    return sum(count * job.work.bytes for count, job in _jobs(steps))
-
-
-def _saved_bytes(steps: list[Compute], gpu: bool) -> int:
-    tensors = {
-        (step.inputs + step.outputs)[index]: step.node.count * step.instance.tensors[index].nbytes
-        for step in steps
-        for index in step.instance.saved(gpu).tensors
-    }
-    buffers = sum(step.node.count * step.instance.buffer_bytes(gpu) for step in steps)
-    return sum(tensors.values()) + buffers

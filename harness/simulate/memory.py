@@ -1,179 +1,177 @@
-"""A pipeline rank's peak memory, in parts."""
+"""Each pipeline rank's peak memory, in parts.
 
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
-from typing import NamedTuple
+This is the only statement of that model. The search's lower bound takes two of its terms:
+`state_of` and what is kept for backward.
+"""
+
+from typing import Generic, NamedTuple
 
 import numpy as np
-import torch
 
 from harness.layout.layout import Layout
-from harness.layout.stages import Chunk, cut
+from harness.layout.stages import Array
 from harness.program import zero
-from harness.program.program import Program
-from harness.shard.sharded import Move
-from harness.simulate import backward
+from harness.program.owners import MODES
+from harness.program.program import LocalProgram
+from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
-from harness.simulate.schedule import Array, by_rank, in_flight
+from harness.simulate.schedule import by_rank, in_flight
 
 GIB = 2**30
 
 
-class Memory(NamedTuple):
-    """In bytes, on one device."""
+class MemoryParts(NamedTuple, Generic[Bytes]):
+    """In bytes: numbers for one device, or arrays for several. The names are released."""
 
-    weights: float
-    gradients: float
-    optimizer: float
-    inputs: float
-    activations: float
-    temporaries: float
-    communication: float
-    allocator: float
+    weights: Bytes
+    gradients: Bytes
+    optimizer: Bytes
+    inputs: Bytes
+    activations: Bytes
+    temporaries: Bytes
+    communication: Bytes
+    allocator: Bytes
 
     @property
-    def total(self) -> float:
+    def total(self) -> Bytes:
         """What the allocator reserves."""
-        return sum(self)
+        return self.allocated + self.allocator
 
     @property
-    def allocated(self) -> float:
-        return self.total - self.allocator
+    def allocated(self) -> Bytes:
+        return sum(self[1:-1], self.weights)
+
+
+Memory = MemoryParts[float]
+
+
+class State(NamedTuple):
+    """What a rank holds for its weights, in bytes."""
+
+    weights: Array
+    gradients: Array
+    optimizer: Array
+    communication: Array
+    update_scratch: Array  # for a moment, when no activation is left
+    foreign: Array  # of the weights that other ranks update under ZeRO-1
 
 
 class Footprint(NamedTuple):
-    """A rank's tensors at its fullest, with the sizes that its allocator's slack grows with."""
+    """Ranks' tensors at their fullest, in bytes. It holds none of the fitted constants."""
 
-    tensors: Memory
-    regathered_bytes: float  # of what sp gathers and drops, while the host may be ahead
-    foreign_bytes: float  # of the weights that other ranks update under ZeRO-1
+    state: State
+    activations: Array
+    inputs: Array = np.zeros(1)
+    temporaries: Array = np.zeros(1)
+    regathered: Array = np.zeros(1)  # what sp gathers and drops, while the host may be ahead
 
-    def memory(self, constants: Constants) -> Memory:
+    def memory(self, constants: Constants) -> MemoryParts[Array]:
+        state = self.state
+        temporaries = np.maximum(self.temporaries, state.update_scratch - self.activations)
         slack = (
             # What lasts from step to step is allocated once, and leaves no holes.
-            constants["allocator"] * (self.tensors.activations + self.tensors.temporaries)
+            constants["allocator"] * (self.activations + temporaries)
             + constants["allocator_gib"] * GIB
-            + constants["held_gathers"] * self.regathered_bytes
-            + constants["zero_buffers"] * self.foreign_bytes
+            + constants["held_gathers"] * self.regathered
+            + constants["zero_buffers"] * state.foreign
         )
-        return self.tensors._replace(allocator=slack)
+        passing = self.inputs, self.activations, temporaries
+        return MemoryParts(*state[:3], *passing, state.communication, slack)
 
 
-def footprints(
-    program: Program, layout: Layout, ranks: Iterable[int] | None = None
-) -> Iterator[Footprint]:
-    """By default, of only the first of the ranks with equal chunks, which holds the most."""
-    chunks = cut(program.sharded, layout)
-    counts = by_rank(layout, zero.holding_counts(program, layout, chunks))
-    held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
-    states, buffers = (
-        counts @ held[:, :-3],
-        ((counts > 0)[..., None] * held[:, -3:]).max(1, initial=0),
+def state_of(counts: Array, held: Array) -> State:
+    """`counts` are of the parameter groups, and `held` is by group and field of `GroupBytes`."""
+    summed = zero.GroupBytes[Array](*np.moveaxis(counts @ held, -1, 0))
+    largest = ((counts > 0)[..., None] * held[..., None, :, :]).max(-2, initial=0)
+    one_at_a_time = zero.GroupBytes[Array](*np.moveaxis(largest, -1, 0))
+    return State(
+        summed.weights,
+        summed.gradients + one_at_a_time.placeholders,
+        summed.optimizer,
+        summed.buckets + one_at_a_time.gathered,
+        one_at_a_time.update_scratch,
+        summed.foreign,
     )
-    splits = layout.schedule == "zero_bubble" and layout.vpp == 1
-    if ranks is None:
-        firsts = {chunks[rank :: layout.pp]: rank for rank in reversed(range(layout.pp))}
-        # What is put off grows with the rank, so then the last of them may hold the most.
-        lasts = {chunks[rank]: rank for rank in range(layout.pp) if splits}
-        ranks = sorted({*firsts.values(), *lasts.values()})
-    for rank in ranks:
-        own = [_activations(program, layout.recompute, each) for each in chunks[rank :: layout.pp]]
-        moments = in_flight(layout, layout.micro_batches(program.graph), rank)
-        sizes = moments @ np.array(own, float)
-        sizes[:, 2] = ((moments > 0) * [each[2] for each in own]).max(1)
-        *passing, regathered = sizes[sizes[:, :3].sum(1).argmax()].tolist()
-        weights, gradients, state, buckets, foreign = states[rank].tolist()
-        gathered, placeholders, updating = buffers[rank].tolist()
-        if not program.gpu and layout.zero:
-            besides = backward.blocking(program, layout)
-            gathered = max(
-                backward.peak_bytes(program, layout.recompute, chunk, besides) - kept - beyond
-                for chunk, (_, kept, beyond, _) in zip(chunks[rank :: layout.pp], own, strict=True)
-            )
-        if splits:  # a later rank holds some of its micro-batches only for their weights' gradients
-            late = max(float(moments[0, 0]) - (layout.pp - rank), 0)
-            passing[1] += late * (backward.owed_bytes(program, chunks[rank]) - own[0][1])
-            besides = backward.put_off(program)
-            peak = backward.peak_bytes(program, layout.recompute, chunks[rank], besides)
-            passing[2] = peak - own[0][1]
-        passing[2] = max(passing[2], updating - passing[1])  # by then no activation is left
-        tensors = Memory(
-            weights, gradients + placeholders, state, *passing, buckets + gathered, 0.0
-        )  # type: ignore[call-arg]
-        # A block that NCCL has read is free again only when the device has caught up with the host.
-        # A pipeline's host waits for its neighbour, and gets ahead only while it warms up.
-        ahead = 1 - 2 / layout.pp * (layout.pp > 1)
-        yield Footprint(tensors, regathered * ahead, foreign)
 
 
-def state_bytes(program: Program, layout: Layout) -> Array:
-    """For each holding, the bytes of each of its repeats, and those that it needs in passing."""
-    held = _held(program, layout.dp, layout.cp, layout.pp > 1, layout.zero, layout.zero_group)
-    return np.stack([held[:, :4].sum(1), held[:, -3:-1].sum(1)], 1)
+def group_bytes(local: LocalProgram, layout: Layout) -> Array:
+    groups = local.parameters.groups
+    held = [zero.group_bytes(local.framework, layout, group, local.gpu) for group in groups]
+    return np.array(held, float).reshape(-1, len(zero.GroupBytes._fields))
 
 
-@lru_cache(maxsize=2**12)
-def _held(program: Program, dp: int, cp: int, piped: bool, stage: int, group: int | None) -> Array:
-    """For each holding, what adds up over its repeats, then three sizes that all of them share."""
-    layout = Layout(dp, pp=1 + piped, zero=stage, cp=cp, zero_group=group)
-    framework, found = program.framework, []
-    for holding, sizes in zip(program.holdings, _sizes(program), strict=True):
-        weights, trained, gradients, state, mastered, half, shapes = sizes
-        parts = zero.shards(program, layout, holding)
-        spared = mastered * (parts.weights > 1 and framework.gathers_from_master)
-        found.append(
-            (
-                (weights - spared) / parts.weights,
-                gradients / parts.gradients
-                + 4 * half * (piped and framework.pp_accumulates_in_fp32),
-                state / parts.state,
-                trained * (framework.buckets_gradients and dp * cp > 1 and not stage),
-                trained * (1 - 1 / parts.state) * (stage == 1),
-                # One unit's whole gradient; its gathered weights, and the prefetched next unit's.
-                program.gpu
-                * (gradients * (parts.gradients > 1) + 2 * weights * (parts.weights > 1)),
-                # Autograd still wants a gradient of a weight whose matmul has accumulated it.
-                # Transformer Engine keeps one to hand it, for each shape.
-                shapes * (framework.fuses_accumulation and holding.repeated),
-                program.optimizer.scratch_bytes(holding.trained),
-            )
+def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footprint:
+    """With an entry for each pipeline rank."""
+    owners, sizes = local.program.owners, local.activation_bytes
+    counts = owners.counts(layout)
+    state = state_of(by_rank(layout, counts)[:, owners.group_columns], group_bytes(local, layout))
+
+    def by_rank_and_chunk(by_chunk: Array) -> Array:
+        return by_chunk.reshape(layout.vpp, layout.pp).T
+
+    # For one micro-batch: its data, what it keeps, and the most that it needs beyond that.
+    inputs = by_rank_and_chunk(local.program.activations.input_bytes(local.sizes, counts))
+    kept, regathered = (by_rank_and_chunk(counts @ own) for own in (sizes.kept, sizes.regathered))
+    beyond = np.maximum(by_rank_and_chunk(_peak(counts, sizes.kept, sizes.peak)) - kept, 0)
+
+    moments = in_flight(layout.schedule, layout.pp, layout.vpp, micro_batches)
+    temporaries = ((moments > 0) * beyond[:, None]).max(-1)
+    fullest = ((moments * (inputs + kept)[:, None]).sum(-1) + temporaries).argmax(-1)
+    ranks = np.arange(layout.pp)
+    held, temporaries = moments[ranks, fullest], temporaries[ranks, fullest]
+    activations = (held * kept).sum(-1)
+
+    if layout.zero and not local.gpu:
+        with_buffers = _peak(counts, sizes.kept, _with_gloo_buffers(local, layout))
+        buffers = (by_rank_and_chunk(with_buffers) - kept - beyond).max(-1)
+        state = state._replace(communication=state.communication + buffers)
+    if layout.schedule == "zero_bubble" and layout.vpp == 1:
+        # A later rank holds some of its micro-batches only for their weights' gradients.
+        late = np.maximum(held[:, 0] - (layout.pp - ranks), 0)
+        activations = activations + late * (counts @ sizes.deferred - kept[:, 0])
+        own = np.maximum(sizes.peak, np.maximum(sizes.kept, sizes.deferred) + sizes.carried)
+        temporaries = _peak(counts, sizes.kept, own, sizes.deferred) - kept[:, 0]
+
+    # A block that NCCL has read is free again only when the device has caught up with the host.
+    # A pipeline's host waits for its neighbour, and gets ahead only while it warms up.
+    ahead = 1 - 2 / layout.pp if layout.pp > 1 else 1
+    data, unfreed = (held * inputs).sum(-1), ahead * (held * regathered).sum(-1)
+    return Footprint(state, activations, data, temporaries, unfreed)
+
+
+def _peak(counts: Array, kept: Array, own: Array, deferred: Array | float = 0.0) -> Array:
+    """The most that one micro-batch holds in each chunk, from bytes by owner.
+
+    While a layer runs and needs its `own`, the earlier ones hold what they have `kept`, and the
+    later ones what they have `deferred`.
+    """
+    all_kept, all_deferred = counts * kept, counts * deferred
+    earlier = all_kept.cumsum(1) - all_kept
+    later = all_deferred.sum(1, keepdims=True) - all_deferred.cumsum(1)
+    alike = (counts - 1) * np.maximum(kept, deferred)
+    return ((earlier + alike + own + later) * (counts > 0)).max(1)
+
+
+def _with_gloo_buffers(local: LocalProgram, layout: Layout) -> Array:
+    """The most that each owner needs under ZeRO on a CPU.
+
+    Nothing is prefetched there, but gloo stages a gather or a scatter in a whole second buffer.
+    """
+    owners, sizes = local.program.owners, local.activation_bytes
+    gathered, arriving, gather, scatter = np.zeros((4, len(owners)))
+    for group in local.parameters.groups:
+        parts = zero.shards(local.framework, layout, group)
+        weights = group.weights * (parts.weights > 1)
+        whole = group.gradients * (parts.gradients > 1)
+        staged = group.gradients * (parts.optimizer_state > 1) + whole / parts.gradients
+        own = [owners.segment(group.place.segment, mode) for mode in MODES]
+        gathered[own] += weights
+        arriving[own] += whole
+        gather[own], scatter[own] = (
+            np.maximum(gather[own], weights),
+            np.maximum(scatter[own], staged),
         )
-    return np.array(found, float).reshape(-1, 8)
-
-
-@lru_cache(maxsize=2**10)
-def _sizes(program: Program) -> list[tuple[int, ...]]:
-    """For each holding, the sums that `_held` divides."""
-    return [
-        (
-            sum(each.nbytes for each in holding.weights),
-            sum(each.nbytes for each in holding.trained),
-            sum(map(program.optimizer.gradient_bytes, holding.trained)),
-            sum(map(program.optimizer.state_bytes, holding.trained)),
-            sum(each.nbytes for each in holding.trained if each.dtype.itemsize < 4),
-            sum(each.numel for each in holding.trained if each.dtype == torch.bfloat16),
-            sum(each.nbytes for each in set(holding.trained) if each.ndim == 2),
-        )
-        for holding in program.holdings
-    ]
-
-
-@lru_cache(maxsize=2**14)
-def _activations(program: Program, recompute: str, chunk: Chunk) -> tuple[int, int, int, int]:
-    """For one micro-batch: its inputs, what it keeps, the most beyond that, what it regathers."""
-    types, kept, peak, regathered = program.sharded.types, 0, 0, 0
-    for index, (count, again) in enumerate(zip(chunk.repeats, chunk.recomputed, strict=True)):
-        for repeats, mode in ((again, recompute), (count - again, "none")):
-            if repeats:
-                each = program.activations(mode)[index]
-                peak = max(peak, kept + (repeats - 1) * each.kept_bytes + each.peak_bytes)
-                kept += repeats * each.kept_bytes
-                moves = (step for step in each.rerun if isinstance(step, Move) and mode != "full")
-                regathered += repeats * sum(
-                    types[s.outputs[0]].nbytes - types[s.inputs[0]].nbytes
-                    for s in moves
-                    if s.forward
-                )
-    pieces = zip(program.pieces, chunk.repeats, strict=True)
-    data = {each.name for piece, count in pieces if count for each in piece.data}
-    return sum(types[name].nbytes for name in data), kept, max(peak - kept, 0), regathered
+    before = sizes.kept + sizes.carried + gathered + gather
+    during = sizes.peak + gathered + arriving
+    after = sizes.carried + arriving + scatter
+    return np.maximum(before, np.maximum(during, after))

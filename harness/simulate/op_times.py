@@ -1,4 +1,4 @@
-"""The cost table's prices, made ready for the constants that turn them into a trainer's times.
+"""The cost model's times of ops, made ready for the constants that turn them into a trainer's.
 
 The shipped factors on attention, other ops and the optimizer were fitted between the profile and
 published runs. So each holds whatever the profile misses of those ops, and it would count that a
@@ -14,29 +14,29 @@ from harness.simulate.constants import Setting
 
 
 class OpTimes:
-    def __init__(self, prices: CostModel, setting: Setting) -> None:
-        self.prices, self.profile_alone = prices, prices.without_op_rows()
+    def __init__(self, cost_model: CostModel, setting: Setting) -> None:
+        self.cost_model, self.profile_alone = cost_model, cost_model.without_op_rows()
         self.whole = setting.constants()
         self.shipped = setting._replace(own=()).constants()
         self.shipped["attention"] /= setting.base["attention"]  # two kernels' ratio is no error
 
     def prefetch(self, jobs: Iterable[Job]) -> None:
         jobs = list(jobs)
-        for prices in {self.prices, self.profile_alone}:
-            prices.prefetch(jobs)
+        for cost_model in {self.cost_model, self.profile_alone}:
+            cost_model.prefetch(jobs)
 
     def op(self, job: Job, constant: str) -> Estimate:
-        """The price that the step multiplies by that constant.
+        """The time that the step multiplies by that constant.
 
         What the table adds to the profile's figure comes off the factor. So a row that equals the
         figure changes nothing, and one that exceeds it by the whole factor counts as it is.
         """
-        price = self.prices.op(job)
-        if self.profile_alone is self.prices or constant == "matmul":
-            return price
-        if self.prices.as_timed and price.provenance == "measured":
-            return price._replace(time_us=price.time_us / self.whole[constant])
-        table_us = price.time_us / self.prices.kernel_ratio(job)
+        estimate = self.cost_model.op(job)
+        if self.profile_alone is self.cost_model or constant == "matmul":
+            return estimate
+        if self.cost_model.as_timed and estimate.provenance == "measured":
+            return estimate._replace(time_us=estimate.time_us / self.whole[constant])
+        table_us = estimate.time_us / self.cost_model.kernel_ratio(job)
         profile_us = self.profile_alone.op(job).time_us
         time_us = median((table_us / self.shipped[constant], profile_us, table_us))
-        return price._replace(time_us=time_us)
+        return estimate._replace(time_us=time_us)

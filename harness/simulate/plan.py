@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from harness.layout.layout import Layout
 from harness.layout.stages import Chunk
-from harness.program.program import Program
+from harness.program.program import LocalProgram
 from harness.simulate.fusion import Fusion
 from harness.simulate.memory import Memory
 from harness.simulate.schedule import Span, timeline
@@ -25,7 +25,7 @@ class Plan:
     parts_s: Mapping[str, float]  # on the busiest stage
     chunks: tuple[Chunk, ...]  # pp × vpp of them, in the model's order
     stage_memory: tuple[Memory, ...]  # of each pipeline rank
-    program: Program = field(repr=False, compare=False)
+    program: LocalProgram = field(repr=False, compare=False)
     step: Step = field(repr=False, compare=False)
 
     @property
@@ -34,7 +34,7 @@ class Plan:
 
     def timeline(self) -> list[Span]:
         """The simulated step. Of very many micro-batches it shows only the simulated ones."""
-        spans = timeline(self.layout, self.step.times / 1e6, self.step.demand.micro_batches)
+        spans = timeline(self.layout, self.step.times / 1e6, self.step.work.micro_batches)
         end_s = max(span.end_s for span in spans)
         finishes = enumerate((self.step.finish / 1e6).tolist())
         return spans + [Span(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes]

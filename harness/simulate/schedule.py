@@ -3,16 +3,17 @@
 A model is cut into pp × vpp chunks, and chunk c lies on rank c % pp.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.layout.layout import Layout
+from harness.layout.stages import Array
 
-Array = NDArray[np.float64]
+Ranks = TypeVar("Ranks", int, NDArray[np.intp])
 KINDS = "FBW"  # forward; backward; the weights' gradients, where a schedule puts them off
 _DIRECTIONS = {"F": 1, "B": -1, "W": 0}  # in which each sends to the next chunk
 _SIMULATED = 128  # micro-batches; by then every further one costs what the slowest rank takes
@@ -41,6 +42,11 @@ class _Pipeline(NamedTuple):
     vpp: int
     micro_batches: int
 
+    def warm_up(self, rank: Ranks) -> Ranks:
+        """The forwards that a rank runs before it alternates them with backwards."""
+        later = self.pp - 1 - rank
+        return later if self.vpp == 1 else 2 * later + (self.vpp - 1) * self.pp
+
     def order(self, rank: int) -> Iterator[Action]:
         """Interleaving takes pp micro-batches at a time through each chunk, as Megatron-LM does."""
         schedule, pp, vpp, count = self
@@ -48,8 +54,7 @@ class _Pipeline(NamedTuple):
         chunks = range(rank, pp * vpp, pp)
         forwards = [Action("F", c, j) for group in groups for c in chunks for j in group]
         backwards = [Action("B", c, j) for group in groups for c in chunks[::-1] for j in group]
-        warm = pp - 1 - rank if vpp == 1 else 2 * (pp - 1 - rank) + (vpp - 1) * pp
-        warm = len(forwards) if schedule == "gpipe" else warm
+        warm = len(forwards) if schedule == "gpipe" else self.warm_up(rank)
         # ZB-H1 (Qi et al., 2023): a rank fills its wait at the end with weights' gradients, and
         # puts off no more of them than leaves it holding what the first rank does.
         weights = [Action("W", *each[1:]) for each in backwards] * (schedule == "zero_bubble")
@@ -71,14 +76,23 @@ def by_rank(layout: Layout, values: Array) -> Array:
 
 
 def lower_bound(layout: Layout, times: Array, micro_batches: int) -> float:
-    """`times` has a row for each chunk, and a column for each of KINDS.
-
-    A rank waits for the first forward to reach it, and its last backward has to get back.
-    """
-    first, own = times[: layout.pp], micro_batches * by_rank(layout, times)
+    """`times` has a row for each chunk, and a column for each of KINDS."""
+    first = times[: layout.pp]
     before = first.cumsum(0) - first
-    rest = np.maximum(own[:, 2], before[:, 1])
-    return float((before[:, 0] + own[:, 0] + own[:, 1] + rest).max())
+    return float(earliest_ends(by_rank(layout, times).T, before.T, micro_batches).max())
+
+
+def earliest_ends(
+    own: Sequence[Array] | Array, before: Sequence[Array] | Array, micro_batches: Array | int
+) -> Array:
+    """When ranks can end at the earliest. Both arguments have an array for each of KINDS.
+
+    A rank waits for the first forward to pass the chunks `before` it, runs its `own` for every
+    micro-batch, and the last backward has to get back.
+    """
+    (forward, backward, weights), (wait, way_back, _) = own, before
+    rest = np.maximum(micro_batches * weights, way_back)
+    return wait + micro_batches * (forward + backward) + rest
 
 
 def simulate(layout: Layout, times: Array, micro_batches: int) -> float:
@@ -100,26 +114,30 @@ def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[Span]:
     ]
 
 
-def in_flight(layout: Layout, micro_batches: int, rank: int) -> Array:
-    """At each moment that may be the rank's fullest, the micro-batches that its chunks hold."""
-    if layout.schedule == "gpipe":
-        return np.full((1, layout.vpp), micro_batches, float)
-    if layout.vpp == 1:
-        ahead = layout.pp - rank * (layout.schedule != "zero_bubble")
-        return np.array([[min(ahead, micro_batches)]], float)
-    return _held(_shortened(layout, micro_batches, 3 * layout.pp), rank)
+def in_flight(schedule: str, pp: int, vpp: int, micro_batches: int, ranks: int = 0) -> Array:
+    """The micro-batches that each chunk holds, by rank, by moment, and by chunk of that rank.
+
+    The moments are those just before a backward, and a rank's fullest is among them. With `ranks`,
+    it is of only the first so many.
+    """
+    if schedule == "gpipe":
+        return np.full((ranks or pp, 1, vpp), micro_batches, float)
+    return _in_flight(_Pipeline(schedule, pp, vpp, min(micro_batches, 4 * pp)), ranks or pp)
 
 
-@lru_cache(maxsize=2**12)
-def _held(pipeline: _Pipeline, rank: int) -> Array:
-    held, found, grown = [0] * pipeline.vpp, set(), False
-    last = "W" if pipeline.schedule == "zero_bubble" else "B"
-    for kind, chunk, _ in pipeline.order(rank):
-        if kind == last and grown:  # without a forward since the last, it only holds less
-            found.add(tuple(held))
-        grown = kind == "F" or (grown and kind != last)
-        held[chunk // pipeline.pp] += (kind == "F") - (kind == last)
-    return np.array(list(found), float)
+@lru_cache(maxsize=2**10)
+def _in_flight(pipeline: _Pipeline, first_ranks: int) -> Array:
+    schedule, pp, vpp, count = pipeline
+
+    def among_first(actions: Array) -> Array:
+        """Each chunk's number, among so many of a rank's forwards."""
+        rounds, rest = np.divmod(actions[..., None], pp * vpp)
+        return np.minimum(rounds * pp + np.clip(rest - pp * np.arange(vpp), 0, pp), count)
+
+    ranks = np.arange(first_ranks)[:, None]
+    ahead = pipeline.warm_up(ranks) + 1 + ranks * (schedule == "zero_bubble")
+    freed = np.arange(pp * vpp if vpp > 1 else 1, dtype=float)  # the later turns repeat these
+    return among_first(freed + ahead) - among_first(freed)[:, ::-1]
 
 
 def _shortened(layout: Layout, count: int, enough: int) -> _Pipeline:

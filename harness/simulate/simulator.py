@@ -1,106 +1,191 @@
-"""Price any one layout: its memory, the least that its step can take, and the step itself."""
+"""Any one layout's rank program, its memory and its step."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
-from functools import cache
+
+import numpy as np
 
 from harness.costs.cost_model import CannotRun, CostModel
 from harness.layout.layout import Layout
-from harness.layout.stages import cut
-from harness.program.program import Program, Programs
+from harness.layout.mesh import groups_of
+from harness.layout.stages import Array
+from harness.program.program import LocalProgram
+from harness.program.programs import EAGER, Kernels, Programs
+from harness.program.work import Lane, Phase, WorkList
+from harness.program.zero import parameter_work
 from harness.simulate.constants import setting_of
-from harness.simulate.estimate import Demands
+from harness.simulate.estimate import Estimates, Estimator
 from harness.simulate.fusion import Fusion, compare
-from harness.simulate.memory import GIB, Memory, footprints
+from harness.simulate.memory import GIB, Footprint, Memory, MemoryParts, footprint
 from harness.simulate.op_times import OpTimes
+from harness.simulate.passes import sums_by_owner
 from harness.simulate.plan import Plan
-from harness.simulate.step import Step, least_us
+from harness.simulate.step import Step, StepWork
+from harness.spec.knobs import Affects, cache_key
 
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
+_groups_key = cache_key(Affects.GROUPS, "order")
+_zero_key = cache_key(Affects.GROUPS | Affects.ZERO, "order")
 
 
 class Simulator:
     def __init__(
         self,
         programs: Programs,
-        prices: CostModel,
+        cost_model: CostModel,
         impls: Collection[str],
         refused: Collection[tuple[str, str]],
     ) -> None:
         """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
-        self.programs, self.prices, self.impls, self.refused = programs, prices, impls, refused
-        self.spec, self.graph = programs.spec, programs.graph
-        self.setting = setting_of(self.spec, prices)
+        self.programs, self.cost_model = programs, cost_model
+        self.impls, self.refused = impls, refused
+        self.spec, self.graph, self.cluster = programs.spec, programs.graph, cost_model.cluster
+        self.setting = setting_of(self.spec, cost_model)
         self.constants = self.setting.constants()
-        whole, pins = prices.cluster.device.memory_bytes, self.spec.plan
+        whole, pins = self.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.
         outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
         self.limit_bytes = whole - max(whole * pins.headroom, outside)
-        self.demands = Demands(self.spec, OpTimes(prices, self.setting), self.graph.batch)
-        self._lowered = cache(self._lower)
+        op_times = OpTimes(cost_model, self.setting)
+        self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
+        self._programs: dict[object, LocalProgram] = {}
+        self._estimates: dict[object, Estimates] = {}
+        self._parameter_sums: dict[object, Array] = {}
 
     def plan(self, layout: Layout) -> Plan:
-        program, step = self.program(layout), self.step(layout)
-        parts_s = {part: time_us / 1e6 for part, time_us in step.parts_us().items()}
+        local, step = self.program(layout), self.step(layout)
         step_s = step.total_us / 1e6
-        peak_flops = self.prices.peak_tflops(self.spec.train.dtype) * 1e12
+        peak_flops = self.cost_model.peak_tflops(self.spec.train.dtype) * 1e12
+        by_rank = np.array(self.memory(layout)).T.tolist()
         return Plan(
             layout,
             step_s,
             step.range_s,
-            mfu=min(
-                1.0, self.graph.useful_flops / (step_s * peak_flops * self.prices.cluster.devices)
-            ),
+            mfu=min(1.0, self.graph.useful_flops / (step_s * peak_flops * self.cluster.devices)),
             tokens_per_s=self.graph.batch * self.graph.seq / step_s,
             provenance=step.provenance,
-            parts_s=parts_s,
-            chunks=cut(program.sharded, layout),
-            stage_memory=self.memory(layout, range(layout.pp)),
-            program=program,
+            parts_s={part: time_us / 1e6 for part, time_us in step.parts_us().items()},
+            chunks=local.program.owners.order.chunks(layout),
+            stage_memory=tuple(Memory(*parts) for parts in by_rank),
+            program=local,
             step=step,
         )
 
-    def step(self, layout: Layout, weights: bool = True) -> Step:
-        return Step(self.demands.of(self.program(layout), layout, weights), self.constants)
+    def step(self, layout: Layout) -> Step:
+        return Step(self.step_work(layout), self.constants)
 
-    def floor_s(self, layout: Layout) -> float:
-        """The time that its ops take if no device ever waits."""
-        busy_us = least_us(self.demands.least(self.program(layout), layout), self.constants)
-        return busy_us * layout.micro_batches(self.graph) / layout.pp / 1e6
+    def step_work(self, layout: Layout) -> StepWork:
+        local = self.program(layout)
+        parts = self.pass_estimates(local, layout), *self.parameter_estimates(local, [layout])
+        return StepWork(
+            layout,
+            Estimates.joined(parts),
+            local.program.owners.counts(layout),
+            layout.micro_batches(self.graph),
+            self.overlaps_data(layout),
+        )
 
-    def memory(self, layout: Layout, ranks: Iterable[int] | None = None) -> tuple[Memory, ...]:
-        """By default, of only those pipeline ranks that may be the fullest."""
-        program = self.program(layout)
-        if program.couples_samples and layout.micro_batches(self.graph) > 1:
-            raise CannotRun(f"{program.couples_samples!r} {ACROSS_THE_BATCH}")
-        return tuple(each.memory(self.constants) for each in footprints(program, layout, ranks))
+    def overlaps_data(self, layout: Layout) -> bool:
+        """Whether the trainer gathers weights and sums gradients while it computes."""
+        framework = self.spec.framework
+        return (
+            self.spec.train.overlap != "none"
+            and (layout.pp == 1 or framework.overlaps_with_pp)
+            and (layout.zero == 0 or framework.overlaps_zero)
+        )
 
-    def fits(self, layout: Layout) -> bool:
-        return max(each.total for each in self.memory(layout)) <= self.limit_bytes
+    def pass_estimates(self, local: LocalProgram, layout: Layout) -> Estimates:
+        """Of the ops, their collectives and the pipeline's sends."""
 
-    def program(self, layout: Layout) -> Program:
-        return self._lowered(layout.local)
+        def estimate() -> Estimates:
+            groups = groups_of(local.graph, local.sizes.mesh, layout)
+            ops = self._known(
+                local, lambda: self.estimator.estimate(local.program.ops, local.sizes, {})
+            )
+            others = local.program.communication, WorkList.of(local.send_work(layout))
+            parts = (self.estimator.estimate(work, local.sizes, groups) for work in others)
+            return Estimates.joined([ops, *parts])
+
+        return self._known((local, _groups_key(layout)), estimate)
+
+    def parameter_estimates(
+        self, local: LocalProgram, layouts: Sequence[Layout]
+    ) -> list[Estimates]:
+        """Of the weights' communication and their update, in each of the layouts."""
+        keys = {(local.parameters, _zero_key(layout)): layout for layout in layouts}
+        new = {
+            key: WorkList.of(parameter_work(local.framework, layout, local.parameters))
+            for key, layout in keys.items()
+            if key not in self._estimates
+        }
+        self.estimator.prefetch(task for work in new.values() for task in work.tasks)  # type: ignore[misc]
+        for key, work in new.items():
+            self._estimates[key] = self.estimator.estimate(work, local.sizes, {})
+        return [self._estimates[key] for key in keys]
+
+    def parameter_sums(self, local: LocalProgram, layouts: Sequence[Layout]) -> Array:
+        if (key := (local.parameters, *map(_zero_key, layouts))) not in self._parameter_sums:
+            sums = [self.sums(own, local) for own in self.parameter_estimates(local, layouts)]
+            self._parameter_sums[key] = np.stack(sums, 2)
+        return self._parameter_sums[key]
+
+    def sums(self, estimates: Estimates, local: LocalProgram) -> Array:
+        return sums_by_owner(estimates, len(local.program.owners), self.constants)
+
+    def ops_s(self, layout: Layout) -> float:
+        """The time that a step's ops take, without recompute, if no device ever waits."""
+        work = self.step_work(layout)
+        estimates = work.estimates
+        is_op = (estimates.lane <= Lane.OTHER) & (estimates.phase <= Phase.BACKWARD)
+        busy_us = work.counts.sum(0)[estimates.owner] @ (
+            estimates.training_us(self.constants) * is_op
+        )
+        return float(busy_us) * work.micro_batches / layout.pp / 1e6
+
+    def footprint(self, layout: Layout) -> Footprint:
+        return footprint(self.program(layout), layout, layout.micro_batches(self.graph))
+
+    def memory(self, layout: Layout) -> MemoryParts[Array]:
+        """With an entry for each pipeline rank."""
+        coupling = self.program(layout).program.couples_samples
+        if coupling and layout.micro_batches(self.graph) > 1:
+            raise CannotRun(f"{coupling!r} {ACROSS_THE_BATCH}")
+        return self.footprint(layout).memory(self.constants)
+
+    def peak_bytes(self, layout: Layout) -> float:
+        return float(self.memory(layout).total.max())
+
+    def program(self, layout: Layout) -> LocalProgram:
+        if (key := layout.local_key) not in self._programs:
+            self._programs[key] = self.programs.get(layout, self._kernels(layout))
+        return self._programs[key]
+
+    def program_range(self, layout: Layout) -> tuple[LocalProgram, LocalProgram]:
+        """Its program with the fewest kernels that may be chosen, and with the most."""
+        if self.impls and self.spec.trainer_fuses is None:
+            return self.programs.get(layout), self.programs.all_fused(layout)
+        return self.program(layout), self.program(layout)
 
     def fusions(self, layout: Layout) -> tuple[Fusion, ...]:
-        eager, fused = (
-            self.programs.sharded(layout, kernels) for kernels in (frozenset[str](), None)
-        )
-        return tuple(compare(eager, fused, self.prices, self.impls, self.refused))
+        eager, fused = self.programs.get(layout), self.programs.all_fused(layout)
+        return tuple(compare(eager, fused, self.cost_model, self.impls, self.refused))
 
-    def _lower(self, layout: Layout) -> Program:
-        forced, own = self.spec.kernels is not None, self.spec.trainer_fuses
-        chosen: Iterable[tuple[str, str | None]] = ()
-        if own is not None:
-            # Our kernels stand in for the trainer's, which fuse the same ops.
-            names = filter(
-                None, (node.kernel_name for node in self.programs.graph_of(layout, None).nodes)
-            )
-            chosen = (
-                (name, "triton")
-                for name in (names if "triton" in self.impls else ())
-                if any(fnmatchcase(name, each) for each in own)
-                and (name, "triton") not in self.refused
-            )
-        elif self.impls:
-            chosen = ((each.kernel, each.choice(forced)) for each in self.fusions(layout))
-        return self.programs.get(layout, frozenset((name, impl) for name, impl in chosen if impl))
+    def _kernels(self, layout: Layout) -> Kernels:
+        if not self.impls:
+            return EAGER
+        if (patterns := self.spec.trainer_fuses) is None:
+            forced = self.spec.kernels is not None
+            choices = ((fusion.kernel, fusion.choice(forced)) for fusion in self.fusions(layout))
+            return frozenset((kernel, impl) for kernel, impl in choices if impl)
+        # Our kernels stand in for the trainer's, which fuse the same ops.
+        return frozenset(
+            (kernel, "triton")
+            for kernel in self.programs.kernel_names(layout)
+            if "triton" in self.impls and (kernel, "triton") not in self.refused
+            if any(fnmatchcase(kernel, pattern) for pattern in patterns)
+        )
+
+    def _known(self, key: object, estimate: Callable[[], Estimates]) -> Estimates:
+        if key not in self._estimates:
+            self._estimates[key] = estimate()
+        return self._estimates[key]

@@ -10,6 +10,7 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from harness.spec.fields import COUNT, counted, listed
+from harness.spec.knobs import KNOBS
 from harness.spec.meshes import MAX_MESHES
 from harness.spec.schema import Spec
 
@@ -21,7 +22,9 @@ class Description(NamedTuple):
 
 @cache
 def _descriptions() -> dict[str, Any]:
-    return tomli.loads(Path(__file__).with_name("descriptions.toml").read_text(encoding="utf-8"))
+    tables = tomli.loads(Path(__file__).with_name("descriptions.toml").read_text(encoding="utf-8"))
+    knobs = {name: [k.metadata["example"], k.metadata["meaning"]] for name, k in KNOBS.items()}
+    return tables | {"PlanSpec": knobs | tables["PlanSpec"]}
 
 
 def described(table: type[BaseModel]) -> dict[str, Description]:

@@ -1,9 +1,9 @@
 """The tables of a spec. A key is listed here only once it has an effect."""
 
 from math import ceil, isqrt, prod
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, create_model
 
 from harness.errors import InputError
 from harness.spec.fields import (
@@ -29,14 +29,14 @@ from harness.spec.framework import (
     Attention,
     Framework,
     Overlap,
-    Recompute,
-    Schedule,
     declared_framework,
     shipped_frameworks,
 )
+from harness.spec.knobs import KNOBS
 from harness.spec.source import Key, Problem, Source
 
 Impl = Literal["eager", "triton", "compile"]
+Role = Literal["matmul", "mixer", "router", "expert", "head", "other"]
 
 
 class InputSpec(Table):
@@ -53,6 +53,7 @@ class OpSpec(Table):
     inputs: list[Any] = []
     args: dict[str, Any] = {}
     shard: dict[str, Shard] = {}  # of a module's parameters, by their names
+    role: Literal["mixer", "router", "expert", "head"] | None = None  # by default, its kind's
 
 
 class BlockSpec(Table):
@@ -204,21 +205,19 @@ class CalibrateSpec(Table):
     impls: OneOrMore[Impl] = ["eager", "triton"]
 
 
-class PlanSpec(Table):
-    dp: OneOrMore[Devices] | None = None
-    tp: OneOrMore[Devices] | None = None
-    pp: OneOrMore[Devices] | None = None
-    zero: OneOrMore[Annotated[int, Field(ge=0, le=3)]] | None = None
-    sp: OneOrMore[bool] | None = None
-    recompute: OneOrMore[Recompute] | None = None
-    micro_batch: OneOrMore[Size] | None = None
-    schedule: OneOrMore[Schedule] | None = None
-    vpp: OneOrMore[Layers] | None = None
-    cp: OneOrMore[Devices] | None = None
-    ep: OneOrMore[Devices] | None = None
-    zero_group: OneOrMore[Devices] | None = None
-    recompute_layers: OneOrMore[Layers] | None = None
-    stage_layers: list[Annotated[int, Field(ge=0)]] | None = None
+if TYPE_CHECKING:
+
+    class _Pins(Table):
+        def __getattr__(self, knob: str) -> list[Any] | None: ...
+
+else:
+    _pins = {name: (knob.metadata["pin"] | None, None) for name, knob in KNOBS.items()}
+    _Pins = create_model("_Pins", __base__=Table, **_pins)
+
+
+class PlanSpec(_Pins):
+    """For each of the knobs, the values that the search may give it; and the search's settings."""
+
     per_op: bool | None = None  # true for all but the transformer families
     per_op_time_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 15.0
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08

@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.graph.graph import Graph
 from harness.layout.layout import Layout
-from harness.layout.mesh import expert_axes
+from harness.layout.mesh import expert_ranks
 from harness.spec.schema import Spec, TrainSpec
 
 
@@ -40,7 +40,7 @@ class Launch:
     @property
     def whole_experts(self) -> bool:
         """Whether the tensor-parallel ranks hold different experts, not parts of the same."""
-        return "tp" in (expert_axes(self.layout) or ())
+        return expert_ranks(self.layout).tp > 1
 
     @property
     def steps(self) -> int | None:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from harness.ops.call import TensorType
+from harness.program.zero import WEIGHTS
 from harness.shard.placement import Collective
 from harness.verify.channels import Group, Wait
 
-WEIGHTS = "weights"  # stands for the axis in the log
 _ALIGNMENT = 16  # elements, so that kernels can use their widest loads
 
 

@@ -65,7 +65,7 @@ def _slices(plan: Plan, whole: Graph) -> Iterator[int]:
     calls = (node.instance.call for node in whole.nodes)
     if any(call.op.category == "batchnorm" and call.get("training") for call in calls):
         yield count
-    elif plan.program.graph.placed or plan.program.couples_samples:
+    elif plan.program.graph.placed or plan.program.program.couples_samples:
         yield from (1, count)
     else:
         yield from (1, count, count * plan.layout.dp)

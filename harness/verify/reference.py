@@ -154,7 +154,7 @@ class Reference:
             else leaves[each.name, 0]
             for each in graph.inputs
         }
-        data = [each.name for each in graph.inputs if each.role == "data"]
+        data = [each.name for each in graph.inputs if each.usage == "data"]
         if not (sliced := self.sliced):
             steady = replace(graph, nodes=tuple(map(steady_node, graph.nodes)))
             found = execute(steady, inputs | {name: inputs[name].clone() for name in data}, device)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from harness.graph.graph import Graph, Input
 from harness.layout.layout import Layout
 from harness.program.optimizer import Optimizer
-from harness.program.program import running_statistics
+from harness.program.parameters import running_statistics
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute, Segment, Sharded, Step
 from harness.simulate.schedule import Action
@@ -49,7 +49,7 @@ class Task:
     def weights_of(self, segment: Segment) -> list[Input]:
         read = {segment.input, *(name for step in segment.steps for name in step.inputs)}
         inputs = self.sharded.graph.inputs
-        return [each for each in inputs if each.role != "data" and each.name in read]
+        return [each for each in inputs if each.usage != "data" and each.name in read]
 
     def replica_axes(self, weight: Input) -> tuple[str, ...]:
         """Those along which ranks hold this weight's same shard, and see other samples."""

@@ -32,7 +32,7 @@ def _pieces(
     optimizer: Optimizer, bucket: Bucket, weights: Sequence[Input]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
     """What each call updates. Of a matrix that ZeRO cuts, Muon takes the rows that are here."""
-    names = [optimizer.name_for(optimizer.held(each, each.type)) for each in weights]
+    names = [optimizer.name_for(optimizer.held(each.name, each.type)) for each in weights]
     spans = [slice(None)]
     if "muon" in names:
         spans = [bucket.own_part(index)[0] for index in range(len(weights))]

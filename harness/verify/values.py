@@ -22,7 +22,7 @@ class Values:
         """The whole tensor or, given a shard's type, values that are fit for one."""
         domain = self._domains.get(each.name)
         drawn = sample(kind or each.type, self._generator(each.name, repeat), domain).detach()
-        if each.role == "data" or domain is not None or not drawn.is_floating_point():
+        if each.usage == "data" or domain is not None or not drawn.is_floating_point():
             return drawn
         # Activations keep their scale from layer to layer, and no two norms are alike.
         shape, memory = each.type.shape, drawn.as_strided([(kind or each.type).extent], [1])

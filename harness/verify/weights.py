@@ -48,7 +48,7 @@ class Weights:
         alike = defaultdict(list)
         for weight, units in readers.items():
             each, tie = weight[0], ties[tuple(sorted(stages[weight]))]
-            trained = each.role == "parameter" and each.type.requires_grad
+            trained = each.usage == "parameter" and each.type.requires_grad
             key = tuple(units), each.type.dtype, trained, task.replica_axes(each), tie
             alike[key].append(weight)
         self.buckets: dict[Bucket, list[Weight]] = {}

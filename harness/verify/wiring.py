@@ -24,7 +24,7 @@ class Wiring:
         outer = {segment: _outer(task, segment) for segment in sharded.segments}
         self.units = {unit: Wires(_reads(unit, outer[unit.segment])) for c in chunks for unit in c}
         self.kept: dict[Segment, set[str]] = {segment: set() for segment in sharded.segments}
-        data = {each.name: each for each in sharded.graph.inputs if each.role == "data"}
+        data = {each.name: each for each in sharded.graph.inputs if each.usage == "data"}
         self.data = [
             [data[key] for key in dict.fromkeys(self._keys(units)) if key in data]
             for units in chunks

@@ -10,7 +10,8 @@ from harness.costs.cost_model import CostModel
 from harness.costs.device import Device, shipped
 from harness.costs.roofline import NETWORK_HOP_US, Cluster, Group
 from harness.costs.rows import collective_row
-from harness.layout.orders import DEFAULT, orders
+from harness.layout.layout import DEFAULT_ORDER
+from harness.layout.orders import orders
 from harness.spec.schema import MeshSpec
 from support import command, small_llama, write_spec
 
@@ -203,10 +204,10 @@ def test_a_bad_topology_is_refused(mesh, cause):
 
 def test_orders_are_offered_only_where_they_change_a_price():
     grid = Cluster(TILE, 32, 32, 100, "mesh2d", 8)
-    assert orders(replace(grid, topology="switched"), {"tp": 4, "dp": 8}) == [DEFAULT]
-    assert orders(grid, {"dp": 32}) == [DEFAULT]
+    assert orders(replace(grid, topology="switched"), {"tp": 4, "dp": 8}) == [DEFAULT_ORDER]
+    assert orders(grid, {"dp": 32}) == [DEFAULT_ORDER]
     first, second = orders(grid, {"tp": 4, "dp": 8})
-    assert first == DEFAULT
+    assert first == DEFAULT_ORDER
     assert second.index("dp") < second.index("tp")
     # On a square, rows are as good as columns.
-    assert orders(Cluster(TILE, 16, 16, 100, "mesh2d", 4), {"tp": 4, "dp": 4}) == [DEFAULT]
+    assert orders(Cluster(TILE, 16, 16, 100, "mesh2d", 4), {"tp": 4, "dp": 4}) == [DEFAULT_ORDER]

@@ -14,7 +14,7 @@ import harness
 from harness.errors import InputError
 from harness.graph.build import padded_graph
 from harness.graph.execute import execute
-from harness.graph.family import families
+from harness.graph.family import Cuts, families
 from harness.graph.fusion import fuse
 from harness.graph.hf_config import model_types
 from harness.layout.layout import Layout
@@ -249,7 +249,7 @@ def test_resnet_equals_transformers(layers, depths, layer_type, wide):
     held = dict(model.named_parameters()) | {k: v.clone() for k, v in model.named_buffers()}
     words = {"first": "layer.0", "second": "layer.1", "third": "layer.2", "conv": "convolution"}
     words |= {"bn": "normalization", "stem": "resnet.embedder.embedder", "fc": "classifier.1"}
-    for each in (each for each in graph.inputs if each.role != "data"):
+    for each in (each for each in graph.inputs if each.usage != "data"):
         name = ".".join(words.get(word, word) for word in each.name.split("."))
         if not each.block:
             inputs[each.name] = held[name]
@@ -264,7 +264,7 @@ def test_resnet_equals_transformers(layers, depths, layer_type, wide):
 
 def moves(spec, tp, sp):
     """The collectives on activations in one layer, forward and backward, and all those on dp."""
-    sharded = shard(spec, padded_graph(spec, tp), Layout(dp=BATCH, tp=tp, sp=sp))
+    sharded = shard(spec, padded_graph(spec, Cuts(tp)), Layout(dp=BATCH, tp=tp, sp=sp))
     assert not [each for step in sharded.steps for each in step.forward if each.axis == "dp"]
     weights = {each.name for each in sharded.graph.parameters}
     assert not [step for step in sharded.steps if step.forward and step.inputs[0] in weights]
@@ -315,7 +315,7 @@ def test_experts_take_any_seq_and_say_what_is_padded(seq):
 
 def test_the_vocabulary_is_padded_only_for_a_tp_that_needs_it():
     spec = family_spec("bert", vocab=30522)
-    rows = [padded_graph(spec, tp).types["embed_tokens.weight"].shape[0] for tp in (1, 2, 4)]
+    rows = [padded_graph(spec, Cuts(tp)).types["embed_tokens.weight"].shape[0] for tp in (1, 2, 4)]
     assert rows == [30522, 30522, 30720]
 
 

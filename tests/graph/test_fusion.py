@@ -19,9 +19,9 @@ from harness.graph.fusion.composition import fusable
 from harness.graph.fusion.regions import MOST_SAVED
 from harness.graph.graph import DATA, SEQUENCE, TENSOR
 from harness.ops.infer import infer
+from harness.ops.kinds import workload
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
-from harness.ops.work import work
 from harness.shard.placement import Mesh
 from harness.shard.propagate import propagate
 from harness_kernels.check import available
@@ -306,9 +306,9 @@ def test_a_transformer_leaves_no_fusable_neighbours(name, kernels):
 def test_a_transformer_runs_and_shards_as_before(name):
     graph = family(name)
     assert_same_results(graph, kernels=name == "llama")  # a kernel draws other random numbers
-    for roles in ({}, {SEQUENCE: "tp"}):
-        layout = Mesh(("dp", "tp"), (2, 2)), {DATA: "dp", TENSOR: "tp"} | roles
-        eager, fused = (propagate(each, *layout) for each in (graph, fuse(graph)))
+    for on_tp in ((TENSOR,), (TENSOR, SEQUENCE)):
+        mesh = Mesh(("dp", "tp"), (2, 2), ((DATA,), on_tp))
+        eager, fused = (propagate(each, mesh) for each in (graph, fuse(graph)))
         assert collectives(fused) <= collectives(eager)
         loss = [each.computes[-1].forward for each in (eager, fused)]
         assert loss[0] == loss[1] != ()
@@ -346,14 +346,14 @@ def test_a_kernel_is_named_for_its_computation_alone():
 def test_work_is_the_least_bytes():
     [node] = fused_nodes(written("a = F.dropout x; b = add a y"))
     size = node.instance.outputs[0].nbytes
-    assert [work(node.instance, backward).bytes for backward in (False, True)] == [
+    assert [workload(node.instance, backward).bytes for backward in (False, True)] == [
         3 * size,
         2 * size,
     ]
     assert node.instance.call.op.random
     assert node.instance.saved(gpu=True).tensors == ()
     [node] = fused_nodes(written("a = add x y; b = add a z"))
-    assert work(node.instance, backward=True).bytes == 0
+    assert workload(node.instance, backward=True).bytes == 0
 
 
 def test_a_region_stays_inside_its_block():

@@ -68,9 +68,9 @@ def values_for(graph, module):
 
     values = {}
     for each in graph.inputs:
-        if each.role == "data" and each.type.dtype.is_floating_point:
+        if each.usage == "data" and each.type.dtype.is_floating_point:
             values[each.name] = torch.randn(each.type.shape, requires_grad=each.type.requires_grad)
-        elif each.role == "data":
+        elif each.usage == "data":
             values[each.name] = torch.randint(2 if "mask" in each.name else 5, each.type.shape)
         elif each.block:
             before, first, last, after = re.fullmatch(r"(.*?)(\d+)-(\d+)(.*)", each.name).groups()
@@ -128,7 +128,7 @@ def test_parameters_and_flops_are_torchs(name):
 @pytest.mark.parametrize("name", [*HUGGING_FACE, "writes", "pieces", "einsum"])
 def test_a_shard_of_the_batch_moves_nothing_and_holds_only_its_samples(name):
     graph = graph_of(name)
-    sharded = propagate(graph, Mesh(("dp",), (3,)), {DATA: "dp"})
+    sharded = propagate(graph, Mesh((DATA,), (3,)))
     assert not graph.warnings
     assert [step.node.name for step in sharded.steps if step.forward] == []
     assert {each.kind for step in sharded.steps for each in step.backward} == {"all_reduce"}
@@ -206,7 +206,7 @@ def test_an_op_with_no_rule_runs_replicated_with_one_warning():
     graph = graph_of("unknown")
     [warning] = graph.warnings
     assert all(name in warning for name in ("aten.tensordot", "aten.index_fill", "aten.take"))
-    sharded = propagate(graph, Mesh(("dp",), (3,)), {DATA: "dp"})
+    sharded = propagate(graph, Mesh((DATA,), (3,)))
     assert sharded.steps[0].forward[0].kind == "all_gather"
     for node in graph.nodes:
         assert pickle.loads(pickle.dumps(node.instance.call)) == node.instance.call
@@ -230,7 +230,7 @@ def test_transformers_models_run(name):
     result = harness.run(spec_of(factory(name), INPUTS[name], more))
     assert result.measured.new
     assert not result.measured.failed
-    for step in propagate(result.planned.graph, Mesh(("dp",), (3,)), {DATA: "dp"}).computes:
+    for step in propagate(result.planned.graph, Mesh((DATA,), (3,))).computes:
         run_once(step.instance)  # whatever the budget left out
 
 
@@ -238,7 +238,7 @@ def test_written_shards_are_kept_and_checked():
     spec = spec_of(factory("mlp"), {"x": "shape = [6, 8], shard = { tp = 1 }"}, "")
     graph = build_graph(spec)
     assert graph.placed
-    assert [dict(each.shard) for each in graph.inputs if each.role == "data"] == [{"tp": 1}]
+    assert [dict(each.shard) for each in graph.inputs if each.usage == "data"] == [{"tp": 1}]
     with pytest.raises(InputError, match=r"spec.toml:4: model.inputs.x.shard: no mesh axis"):
         harness.plan_layouts(spec)
 
@@ -267,7 +267,7 @@ def test_exported_file_with_a_dynamic_batch(name):
     for figure in ("params", "trainable_params", "forward_flops", "batch"):
         assert getattr(graph, figure) == getattr(graph_of(name), figure)
     values = values_for(graph, module)
-    [data] = (values[each.name] for each in graph.inputs if each.role == "data")
+    [data] = (values[each.name] for each in graph.inputs if each.usage == "data")
     torch.testing.assert_close(result_of(graph, values), module(data))
 
 

@@ -13,11 +13,10 @@ import harness
 from harness.errors import InputError
 from harness.layout.layout import Layout
 from harness.layout.mesh import shard
-from harness.measure.job import jobs_of
-from harness.measure.shapes import shape_of
+from harness.measure.job import Job, jobs_of
+from harness.ops.kinds import workload
 from harness.ops.layers import local_attention
 from harness.ops.spans import Span
-from harness.ops.work import work
 from support import spec_of, tensor
 
 SIZES = {"layers": 2, "hidden": 32, "heads": 4, "kv_heads": 2, "ffn": 48, "vocab": 64}
@@ -79,9 +78,9 @@ def test_documents_cost_what_so_many_sequences_do_and_leave_mfus_flops_alone():
         )
     )
     [ours], [theirs] = ([node.instance for node in cores(each)] for each in (packed, short))
-    assert shape_of(ours) == shape_of(theirs)
-    assert [work(ours, way) for way in (False, True)] == [
-        work(theirs, way) for way in (False, True)
+    assert Job(ours).record().shape == Job(theirs).record().shape
+    assert [workload(ours, way) for way in (False, True)] == [
+        workload(theirs, way) for way in (False, True)
     ]
     assert packed.step_flops == long.step_flops
     assert len(jobs_of(ours)[1].trial("cpu").once()) == 3
@@ -96,8 +95,8 @@ def test_each_rank_of_a_ring_does_an_equal_share(kind, reach, cp):
         spec = imported(4096, model_type="mistral", sliding_window=reach)
     sharded = shard(spec, harness.build_graph(spec), Layout(cp=cp))
     [step] = [each for each in sharded.computes if each.node.name.endswith(".core")]
-    share = work(step.node.instance, False).flops / cp
-    assert step.runs * work(step.instance, False).flops == pytest.approx(share, rel=0.02)
+    share = workload(step.node.instance, False).flops / cp
+    assert step.runs * workload(step.instance, False).flops == pytest.approx(share, rel=0.02)
     assert step.runs <= cp
 
 

@@ -203,8 +203,8 @@ def test_what_is_too_fine_to_search_can_still_be_pinned():
             mesh={"device": "h100", "devices_per_node": 2},
         )
         found = planning_of(spec_of(**tables, plan={"pp": 2} | pins)).space
-        shapes = [shape for grid in found.grids for shape in found.shapes(grid)]
-        return {each.vpp for each in shapes}, {each.micro_batch for each in shapes}
+        vpps = {pipeline.vpp for grid in found.grids for pipeline in found.pipelines(grid)}
+        return vpps, {grid.micro_batch for grid in found.grids}
 
     vpps, micro_batches = space()
     assert (max(vpps), {63, 720720} <= micro_batches, 65 in micro_batches) == (128, True, False)

@@ -10,8 +10,8 @@ from harness.measure.machine import this_machine
 from harness.measure.record import Machine
 from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
+from harness.ops.kinds import footprint_bytes
 from harness.ops.samples import sample_operands
-from harness.ops.work import footprint_bytes
 from support import in_process_pool, instance_of
 from support import tensor as T
 

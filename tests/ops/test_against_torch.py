@@ -13,8 +13,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.errors import OpError
 from harness.ops.call import Call, TensorType, bind, leaves, map_leaves
 from harness.ops.infer import infer
+from harness.ops.kinds import flops, workload
 from harness.ops.registry import builtin
-from harness.ops.work import flops, work
 from op_cases import NAMES, cases_of
 from support import instance_of
 
@@ -157,4 +157,4 @@ def test_backward_flops(name):
     loss = instance.call.run(operands).sum()
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         loss.backward()
-    assert work(instance, backward=True).flops == counter.get_total_flops()
+    assert workload(instance, backward=True).flops == counter.get_total_flops()

@@ -3,7 +3,7 @@
 import pytest
 
 from harness import InputError
-from harness.ops.work import flops, work
+from harness.ops.kinds import flops, workload
 from support import graph_of, instance_of, op
 from support import tensor as T
 
@@ -91,7 +91,7 @@ def test_new_bytes():
     x = T(4, 6, dtype="bf16")
     assert [each.nbytes for each in instance_of("torch.max", x, dim=1).outputs] == [8, 32]
     in_place = instance_of("Tensor.relu_", x)
-    assert (in_place.new_bytes, work(in_place, backward=False).bytes) == (0, 96)
+    assert (in_place.new_bytes, workload(in_place, backward=False).bytes) == (0, 96)
     assert instance_of("nn.ReLU", x, inplace=True).new_bytes == 0
 
 
@@ -104,7 +104,7 @@ def test_a_view_of_a_transpose_needs_a_copy():
         after_transpose("Tensor.view", 24)
     for call in [("torch.reshape", [24]), ("Tensor.contiguous",)]:
         copy = after_transpose(*call)
-        assert (copy.new_bytes, work(copy, backward=False).bytes) == (96, 192)
+        assert (copy.new_bytes, workload(copy, backward=False).bytes) == (96, 192)
 
 
 def test_attention_saves_no_square_of_the_sequence():

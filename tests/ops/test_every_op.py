@@ -14,9 +14,9 @@ from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
 from harness.ops import layers
 from harness.ops.call import leaves
+from harness.ops.kinds import flops, workload
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
-from harness.ops.work import flops, work
 from op_cases import NAMES, cases_of
 from support import ROOT, instance_of
 
@@ -69,7 +69,7 @@ def test_matches_real_torch(name):
             assert flops(instance) == counter.get_total_flops()
         elif instance.call.op.category != "linear":
             assert flops(instance) == 0
-        assert (work(instance, backward=False).bytes == 0) == instance.is_view
+        assert (workload(instance, backward=False).bytes == 0) == instance.is_view
 
 
 @pytest.fixture(scope="module")

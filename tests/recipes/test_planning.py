@@ -142,7 +142,9 @@ def test_updates_can_be_timed(train):
     spec = spec_of(**small_llama(train=train | {"dtype": "bf16"}))
     graph = harness.build_graph(spec)
     optimizer = Optimizer(spec, graph)
-    for _, job in optimizer.update([optimizer.held(each, each.type) for each in graph.parameters]):
+    for _, job in optimizer.update(
+        [optimizer.held(each.name, each.type) for each in graph.parameters]
+    ):
         row = Runner.on(this_machine()).measure(job, seconds=0.001)
         assert row.time_us, row.note
 

@@ -11,11 +11,11 @@ from harness.measure.job import jobs_of
 from harness.measure.machine import this_machine
 from harness.measure.replay import job_of
 from harness.measure.runner import Runner
+from harness.ops.kinds import workload
 from harness.ops.recipes import fp8_matmul, linear_cross_entropy, unpacking_matmul
 from harness.ops.recipes.unpacking import unpack
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
-from harness.ops.work import work
 from support import instance_of
 from support import tensor as T
 
@@ -94,8 +94,8 @@ def test_work_is_what_runs_and_can_be_timed(case):
         forward = counter.get_total_flops()
         result.sum().backward()
     assert (result.shape, result.dtype) == (instance.outputs[0].shape, instance.outputs[0].dtype)
-    assert work(instance, backward=False).flops == forward
-    assert work(instance, backward=True).flops == counter.get_total_flops() - forward
+    assert workload(instance, backward=False).flops == forward
+    assert workload(instance, backward=True).flops == counter.get_total_flops() - forward
     for job in jobs_of(instance):
         row = Runner.on(this_machine()).measure(job, seconds=0.001)
         assert row.status == "measured", row.note

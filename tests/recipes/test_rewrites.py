@@ -8,11 +8,13 @@ import torch
 
 import harness
 from harness.errors import InputError
+from harness.graph.build import padded_graph
 from harness.graph.execute import execute
+from harness.graph.family import Cuts
 from harness.graph.fusion import fuse
 from harness.graph.recipes.freezing import matches
 from harness.layout.layout import Layout
-from harness.layout.mesh import graph_for, graph_key, shard
+from harness.layout.mesh import cuts_of, shard
 from ranks import check_in_threads, random_inputs
 from support import ROOT, command, graph_of, op, small_llama, spec_of, tensor, write_spec
 
@@ -115,7 +117,7 @@ def test_frozen_weights_have_no_gradient_products():
 
 def test_nf4_takes_four_and_a_half_bits():
     def stored(graph):
-        return sum(each.type.nbytes * each.count for each in graph.inputs if each.role != "data")
+        return sum(each.type.nbytes * each.count for each in graph.inputs if each.usage != "data")
 
     projections = 4 * (4 * 64 * 64 + 3 * 64 * 128)
     saving = stored(built(**LORA)) - stored(built(**LORA, base_dtype="nf4"))
@@ -134,8 +136,8 @@ def test_nf4_takes_four_and_a_half_bits():
 def test_shards_compute_the_whole(model, recipe, layout):
     spec = spec_of(**small_llama(model | {"layers": 2}, recipe | {"seq": 8}))
     layout = Layout(**{"micro_batch": 8} | layout)
-    sharded = shard(spec, graph_for(spec, graph_key(harness.build_graph(spec), layout)), layout)
-    weights = {each.name for each in sharded.graph.inputs if each.role != "data"}
+    sharded = shard(spec, padded_graph(spec, cuts_of(harness.build_graph(spec), layout)), layout)
+    weights = {each.name for each in sharded.graph.inputs if each.usage != "data"}
     assert not [step.inputs for step in sharded.steps if step.forward and step.inputs[0] in weights]
     check_in_threads(sharded, 2e-3)
 
@@ -143,7 +145,7 @@ def test_shards_compute_the_whole(model, recipe, layout):
 def test_adapters_add_only_traffic_of_their_rank():
     def traffic(**recipe):
         spec = spec_of(**small_llama(train=recipe))
-        steps = shard(spec, graph_for(spec, Layout(tp=2)), Layout(tp=2, micro_batch=8)).steps
+        steps = shard(spec, padded_graph(spec, Cuts(tp=2)), Layout(tp=2, micro_batch=8)).steps
         wide = (c for s in steps if s.node.block for c in s.forward + s.backward)
         return sorted(each for each in wide if each.bytes >= 8 * 32 * 64 * 4)
 

@@ -136,7 +136,7 @@ def test_fused_kernels_keep_the_chosen_placements(family):
     slow = {"tflops": 1e-6, "memory_gb_per_s": 1e-3}  # so that every op is worth splitting
     planning = planning_of(spec_of(**tables, **cluster(slow, axes={"m": 2})))
     layout = planning.rank({}, 1).solved.plan.layout
-    fused = planning.programs.sharded(layout, None)
+    fused = planning.programs.all_fused(layout).sharded
     regions = [step for step in fused.computes if step.node.replaces]
     assert any(strategy.label for step in regions for strategy in step.strategies)
     for name in (name for step in fused.computes for name in step.outputs):

@@ -11,11 +11,14 @@ import torch
 
 import harness
 from harness.errors import InputError
+from harness.graph.build import padded_graph
 from harness.graph.execute import execute
+from harness.graph.family import UNCUT
 from harness.graph.fusion import fuse
 from harness.layout.layout import Layout
-from harness.layout.mesh import expert_axes, graph_for, graph_key, shard
-from harness.program.liveness import Liveness
+from harness.layout.mesh import cuts_of, expert_ranks, shard
+from harness.program.owners import Owners
+from harness.program.programs import Programs
 from harness.verify.links import volumes
 from ranks import check_in_threads, random_inputs
 from support import spec_of
@@ -62,11 +65,8 @@ def spec_for(family, model=None, **train):
 
 def laid(spec, fused=False, **settings):
     """One micro-batch for each rank of dp, of which ep takes its share."""
-    layout = Layout(**settings)
-    layout = Layout(
-        micro_batch=BATCH // expert_axes(Layout(BATCH, **settings)).get("ep", 1), **settings
-    )
-    graph = graph_for(spec, graph_key(harness.build_graph(spec), layout))
+    layout = Layout(micro_batch=BATCH // expert_ranks(Layout(**settings)).dp, **settings)
+    graph = padded_graph(spec, cuts_of(harness.build_graph(spec), layout))
     return shard(spec, fuse(graph) if fused else graph, layout)
 
 
@@ -158,15 +158,14 @@ def test_tokens_reach_their_experts_by_all_to_alls(settings, axes, summed, fused
 @pytest.mark.parametrize(
     ("settings", "axes"),
     [
-        ({"dp": 16, "tp": 2, "sp": True, "ep": 32}, {"tp": 2, "ep": 16}),
-        ({"dp": 4, "tp": 2, "ep": 4}, {"ep": 4}),
-        ({"dp": 3, "cp": 2, "tp": 4, "sp": True, "ep": 6}, {"cp": 2, "ep": 3}),
-        ({"dp": 2, "tp": 2, "ep": 4}, None),
-        ({"dp": 2}, {}),
+        ({"dp": 16, "tp": 2, "sp": True, "ep": 32}, (2, 1, 16)),
+        ({"dp": 4, "tp": 2, "ep": 4}, (1, 1, 4)),
+        ({"dp": 3, "cp": 2, "tp": 4, "sp": True, "ep": 6}, (1, 2, 3)),
+        ({"dp": 2}, (1, 1, 1)),
     ],
 )
 def test_experts_take_the_innermost_ranks(settings, axes):
-    assert expert_axes(Layout(**settings)) == axes
+    assert expert_ranks(Layout(**settings)) == axes
 
 
 @pytest.mark.parametrize(("imbalance", "ep", "factor"), [(1.5, 4, 1.5), (3, 2, 2), (3, 1, 1)])
@@ -203,7 +202,7 @@ def test_heads_of_keys_repeat_and_sizes_are_padded_only_in_the_layouts_graph():
 def test_tp_and_kv_heads_divide_one_way_or_the_other():
     graph = harness.build_graph(spec_for("llama", {"hidden": 48, "heads": 12, "kv_heads": 4}))
     assert [tp for tp in range(1, 25) if graph.splits_by(tp)] == [1, 2, 4, 12]
-    assert graph_key(graph, Layout(tp=2, cp=2, sp=True)) == Layout()
+    assert cuts_of(graph, Layout(tp=2, cp=2, sp=True)) == UNCUT
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt"])
@@ -223,9 +222,11 @@ def test_unfused_attention_keeps_what_korthikanti_counts(tp):
     """Equations 1 and 2 of arXiv:2205.05198, which leave out the norms' statistics."""
     s, h, a = 512, 256, 8
     sizes = {"layers": 2, "hidden": h, "heads": a, "ffn": 4 * h, "dropout": 0.1}
-    sharded = laid(spec_for("gpt", sizes, seq=s, dtype="bf16", attention="unfused"), tp=tp)
-    kept = Liveness(sharded, True, spec_for("gpt").framework).activations("none")
-    [layer] = [k.kept_bytes for k, each in zip(kept, sharded.segments, strict=True) if each.block]
+    spec = spec_for("gpt", sizes, seq=s, dtype="bf16", attention="unfused")
+    local = Programs(spec, harness.build_graph(spec), gpu=True).get(
+        Layout(tp=tp, micro_batch=BATCH)
+    )
+    layer = local.activation_bytes.kept[Owners.segment(1, "none")]
     expected = s * BATCH * h * (10 + 24 / tp) + 5 * a * s * s * BATCH / tp
     assert layer == pytest.approx(expected, abs=16 * s * BATCH)
 

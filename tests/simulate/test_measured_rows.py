@@ -12,7 +12,7 @@ from harness.api.planning import planning_of
 from harness.costs.cost_model import CostModel
 from harness.costs.rows import collective_row
 from harness.measure.record import HUNG
-from harness.simulate.estimate import ATTENTION, BACKWARD, CALLS, FORWARD, MATMUL, OTHER
+from harness.program.work import Lane, Phase
 from harness.spec.framework import shipped_frameworks
 from support import LLAMA_7B
 
@@ -93,7 +93,7 @@ def test_verify_takes_the_rows_as_they_are():
     planning = planning_of(harness.load_spec(LLAMA_7B, [*PINS, "train.kernels=eager"]))
     rows = rows_of(planning, backend="sdpa_flash")
     planned, constants = parts_s(planning, {}), planning.planner({}).constants
-    planning.as_timed = True
+    planning = replace(planning, as_timed=True)
     as_timed = (
         planning.planner(rows).plan(planning_for("other").rank({}, 1).plans[0].layout).parts_s
     )
@@ -138,10 +138,11 @@ def test_small_collectives_make_no_large_one_faster(largest):
 @pytest.mark.parametrize(("framework", "launches"), [("other", 2), ("megatron", 1)])
 def test_the_host_is_charged_for_our_kernels_but_not_for_their_stand_ins(framework, launches):
     plan = planning_for(framework).rank({}, 1).plans[0]
-    uses = [(p.segment.count, u.job) for p in plan.program.pieces for u in p.uses]
+    uses = [(count, launches.job) for _, count, launches in plan.program.counted_ops()]
     fused = sum(count for count, job in uses if job.impl == "triton")
     eager = sum(count for count, job in uses if job.impl == "eager" and job.touches_data)
-    demand = plan.step.demand
-    rows = [first + kind for first in (FORWARD, BACKWARD) for kind in (MATMUL, ATTENTION, OTHER)]
+    work = plan.step.work
+    is_op = (work.estimates.lane <= Lane.OTHER) & (work.estimates.phase <= Phase.BACKWARD)
     assert fused > 32
-    assert (demand.counts @ demand.lines[:, rows, CALLS]).sum() == eager + launches * fused
+    charged = work.counts[:, work.estimates.owner] @ (work.estimates.launches * is_op)
+    assert charged.sum() == eager + launches * fused

@@ -11,10 +11,17 @@ from torch.utils.checkpoint import checkpoint
 import harness
 from harness.layout.layout import Layout
 from harness.ops.call import leaves
-from harness.program.program import Programs
-from harness.simulate.memory import footprints
+from harness.program.programs import Programs
+from harness.simulate.constants import MEMORY
+from harness.simulate.memory import Memory, footprint
 from ranks import random_inputs
 from support import LLAMA_7B, small_llama, spec_of
+
+
+def tensors_of(program, layout, stage=0):
+    """Without the allocator's slack."""
+    ranks = footprint(program, layout, layout.micro_batches(program.graph))
+    return Memory(*(part[stage] for part in ranks.memory(dict.fromkeys(MEMORY, 0))))
 
 
 class Tracker(TorchDispatchMode):
@@ -78,7 +85,7 @@ def test_activations_match_real_training(sizes, dtype, recompute):
     spec = spec_of(**small_llama(sizes, {"seq": 64, "global_batch": 4, "dtype": dtype}))
     graph, layout = harness.build_graph(spec), Layout(micro_batch=4, recompute=recompute)
     program = Programs(spec, graph, gpu=False).get(layout)
-    [(memory, *_)] = footprints(program, layout)
+    memory = tensors_of(program, layout)
 
     inputs = random_inputs(graph)
     tensors = list(leaves(inputs, torch.Tensor))
@@ -100,8 +107,7 @@ def memory_of():
     programs = Programs(spec, harness.build_graph(spec), gpu=True)
 
     def memory_of(stage=0, **settings):
-        program = programs.get(layout := Layout(**settings))
-        return next(footprints(program, layout, [stage])).tensors
+        return tensors_of(programs.get(layout := Layout(**settings)), layout, stage)
 
     return memory_of
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness.layout.layout import Layout
-from harness.layout.stages import layer_counts
+from harness.layout.stages import equal_stages
 from harness.simulate.schedule import KINDS, actions, in_flight, lower_bound, simulate, timeline
 
 
@@ -59,7 +59,14 @@ def test_the_micro_batches_in_flight_are_those_of_the_schedule(pipeline, count):
     layout, last = pipeline[0], "W" if pipeline[0].schedule == "zero_bubble" else "B"
     for rank, order in enumerate(actions(layout, count)):
         held = np.cumsum([(kind == "F") - (kind == last) for kind, _, _ in order])
-        assert max(map(sum, in_flight(layout, count, rank))) == held.max()
+        moments = in_flight(layout.schedule, layout.pp, layout.vpp, count)[rank]
+        assert moments.sum(1).max() == held.max()
+        changes = [
+            np.eye(layout.vpp)[c // layout.pp] * ((k == "F") - (k == last)) for k, c, _ in order
+        ]
+        by_chunk = np.cumsum(changes, 0)
+        assert all((state <= moments).all(1).any() for state in by_chunk)
+        assert all((moment == by_chunk).all(1).any() for moment in moments)
 
 
 def test_1f1b_is_the_order_of_pipedream_flush():
@@ -104,4 +111,4 @@ def test_equal_stages_match_the_closed_forms(pp, count, schedule, vpp, times, bu
     ],
 )
 def test_the_ends_take_extra_layers_last(layers, stages, counts):
-    assert layer_counts(layers, stages) == counts
+    assert equal_stages(layers, stages) == counts

@@ -1,4 +1,4 @@
-"""Rows for ops that are known only by their sizes. The work is counted as `ops.work` counts it."""
+"""Rows for ops that are known only by their sizes. The work is counted as `ops.kinds` counts it."""
 
 from functools import partial
 from typing import Any

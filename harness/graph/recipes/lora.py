@@ -25,7 +25,7 @@ def with_adapters(spec: Spec, graph: Graph, lora: LoraSpec) -> Graph:
         remedy = "Adapters need a linear layer, or a matmul with a weight, outside `frozen`."
         raise spec.error(("train", "lora"), cause, remedy)
     pairs = {each.node: (each, *_adapter(each, lora.rank)) for each in chosen}
-    inputs = [untrained(each) if each.role == "parameter" else each for each in graph.inputs]
+    inputs = [untrained(each) if each.usage == "parameter" else each for each in graph.inputs]
     inputs += (weight for _, *weights in pairs.values() for weight in weights)
     graph = rewritten(graph, inputs, {node: partial(_adapt, *each) for node, each in pairs.items()})
     if lora.targets:

@@ -58,11 +58,13 @@ class Rewriter:
         self._append(node)
 
     def add(self, beside: Node, name: str, op: str, *args: Any, out: str = "", **named: Any) -> Ref:
-        """A new node in the same block. Its result is called `out`, or else as the node is."""
+        """A new node with the block and role of `beside`. Its result is `out`, or else `name`."""
         given = {key: value for key, value in named.items() if value is not None}
         call, refs = make_call(builtin().op(op), args, given)
         inputs, out = tuple(ref.name for ref in refs), out or name
-        self._append(Node(name, op, infer(call), inputs, (out,), beside.block))
+        self._append(
+            replace(beside, name=name, op=op, instance=infer(call), inputs=inputs, outputs=(out,))
+        )
         return Ref(out, self.types[out])
 
     def drop(self, node: Node) -> None:

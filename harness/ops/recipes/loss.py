@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.ops.parts import chunk_rows
+from harness.ops.composite_parts import chunk_rows
 from harness.ops.recipes.compiling import fused_on_gpu
 
 Reduce = Callable[[Tensor, str], Tensor]  # "max" or "sum", over the shards of the classes

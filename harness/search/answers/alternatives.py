@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import tomli
@@ -12,13 +12,13 @@ from pydantic import ValidationError
 from harness.errors import InputError, suggest
 from harness.layout.layout import Layout
 from harness.layout.pins import layout_space
-from harness.search.search import Layouts, Planner, grids_of, smallest
+from harness.search.search import Layouts, Planner
 from harness.simulate.plan import Plan
 from harness.spec.explain import explain
+from harness.spec.knobs import KNOBS
 from harness.spec.schema import PlanSpec
 from harness.spec.source import Source
 
-_SETTINGS = [key for key in PlanSpec.model_fields if key in Layout.__dataclass_fields__]
 _PAIR = re.compile(r"[\s,]*([\w.-]+)\s*=\s*(\[[^\]]*\]|[^\s,]+)[\s,]*")
 
 
@@ -38,8 +38,8 @@ def parse_settings(text: str) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for name, written in pairs:
         key = name.lower().removeprefix("plan.").replace("-", "_")
-        if key not in _SETTINGS:
-            raise InputError(f"{label}: no setting {name!r}.\n  {suggest(key, _SETTINGS)}")
+        if key not in KNOBS:
+            raise InputError(f"{label}: no setting {name!r}.\n  {suggest(key, KNOBS)}")
         if key in given:
             raise InputError(f"{label}: {key} is given twice.\n  Use a --why for each layout.")
         given[key] = written.lower()
@@ -57,7 +57,7 @@ def named_rival(planner: Planner, text: str) -> Alternative:
 
 
 def usual_rivals(planner: Planner, winner: Layout) -> Iterator[Alternative]:
-    cluster, graph = planner.prices.cluster, planner.graph
+    cluster, graph = planner.cost_model.cluster, planner.graph
     if graph.placed or not graph.tp_divides:
         return
     node = min(cluster.node_size, cluster.devices)
@@ -82,15 +82,8 @@ def _rival(planner: Planner, name: str, pins: dict[str, Any]) -> Alternative:
         return Alternative(name, refusal=f"{first.split(': ', 2)[-1]} {remedy.strip()}")
     if plan := planner.fastest(space):
         return Alternative(name, plan)
-    leanest = {replace(grid, micro_batch=0): grid for grid in reversed(grids_of(space))}
-    peaks = {
-        layout: max(each.total for each in stages)
-        for grid in leanest.values()
-        for layout in smallest(space, grid)
-        if (stages := planner.try_memory(layout))
-    }
-    if peaks and min(peaks.values()) > planner.limit_bytes:
-        return Alternative(name, planner.plan(min(peaks, key=peaks.__getitem__)), fits=False)
+    if (leanest := planner.leanest(space)) and not planner.fits(leanest):
+        return Alternative(name, planner.plan(leanest), fits=False)
     return Alternative(name, refusal=f"{next(reversed(planner.excluded))}.")
 
 
@@ -98,7 +91,7 @@ def _space(planner: Planner, pins: PlanSpec) -> Layouts:
     named = pins.model_copy(update={"per_op": None})
     spec = planner.spec.model_copy(update={"plan": named})
     spec._source = Source()  # the pins are on no line of the spec's
-    return layout_space(spec, planner.graph, planner.prices.cluster)
+    return layout_space(spec, planner.graph, planner.cost_model.cluster)
 
 
 def differences_s(plan: Plan, best: Plan) -> dict[str, float]:

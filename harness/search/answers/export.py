@@ -81,7 +81,7 @@ def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
 
 def _overflow(planner: Planner, layout: Layout, framework: str) -> list[str]:
     """A trainer may keep more than the spec's framework does, such as gradients in fp32."""
-    peak = max(each.total for each in planner.memory(layout))
+    peak = planner.peak_bytes(layout)
     return [
         f"{framework} would need {peak / GIB:,.1f} GiB a device for it, over the limit of "
         f"{planner.limit_bytes / GIB:,.1f}"

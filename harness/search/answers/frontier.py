@@ -16,9 +16,10 @@ def frontier(planner: Planner, space: Layouts, best: Plan) -> tuple[Plan, ...]:
     """
     plans = [best]
     while len(plans) <= MOST_POINTS:
-        smaller = planner.within(_STEP * plans[0].memory.total)
-        if not (plan := smaller.fastest(space, most_s=_TOO_SLOW * best.step_s)):
+        smaller = _STEP * plans[0].memory.total
+        if not (plan := planner.fastest(space, _TOO_SLOW * best.step_s, limit_bytes=smaller)):
             break
         plans.insert(0, plan)
-    larger = planner.within(_LARGER_DEVICE * planner.limit_bytes)
-    return (*plans, *filter(None, [larger.fastest(space, most_s=0.99 * best.step_s)]))
+    larger = _LARGER_DEVICE * planner.limit_bytes
+    faster = planner.fastest(space, 0.99 * best.step_s, limit_bytes=larger)
+    return (*plans, faster) if faster else tuple(plans)

@@ -20,6 +20,7 @@ from harness.measure.job import Job, jobs_of
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
 from harness.program.optimizer import Optimizer, job_of
+from harness.program.work import Lane, lane_of
 from harness.search.per_op.integer_program import (
     BACKWARD,
     CARRIED,
@@ -37,12 +38,11 @@ from harness.search.per_op.integer_program import (
     Side,
     classes_of,
 )
+from harness.shard.local import inner_collectives
 from harness.shard.options import Options, Strategies, demand_of, local_units, shared_memory
 from harness.shard.placement import Collective, Mesh, Placement, collectives, gradient_of
-from harness.shard.propagate import exchanges
-from harness.simulate.estimate import ACCUMULATE, COLUMNS, OTHER, UPDATE, kind_of
+from harness.simulate.estimate import communication_us, op_factors
 from harness.simulate.simulator import Simulator
-from harness.simulate.step import rates_of, traffic_us
 
 Demand = tuple[Placement, Placement]  # how a reader needs a tensor, and leaves its gradient
 Pairs = tuple[tuple[Placement, ...], tuple[Demand, ...]]  # each with each
@@ -80,9 +80,13 @@ def problem_of(
 class _Pricing:
     def __init__(self, options: Options, simulator: Simulator, deadline: float) -> None:
         self.options, self.constants, self.deadline = options, simulator.constants, deadline
-        self.graph, self.mesh, self.prices = options.base.graph, options.base.mesh, simulator.prices
+        self.graph, self.mesh, self.cost_model = (
+            options.base.graph,
+            options.base.mesh,
+            simulator.cost_model,
+        )
         self.spec, self.optimizer = simulator.spec, Optimizer(simulator.spec, self.graph)
-        self.gpu, sizes = self.prices.cluster.device.gpu, self.mesh.sizes
+        self.gpu, sizes = self.cost_model.cluster.device.gpu, self.mesh.sizes
         self.groups = {
             axis: Group(sizes[i], prod(sizes[i + 1 :]))
             for i, axis in enumerate(self.mesh.axes)
@@ -90,11 +94,10 @@ class _Pricing:
         }
         self.micro_batches = dict(zip(self.mesh.axes, sizes, strict=True)).get(MICRO, 1)
         self.inputs = {each.name: each for each in self.graph.inputs}
-        self.computes = {step.node: step for step in options.base.computes}
         repeats = {block.name: block.count for block in self.graph.blocks}
         self.problem = Problem(options.sizes, options.starts, repeats, self.micro_batches)
         self.saved, self.resident = self._saved()
-        self.rates, self.demands = rates_of(self.constants), simulator.demands
+        self.factors, self.estimator = op_factors(self.constants), simulator.estimator
         self._ops, self._moves = cache(self._op_costs), cache(self._move_costs)
         self._adds, self._price = cache(self._add_us), cache(self._collective_us)
 
@@ -131,7 +134,7 @@ class _Pricing:
             raise TooLarge
         uses, units = Counter(name for _, name, readers in links for _ in readers), 0
         for block, readers in segments:
-            weights = {n for n in readers if n in self.inputs and self.inputs[n].role != "data"}
+            weights = {n for n in readers if n in self.inputs and self.inputs[n].usage != "data"}
             bucket = sum(types[name].nbytes for name in weights if types[name].requires_grad)
             buckets = _Buckets(block.count if block else 1, bucket, {})
             units += buckets.repeats * bool(bucket)
@@ -199,27 +202,26 @@ class _Pricing:
     def _hold(self, held: Input) -> None:
         """An input's memory and, for a trained weight, its gradient, its state and its update."""
         self._own(held.name, Account(HELD), held.count)
-        if held.role != "parameter" or not held.type.requires_grad:
+        if held.usage != "parameter" or not held.type.requires_grad:
             return
         optimizer, (variable, placements) = self.optimizer, self.options.tensors[held.name]
         shares = held.count * self._bytes(held.name, placements) / max(held.type.nbytes, 1)
-        kind = optimizer.held(held, held.type)
+        kind = optimizer.held(held.name, held.type)
         state = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
         update_us, adding_us = (
-            sum(times * self.demands.price(job, UPDATE).time_us for times, job in calls([kind]))
+            sum(times * self._op_us(job, Lane.OPTIMIZER) for times, job in calls([kind]))
             for calls in (optimizer.update, optimizer.accumulation)
         )
-        adding_us *= (self.micro_batches - 1) * self.rates[ACCUMULATE]
+        adding_us *= self.micro_batches - 1
         self.problem.own += [
             (variable, Account(HELD), shares * state),
-            (variable, Account(ONCE), shares * update_us * self.rates[UPDATE]),
+            (variable, Account(ONCE), shares * update_us),
             (variable, Account(BACKWARD), shares * adding_us),
         ]
 
     def _compute(self, node: Node) -> None:
         variable, options = self.options.ops[node]
-        kind = kind_of(self.computes[node])
-        forward, backward, buffers = self._ops(node.instance, kind, tuple(options))
+        forward, backward, buffers = self._ops(node.instance, lane_of(node), tuple(options))
         block, runs = node.block.name if node.block else "", node.count * self.micro_batches
         self.problem.own += [
             (variable, Account(FORWARD, block), runs * forward),
@@ -232,10 +234,10 @@ class _Pricing:
                 self.resident.add(name)
                 self._own(name, Account(KEPT, block), node.count)
 
-    def _op_costs(self, instance: Instance, kind: int, options: tuple[Strategies, ...]) -> Array:
+    def _op_costs(self, instance: Instance, lane: Lane, options: tuple[Strategies, ...]) -> Array:
         """Forward's time, backward's, and the bytes of its own buffers, for each option."""
         shards = [instance.resized(local_units(instance, s, self.mesh.sizes)[0]) for s in options]
-        swaps = [exchanges(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
+        swaps = [inner_collectives(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
         self._prefetch(
             [job for each in shards for job in jobs_of(each)],
             [each for forward, _ in swaps for each in forward],
@@ -245,8 +247,7 @@ class _Pricing:
             found[:, index] = *map(self._traffic_us, passes), local.buffer_bytes(self.gpu)
             try:
                 for job in jobs_of(local):
-                    time_us = self.demands.price(job, kind).time_us
-                    found[int(job.backward), index] += self.rates[kind] * time_us
+                    found[int(job.backward), index] += self._op_us(job, lane)
             except CannotRun as error:
                 found[0, index], reason = inf, error
         if reason and np.isinf(found[0]).all():
@@ -342,21 +343,24 @@ class _Pricing:
         found = np.zeros(len(jobs))
         for index, job in enumerate(jobs):
             with suppress(CannotRun):  # the planner will say so, if it comes to that
-                found[index] = self.rates[OTHER] * self.demands.price(job, OTHER).time_us
+                found[index] = self._op_us(job, Lane.OTHER)
         return found
 
     def _prefetch(self, jobs: Iterable[Job], traffic: Iterable[Collective]) -> None:
         real = (each for each in set(traffic) if each.axis != MICRO)
-        self.demands.op_prices.prefetch(jobs)
-        self.prices.prefetch((), sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
+        self.estimator.op_times.prefetch(jobs)
+        self.cost_model.prefetch((), sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
 
     def _traffic_us(self, traffic: Iterable[Collective]) -> float:
         return sum(self._price(each) for each in traffic if each.axis != MICRO)
 
-    def _collective_us(self, each: Collective) -> float:
-        row = np.zeros(COLUMNS)
-        self.demands.traffic(row, each.kind, self.groups[each.axis], each.bytes)
-        return float(traffic_us(row, self.constants))
+    def _op_us(self, job: Job, lane: Lane) -> float:
+        return float(self.factors[lane] * self.estimator.op(job, lane).time_us)
+
+    def _collective_us(self, collective: Collective) -> float:
+        kind, axis, size = collective
+        cost = self.estimator.collective(kind, self.groups[axis], size)
+        return float(communication_us(cost, self.constants))
 
 
 def _collectives(

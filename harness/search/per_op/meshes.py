@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from harness.costs.roofline import Cluster
 from harness.graph.graph import DATA, Graph
-from harness.layout.layout import MICRO, Layout
+from harness.layout.layout import FOLDED_DEGREES, MICRO, Layout
 from harness.layout.space import divisors
 from harness.shard.placement import Mesh
 from harness.shard.propagate import propagate
@@ -15,7 +15,7 @@ from harness.spec.schema import Spec
 
 # Under [plan], these ask for a named layout; and so do the others, at a degree above 1.
 _NAMED = ("dp", "tp", "micro_batch", "zero", "sp", "zero_group", "recompute_layers", "stage_layers")
-_UNUSED = ("pp", "vpp", "cp", "ep")
+_UNUSED = ("pp", "vpp", "cp", *FOLDED_DEGREES)
 
 
 class Setting(NamedTuple):
@@ -98,6 +98,7 @@ def base_of(graph: Graph, setting: Setting) -> Sharded | None:
         if left % size == 0:
             axes.append(axis)
             left //= size
-    base = propagate(replace(graph, placed=True), mesh, {DATA: tuple(axes)})
+    logical = tuple((DATA,) if axis in axes else () for axis in mesh.axes)
+    base = propagate(replace(graph, placed=True), replace(mesh, logical=logical))
     moves = (step for step in base.steps if isinstance(step, Move))
     return None if any(each.axis == MICRO for step in moves for each in step.forward) else base

@@ -8,7 +8,7 @@ from time import monotonic
 
 from harness.costs.cost_model import CannotRun
 from harness.layout.layout import MICRO, Layout
-from harness.ops.work import flops
+from harness.ops.kinds import flops
 from harness.search.per_op.costs import TooLarge, problem_of
 from harness.search.per_op.integer_program import Choice, Problem
 from harness.search.per_op.meshes import Setting, base_of, settings
@@ -43,7 +43,7 @@ def solve_per_op(simulator: Simulator, named: Plan | None) -> Solved:
     deadline = began + simulator.spec.plan.per_op_time_s
     search = _Search(simulator)
     tried = settings(
-        simulator.spec, graph, simulator.prices.cluster, named.layout if named else None
+        simulator.spec, graph, simulator.cost_model.cluster, named.layout if named else None
     )
     for index, setting in enumerate(tried):
         # Most settings need far less than their share, so each may take two shares.

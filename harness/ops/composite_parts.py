@@ -12,7 +12,7 @@ _MOST_CHUNK_ROWS, _FEWEST_CHUNKS = 1024, 8
 NEWTON_SCHULZ_STEPS = 5  # torch's default
 
 
-class Product(NamedTuple):
+class MatmulSizes(NamedTuple):
     """The sizes of a composite op: `batch` products of [m, k] inputs with [k, n] weights."""
 
     batch: int
@@ -24,7 +24,7 @@ class Product(NamedTuple):
     weight_grad: int
 
 
-class Update(NamedTuple):
+class UpdateSizes(NamedTuple):
     """The sizes of an optimizer's op, on a matrix or on a flat bucket as one row."""
 
     short: int
@@ -46,13 +46,13 @@ class Part(NamedTuple):
 
 def parts_of(name: str, sizes: tuple[int, ...], dtype: str, backward: bool) -> list[Part]:
     if name in _UPDATES:
-        return list(_UPDATES[name](Update(*sizes), dtype))
-    return [part for part in _PARTS[name](Product(*sizes), dtype, backward) if part.runs]
+        return list(_UPDATES[name](UpdateSizes(*sizes), dtype))
+    return [part for part in _PARTS[name](MatmulSizes(*sizes), dtype, backward) if part.runs]
 
 
 def is_known(name: str, sizes: tuple[int, ...]) -> bool:
     """A stored row may come from another version, or from an edited file."""
-    fields = Update._fields if name in _UPDATES else Product._fields
+    fields = UpdateSizes._fields if name in _UPDATES else MatmulSizes._fields
     return name in (*_UPDATES, *_PARTS) and len(sizes) == len(fields)
 
 
@@ -70,12 +70,14 @@ def _sweep(runs: float, name: str, rows: int, cols: int, dtype: str, per_value: 
     return Part(runs, "pointwise", name, (rows, cols), dtype, 0, rows * cols * per_value)
 
 
-def _gradients(of: Product, rows: int, runs: float, dtype: str, result: str = "") -> Iterator[Part]:
+def _gradients(
+    of: MatmulSizes, rows: int, runs: float, dtype: str, result: str = ""
+) -> Iterator[Part]:
     yield _gemm(runs * of.input_grad, of.batch, rows, of.k, of.n, dtype, result)
     yield _gemm(runs * of.weight_grad, of.batch, of.n, of.k, rows, dtype, result)
 
 
-def _linear_cross_entropy(of: Product, dtype: str, backward: bool) -> Iterator[Part]:
+def _linear_cross_entropy(of: MatmulSizes, dtype: str, backward: bool) -> Iterator[Part]:
     item = ITEM_BYTES[dtype]
     if backward:  # scales the gradients that forward left
         yield _sweep(of.input_grad, "mul", of.m, of.k, dtype, 2 * item)
@@ -88,7 +90,7 @@ def _linear_cross_entropy(of: Product, dtype: str, backward: bool) -> Iterator[P
     yield from _gradients(of, rows, chunks, dtype)
 
 
-def _fp8_matmul(of: Product, dtype: str, backward: bool) -> Iterator[Part]:
+def _fp8_matmul(of: MatmulSizes, dtype: str, backward: bool) -> Iterator[Part]:
     """A scale takes one read of its tensor. Backward casts again, to the layouts that it needs."""
     item, rows = ITEM_BYTES[dtype], of.batch * of.m
     if not backward:
@@ -104,13 +106,13 @@ def _fp8_matmul(of: Product, dtype: str, backward: bool) -> Iterator[Part]:
     yield from _gradients(of, of.m, 1, "fp8", dtype)
 
 
-def _unpacking_matmul(of: Product, dtype: str, backward: bool) -> Iterator[Part]:
+def _unpacking_matmul(of: MatmulSizes, dtype: str, backward: bool) -> Iterator[Part]:
     moved = of.weight_bits / 8 + ITEM_BYTES[dtype]
     yield _sweep(1, "to", of.batch * of.n, of.k, dtype, moved)
     yield from _gradients(of, of.m, 1, dtype) if backward else [_gemm(1, *of[:4], dtype)]
 
 
-def _muon(of: Update, dtype: str) -> Iterator[Part]:
+def _muon(of: UpdateSizes, dtype: str) -> Iterator[Part]:
     """Each Newton-Schulz step is X ← aX + (bG + cG²)X, with G = XXᵀ, in bf16."""
     short, long = of[:2]
     for sizes in ((short, short, long), (short, short, short), (short, long, short)):
@@ -122,7 +124,7 @@ def _muon(of: Update, dtype: str) -> Iterator[Part]:
     yield _sweep((of.grad_bytes != 4) + (dtype != "fp32"), "to", short, long, dtype, 6)
 
 
-def _offloaded(of: Update, dtype: str) -> Iterator[Part]:
+def _offloaded(of: UpdateSizes, dtype: str) -> Iterator[Part]:
     item = ITEM_BYTES[dtype]
     for size in (of.grad_bytes, item):  # a transfer's bytes count both ends
         yield _sweep(1, "cpu", 1, of.long, dtype, 2 * size)._replace(category="transfer")
@@ -131,7 +133,7 @@ def _offloaded(of: Update, dtype: str) -> Iterator[Part]:
 
 
 _UPDATES = {"muon": _muon, "offloaded": _offloaded}
-_PARTS: dict[str, Callable[[Product, str, bool], Iterator[Part]]] = {
+_PARTS: dict[str, Callable[[MatmulSizes, str, bool], Iterator[Part]]] = {
     "linear_cross_entropy": _linear_cross_entropy,
     "fp8_matmul": _fp8_matmul,
     "unpacking_matmul": _unpacking_matmul,

@@ -1,0 +1,41 @@
+"""Kinds of op. Each file says all that differs for one: FLOPs, bytes, cost shape, context split.
+
+`base.Kind` has the defaults, which describe a pointwise op.
+"""
+
+from harness.ops.instance import Instance
+from harness.ops.kinds.attention import Attention
+from harness.ops.kinds.base import Kind, Workload
+from harness.ops.kinds.composite import Composite
+from harness.ops.kinds.matmul import Convolution, Matmul
+
+_POINTWISE, _COMPOSITE = Kind(), Composite()
+_BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention()}
+
+
+def kind_of(instance: Instance) -> Kind:
+    op = instance.call.op
+    return _COMPOSITE if op.composite else _BY_CATEGORY.get(op.category, _POINTWISE)
+
+
+def flops(instance: Instance) -> int:
+    """Forward FLOPs as torch's counter and MFU count them: matmuls only, attention unmasked."""
+    return kind_of(instance).flops(instance)
+
+
+def workload(instance: Instance, backward: bool) -> Workload:
+    """What a good GPU kernel executes and moves in one pass."""
+    return kind_of(instance).workload(instance, backward)
+
+
+def scratch_bytes(instance: Instance) -> int:
+    """What the op holds for a moment, beyond its results and gradients."""
+    return kind_of(instance).scratch_bytes(instance)
+
+
+def footprint_bytes(instance: Instance, gpu: bool) -> int:
+    """The memory that running the op forward and backward takes."""
+    operands = sum(tensor.extent * tensor.dtype.itemsize for tensor in instance.call.operands)
+    gradients = sum(tensor.nbytes for tensor in instance.tensors if tensor.requires_grad)
+    passing = instance.buffer_bytes(gpu) + scratch_bytes(instance)
+    return operands + instance.new_bytes + gradients + passing

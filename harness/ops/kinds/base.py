@@ -1,0 +1,92 @@
+"""What a kind of op has to say. The defaults describe an op that streams through memory."""
+
+from math import prod
+from typing import Literal, NamedTuple
+
+from harness.ops.call import Call, TensorType
+from harness.ops.instance import Instance
+
+CostShape = tuple[str, str, tuple[int, ...]]  # the fields of `measure.record.Shape`
+_LOOK_UPS = ("embedding", "gather", "index_select", "getitem")
+
+
+class Workload(NamedTuple):
+    flops: float
+    bytes: float
+
+
+class Kind:
+    role: Literal["matmul", "mixer", "other"] = "other"  # of its nodes, unless the graph says
+    # Context parallelism passes these operands round a ring. With none, it cannot split the op.
+    ring_operands: tuple[int, ...] = ()
+
+    def flops(self, instance: Instance) -> int:
+        """Forward FLOPs as torch's counter counts them."""
+        call = instance.call
+        return call.op.count_flops(call) if call.op.count_flops else self.matmul_flops(instance)
+
+    def matmul_flops(self, instance: Instance) -> int:
+        return 0
+
+    def executed_flops(self, instance: Instance, backward: bool) -> float:
+        """Backward takes one more matmul for each operand that needs a gradient."""
+        call, forward = instance.call, float(self.flops(instance))
+        if not (backward and forward):
+            return forward
+        operands = zip(call.operand_names, call.operands, strict=True)
+        return forward * sum(tensor.requires_grad for name, tensor in operands if name != "bias")
+
+    def workload(self, instance: Instance, backward: bool) -> Workload:
+        moved = self._backward_bytes(instance) if backward else _forward_bytes(instance)
+        return Workload(self.executed_flops(instance, backward), moved)
+
+    def scratch_bytes(self, instance: Instance) -> int:
+        call = instance.call
+        return call.op.scratch and call.op.scratch * call.operands[0].nbytes
+
+    def backward_scratch_bytes(self, instance: Instance, gpu: bool) -> int:
+        """The same for backward, on that kind of device."""
+        return self.scratch_bytes(instance)
+
+    def cost_shape(self, instance: Instance) -> CostShape:
+        """The few sizes that its time depends on."""
+        name = instance.call.op.name
+        widest = max(instance.tensors, key=lambda tensor: tensor.numel)
+        tokens = prod(widest.shape[: 2 if name == "fused.rope" else -1])
+        return "pointwise", name.rpartition(".")[2], (tokens, widest.numel // max(tokens, 1))
+
+    def ring_step(self, shard: Call, seq: int, ranks: int) -> tuple[Call, int]:
+        """The call that a rank makes on its shard of the sequence, and how often."""
+        return shard, 1
+
+    def _backward_bytes(self, instance: Instance) -> float:
+        op, outputs = instance.call.op, instance.outputs
+        trained = [tensor for tensor in instance.call.operands if tensor.requires_grad]
+        if op.passes_gradient or (instance.is_view and op.category != "reshape"):
+            if op.rule != "broadcast":
+                return 0
+            summed = (tensor for tensor in trained if tensor.numel < outputs[0].numel)
+            return sum(outputs[0].nbytes + tensor.nbytes for tensor in summed)
+        gradients = sum(tensor.nbytes for tensor in (*trained, *outputs) if tensor.requires_grad)
+        gradients -= sum(instance.call.operands[index].nbytes for index in instance.handed_on)
+        saved = sum(_touched(instance.tensors[index]) for index in instance.saved_on_gpu.tensors)
+        passing = instance.buffer_bytes(gpu=True) + 2 * self.scratch_bytes(instance)
+        return gradients + saved + passing
+
+
+def _touched(tensor: TensorType) -> int:
+    return min(tensor.numel, tensor.extent) * tensor.dtype.itemsize
+
+
+def _forward_bytes(instance: Instance) -> float:
+    if instance.is_view:
+        return 0
+    op, written = instance.call.op, sum(output.nbytes for output in instance.outputs)
+    read = [
+        _touched(operand)
+        for index, operand in enumerate(instance.call.operands)
+        if index not in instance.labels.unread
+    ]
+    if op.rule in _LOOK_UPS:  # only the rows that are asked for are read
+        read = [min(size, written) for size in read]
+    return op.traffic * (sum(read) + written + instance.buffer_bytes(gpu=True))

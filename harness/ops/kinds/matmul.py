@@ -1,0 +1,43 @@
+"""Matmuls, and convolutions as the matmuls that implement them."""
+
+from math import prod
+
+from harness.ops.instance import Instance
+from harness.ops.kinds.base import CostShape, Kind
+
+
+class Matmul(Kind):
+    role = "matmul"
+
+    def matmul_flops(self, instance: Instance) -> int:
+        call = instance.call
+        left, right = call.operands[-2:] if call.op.rule == "matmul" else call.operands[:2]
+        if call.op.rule == "grouped_mm" and left.ndim == right.ndim == 2:
+            return 2 * left.numel * right.shape[-1]  # the groups divide the inner dimension
+        return 2 * instance.outputs[0].numel * left.shape[-1]
+
+    def cost_shape(self, instance: Instance) -> CostShape:
+        call, out = instance.call, instance.outputs[0]
+        if not out.numel:
+            return super().cost_shape(instance)
+        right = call.operands[-1 if call.op.rule == "matmul" else 1]
+        batch, n = prod(right.shape[:-2]), out.shape[-1] if right.ndim > 1 else 1
+        k = max(self.flops(instance) // (2 * out.numel), 1)
+        return "gemm", "matmul", (batch, max(out.numel // (batch * n), 1), n, k)
+
+
+class Convolution(Kind):
+    role = "matmul"
+
+    def matmul_flops(self, instance: Instance) -> int:
+        call = instance.call
+        slid_over = call.operands[0] if call.op.rule == "conv_transpose" else instance.outputs[0]
+        return 2 * slid_over.numel * prod(call.get("weight").shape[1:])
+
+    def cost_shape(self, instance: Instance) -> CostShape:
+        call, out = instance.call, instance.outputs[0]
+        if not out.numel:
+            return super().cost_shape(instance)
+        groups, channels = call.get("groups", 1), out.shape[1 - call.get("weight").ndim]
+        k = max(self.flops(instance) // (2 * out.numel), 1)
+        return "gemm", "conv", (groups, out.numel // channels, channels // groups, k)

@@ -1,0 +1,173 @@
+"""Lower a sharded graph into named work, deciding what each collective can hide behind."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+
+from harness.layout.layout import MICRO, Layout
+from harness.layout.mesh import dimension_of, groups_of, splits_data
+from harness.program.activations import Activations, op_of, tensor_of
+from harness.program.liveness import Liveness
+from harness.program.optimizer import Optimizer
+from harness.program.owners import MODES, Owners
+from harness.program.work import (
+    Communication,
+    GradientSum,
+    Lane,
+    Message,
+    Op,
+    OpPass,
+    Phase,
+    Reshard,
+    Work,
+    lane_of,
+)
+from harness.shard.placement import Collective
+from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
+from harness.spec.schema import Spec
+
+
+def op_work(
+    liveness: Liveness, activations: Activations, impls: Mapping[str, str]
+) -> Iterator[Work]:
+    """The ops of one micro-batch, and those that each mode of recompute runs again."""
+    sharded = liveness.sharded
+
+    def work(step: Compute, phase: Phase, owner: int) -> Work:
+        node, backward = step.node, phase == Phase.BACKWARD
+        task = OpPass(op_of(step), backward, impls.get(node.kernel_name or "", "eager"))
+        lane, share = lane_of(node), 0.0
+        if backward and lane == Lane.MATMUL and sharded.graph.trained_weights & set(node.inputs):
+            operands = node.instance.call.operands
+            share = 1 / max(sum(tensor.requires_grad and tensor.ndim > 1 for tensor in operands), 1)
+        return Work(node.name, node.role, phase, lane, task, owner, share)
+
+    for index, segment in enumerate(sharded.segments):
+        owner = Owners.segment(index)
+        for step in _computes(segment.steps):
+            yield work(step, Phase.FORWARD, owner)
+            if step.instance.has_backward:
+                yield work(step, Phase.BACKWARD, owner)
+        prefix = f"{segment.block.name}." if segment.block else ""
+        for name in liveness.summed_gradients(segment):
+            task = GradientSum(tensor_of(sharded, name))
+            yield Work(
+                f"{prefix}(sum of gradients)", "other", Phase.BACKWARD, Lane.OTHER, task, owner
+            )
+        for mode in MODES:
+            for step in _computes(activations.saved[mode][index].rerun):
+                yield work(step, Phase.RECOMPUTE, Owners.segment(index, mode))
+
+
+class CommunicationLowering:
+    """The collectives that the placements of one micro-batch's tensors need."""
+
+    def __init__(self, spec: Spec, sharded: Sharded, optimizer: Optimizer, per_op: bool) -> None:
+        self.spec, self.sharded, self.optimizer, self.per_op = spec, sharded, optimizer, per_op
+        self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
+
+    def work(self, activations: Activations) -> Iterator[Work]:
+        for index, segment in enumerate(self.sharded.segments):
+            # A sharding that was chosen op by op moves its weights in buckets, as ZeRO does.
+            bucketed = {step for step in segment.steps if self.per_op and self._moves_weight(step)}
+            yield from self._passes(segment, Owners.segment(index), bucketed)
+            for mode in MODES:
+                owner, rerun = Owners.segment(index, mode), activations.saved[mode][index].rerun
+                yield from self._buckets(bucketed, rerun, owner)
+                for step in rerun:
+                    if step not in bucketed:
+                        yield from self._work(step, Phase.RECOMPUTE, owner, mode)
+
+    def _passes(self, segment: Segment, owner: int, bucketed: Collection[Step]) -> Iterator[Work]:
+        for step in segment.steps:
+            if (step.forward or step.backward) and step not in bucketed:
+                yield from self._work(step, Phase.FORWARD, owner)
+                # The gradient of a weight is summed once for all micro-batches.
+                phase = Phase.STEP_END if self._moves_weight(step) else Phase.BACKWARD
+                yield from self._work(step, phase, owner)
+
+    def _work(
+        self, step: Step, phase: Phase, owner: int, recompute: str = "none"
+    ) -> Iterator[Work]:
+        backward = phase in (Phase.BACKWARD, Phase.STEP_END)
+        collectives = step.backward if backward else step.forward
+        listed = [c for c in collectives if not (backward and self._left_to_zero(step, c))]
+        for *others, last in _joined(listed):
+            name, lane = f"{step.node.name} ({last.kind})", self._lane(step, last, phase, recompute)
+            parts = tuple((kind, axis) for kind, axis, _ in (*others, last))
+            task = Communication(self._origin(step), backward, parts)
+            yield Work(name, step.node.role, phase, lane, task, owner)
+
+    def _lane(self, step: Step, collective: Collective, phase: Phase, recompute: str) -> Lane:
+        """What the collective overlaps. `simulate/step.py` says how much of it is then hidden."""
+        dimension = dimension_of(collective.axis)
+        if dimension == "cp" and isinstance(step, Compute) and step.node.role == "mixer":
+            return Lane.BEHIND_ATTENTION  # a ring
+        if dimension != "tp" or collective.kind == "all_to_all" or phase == Phase.STEP_END:
+            return Lane.BLOCKING
+        # While the gradient of a linear layer's weight is computed, that of its input can travel,
+        # and so can an input that is gathered again. The gradient of its output cannot.
+        beside_weight_gradient = (phase == Phase.BACKWARD and collective.kind != "all_gather") or (
+            phase == Phase.RECOMPUTE and recompute != "full"
+        )
+        hides_backward = self.spec.framework.hides_backward_tp and beside_weight_gradient
+        hidden = self.spec.train.overlap == "all" or hides_backward
+        return Lane.BEHIND_MATMUL if hidden else Lane.BLOCKING
+
+    def _origin(self, step: Step) -> Op | Reshard:
+        if isinstance(step, Compute):
+            return op_of(step)
+        assert isinstance(step, Move)
+        target = self.sharded.placements[step.outputs[0]]
+        return Reshard(tensor_of(self.sharded, step.inputs[0]), target, step.gradient)
+
+    def _moves_weight(self, step: Step) -> bool:
+        return isinstance(step, Move) and step.inputs[0] in self.weights
+
+    def _left_to_zero(self, step: Step, collective: Collective) -> bool:
+        """Whether it sums a gradient over the replicas, as `zero.py` does for a whole group."""
+        over_replicas = collective.kind == "all_reduce" and splits_data(collective.axis)
+        return over_replicas and isinstance(step, Move) and not self.sharded.graph.placed
+
+    def _buckets(
+        self, moves: Collection[Step], rerun: Iterable[Step], owner: int
+    ) -> Iterator[Work]:
+        """The collectives that move these weights. Those of one kind on one axis go together."""
+        if not moves:
+            return
+        sharded, totals = self.sharded, defaultdict[tuple[Phase, str, str], float](float)
+        forward, backward = Phase.STEP_START, Phase.STEP_END
+        if MICRO in sharded.mesh.axes:
+            forward, backward = Phase.FORWARD, Phase.BACKWARD
+        for step in moves:
+            weight = sharded.types[step.inputs[0]]
+            wider = self.optimizer.gradient_bytes(weight) / max(weight.nbytes, 1)
+            for kind, axis, size in step.forward:
+                totals[forward, kind, axis] += size
+            for kind, axis, size in step.backward:
+                # A gradient that stays whole can be summed after the last micro-batch.
+                totals[Phase.STEP_END if kind == "all_reduce" else backward, kind, axis] += (
+                    size * wider
+                )
+        for step in rerun:
+            for kind, axis, size in step.forward if step in moves else ():
+                totals[backward, kind, axis] += size
+        groups = groups_of(sharded.graph, sharded.mesh, Layout())
+        for (phase, kind, axis), total in sorted(totals.items()):
+            if axis != MICRO:
+                message = Message(kind, axis, groups[axis], total)
+                yield Work(f"weights ({kind})", "other", phase, Lane.DATA, message, owner)
+
+
+def _computes(steps: Iterable[Step]) -> Iterator[Compute]:
+    return (step for step in steps if isinstance(step, Compute))
+
+
+def _joined(collectives: Iterable[Collective]) -> list[list[Collective]]:
+    """All-to-alls that follow each other run as one, among the ranks of all their axes."""
+    runs: list[list[Collective]] = []
+    for collective in collectives:
+        if runs and runs[-1][-1].kind == collective.kind == "all_to_all":
+            runs[-1].append(collective)
+        else:
+            runs.append([collective])
+    return runs

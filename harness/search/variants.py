@@ -1,0 +1,122 @@
+"""The pipelines × recompute options of a grid, as arrays of what their ranks hold and run."""
+
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.layout.layout import Layout
+from harness.layout.space import Pipeline, RecomputeOption, with_options
+from harness.layout.stages import Array
+from harness.program.owners import Owners
+from harness.simulate.schedule import in_flight
+
+Options = tuple[RecomputeOption, ...]
+_MOST_RANGES = 6  # into which the numbers of recomputed layers are grouped
+
+
+class _Counts(NamedTuple):
+    """Of the owners, in one pipeline. Each array starts with the recompute option."""
+
+    options: list[RecomputeOption]
+    own: Array  # then by rank, of those that may end last
+    before: Array  # in the chunks before each of those ranks' first
+    first_rank: Array  # then by chunk
+
+
+@dataclass(frozen=True, eq=False)
+class Variants:
+    """Arrays start with the variant, and end with the owner. Make one with `variants_of`.
+
+    A variant may stand for a range of numbers of recomputed layers. It then has the work of the
+    fewest and the memory of the most.
+    """
+
+    options: list[tuple[Pipeline, RecomputeOption]]
+    own: Array
+    before: Array
+    defers_weight_gradients: NDArray[np.bool_]
+    vpp: Array
+    continues: NDArray[np.bool_]  # whether its range follows that of the variant before it
+    _first_ranks: dict[Pipeline, Array]
+    _in_flight: dict[int, Array] = field(default_factory=dict)
+
+    def in_flight(self, micro_batches: int) -> Array:
+        """The owners whose activations the first rank holds, at one of its fullest moments."""
+        if micro_batches not in self._in_flight:
+            self._in_flight[micro_batches] = np.concatenate(
+                [
+                    _fullest(*pipeline[:3], micro_batches) @ counts
+                    for pipeline, counts in self._first_ranks.items()
+                ]
+            )
+        return self._in_flight[micro_batches]
+
+
+@lru_cache(maxsize=2**10)
+def variants_of(
+    owners: Owners, by_pipeline: tuple[tuple[Pipeline, Options], ...], in_ranges: bool
+) -> Variants:
+    counts = {
+        pipeline: _counts(owners, pipeline._replace(schedule=""), options, in_ranges)
+        for pipeline, options in by_pipeline
+    }
+    options = [(pipeline, option) for pipeline, own in counts.items() for option in own.options]
+    return Variants(
+        options,
+        np.concatenate([own.own for own in counts.values()]),
+        np.concatenate([own.before for own in counts.values()]),
+        np.array([pipeline.schedule == "zero_bubble" for pipeline, _ in options]),
+        np.array([pipeline.vpp for pipeline, _ in options]),
+        np.array([in_ranges and (option.recompute_layers or 0) > 1 for _, option in options]),
+        {pipeline: own.first_rank for pipeline, own in counts.items()},
+    )
+
+
+@lru_cache(maxsize=2**10)
+def mean_rank(owners: Owners, pipelines: tuple[Pipeline, ...]) -> Array:
+    """The mean rank's counts, and the least that it has before it in any of the pipelines."""
+    paths = []
+    for pipeline in pipelines:
+        counts = owners.counts(with_options(Layout(), pipeline))
+        first = counts[: pipeline.pp]
+        paths.append([counts.sum(0), (first.cumsum(0) - first).sum(0)])
+    return np.min(paths, 0) / pipelines[0].pp
+
+
+@lru_cache(maxsize=2**12)
+def _counts(owners: Owners, pipeline: Pipeline, options: Options, in_ranges: bool) -> _Counts:
+    order, pp = owners.order, pipeline.pp
+    stages = order.stage_layers(with_options(Layout(), pipeline))
+    repeats = order.repeats(stages)
+
+    def counts_under(options: list[RecomputeOption]) -> Array:
+        """By option, by chunk of a rank, and by rank."""
+        by_mode = []
+        for mode, alike in groupby(options, lambda option: option.recompute):
+            most = [option.recompute_layers or len(order.layers) for option in alike]
+            by_mode.append(owners.counts_of(pp, repeats, order.recomputed(stages, most), mode))
+        return np.concatenate(by_mode).reshape(len(options), pipeline.vpp, pp, len(owners))
+
+    partial = [option for option in options if in_ranges and option.recompute_layers]
+    width = -(-len(partial) // _MOST_RANGES) or 1
+    ranges = [[option] for option in options[: len(options) - len(partial)]]
+    ranges += (partial[start : start + width] for start in range(0, len(partial), width))
+    fewest = [own[0] for own in ranges]
+    running = counts_under(fewest)
+    holding = counts_under([own[-1] for own in ranges]) if width > 1 else running
+    # Of the ranks between the ends, the last of those with the most layers waits longest.
+    layers = np.reshape(stages, (-1, pp)).sum(0)
+    ranks = sorted({0, *sorted(range(1, pp - 1), key=layers.__getitem__)[-1:], pp - 1})
+    before = running[:, 0].cumsum(1) - running[:, 0]
+    return _Counts(fewest, running.sum(1)[:, ranks], before[:, ranks], holding[:, :, 0])
+
+
+@lru_cache(maxsize=2**14)
+def _fullest(pp: int, schedule: str, vpp: int, micro_batches: int) -> Array:
+    """What the first rank's chunks hold when its first has most, which also has the embedding."""
+    moments = in_flight(schedule, pp, vpp, micro_batches, ranks=1)[0]
+    return moments[(moments.sum(-1) * (pp * 4 + 1) + moments[:, 0]).argmax()]

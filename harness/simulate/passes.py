@@ -1,0 +1,151 @@
+"""The time of a forward pass, a backward pass and the end of a step: what overlaps, what waits.
+
+This is the only statement of that model. A step evaluates it for each pipeline chunk, and the
+search's lower bounds for a part of the work of many layouts at once. docs/planner.md derives it.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from harness.layout.stages import Array
+from harness.program.work import Lane, Phase
+from harness.simulate.constants import Constants
+from harness.simulate.estimate import Estimates
+
+
+class LaneTimes(NamedTuple):
+    """Microseconds in each `Lane`. Each array's first dimension is the `Phase`."""
+
+    matmul: Array
+    attention: Array
+    other: Array
+    optimizer: Array
+    blocking: Array
+    behind_matmul: Array
+    behind_attention: Array
+    data: Array
+    pipeline: Array
+
+
+class Load(NamedTuple):
+    """The sums over some work that the model needs, by phase."""
+
+    lanes: LaneTimes
+    weight_gradient_us: Array  # the part of the matmuls that a schedule may put off
+    launches: Array  # of ops and of their collectives
+    ranks: Array  # of those collectives
+    send_hops: Array  # between nodes
+    data_units: Array  # layers and other groups of weights that have data-parallel communication
+
+    @classmethod
+    def of(cls, sums: Array) -> "Load":
+        """From `sums_by_owner`, multiplied by each chunk's counts of the owners."""
+        return cls(LaneTimes(*sums[: len(Lane)]), *sums[len(Lane) :])
+
+
+class Running(NamedTuple):
+    """How a step runs its work. Each may be an array, with an entry for each layout."""
+
+    micro_batches: Array | int
+    ranks_in_step: Array | int  # dp × tp × cp, which wait for each other
+    defers_weight_gradients: NDArray[np.bool_] | bool = False
+    overlaps_data: NDArray[np.bool_] | bool = False
+    hiding_passes: Array | int = 1  # that the once-a-step communication of weights can hide behind
+    per_op: bool = False
+
+
+class PassTimes(NamedTuple):
+    """In microseconds. The first three are by chunk, and for one micro-batch."""
+
+    forward: Array
+    backward: Array
+    weight_gradient: Array  # what a zero-bubble schedule takes out of backward
+    finish: Array  # by rank: what follows the last backward, once a step
+    exposed: LaneTimes  # what is left of each lane after overlap
+
+
+def sums_by_owner(estimates: Estimates, owners: int, constants: Constants) -> Array:
+    """By field of `Load`, phase and owner. Layouts, if it has several, come before the owners."""
+    time_us, lane = estimates.training_us(constants), estimates.lane
+    place = estimates.phase * owners + estimates.owner
+    is_at = (place[:, None] == np.arange(len(Phase) * owners)).astype(float)
+    in_ops = (lane != Lane.OPTIMIZER) & (lane < Lane.DATA)
+    terms = [time_us * (lane == own) for own in range(len(Lane))]
+    terms += (
+        time_us * estimates.weight_gradient_share,
+        estimates.launches * in_ops,
+        estimates.ranks * in_ops,
+        estimates.hops * (lane == Lane.PIPELINE),
+        estimates.launches * (lane == Lane.DATA),
+    )
+    sums = np.array(terms) @ is_at
+    sums[-1] = sums[-1] > 0
+    return np.moveaxis(sums.reshape(*sums.shape[:-1], len(Phase), owners), -2, 1)
+
+
+def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
+    """The load's last two dimensions are a rank's chunks, and the pipeline's ranks."""
+    lanes, count = load.lanes, running.micro_batches
+
+    # Tensor-parallel collectives and a ring's hide behind their ops, and slow those down.
+    gain = max(1 - constants["tensor_overlap_cost"], 0)
+    tensor = lanes.behind_matmul - gain * np.minimum(lanes.behind_matmul, lanes.matmul)
+    ring = lanes.behind_attention - gain * np.minimum(lanes.behind_attention, lanes.attention)
+    device = _by_pass(lanes.matmul + lanes.attention + lanes.other + lanes.blocking + tensor + ring)
+
+    # The ops take as long as the device or the host needs, whichever is slower.
+    stall_us = constants["stall_us"] * (load.send_hops[Phase.FORWARD] > 0)
+    host = _by_pass(load.launches * constants["launch_us"] + load.ranks * stall_us)
+    ops = np.maximum(device, _smooth_max(device, constants["pace"] * host) * (host > 0))
+
+    data = lanes.data
+    if np.any(running.overlaps_data):
+        data = data * (1 - _hidden_share(load, ops, running, constants))
+    # The first micro-batch's gradients have nothing to be added to.
+    accumulation = lanes.optimizer[Phase.BACKWARD] * (1 - 1 / count)
+    forward, backward = ops + _by_pass(data) + _by_pass(lanes.pipeline)
+    once = sum(
+        lane[Phase.STEP_START :].sum(0)
+        for lane in (data, lanes.optimizer, lanes.pipeline, lanes.blocking)
+    )
+
+    # Ranks that work in step go at the pace of the slowest, which falls with their number.
+    slowest = 1 + constants["stragglers"] * np.log2(running.ranks_in_step)
+    deferred = load.weight_gradient_us[Phase.BACKWARD] * running.defers_weight_gradients
+    return PassTimes(
+        slowest * forward,
+        slowest * (backward + accumulation - deferred),
+        slowest * deferred,
+        finish=np.sum(once, -2) + constants["pace"] * constants["step_us"],
+        exposed=lanes._replace(behind_matmul=tensor, behind_attention=ring, data=data),
+    )
+
+
+def _hidden_share(load: Load, ops: Array, running: Running, constants: Constants) -> Array:
+    """What a rank's passes hide of its weights' communication.
+
+    One unit has no compute to hide behind: the first to be gathered, or the last to be reduced.
+    """
+    (forward, backward), passes = ops.sum(-2, keepdims=True), running.hiding_passes
+    windows = np.broadcast_arrays(forward, backward, backward, forward * passes, backward * passes)
+    moved = load.lanes.data.sum(-2, keepdims=True)
+    units = load.data_units.sum(-2, keepdims=True)
+    if running.per_op:  # a unit whose weights need no gathering is compute to hide behind too
+        units = units.max(0)
+    gain = max(1 - constants["overlap_cost"], 0) * running.overlaps_data
+    covered = np.minimum(1, np.array(windows) / np.maximum(moved, 1e-9))
+    hidden: Array = gain * (1 - 1 / np.maximum(units, 1)) * covered
+    return hidden
+
+
+def _by_pass(by_phase: Array) -> Array:
+    """Forward, and backward with what it recomputes."""
+    return np.array([by_phase[Phase.FORWARD], by_phase[Phase.BACKWARD] + by_phase[Phase.RECOMPUTE]])
+
+
+def _smooth_max(first: Array, second: Array) -> Array:
+    """The 8-norm, in squares and roots, which are far quicker than powers."""
+    eighths = np.square(np.square(np.square([first, second]))).sum(0)
+    return np.sqrt(np.sqrt(np.sqrt(eighths)))
