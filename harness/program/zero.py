@@ -83,17 +83,29 @@ def group_bytes(
 
 def parameter_work(framework: Framework, layout: Layout, parameters: Parameters) -> Iterator[Work]:
     """Gathering the weights, and summing, accumulating and applying their gradients."""
+    owners = parameters.owners
     for index, group in enumerate(parameters.groups):
-        owner, parts = parameters.owners.group(index), shards(framework, layout, group)
+        owner, parts = owners.group(index), shards(framework, layout, group)
+        # Weights that several layers share are gathered, and their gradients scattered, for each.
+        segment, first_segment, repeated = group.place
+        is_shared = not repeated and (segment != first_segment or owners.order.blocks[segment])
         for name, phase, message in _collectives(framework, layout, group, parts):
-            yield Work(name, "other", phase, Lane.DATA, message, owner)
+            per_use = is_shared and phase < Phase.STEP_START
+            yield Work(
+                name,
+                "other",
+                phase,
+                Lane.DATA,
+                message,
+                owners.segment(segment) if per_use else owner,
+            )
         for runs, job in group.updates:
             update = Launches(job, runs / parts.optimizer_state)
             yield Work("update", "other", Phase.STEP_END, Lane.OPTIMIZER, update, owner)
         for runs, job in () if framework.fuses_accumulation else group.accumulations:
             adding = Launches(job, runs / parts.gradients)
             yield Work("accumulate", "other", Phase.BACKWARD, Lane.OPTIMIZER, adding, owner)
-        if group.place.first_segment != group.place.segment and group.trained and layout.pp > 1:
+        if first_segment != segment and group.trained and layout.pp > 1:
             ends = Group(2, layout.stride("pp") * (layout.pp - 1))
             summing = Message("all_reduce", "pp", ends, group.gradients)
             yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)

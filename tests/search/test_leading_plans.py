@@ -1,7 +1,7 @@
 """Each shipped spec's leading plans stay as they are, unless a change means to move them.
 
 These figures are the planner's own, so they show a change and not an error. After one that is
-meant, run `PYTHONPATH=tests python tests/plan/test_leading_plans.py`, and say why in the commit.
+meant, run `PYTHONPATH=tests python tests/search/test_leading_plans.py`, and say why in the commit.
 """
 
 import json
