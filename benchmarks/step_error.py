@@ -11,11 +11,11 @@ from pathlib import Path
 
 import tomli_w
 
-from harness.api.predicting import price_runs
+from harness.api.predicting import estimate_runs
 from harness.costs.table import CostTable
 from harness.report.runs_view import scores_table
+from harness.runs.estimated import EstimatedRun, RunPrediction
 from harness.runs.fit import Learner
-from harness.runs.priced import Prediction, Priced
 from harness.runs.score import score, scores
 from harness.runs.table import read_runs
 from harness.simulate.constants import FITTED, Factors
@@ -28,17 +28,17 @@ HEADER = """\
 """
 
 
-def model_of(each: Priced) -> object:
+def model_of(each: EstimatedRun) -> object:
     """Models that differ only in depth, heads or vocabulary count as one, in every source."""
     model = each.run.spec and each.run.spec.model
     return model and (model.family, model.hidden)
 
 
-def source_of(each: Priced) -> object:
+def source_of(each: EstimatedRun) -> object:
     return each.run.source
 
 
-def unseen(learner: Learner, fold_of) -> list[Prediction]:
+def unseen(learner: Learner, fold_of) -> list[RunPrediction]:
     folds, found = defaultdict(set), []
     for at, each in enumerate(learner.runs):
         folds[fold_of(each)].add(at)
@@ -48,8 +48,8 @@ def unseen(learner: Learner, fold_of) -> list[Prediction]:
     return found
 
 
-def show(title: str, predictions: list[Prediction]) -> None:
-    def small(each: Prediction) -> bool:
+def show(title: str, predictions: list[RunPrediction]) -> None:
+    def small(each: RunPrediction) -> bool:
         return bool(each.run.spec and (each.run.spec.mesh.nodes or 1) <= FEW_NODES)
 
     table = scores(predictions)
@@ -74,10 +74,10 @@ def write(factors: Factors) -> None:
 
 def main(path: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        priced = price_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
-    runs = [each for each in priced if isinstance(each, Priced)]
+        priced = estimate_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
+    runs = [each for each in priced if isinstance(each, EstimatedRun)]
     print(f"{len(runs)} of {len(priced)} runs are priced.")
-    learner = Learner(runs, lambda each: each.setting.shipped, {})
+    learner = Learner(runs, lambda each: each.conditions.shipped, {})
     if "--write" in flags:
         write(learner.factors())
     show("With the run's model left out", unseen(learner, model_of))

@@ -116,7 +116,7 @@ def check_rank(sharded, inputs, expected, links, tolerance=1e-4):
     )
     links.log.clear()
     values = Interpreter(sharded).forward(_each(local, lambda _, each: each.clone()), links)
-    for name in (name for step in sharded.steps for name in step.outputs):
+    for name in (name for instruction in sharded.instructions for name in instruction.outputs):
         assert values[name].shape == sharded.types[name].shape, name
     names = sharded.graph.nodes[-1].outputs
     weights = [

@@ -77,8 +77,8 @@ def _regions(spec: Spec | None) -> list[Instance]:
     plans = planning.planner({}).search(planning.space, 1).plans
     whole = Layout(micro_batch=planning.graph.batch)
     layout = plans[0].layout if plans else next(iter(planning.space), whole)
-    steps = planning.programs.all_fused(layout).sharded.computes
-    return list({s.instance.call: s.instance for s in steps if s.node.replaces}.values())
+    instructions = planning.programs.all_fused(layout).sharded.computes
+    return list({s.instance.call: s.instance for s in instructions if s.node.replaces}.values())
 
 
 def _need_triton() -> None:

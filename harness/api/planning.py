@@ -128,7 +128,7 @@ def planned_from(
     ranking, planner = planning.rank(rows, top, settled), planning.planner(rows)
     asked = questions or Questions()
     answers = Answers(planning, planner, ranking)
-    corrected = {"correction": "from predict --fit"} if planner.setting.corrected else {}
+    corrected = {"correction": "from predict --fit"} if planner.conditions.corrected else {}
     return Planned(
         planning.graph,
         ranking,

@@ -16,12 +16,12 @@ from harness.layout.layout import Layout
 from harness.layout.pins import layout_space
 from harness.layout.stated import completed, stated_layout, with_whole_micro_batches
 from harness.report.runs_view import Fitted, Predicted
+from harness.runs.estimated import EstimatedRun, RunPrediction
 from harness.runs.fit import Learner
-from harness.runs.priced import Prediction, Priced
 from harness.runs.score import scores
 from harness.runs.table import Run, read_runs
 from harness.search.planning import Planning, planning_for
-from harness.simulate.constants import Factors, setting_of, shipped_factors
+from harness.simulate.constants import Factors, conditions_of, shipped_factors
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
@@ -39,20 +39,22 @@ def predict_runs(
 ) -> Predicted:
     """Predict each run of a CSV. `fit` learns a correction from them, which later plans use."""
     table = CostTable(costs)
-    priced = price_runs(read_runs(path, trust_code=trust_code), table, profile)
+    priced = estimate_runs(read_runs(path, trust_code=trust_code), table, profile)
     learnt, fitted = _fit(path, priced, table) if fit else ({}, None)
     rows = tuple(
-        each.predict(learnt.get(each.device)) if isinstance(each, Priced) else each
+        each.predict(learnt.get(each.device)) if isinstance(each, EstimatedRun) else each
         for each in priced
     )
-    return Predicted(rows, scores([each for each in rows if isinstance(each, Prediction)]), fitted)
+    return Predicted(
+        rows, scores([each for each in rows if isinstance(each, RunPrediction)]), fitted
+    )
 
 
 def _fit(
-    path: File, priced: list[Priced | Run], table: CostTable
+    path: File, priced: list[EstimatedRun | Run], table: CostTable
 ) -> tuple[dict[str, Factors], Fitted]:
     """The factors for each device that has measured runs."""
-    usable = [each for each in priced if isinstance(each, Priced)]
+    usable = [each for each in priced if isinstance(each, EstimatedRun)]
     devices = {each.device for each in usable if each.run.step_s or each.run.peak_gib}
     if not devices:
         errors = (each.error for each in priced if isinstance(each, Run))
@@ -67,15 +69,17 @@ def _fit(
     return learnt, Fitted(table.path, own, scores(before), scores(unseen))
 
 
-def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, list[Prediction]]:
+def _learn(
+    runs: list[EstimatedRun], device: str, table: CostTable
+) -> tuple[Factors, list[RunPrediction]]:
     """Store the correction, in place of any earlier one. Each run is also predicted unseen."""
-    learner = Learner(runs, lambda each: each.setting.own, shipped_factors())
-    factors, unseen = learner.factors(), list[Prediction]()
+    learner = Learner(runs, lambda each: each.conditions.own, shipped_factors())
+    factors, unseen = learner.factors(), list[RunPrediction]()
     for fold in range(min(MOST_FOLDS, len(runs))):
         places = range(fold, len(runs), MOST_FOLDS)
         without = learner.factors(without=places)
         unseen += (runs[at].predict(without) for at in places)
-    unknowns = {(scope, name) for each in runs for scope, name, _ in each.setting.own}
+    unknowns = {(scope, name) for each in runs for scope, name, _ in each.conditions.own}
     rows = (
         correction_row(scope, name, factors.get(scope, {}).get(name, 1.0))
         for scope, name in sorted(unknowns)
@@ -84,9 +88,11 @@ def _learn(runs: list[Priced], device: str, table: CostTable) -> tuple[Factors, 
     return factors, unseen
 
 
-def price_runs(runs: Sequence[Run], table: CostTable, profile: bool = True) -> list[Priced | Run]:
+def estimate_runs(
+    runs: Sequence[Run], table: CostTable, profile: bool = True
+) -> list[EstimatedRun | Run]:
     """In their order. A run that cannot be priced comes back with its `error`."""
-    found: list[Priced | Run] = list(runs)
+    found: list[EstimatedRun | Run] = list(runs)
     models, rounded = defaultdict(list), []
     for at, run in enumerate(runs):
         if run.spec:
@@ -129,7 +135,7 @@ def _priced(
     plannings: dict[str, Planning],
     table: CostTable,
     profile: bool,
-) -> Priced:
+) -> EstimatedRun:
     """`plannings` are those of the same model so far, by their meshes. They share its graphs."""
     if (key := spec.mesh.model_dump_json()) not in plannings:
         other = next(iter(plannings.values()), None)
@@ -148,9 +154,9 @@ def _priced(
         layout = layout_space(spec, graph, planning.cluster)[0]
     else:
         layout = completed(spec, graph, layout)
-    return Priced(
+    return EstimatedRun(
         replace(run, spec=spec),
-        setting_of(spec, planner.cost_model, run.source),
+        conditions_of(spec, planner.cost_model, run.source),
         planner.step_work(layout),
         planner.footprint(layout),
         device.name,

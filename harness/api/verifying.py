@@ -33,7 +33,7 @@ from harness.verify.lowering import listed, task_of
 from harness.verify.preflight import Check, Room, check_of, require_memory, require_time
 from harness.verify.ranks import LaunchedTeam, LocalTeam, Team
 from harness.verify.task import Task
-from harness.verify.trial import Trial, run_trial
+from harness.verify.trial import RankTrial, run_trial
 from harness.verify.verdict import Verdict, Verified
 from harness_kernels.check import unusable
 
@@ -188,7 +188,7 @@ class Verification:
             check = check_of(plan, task.whole, slices, self.team.size, self.room)
         log.info("Running %s: about %s a step.", plan.layout, duration(step_s))
         rank = stage * task.grid.stride("pp") if self.alone else None
-        trial = Trial(task, steps, not check.refusal, check.sliced, rank)
+        trial = RankTrial(task, steps, not check.refusal, check.sliced, rank)
         outcomes = self.team.run(partial(run_trial, trial), self.team.patience_s)
         lists = [listed(plan, task, task.grid.index(each.rank, "pp")) for each in outcomes]
         refusal = "the dry GPU computes no values" if self.machine.dry else check.refusal

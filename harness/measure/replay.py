@@ -26,12 +26,12 @@ def recipe_of(region: Compute, eager: Mapping[str, Node]) -> str:
     def numbered(names: Sequence[str]) -> list[int]:
         return [numbers.setdefault(name, len(numbers)) for name in names]
 
-    steps = [
+    instructions = [
         [node.instance.call.signature, numbered(node.inputs), numbered(node.outputs)]
         for node in map(eager.__getitem__, region.node.replaces)
     ]
     outputs = numbered(region.node.outputs)
-    return json.dumps({"steps": steps, "outputs": outputs, "units": region.instance.units})
+    return json.dumps({"steps": instructions, "outputs": outputs, "units": region.instance.units})
 
 
 def job_of(row: Measurement, registry: Registry) -> Job | None:

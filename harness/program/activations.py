@@ -10,9 +10,9 @@ import numpy as np
 from harness.graph.graph import Graph
 from harness.layout.stages import Array
 from harness.ops.kinds import kind_of
-from harness.program.liveness import Allocation, Buffer, Liveness, Saved, Scratch
+from harness.program.liveness import Allocation, Buffer, Liveness, SavedForBackward, Scratch
 from harness.program.owners import MODES, Owners
-from harness.program.work import Op, Sizes, Tensor
+from harness.program.work import LocalSizes, ShardedOp, Tensor
 from harness.shard.sharded import Compute, Move, Segment, Sharded, source_name
 
 
@@ -76,7 +76,7 @@ class Activations:
         """What is kept for backward, without the ops' own buffers."""
         return self._sums({owner: saved.kept for owner, _, _, saved in self._owned})
 
-    def bytes(self, sizes: Sizes) -> ActivationBytes:
+    def bytes(self, sizes: LocalSizes) -> ActivationBytes:
         kept, *others = (
             sums.bytes(sizes.graph, sizes.mesh.sizes) for sums in (self.kept_tensors, *self._others)
         )
@@ -86,7 +86,7 @@ class Activations:
             peak[owner] = (signs * allocated[allocations]).cumsum().max(initial=0)
         return ActivationBytes(kept, peak, *others)
 
-    def input_bytes(self, sizes: Sizes, counts: Array) -> Array:
+    def input_bytes(self, sizes: LocalSizes, counts: Array) -> Array:
         """The data that one micro-batch needs in each chunk that has these counts of the owners."""
         table, is_read = self._inputs
         return (counts @ is_read > 0) @ table.bytes(sizes.graph, sizes.mesh.sizes)
@@ -113,10 +113,11 @@ class Activations:
         """A weight's gradient needs its matmul's input, and the gradient of the result."""
         return {
             name: 1.0
-            for step in segment.steps
-            if isinstance(step, Compute) and step.instance.call.op.category == "linear"
-            if self._sharded.graph.trained_weights.intersection(step.node.inputs)
-            for name in (step.inputs[0], *step.outputs)
+            for instruction in segment.instructions
+            if isinstance(instruction, Compute)
+            and instruction.instance.call.op.category == "linear"
+            if self._sharded.graph.trained_weights.intersection(instruction.node.inputs)
+            for name in (instruction.inputs[0], *instruction.outputs)
         }
 
     @cached_property
@@ -125,7 +126,10 @@ class Activations:
         names = [tensor.name for tensor in self._sharded.graph.inputs if tensor.usage == "data"]
         is_read = np.zeros((self._count, len(names)))
         for index, segment in enumerate(self._sharded.segments):
-            read = {segment.input, *(name for step in segment.steps for name in step.inputs)}
+            read = {
+                segment.input,
+                *(name for instruction in segment.instructions for name in instruction.inputs),
+            }
             is_read[Owners.segment(index)] = [name in read for name in names]
         return TensorTable([tensor_of(self._sharded, name) for name in names]), is_read
 
@@ -138,17 +142,17 @@ class Activations:
         return {allocation: index for index, allocation in enumerate(ordered)}
 
     @cached_property
-    def _sources(self) -> tuple[TensorTable, list[Op], list[Op]]:
+    def _sources(self) -> tuple[TensorTable, list[ShardedOp], list[ShardedOp]]:
         """What gives the sizes of those three."""
         sharded, buffers = self._sharded, self._liveness.buffers.values()
         tensors = TensorTable([tensor_of(sharded, name) for name in sharded.placements])
         return (
             tensors,
-            [op_of(buffer.step) for buffer in buffers],
+            [op_of(buffer.instruction) for buffer in buffers],
             list(map(op_of, sharded.computes)),
         )
 
-    def _allocation_bytes(self, sizes: Sizes) -> Array:
+    def _allocation_bytes(self, sizes: LocalSizes) -> Array:
         tensors, buffered, ops = self._sources
         buffers = [sizes.op(op)[0].buffer_bytes(self._gpu) for op in buffered]
         instances = [sizes.op(op)[0] for op in ops]
@@ -173,15 +177,15 @@ def tensor_of(sharded: Sharded, name: str) -> Tensor:
     return Tensor(source_name(name), sharded.placements[name])
 
 
-def op_of(step: Compute) -> Op:
-    return Op(step.node.name, step.strategies)
+def op_of(instruction: Compute) -> ShardedOp:
+    return ShardedOp(instruction.node.name, instruction.strategies)
 
 
-def _regathered(saved: Saved) -> Counter[Allocation]:
+def _regathered(saved: SavedForBackward) -> Counter[Allocation]:
     """What each gather that is run again adds to its input."""
     terms: Counter[Allocation] = Counter()
-    for step in saved.rerun:
-        if isinstance(step, Move) and step.forward:
-            terms[step.outputs[0]] += 1
-            terms[step.inputs[0]] -= 1
+    for instruction in saved.rerun:
+        if isinstance(instruction, Move) and instruction.forward:
+            terms[instruction.outputs[0]] += 1
+            terms[instruction.inputs[0]] -= 1
     return terms

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from harness.layout.mesh import dimension_of
-from harness.shard.sharded import Compute, Move, Segment, Sharded, Step, source_name
+from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded, source_name
 from harness.spec.framework import Framework
 
 _COSTLY = ("linear", "conv", "attention")
@@ -17,25 +17,25 @@ _COSTLY = ("linear", "conv", "attention")
 class Buffer(NamedTuple):
     """What an op saves for backward besides its operands and results."""
 
-    step: Compute
+    instruction: Compute
 
 
 class Scratch(NamedTuple):
     """What an op's backward holds for a moment."""
 
-    step: Compute
-    is_scratch: bool = True  # so that it differs from the step's buffer
+    instruction: Compute
+    is_scratch: bool = True  # so that it differs from the instruction's buffer
 
 
 Allocation = str | Buffer | Scratch  # a tensor goes by its name
 Event = tuple[Allocation, int]  # it is allocated (1) or freed (-1)
 
 
-class Saved(NamedTuple):
+class SavedForBackward(NamedTuple):
     """For one repeat of a segment, under one mode of recompute."""
 
     kept: dict[Allocation, float]  # from forward until backward, each with the share that counts
-    rerun: tuple[Step, ...]  # in backward, to bring back what was not kept
+    rerun: tuple[Instruction, ...]  # in backward, to bring back what was not kept
     lasting: frozenset[str]  # the tensors that it makes, and that are alive while backward runs
 
 
@@ -46,22 +46,26 @@ class Liveness:
         self.sharded, self.framework = sharded, framework
         self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
         self.roots: dict[str, str] = {}  # for a view, the tensor that owns its memory
-        for step in sharded.steps:
-            for name, source in self._views(step):
+        for instruction in sharded.instructions:
+            for name, source in self._views(instruction):
                 self.roots[name] = self.root(source)
-        self.readers = Counter(name for step in sharded.steps for name in step.inputs)
-        self.saves: dict[Step, set[str]] = {step: set() for step in sharded.steps}
-        self.buffers: dict[Step, Buffer] = {}
-        for step in sharded.computes:
-            names, saved = step.inputs + step.outputs, step.instance.saved(gpu)
-            self.saves[step] = {self.root(names[index]) for index in saved.tensors}
+        self.readers = Counter(
+            name for instruction in sharded.instructions for name in instruction.inputs
+        )
+        self.saves: dict[Instruction, set[str]] = {
+            instruction: set() for instruction in sharded.instructions
+        }
+        self.buffers: dict[Instruction, Buffer] = {}
+        for instruction in sharded.computes:
+            names, saved = instruction.inputs + instruction.outputs, instruction.instance.saved(gpu)
+            self.saves[instruction] = {self.root(names[index]) for index in saved.tensors}
             if saved.buffers:
-                self.buffers[step] = Buffer(step)
+                self.buffers[instruction] = Buffer(instruction)
 
     def root(self, name: str) -> str:
         return self.roots.get(name, name)
 
-    def saved(self, recompute: str) -> list[Saved]:
+    def saved(self, recompute: str) -> list[SavedForBackward]:
         """For each segment."""
         needed: set[str] = set()  # by this segment's backward, or by a later one's
         found = []
@@ -70,50 +74,65 @@ class Liveness:
             if block and not self.sharded.graph.types[block.name].requires_grad:
                 # Frozen layers have no backward. Only the last repeat's result may be saved.
                 share = (block.name in needed) / block.count
-                found.append(Saved({segment.output: share}, (), frozenset()))
+                found.append(SavedForBackward({segment.output: share}, (), frozenset()))
                 continue
-            read = set[str]().union(*(self.saves[step] for step in segment.steps))
+            read = set[str]().union(
+                *(self.saves[instruction] for instruction in segment.instructions)
+            )
             rerun = self._rerun(segment, read, recompute if block else "none")
-            held = read | {self.root(name) for step in rerun for name in step.inputs}
-            held -= {name for step in rerun for name in step.outputs}
+            held = read | {self.root(name) for instruction in rerun for name in instruction.inputs}
+            held -= {name for instruction in rerun for name in instruction.outputs}
             if block and block.carry in held:
                 needed.add(self.root(segment.input))
             if block and (block.name in needed or (block.carry in held and block.count > 1)):
                 held.add(self.root(segment.output))
             needed |= held
-            made = {name for step in segment.steps for name in step.outputs} - self.roots.keys()
-            buffered = self.buffers.keys() & set(segment.steps) - set(rerun)
-            kept: list[Allocation] = [*made & needed, *(self.buffers[step] for step in buffered)]
-            found.append(Saved(dict.fromkeys(kept, 1.0), rerun, frozenset(made & (needed | read))))
+            made = {
+                name for instruction in segment.instructions for name in instruction.outputs
+            } - self.roots.keys()
+            buffered = self.buffers.keys() & set(segment.instructions) - set(rerun)
+            kept: list[Allocation] = [
+                *made & needed,
+                *(self.buffers[instruction] for instruction in buffered),
+            ]
+            found.append(
+                SavedForBackward(dict.fromkeys(kept, 1.0), rerun, frozenset(made & (needed | read)))
+            )
         return found[::-1]
 
     def summed_gradients(self, segment: Segment) -> Iterator[str]:
         """A tensor once for each reader past the first: autograd adds their gradients."""
-        for name, count in Counter(n for step in segment.steps for n in step.inputs).items():
+        for name, count in Counter(
+            n for instruction in segment.instructions for n in instruction.inputs
+        ).items():
             if self._needs_gradient(name) and self.root(name) not in self.weights:
                 yield from [name] * (count - 1)
 
     def events(self, segment: Segment, saved: frozenset[str]) -> list[Event]:
         """What one repeat allocates and frees, in order, if these tensors last until backward."""
-        steps = segment.steps
-        inside = Counter(name for step in steps for name in step.inputs)
+        instructions = segment.instructions
+        inside = Counter(name for instruction in instructions for name in instruction.inputs)
         leaving = [
             name
-            for step in steps
-            for name in step.outputs
+            for instruction in instructions
+            for name in instruction.outputs
             if name == segment.output or not inside[name] or inside[name] < self.readers[name]
         ]
         lasting = saved | set(map(self.root, leaving))
-        last_read = {self.root(name): step for step in steps for name in step.inputs}
+        last_read = {
+            self.root(name): instruction
+            for instruction in instructions
+            for name in instruction.inputs
+        }
         heap = _Heap()
-        for step in steps:
-            for name in step.outputs:
+        for instruction in instructions:
+            for name in instruction.outputs:
                 if name not in self.roots:
                     heap.hold(name, name)
-            if step in self.buffers:
-                heap.hold(step, self.buffers[step])
-            for root in set(map(self.root, step.inputs)) - lasting:
-                if last_read[root] is step:
+            if instruction in self.buffers:
+                heap.hold(instruction, self.buffers[instruction])
+            for root in set(map(self.root, instruction.inputs)) - lasting:
+                if last_read[root] is instruction:
                     heap.release(root)
         for root in lasting - saved:
             heap.release(root)
@@ -121,38 +140,48 @@ class Liveness:
         return heap.events
 
     def _run_backward(self, segment: Segment, heap: "_Heap", leaving: list[str]) -> None:
-        first_saver = {root: step for step in reversed(segment.steps) for root in self.saves[step]}
+        first_saver = {
+            root: instruction
+            for instruction in reversed(segment.instructions)
+            for root in self.saves[instruction]
+        }
         # Each tensor's gradient, as a block of the heap. One that is handed on shares its block.
         gradients = {
             name: heap.hold(object(), name) for name in leaving if self._needs_gradient(name)
         }
-        for step in reversed(segment.steps):
-            arrived = [name for name in step.outputs if name in gradients]
+        for instruction in reversed(segment.instructions):
+            arrived = [name for name in instruction.outputs if name in gradients]
             done = [gradients.pop(name) for name in arrived]
-            if isinstance(step, Compute) and step.instance.call.op.overwrites:
-                heap.release(self.root(step.inputs[0]))  # its gradient takes its place
-            for name in dict.fromkeys(step.inputs) if arrived else ():
+            if isinstance(instruction, Compute) and instruction.instance.call.op.overwrites:
+                heap.release(self.root(instruction.inputs[0]))  # its gradient takes its place
+            for name in dict.fromkeys(instruction.inputs) if arrived else ():
                 if self._needs_gradient(name):
-                    shared = _hands_on(step) and self._same_size(name, arrived[0])
+                    shared = _hands_on(instruction) and self._same_size(name, arrived[0])
                     block = heap.hold(done[0] if shared else object(), name)
                     # A second gradient is added to the first, and a weight's to the step's.
                     if name in gradients or self.root(name) in self.weights:
                         done.append(block)
                     else:
                         gradients[name] = block
-            if arrived and isinstance(step, Compute):
-                done.append(heap.hold(object(), Scratch(step)))
-            for block in (*done, step, *(r for r in self.saves[step] if first_saver[r] is step)):
+            if arrived and isinstance(instruction, Compute):
+                done.append(heap.hold(object(), Scratch(instruction)))
+            for block in (
+                *done,
+                instruction,
+                *(r for r in self.saves[instruction] if first_saver[r] is instruction),
+            ):
                 heap.release(block)
 
-    def _views(self, step: Step) -> Iterator[tuple[str, str]]:
+    def _views(self, instruction: Instruction) -> Iterator[tuple[str, str]]:
         """Each result that shares an operand's memory, with that operand."""
-        if isinstance(step, Compute):
-            for name, alias in zip(step.outputs, step.instance.aliases, strict=True):
+        if isinstance(instruction, Compute):
+            for name, alias in zip(instruction.outputs, instruction.instance.aliases, strict=True):
                 if alias is not None:
-                    yield name, step.inputs[alias]
-        elif not step.forward and self._same_size(step.inputs[0], step.outputs[0]):
-            yield step.outputs[0], step.inputs[0]
+                    yield name, instruction.inputs[alias]
+        elif not instruction.forward and self._same_size(
+            instruction.inputs[0], instruction.outputs[0]
+        ):
+            yield instruction.outputs[0], instruction.inputs[0]
 
     def _needs_gradient(self, name: str) -> bool:
         return self.sharded.graph.types[source_name(name)].requires_grad
@@ -167,32 +196,45 @@ class Liveness:
         split_alike = all(ranks == 1 or (one < 0) == (other < 0) for ranks, one, other in axes)
         return split_alike and types[0].nbytes == types[1].nbytes
 
-    def _rerun(self, segment: Segment, read: set[str], mode: str) -> tuple[Step, ...]:
-        """The steps that are not kept, and that are needed to bring back what backward reads."""
+    def _rerun(self, segment: Segment, read: set[str], mode: str) -> tuple[Instruction, ...]:
+        """The instructions that must run again to bring back what backward reads."""
         if mode == "full" and not self.framework.stops_early:
-            return segment.steps
+            return segment.instructions
         dropped, wanted, found = self._dropped(segment, mode), set(read), []
-        for step in reversed(segment.steps):
-            if step in dropped:
-                needed = step in self.buffers or wanted & set(map(self.root, step.outputs))
-                writes = _overwrites(step) or any(name not in self.roots for name in step.outputs)
+        for instruction in reversed(segment.instructions):
+            if instruction in dropped:
+                needed = instruction in self.buffers or wanted & set(
+                    map(self.root, instruction.outputs)
+                )
+                writes = _overwrites(instruction) or any(
+                    name not in self.roots for name in instruction.outputs
+                )
                 if needed and writes:
-                    found.append(step)
-                    wanted.update(map(self.root, step.inputs))
+                    found.append(instruction)
+                    wanted.update(map(self.root, instruction.inputs))
         return tuple(reversed(found))
 
-    def _dropped(self, segment: Segment, mode: str) -> set[Step]:
-        """The steps whose results are not kept."""
-        steps, style = segment.steps, self.framework.selective if mode == "selective" else mode
+    def _dropped(self, segment: Segment, mode: str) -> set[Instruction]:
+        """The instructions whose results are not kept."""
+        instructions, style = (
+            segment.instructions,
+            self.framework.selective if mode == "selective" else mode,
+        )
         if style == "full":
-            return set(steps)
-        found = set(filter(_gathers_sequence, steps)) if self.framework.regathers else set()
+            return set(instructions)
+        found = set(filter(_gathers_sequence, instructions)) if self.framework.regathers else set()
         if style == "core":
-            found.update(s for s in steps if isinstance(s, Compute) and s.node.role == "mixer")
+            found.update(
+                s for s in instructions if isinstance(s, Compute) and s.node.role == "mixer"
+            )
         elif style != "none":
-            found.update(filter(_is_cheap, steps))
+            found.update(filter(_is_cheap, instructions))
         if style == "alternate":
-            found.update([step for step in steps if _category(step) == "linear"][1::2])
+            found.update(
+                [instruction for instruction in instructions if _category(instruction) == "linear"][
+                    1::2
+                ]
+            )
         return found
 
 
@@ -219,27 +261,27 @@ class _Heap:
                 self.events.append((self._sizes[block], -1))
 
 
-def _category(step: Step) -> str | None:
-    return step.instance.call.op.category if isinstance(step, Compute) else None
+def _category(instruction: Instruction) -> str | None:
+    return instruction.instance.call.op.category if isinstance(instruction, Compute) else None
 
 
-def _is_cheap(step: Step) -> bool:
+def _is_cheap(instruction: Instruction) -> bool:
     """Whether it is neither a matmul, nor attention, nor a reduction across devices."""
-    if isinstance(step, Compute):
-        return _category(step) not in _COSTLY
-    return all(collective.kind == "all_gather" for collective in step.forward)
+    if isinstance(instruction, Compute):
+        return _category(instruction) not in _COSTLY
+    return all(collective.kind == "all_gather" for collective in instruction.forward)
 
 
-def _gathers_sequence(step: Step) -> bool:
-    ways = {(collective.kind, dimension_of(collective.axis)) for collective in step.forward}
-    return isinstance(step, Move) and ways == {("all_gather", "tp")}
+def _gathers_sequence(instruction: Instruction) -> bool:
+    ways = {(collective.kind, dimension_of(collective.axis)) for collective in instruction.forward}
+    return isinstance(instruction, Move) and ways == {("all_gather", "tp")}
 
 
-def _hands_on(step: Step) -> bool:
-    if isinstance(step, Compute):
-        return step.instance.call.op.passes_gradient
-    return not step.backward
+def _hands_on(instruction: Instruction) -> bool:
+    if isinstance(instruction, Compute):
+        return instruction.instance.call.op.passes_gradient
+    return not instruction.backward
 
 
-def _overwrites(step: Step) -> bool:
-    return isinstance(step, Compute) and step.instance.call.in_place
+def _overwrites(instruction: Instruction) -> bool:
+    return isinstance(instruction, Compute) and instruction.instance.call.in_place

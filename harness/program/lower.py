@@ -14,15 +14,15 @@ from harness.program.work import (
     GradientSum,
     Lane,
     Message,
-    Op,
     OpPass,
     Phase,
     Reshard,
+    ShardedOp,
     Work,
     lane_of,
 )
 from harness.shard.placement import Collective
-from harness.shard.sharded import Compute, Move, Segment, Sharded, Step
+from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded
 from harness.spec.schema import Spec
 
 
@@ -32,9 +32,9 @@ def op_work(
     """The ops of one micro-batch, and those that each mode of recompute runs again."""
     sharded = liveness.sharded
 
-    def work(step: Compute, phase: Phase, owner: int) -> Work:
-        node, backward = step.node, phase == Phase.BACKWARD
-        task = OpPass(op_of(step), backward, impls.get(node.kernel_name or "", "eager"))
+    def work(instruction: Compute, phase: Phase, owner: int) -> Work:
+        node, backward = instruction.node, phase == Phase.BACKWARD
+        task = OpPass(op_of(instruction), backward, impls.get(node.kernel_name or "", "eager"))
         lane, share = lane_of(node), 0.0
         if backward and lane == Lane.MATMUL and sharded.graph.trained_weights & set(node.inputs):
             operands = node.instance.call.operands
@@ -43,10 +43,10 @@ def op_work(
 
     for index, segment in enumerate(sharded.segments):
         owner = Owners.segment(index)
-        for step in _computes(segment.steps):
-            yield work(step, Phase.FORWARD, owner)
-            if step.instance.has_backward:
-                yield work(step, Phase.BACKWARD, owner)
+        for instruction in _computes(segment.instructions):
+            yield work(instruction, Phase.FORWARD, owner)
+            if instruction.instance.has_backward:
+                yield work(instruction, Phase.BACKWARD, owner)
         prefix = f"{segment.block.name}." if segment.block else ""
         for name in liveness.summed_gradients(segment):
             task = GradientSum(tensor_of(sharded, name))
@@ -54,8 +54,8 @@ def op_work(
                 f"{prefix}(sum of gradients)", "other", Phase.BACKWARD, Lane.OTHER, task, owner
             )
         for mode in MODES:
-            for step in _computes(activations.saved[mode][index].rerun):
-                yield work(step, Phase.RECOMPUTE, Owners.segment(index, mode))
+            for instruction in _computes(activations.saved[mode][index].rerun):
+                yield work(instruction, Phase.RECOMPUTE, Owners.segment(index, mode))
 
 
 class CommunicationLowering:
@@ -68,39 +68,54 @@ class CommunicationLowering:
     def work(self, activations: Activations) -> Iterator[Work]:
         for index, segment in enumerate(self.sharded.segments):
             # A sharding that was chosen op by op moves its weights in buckets, as ZeRO does.
-            bucketed = {step for step in segment.steps if self.per_op and self._moves_weight(step)}
+            bucketed = {
+                instruction
+                for instruction in segment.instructions
+                if self.per_op and self._moves_weight(instruction)
+            }
             yield from self._passes(segment, Owners.segment(index), bucketed)
             for mode in MODES:
                 owner, rerun = Owners.segment(index, mode), activations.saved[mode][index].rerun
                 yield from self._buckets(bucketed, rerun, owner)
-                for step in rerun:
-                    if step not in bucketed:
-                        yield from self._work(step, Phase.RECOMPUTE, owner, mode)
+                for instruction in rerun:
+                    if instruction not in bucketed:
+                        yield from self._work(instruction, Phase.RECOMPUTE, owner, mode)
 
-    def _passes(self, segment: Segment, owner: int, bucketed: Collection[Step]) -> Iterator[Work]:
-        for step in segment.steps:
-            if (step.forward or step.backward) and step not in bucketed:
-                yield from self._work(step, Phase.FORWARD, owner)
+    def _passes(
+        self, segment: Segment, owner: int, bucketed: Collection[Instruction]
+    ) -> Iterator[Work]:
+        for instruction in segment.instructions:
+            if (instruction.forward or instruction.backward) and instruction not in bucketed:
+                yield from self._work(instruction, Phase.FORWARD, owner)
                 # The gradient of a weight is summed once for all micro-batches.
-                phase = Phase.STEP_END if self._moves_weight(step) else Phase.BACKWARD
-                yield from self._work(step, phase, owner)
+                phase = Phase.STEP_END if self._moves_weight(instruction) else Phase.BACKWARD
+                yield from self._work(instruction, phase, owner)
 
     def _work(
-        self, step: Step, phase: Phase, owner: int, recompute: str = "none"
+        self, instruction: Instruction, phase: Phase, owner: int, recompute: str = "none"
     ) -> Iterator[Work]:
         backward = phase in (Phase.BACKWARD, Phase.STEP_END)
-        collectives = step.backward if backward else step.forward
-        listed = [c for c in collectives if not (backward and self._left_to_zero(step, c))]
+        collectives = instruction.backward if backward else instruction.forward
+        listed = [c for c in collectives if not (backward and self._left_to_zero(instruction, c))]
         for *others, last in _joined(listed):
-            name, lane = f"{step.node.name} ({last.kind})", self._lane(step, last, phase, recompute)
+            name, lane = (
+                f"{instruction.node.name} ({last.kind})",
+                self._lane(instruction, last, phase, recompute),
+            )
             parts = tuple((kind, axis) for kind, axis, _ in (*others, last))
-            task = Communication(self._origin(step), backward, parts)
-            yield Work(name, step.node.role, phase, lane, task, owner)
+            task = Communication(self._origin(instruction), backward, parts)
+            yield Work(name, instruction.node.role, phase, lane, task, owner)
 
-    def _lane(self, step: Step, collective: Collective, phase: Phase, recompute: str) -> Lane:
+    def _lane(
+        self, instruction: Instruction, collective: Collective, phase: Phase, recompute: str
+    ) -> Lane:
         """What the collective overlaps. `simulate/step.py` says how much of it is then hidden."""
         dimension = dimension_of(collective.axis)
-        if dimension == "cp" and isinstance(step, Compute) and step.node.role == "mixer":
+        if (
+            dimension == "cp"
+            and isinstance(instruction, Compute)
+            and instruction.node.role == "mixer"
+        ):
             return Lane.BEHIND_ATTENTION  # a ring
         if dimension != "tp" or collective.kind == "all_to_all" or phase == Phase.STEP_END:
             return Lane.BLOCKING
@@ -113,23 +128,23 @@ class CommunicationLowering:
         hidden = self.spec.train.overlap == "all" or hides_backward
         return Lane.BEHIND_MATMUL if hidden else Lane.BLOCKING
 
-    def _origin(self, step: Step) -> Op | Reshard:
-        if isinstance(step, Compute):
-            return op_of(step)
-        assert isinstance(step, Move)
-        target = self.sharded.placements[step.outputs[0]]
-        return Reshard(tensor_of(self.sharded, step.inputs[0]), target, step.gradient)
+    def _origin(self, instruction: Instruction) -> ShardedOp | Reshard:
+        if isinstance(instruction, Compute):
+            return op_of(instruction)
+        assert isinstance(instruction, Move)
+        target = self.sharded.placements[instruction.outputs[0]]
+        return Reshard(tensor_of(self.sharded, instruction.inputs[0]), target, instruction.gradient)
 
-    def _moves_weight(self, step: Step) -> bool:
-        return isinstance(step, Move) and step.inputs[0] in self.weights
+    def _moves_weight(self, instruction: Instruction) -> bool:
+        return isinstance(instruction, Move) and instruction.inputs[0] in self.weights
 
-    def _left_to_zero(self, step: Step, collective: Collective) -> bool:
+    def _left_to_zero(self, instruction: Instruction, collective: Collective) -> bool:
         """Whether it sums a gradient over the replicas, as `zero.py` does for a whole group."""
         over_replicas = collective.kind == "all_reduce" and splits_data(collective.axis)
-        return over_replicas and isinstance(step, Move) and not self.sharded.graph.placed
+        return over_replicas and isinstance(instruction, Move) and not self.sharded.graph.placed
 
     def _buckets(
-        self, moves: Collection[Step], rerun: Iterable[Step], owner: int
+        self, moves: Collection[Instruction], rerun: Iterable[Instruction], owner: int
     ) -> Iterator[Work]:
         """The collectives that move these weights. Those of one kind on one axis go together."""
         if not moves:
@@ -138,18 +153,18 @@ class CommunicationLowering:
         forward, backward = Phase.STEP_START, Phase.STEP_END
         if MICRO in sharded.mesh.axes:
             forward, backward = Phase.FORWARD, Phase.BACKWARD
-        for step in moves:
-            weight = sharded.types[step.inputs[0]]
+        for instruction in moves:
+            weight = sharded.types[instruction.inputs[0]]
             wider = self.optimizer.gradient_bytes(weight) / max(weight.nbytes, 1)
-            for kind, axis, size in step.forward:
+            for kind, axis, size in instruction.forward:
                 totals[forward, kind, axis] += size
-            for kind, axis, size in step.backward:
+            for kind, axis, size in instruction.backward:
                 # A gradient that stays whole can be summed after the last micro-batch.
                 totals[Phase.STEP_END if kind == "all_reduce" else backward, kind, axis] += (
                     size * wider
                 )
-        for step in rerun:
-            for kind, axis, size in step.forward if step in moves else ():
+        for instruction in rerun:
+            for kind, axis, size in instruction.forward if instruction in moves else ():
                 totals[backward, kind, axis] += size
         groups = groups_of(sharded.graph, sharded.mesh, Layout())
         for (phase, kind, axis), total in sorted(totals.items()):
@@ -158,8 +173,8 @@ class CommunicationLowering:
                 yield Work(f"weights ({kind})", "other", phase, Lane.DATA, message, owner)
 
 
-def _computes(steps: Iterable[Step]) -> Iterator[Compute]:
-    return (step for step in steps if isinstance(step, Compute))
+def _computes(instructions: Iterable[Instruction]) -> Iterator[Compute]:
+    return (instruction for instruction in instructions if isinstance(instruction, Compute))
 
 
 def _joined(collectives: Iterable[Collective]) -> list[list[Collective]]:

@@ -14,7 +14,7 @@ from harness.measure.job import Job
 from harness.ops.call import TensorType
 from harness.program.optimizer import Optimizer
 from harness.program.owners import GroupPlace, Owners
-from harness.program.work import Sizes, Tensor
+from harness.program.work import LocalSizes, Tensor
 from harness.shard.sharded import Compute, Sharded
 
 
@@ -30,7 +30,7 @@ class WeightSet(NamedTuple):
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """One repeat's weights at one rank's shapes, before ZeRO. Sizes are in bytes."""
+    """One repeat's weights at one rank's shapes, before ZeRO. LocalSizes are in bytes."""
 
     place: GroupPlace
     spread: int  # the ranks of dp × cp that hold different parts of them
@@ -70,8 +70,10 @@ def weight_sets(sharded: Sharded) -> list[WeightSet]:
     first_segments: dict[str, int] = {}
     found = defaultdict(list)
     for index, segment in enumerate(sharded.segments):
-        read = {name for step in segment.steps for name in step.inputs}
-        backward = any(isinstance(s, Compute) and s.instance.has_backward for s in segment.steps)
+        read = {name for instruction in segment.instructions for name in instruction.inputs}
+        backward = any(
+            isinstance(s, Compute) and s.instance.has_backward for s in segment.instructions
+        )
         for weight in graph.inputs:
             if weight.usage != "data" and weight.name in read:
                 placement = sharded.placements[weight.name]
@@ -84,7 +86,7 @@ def weight_sets(sharded: Sharded) -> list[WeightSet]:
     return [WeightSet(*key, tuple(tensors)) for key, tensors in found.items()]
 
 
-def parameter_group(weights: WeightSet, sizes: Sizes, optimizer: Optimizer) -> ParameterGroup:
+def parameter_group(weights: WeightSet, sizes: LocalSizes, optimizer: Optimizer) -> ParameterGroup:
     types = [optimizer.held(tensor.name, sizes.tensor(tensor)) for tensor in weights.tensors]
     trained: list[TensorType] = [weight for weight in types if weight.requires_grad]
     return ParameterGroup(

@@ -18,10 +18,20 @@ from harness.program.lower import CommunicationLowering, op_work
 from harness.program.optimizer import Optimizer
 from harness.program.owners import Owners, owners_of
 from harness.program.parameters import Parameters, WeightSet, weight_sets
-from harness.program.work import Lane, Launches, Message, Op, Phase, Sizes, Tensor, Work, WorkList
+from harness.program.work import (
+    Lane,
+    Launches,
+    LocalSizes,
+    Message,
+    Phase,
+    ShardedOp,
+    Tensor,
+    Work,
+    WorkList,
+)
 from harness.shard.choose import AxisStrategies
 from harness.shard.propagate import sharded_with
-from harness.shard.sharded import Move, Sharded, Step
+from harness.shard.sharded import Instruction, Move, Sharded
 from harness.spec.framework import Framework
 from harness.spec.schema import Spec
 
@@ -35,7 +45,7 @@ class RankProgram:
     communication: WorkList
     activations: Activations
     weights: tuple[WeightSet, ...]
-    nodes: Mapping[str, Op]  # by name
+    nodes: Mapping[str, ShardedOp]  # by name
     impls: Mapping[str, str]  # of the fused kernels, by their names
     carry: Tensor | None  # what a pipeline stage sends to the next
     couples_samples: str | None  # an op that reads across the batch, so it allows one micro-batch
@@ -55,15 +65,20 @@ def lower(
     liveness = Liveness(sharded, gpu, spec.framework)
     activations = Activations(liveness, owners, gpu)
     batch_axis = MICRO if graph.placed else "dp"
-    moves = (step for step in sharded.steps if isinstance(step, Move))
-    coupling = (step.node.name for step in moves for c in step.forward if c.axis == batch_axis)
+    moves = (instruction for instruction in sharded.instructions if isinstance(instruction, Move))
+    coupling = (
+        instruction.node.name
+        for instruction in moves
+        for c in instruction.forward
+        if c.axis == batch_axis
+    )
     return RankProgram(
         owners,
         WorkList.of(op_work(liveness, activations, impls)),
         WorkList.of(CommunicationLowering(spec, sharded, optimizer, per_op).work(activations)),
         activations,
         weights,
-        {step.node.name: op_of(step) for step in sharded.computes},
+        {instruction.node.name: op_of(instruction) for instruction in sharded.computes},
         impls,
         tensor_of(sharded, graph.blocks[0].carry) if graph.blocks else None,
         next(coupling, None),
@@ -76,7 +91,7 @@ class LocalProgram:
     """A rank program at the sizes that one layout gives it."""
 
     program: RankProgram
-    sizes: Sizes
+    sizes: LocalSizes
     parameters: Parameters
     optimizer: Optimizer
     framework: Framework
@@ -93,7 +108,7 @@ class LocalProgram:
 
     @cached_property
     def sharded(self) -> Sharded:
-        """Its steps at these sizes, for running them."""
+        """Its instructions at these sizes, for running them."""
         if self.strategies is None:
             return self.program.example
         return sharded_with(self.graph, self.sizes.mesh, self.strategies)
@@ -102,13 +117,14 @@ class LocalProgram:
     def activation_bytes(self) -> ActivationBytes:
         return self.program.activations.bytes(self.sizes)
 
-    def rerun(self, segment: int, recompute: str) -> tuple[Step, ...]:
-        """The steps of `sharded` that this mode of recompute runs again."""
+    def rerun(self, segment: int, recompute: str) -> tuple[Instruction, ...]:
+        """The instructions of `sharded` that this mode of recompute runs again."""
         rerun = set(self.program.activations.saved[recompute][segment].rerun)
-        steps = (
-            sharded.segments[segment].steps for sharded in (self.program.example, self.sharded)
+        instructions = (
+            sharded.segments[segment].instructions
+            for sharded in (self.program.example, self.sharded)
         )
-        return tuple(own for example, own in zip(*steps, strict=True) if example in rerun)
+        return tuple(own for example, own in zip(*instructions, strict=True) if example in rerun)
 
     def counted_ops(self) -> Iterator[tuple[Work, int, Launches]]:
         """One micro-batch's ops without recompute, each with its segment's repeats."""

@@ -13,7 +13,7 @@ from harness.layout.mesh import cuts_of, mesh_of
 from harness.program.optimizer import Optimizer
 from harness.program.parameters import Parameters, parameter_group
 from harness.program.program import LocalProgram, RankProgram, lower
-from harness.program.work import Sizes
+from harness.program.work import LocalSizes
 from harness.shard.choose import choose_strategies
 from harness.shard.fusing import fused_like
 from harness.shard.placement import Mesh
@@ -61,7 +61,7 @@ class Programs:
         one = self._of_one_sample[key]
         mesh = one.sizes.mesh
         shards = mesh.sizes[0] // layout.micro_batch
-        sizes = Sizes(one.graph, Mesh(mesh.axes, (shards, *mesh.sizes[1:]), mesh.logical))
+        sizes = LocalSizes(one.graph, Mesh(mesh.axes, (shards, *mesh.sizes[1:]), mesh.logical))
         how = one.optimizer, one.framework, one.gpu, one.strategies
         return LocalProgram(one.program, sizes, one.parameters, *how)
 
@@ -71,9 +71,9 @@ class Programs:
         if layout.sharded:
             sharded, strategies = fused_like(layout.sharded, graph), None
             program = lower(spec, sharded, impls, optimizer, self.gpu, per_op=True)
-            sizes = Sizes(sharded.graph, sharded.mesh)
+            sizes = LocalSizes(sharded.graph, sharded.mesh)
         else:
-            sizes = Sizes(graph, mesh := mesh_of(spec, graph, layout))
+            sizes = LocalSizes(graph, mesh := mesh_of(spec, graph, layout))
             strategies = choose_strategies(graph, mesh)
             key = self._structure(graph), mesh.axes, mesh.logical, strategies, kernels
             if key not in self._lowered:

@@ -65,13 +65,13 @@ class Tensor(NamedTuple):
     placement: Placement
 
 
-class Op(NamedTuple):
+class ShardedOp(NamedTuple):
     """One of the graph's nodes, with its strategy on each mesh axis."""
 
     node: str
     strategies: tuple[Strategy, ...]
 
-    def collectives(self, sizes: "Sizes", backward: bool) -> tuple[Collective, ...]:
+    def collectives(self, sizes: "LocalSizes", backward: bool) -> tuple[Collective, ...]:
         return inner_collectives(sizes.mesh, sizes.op(self)[0], self.strategies)[backward]
 
 
@@ -82,20 +82,20 @@ class Reshard(NamedTuple):
     target: Placement
     gradient: Placement
 
-    def collectives(self, sizes: "Sizes", backward: bool) -> tuple[Collective, ...]:
+    def collectives(self, sizes: "LocalSizes", backward: bool) -> tuple[Collective, ...]:
         name, source = self.tensor
         way = (self.gradient, gradient_of(source)) if backward else (source, self.target)
         return collectives(sizes.mesh, sizes.graph.types[name], *way)
 
 
-class Sizes:
+class LocalSizes:
     """A graph on a mesh, which gives the shapes that one rank sees."""
 
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self.graph, self.mesh = graph, mesh
         self._ops: dict[str, tuple[Instance, int]] = {}
 
-    def op(self, op: Op) -> tuple[Instance, int]:
+    def op(self, op: ShardedOp) -> tuple[Instance, int]:
         """Its local call, and how often that runs: once for each step of a ring."""
         if op.node not in self._ops:
             instance = self.graph.nodes_by_name[op.node].instance
@@ -112,7 +112,7 @@ class Launches(NamedTuple):
     job: Job
     runs: float
 
-    def sized(self, sizes: Sizes, groups: Groups) -> "Launches":
+    def sized(self, sizes: LocalSizes, groups: Groups) -> "Launches":
         return self
 
 
@@ -124,19 +124,19 @@ class Message(NamedTuple):
     group: Group
     bytes: float  # the whole buffer
 
-    def sized(self, sizes: Sizes, groups: Groups) -> "Message":
+    def sized(self, sizes: LocalSizes, groups: Groups) -> "Message":
         return self
 
-    def collectives(self, sizes: Sizes) -> list[Collective]:
+    def collectives(self, sizes: LocalSizes) -> list[Collective]:
         return [Collective(self.kind, self.axis, round(self.bytes))]
 
 
 class OpPass(NamedTuple):
-    op: Op
+    op: ShardedOp
     backward: bool
     impl: str
 
-    def sized(self, sizes: Sizes, groups: Groups) -> Launches:
+    def sized(self, sizes: LocalSizes, groups: Groups) -> Launches:
         instance, runs = sizes.op(self.op)
         return Launches(jobs_of(instance, self.impl)[self.backward], runs)
 
@@ -146,7 +146,7 @@ class GradientSum(NamedTuple):
 
     tensor: Tensor
 
-    def sized(self, sizes: Sizes, groups: Groups) -> Launches:
+    def sized(self, sizes: LocalSizes, groups: Groups) -> Launches:
         local = sizes.tensor(self.tensor)
         addend = TensorType(local.shape, local.dtype)
         return Launches(job_of("torch.add", addend, addend), 1)
@@ -155,15 +155,15 @@ class GradientSum(NamedTuple):
 class Communication(NamedTuple):
     """Some of the collectives of an op or a reshard, which run as one among all their ranks."""
 
-    origin: Op | Reshard
+    origin: ShardedOp | Reshard
     backward: bool
     parts: tuple[tuple[str, str], ...]  # the kind and the mesh axis of each
 
-    def collectives(self, sizes: Sizes) -> list[Collective]:
+    def collectives(self, sizes: LocalSizes) -> list[Collective]:
         found = self.origin.collectives(sizes, self.backward)
         return [collective for collective in found if collective[:2] in self.parts]
 
-    def sized(self, sizes: Sizes, groups: Groups) -> Message:
+    def sized(self, sizes: LocalSizes, groups: Groups) -> Message:
         (kind, axis, size), *others = self.collectives(sizes)
         group = groups[axis]
         for other in others:

@@ -14,7 +14,7 @@ Bytes = TypeVar("Bytes", float, Array)
 WEIGHTS = "weights"  # the axis of a collective among a weight's replicas
 
 
-class Shards(NamedTuple):
+class ZeroShards(NamedTuple):
     """Into how many parts each is divided."""
 
     weights: int
@@ -43,11 +43,11 @@ def replicas(layout: Layout, group: ParameterGroup) -> Group:
     return Group(ranks, stride * group.spread)
 
 
-def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> Shards:
+def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroShards:
     everyone = layout.dp * layout.cp
     parts = 1 if group.unreplicated else max((layout.zero_group or everyone) // group.spread, 1)
     keeps_gradients = layout.pp > 1 and framework.pp_keeps_gradients
-    return Shards(
+    return ZeroShards(
         weights=parts if layout.zero == 3 else 1,
         gradients=parts if layout.zero >= 2 and not keeps_gradients else 1,
         optimizer_state=parts if layout.zero >= 1 else 1,
@@ -112,7 +112,7 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
 
 
 def _collectives(
-    framework: Framework, layout: Layout, group: ParameterGroup, parts: Shards
+    framework: Framework, layout: Layout, group: ParameterGroup, parts: ZeroShards
 ) -> Iterator[tuple[str, Phase, Message]]:
     everyone, count = replicas(layout, group), parts.optimizer_state
     sharing = Group(count, everyone.stride)

@@ -56,10 +56,10 @@ def result_data(
             "plan": _described(result, export.plan),
         }
     if planned and planned.asked:
-        data["why"] = [_rival_data(each, planned.answers) for each in planned.asked]
+        data["why"] = [_alternative_data(each, planned.answers) for each in planned.asked]
     if planned and (explain or report):
         answers = planned.answers
-        data["rivals"] = [_rival_data(each, answers) for each in answers.rivals]
+        data["rivals"] = [_alternative_data(each, answers) for each in answers.rivals]
         data["frontier"] = [plan_data(each) for each in answers.frontier]
         data["better_batches"] = [
             {"global_batch": batch} | plan_data(plan) for batch, plan in answers.batches
@@ -67,7 +67,7 @@ def result_data(
     return data
 
 
-def _rival_data(rival: Alternative, answers: Answers) -> dict[str, Any]:
+def _alternative_data(rival: Alternative, answers: Answers) -> dict[str, Any]:
     data: dict[str, Any] = {"name": rival.name, "runs": bool(rival.plan)}
     if not rival.plan:
         return data | {"error": rival.refusal}
@@ -84,7 +84,7 @@ def plans_data(result: Result) -> list[dict[str, Any]]:
 
 
 def _described(result: Result, plan: Plan) -> dict[str, Any]:
-    data = plan_data(plan) | _outlay_data(result.outlay(plan))
+    data = plan_data(plan) | _cost_data(result.training_cost(plan))
     if (planned := result.planned) and (solved := planned.ranking.solved) and plan is solved.plan:
         data |= {"gap": solved.gap} | sharding_data(plan, planned.cost_model.cluster.device.gpu)
     return data
@@ -114,9 +114,9 @@ def layout_data(layout: Layout) -> dict[str, Any]:
     return data | {"zero_group": group, "order": list(layout.order), "per_op": bool(layout.sharded)}
 
 
-def _outlay_data(outlay: TrainingCost) -> dict[str, Any]:
-    data: dict[str, Any] = {"steps": outlay.steps} if outlay.steps else {}
-    for key, each in outlay._asdict().items():
+def _cost_data(cost: TrainingCost) -> dict[str, Any]:
+    data: dict[str, Any] = {"steps": cost.steps} if cost.steps else {}
+    for key, each in cost._asdict().items():
         if isinstance(each, Interval):
             data |= {key: each.value, f"{key}_range": [each.low, each.high]}
     return data

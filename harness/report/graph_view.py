@@ -11,7 +11,7 @@ from harness.ops.instance import Instance
 from harness.ops.kinds import flops, workload
 from harness.report.text import plain_table, printable, size
 from harness.shard.placement import PARTIAL
-from harness.shard.sharded import Compute, Sharded, Step
+from harness.shard.sharded import Compute, Instruction, Sharded
 
 
 def graph_data(sharded: Sharded | None, points: Sequence[Point], gpu: bool) -> dict[str, Any]:
@@ -55,9 +55,9 @@ def _op(node: Node, local: Instance, gpu: bool) -> dict[str, Any]:
 
 
 def _placed_ops(sharded: Sharded, gpu: bool) -> Iterator[dict[str, Any]]:
-    steps: dict[Node, list[Step]] = defaultdict(list)
-    for step in sharded.steps:
-        steps[step.node].append(step)
+    instructions: dict[Node, list[Instruction]] = defaultdict(list)
+    for instruction in sharded.instructions:
+        instructions[instruction.node].append(instruction)
     uncounted = {each.name: each.type.numel for each in sharded.graph.parameters}
     for compute in sharded.computes:
         node = compute.node
@@ -68,8 +68,12 @@ def _placed_ops(sharded: Sharded, gpu: bool) -> Iterator[dict[str, Any]]:
             "shard": {axis: dim for axis, dim in states.items() if dim >= 0},
             "partial": [axis for axis, dim in states.items() if dim == PARTIAL],
             "same_seed": list(compute.same_seed),
-            "collectives": [each._asdict() for step in steps[node] for each in step.forward],
-            "backward_collectives": [each._asdict() for s in steps[node] for each in s.backward],
+            "collectives": [
+                each._asdict() for instruction in instructions[node] for each in instruction.forward
+            ],
+            "backward_collectives": [
+                each._asdict() for s in instructions[node] for each in s.backward
+            ],
         }
 
 
@@ -122,18 +126,25 @@ def mermaid(sharded: Sharded) -> str:
         if block := segment.block:
             lines.append(f"  subgraph n{len(lines)} [{label(f'{block.name} x {block.count}')}]")
             makers[block.carry] = makers.get(segment.input, "")
-        for step in segment.steps:
-            if not (step.forward or isinstance(step, Compute)):
-                makers[step.outputs[0]] = makers.get(step.inputs[0], "")
+        for instruction in segment.instructions:
+            if not (instruction.forward or isinstance(instruction, Compute)):
+                makers[instruction.outputs[0]] = makers.get(instruction.inputs[0], "")
                 continue
-            node, moves = f"n{len(lines)}", [f"{c.kind} on {c.axis}" for c in step.forward]
-            if isinstance(step, Compute):
-                text = label(step.node.short_name, step.node.op, *step.instance.outputs[:1], *moves)
+            node, moves = f"n{len(lines)}", [f"{c.kind} on {c.axis}" for c in instruction.forward]
+            if isinstance(instruction, Compute):
+                text = label(
+                    instruction.node.short_name,
+                    instruction.node.op,
+                    *instruction.instance.outputs[:1],
+                    *moves,
+                )
                 lines.append(f"  {node}[{text}]")
             else:
                 lines.append(f"  {node}{{{{{label(*moves)}}}}}")
-            edges += [f"  {makers[name]} --> {node}" for name in step.inputs if makers.get(name)]
-            makers |= dict.fromkeys(step.outputs, node)
+            edges += [
+                f"  {makers[name]} --> {node}" for name in instruction.inputs if makers.get(name)
+            ]
+            makers |= dict.fromkeys(instruction.outputs, node)
         if block:
             lines.append("  end")
             makers[block.name] = makers.get(segment.output, "")

@@ -54,7 +54,7 @@ def section(ranking: Ranking) -> Iterator[str]:
         "Shapes and bytes are those of one micro-batch."
     )
     headers = "op", "calls", "inputs", "result", "local shape"
-    yield from _table(headers, [_op_row(sharded, step) for step in sharded.computes])
+    yield from _table(headers, [_op_row(sharded, instruction) for instruction in sharded.computes])
     if rows := list(_collective_rows(sharded)):
         yield from _table(("op", "on", "pass", "collective", "axis", "bytes", "calls"), rows)
     else:
@@ -82,10 +82,10 @@ def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator
         yield f"`--json` has the other {len(rows) - MOST_ROWS:,}."
 
 
-def _op_row(sharded: Sharded, step: Compute) -> tuple[object, ...]:
-    node = step.node
+def _op_row(sharded: Sharded, instruction: Compute) -> tuple[object, ...]:
+    node = instruction.node
     inputs = []
-    for name, moved in zip(node.inputs, step.inputs, strict=True):
+    for name, moved in zip(node.inputs, instruction.inputs, strict=True):
         held, used = (_words(sharded, sharded.placements[each]) for each in (name, moved))
         inputs.append(f"{held} → {used}" if held != used else used)
     return (
@@ -93,18 +93,29 @@ def _op_row(sharded: Sharded, step: Compute) -> tuple[object, ...]:
         node.count,
         ", ".join(inputs),
         ", ".join(_words(sharded, sharded.placements[name]) for name in node.outputs),
-        ", ".join(str(list(each.shape)) for each in step.instance.outputs),
+        ", ".join(str(list(each.shape)) for each in instruction.instance.outputs),
     )
 
 
 def _collective_rows(sharded: Sharded) -> Iterator[tuple[object, ...]]:
     for segment in sharded.segments:
-        for step in segment.steps:
-            tensor = "its statistics" if isinstance(step, Compute) else step.inputs[0]
-            for way, found in (("forward", step.forward), ("backward", step.backward)):
+        for instruction in segment.instructions:
+            tensor = "its statistics" if isinstance(instruction, Compute) else instruction.inputs[0]
+            for way, found in (
+                ("forward", instruction.forward),
+                ("backward", instruction.backward),
+            ):
                 for kind, axis, count in found:
                     if axis != MICRO:
-                        yield step.node.name, tensor, way, kind, axis, size(count), segment.count
+                        yield (
+                            instruction.node.name,
+                            tensor,
+                            way,
+                            kind,
+                            axis,
+                            size(count),
+                            segment.count,
+                        )
 
 
 def _states(sharded: Sharded, placement: Placement) -> Mapping[str, int]:

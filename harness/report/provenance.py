@@ -54,7 +54,7 @@ def _kernels(result: Result) -> Iterator[str]:
             ),
             (
                 (
-                    *(each.kernel, len(each.fused_ops.steps[0].node.replaces)),
+                    *(each.kernel, len(each.fused_ops.instructions[0].node.replaces)),
                     *map(_price, (each.eager, *each.fused.values())),
                     f"{size(each.eager_ops.moved_bytes)} → {size(each.fused_ops.moved_bytes)}",
                     f"{size(each.eager_ops.saved_bytes)} → {size(each.fused_ops.saved_bytes)}",

@@ -14,7 +14,7 @@ from harness.graph.sweeps import Point
 from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative
 from harness.search.answers.export import Export
-from harness.search.training_cost import TrainingCost, outlay
+from harness.search.training_cost import TrainingCost, training_cost
 from harness.simulate.plan import Plan, Ranking
 from harness.spec.schema import Spec
 from harness_kernels.check import Check
@@ -62,8 +62,8 @@ class Result:
         name = self.spec.mesh.device
         return name if is_local(name) else named_device(self.spec, name).name
 
-    def outlay(self, plan: Plan) -> TrainingCost:
-        return outlay(self.spec, plan.program.graph, plan)
+    def training_cost(self, plan: Plan) -> TrainingCost:
+        return training_cost(self.spec, plan.program.graph, plan)
 
     @property
     def failed_checks(self) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.report.text import duration, percent, plain_table, printable
-from harness.runs.priced import Prediction
+from harness.runs.estimated import RunPrediction
 from harness.runs.score import Score
 from harness.runs.table import Run
 from harness.simulate.constants import Factors
@@ -39,7 +39,7 @@ class Fitted:
 class Predicted:
     """What `predict_runs` returns. A row that cannot be priced is a `Run` with its `error`."""
 
-    rows: tuple[Prediction | Run, ...]
+    rows: tuple[RunPrediction | Run, ...]
     scores: Mapping[str, Score]  # by source, and of all the runs under ""
     fitted: Fitted | None = None
 
@@ -58,7 +58,7 @@ def runs_data(predicted: Predicted) -> dict[str, Any]:
     return data
 
 
-def _row_data(row: Prediction | Run) -> dict[str, Any]:
+def _row_data(row: RunPrediction | Run) -> dict[str, Any]:
     if isinstance(row, Run):
         return {"id": row.id, "error": row.error}
     keys = ("step_s", "step_s_range", "peak_gib", "fits", "provenance")
@@ -72,7 +72,7 @@ def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
 
 
 def runs_text(predicted: Predicted) -> str:
-    rows = [each for each in predicted.rows if isinstance(each, Prediction)]
+    rows = [each for each in predicted.rows if isinstance(each, RunPrediction)]
     headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
     blocks = [plain_table(headers, map(_row, rows[:_MOST_LINES]))] if rows else []
     if len(rows) > _MOST_LINES:
@@ -92,7 +92,7 @@ def runs_text(predicted: Predicted) -> str:
     return "\n\n".join(blocks)
 
 
-def _row(row: Prediction) -> tuple[str, ...]:
+def _row(row: RunPrediction) -> tuple[str, ...]:
     run = row.run
     return (
         run.id,

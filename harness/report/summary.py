@@ -94,7 +94,7 @@ def outlook(plan: Plan) -> str:
 
 def whole_run(result: Result) -> str:
     """Empty unless the spec has `tokens` or a price."""
-    spent, tokens = result.outlay(result.plans[0]), result.spec.train.tokens
+    spent, tokens = result.training_cost(result.plans[0]), result.spec.train.tokens
     if tokens and spent.days:
         cost = f" and {ranged(spent.usd, dollars)}" if spent.usd else ""
         return f"{amount(tokens)} tokens take {ranged(spent.days, days)}{cost}"
@@ -126,7 +126,7 @@ def verdict(result: Result) -> str:
     costs = {
         each.spec.mesh.name: cost.value
         for each in planned
-        if (cost := each.outlay(each.plans[0]).usd_per_billion_tokens)
+        if (cost := each.training_cost(each.plans[0]).usd_per_billion_tokens)
     }
     if len(costs) < 2:
         return f"The fastest is {fastest}."

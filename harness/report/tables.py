@@ -88,7 +88,7 @@ def _mesh_cells(result: Result) -> dict[str, str]:
     if not result.plans:
         return cells | {"step": "no plan"}
     best = result.plans[0]
-    spent = result.outlay(best)
+    spent = result.training_cost(best)
     cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
     cells["MFU"] = percent(best.mfu)
     if spent.days:

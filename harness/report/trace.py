@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from harness.simulate.plan import Plan
-from harness.simulate.schedule import Span
+from harness.simulate.schedule import TimedAction
 
 KINDS = {
     "F": "forward",
@@ -15,7 +15,7 @@ KINDS = {
 }
 
 
-def whole_step(plan: Plan) -> list[Span]:
+def whole_step(plan: Plan) -> list[TimedAction]:
     """The timeline, made to last the whole step.
 
     Micro-batches that were not simulated take one span of kind "M" on each rank, half way
@@ -35,7 +35,7 @@ def whole_step(plan: Plan) -> list[Span]:
     more = count - simulated
     return [
         *(span for span in spans if span.start_s < instant),
-        *(Span(rank, "M", rank, more, at, at + extra_s) for rank, at in gaps.items()),
+        *(TimedAction(rank, "M", rank, more, at, at + extra_s) for rank, at in gaps.items()),
         *(
             span._replace(start_s=span.start_s + extra_s, end_s=span.end_s + extra_s)
             for span in spans
@@ -44,7 +44,7 @@ def whole_step(plan: Plan) -> list[Span]:
     ]
 
 
-def chrome_trace(name: str, spans: Sequence[Span]) -> str:
+def chrome_trace(name: str, spans: Sequence[TimedAction]) -> str:
     """A thread for each pipeline rank, and a line for each event."""
     events: list[dict[str, object]] = [
         {"ph": "M", "pid": 1, "tid": 0, "name": "process_name", "args": {"name": name}}
@@ -64,7 +64,7 @@ def chrome_trace(name: str, spans: Sequence[Span]) -> str:
     return f'{{"displayTimeUnit":"ms","traceEvents":[\n{lines}\n]}}\n'
 
 
-def _arguments(span: Span) -> dict[str, int]:
+def _arguments(span: TimedAction) -> dict[str, int]:
     if span.kind == "M":
         return {"count": span.micro}
     return {} if span.kind == "O" else {"micro": span.micro, "chunk": span.chunk}

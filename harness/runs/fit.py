@@ -11,12 +11,12 @@ from numpy.typing import NDArray
 
 from harness.costs.model.fit import Z90
 from harness.layout.stages import Array
-from harness.runs.priced import Priced
+from harness.runs.estimated import EstimatedRun
 from harness.simulate.constants import MEMORY, TIME, Constants, Factors, Unknown
 from harness.simulate.step import Step
 
-Unknowns = Callable[[Priced], Iterable[Unknown]]
-Model = Callable[[Priced, Constants], float]
+Unknowns = Callable[[EstimatedRun], Iterable[Unknown]]
+Model = Callable[[EstimatedRun, Constants], float]
 
 _ROUNDS = 16
 _NUDGE = 0.02
@@ -36,7 +36,7 @@ _STARTS = {
 
 class _Target(NamedTuple):
     names: Collection[str]
-    measured: Callable[[Priced], float | None]
+    measured: Callable[[EstimatedRun], float | None]
     exact: Model
     rough: Model  # which gives the slopes
     tails: float  # the degrees of freedom of its errors, which follow Student's t
@@ -51,7 +51,7 @@ _STEP = _Target(
 )
 
 
-def _peak_gib(priced: Priced, constants: Constants) -> float:
+def _peak_gib(priced: EstimatedRun, constants: Constants) -> float:
     return priced.peak_gib(constants, priced.run.peak_kind)
 
 
@@ -59,7 +59,7 @@ _PEAK = _Target(MEMORY, lambda each: each.run.peak_gib, _peak_gib, _peak_gib, ta
 
 
 class Learner:
-    def __init__(self, runs: Sequence[Priced], unknowns: Unknowns, under: Factors) -> None:
+    def __init__(self, runs: Sequence[EstimatedRun], unknowns: Unknowns, under: Factors) -> None:
         """`under` are the factors that stay as they are."""
         self.runs, self.unknowns, self.under = runs, unknowns, under
         self._fits = [_Fit(runs, target, unknowns, under) for target in (_STEP, _PEAK)]
@@ -70,7 +70,7 @@ class Learner:
         errors: dict[str, list[float]] = defaultdict(list)
         for at, each in enumerate(self.runs):
             if each.run.step_s and at not in without:
-                step = Step(each.work, each.setting.constants(found))
+                step = Step(each.work, each.conditions.constants(found))
                 scores = abs(log(step.total_us / 1e6 / each.run.step_s)) / (Z90 * step.uncertainty)
                 for scope, name, _ in self.unknowns(each):
                     errors[scope] += [scores] * (name == "spread")
@@ -94,7 +94,7 @@ class _Fit:
     """Gauss-Newton. A fit to some of the runs starts from the fit to all, and keeps its slopes."""
 
     def __init__(
-        self, runs: Sequence[Priced], target: _Target, unknowns: Unknowns, under: Factors
+        self, runs: Sequence[EstimatedRun], target: _Target, unknowns: Unknowns, under: Factors
     ) -> None:
         self.target, self.under = target, under
         self.places = np.array([at for at, each in enumerate(runs) if target.measured(each)], int)
@@ -114,7 +114,7 @@ class _Fit:
         for at, key in enumerate(self.keys):
             if key[1] == "pace":
                 errors = [
-                    measured - log(self.target.exact(run, run.setting.constants(factors)))
+                    measured - log(self.target.exact(run, run.conditions.constants(factors)))
                     for run, own, measured in zip(self.runs, self.own, self.measured, strict=True)
                     if key in own
                 ]
@@ -131,7 +131,7 @@ class _Fit:
     def _solve(self, rows: NDArray[np.intp], logs: Array, fresh: bool) -> Array:
         for _ in range(_ROUNDS if len(rows) and self.keys else 0):
             factors = _merged(self.under, self._factors(logs))
-            constants = [self.runs[at].setting.constants(factors) for at in rows]
+            constants = [self.runs[at].conditions.constants(factors) for at in rows]
             found = list(map(self.target.exact, (self.runs[at] for at in rows), constants))
             if fresh:
                 self._find_slopes(constants)

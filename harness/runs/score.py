@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from statistics import fmean, median
 
-from harness.runs.priced import Prediction
+from harness.runs.estimated import RunPrediction
 
 LEAST_GROUP = 4  # runs, for a pick among them to say something
 Score = dict[str, float]
 
 
-def scores(predictions: Sequence[Prediction]) -> dict[str, Score]:
+def scores(predictions: Sequence[RunPrediction]) -> dict[str, Score]:
     """Of all the runs under "", and of each source's if there are several."""
     sources = defaultdict(list)
     for each in predictions:
@@ -20,7 +20,7 @@ def scores(predictions: Sequence[Prediction]) -> dict[str, Score]:
     return {name: each for name, each in found.items() if each}
 
 
-def score(predictions: Sequence[Prediction]) -> Score:
+def score(predictions: Sequence[RunPrediction]) -> Score:
     """It has a figure only where some run has the measurement for it."""
     timed = [(each, each.run.step_s) for each in predictions if each.run.step_s]
     peaks = [(each.peak_gib, each.run.peak_gib) for each in predictions if each.run.peak_gib]
@@ -42,7 +42,7 @@ def _errors(name: str, errors: list[float]) -> Score:
     return {f"{name}_{key}": figure(errors) for key, figure in figures.items() if errors}  # type: ignore[operator]
 
 
-def _regrets(predictions: Sequence[Prediction]) -> Iterator[float]:
+def _regrets(predictions: Sequence[RunPrediction]) -> Iterator[float]:
     """In each group, how much slower than the fastest run the one is that was predicted to be."""
     groups = defaultdict(list)
     for each in predictions:

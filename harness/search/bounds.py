@@ -28,7 +28,7 @@ _NEVER_SHORT = 1e9  # passes to hide behind
 _NEAR = 1.3  # grids whose first bounds are within this factor get their second ones together
 
 
-class Table(NamedTuple):
+class GridBounds(NamedTuple):
     """The bounds of a grid's layouts, by ZeRO option and variant."""
 
     zeros: list[Layout]
@@ -56,7 +56,7 @@ class Bounds:
         self.constants = simulator.constants
         self.of_all_work = cache(self._of_all_work)
         self._series = {grid: series for series in space.series for grid in series}
-        self._of_essentials: dict[Layout, Table] = {}
+        self._of_essentials: dict[Layout, GridBounds] = {}
 
     @cached_property
     def of_mean_rank(self) -> dict[Layout, float]:
@@ -88,7 +88,7 @@ class Bounds:
             bounds.update(zip(grids, self._seconds(own, before, running).tolist(), strict=True))
         return bounds
 
-    def of_essentials(self, grid: Layout) -> Table:
+    def of_essentials(self, grid: Layout) -> GridBounds:
         """From the essential work of the ranks that may end last."""
         if grid not in self._of_essentials:
             first, pipelines = self.of_mean_rank, self.space.pipelines(grid)
@@ -104,7 +104,7 @@ class Bounds:
             self._of_essentials.update(zip(grids, tables, strict=True))
         return self._of_essentials[grid]
 
-    def _of_all_work(self, grid: Layout) -> Table:
+    def _of_all_work(self, grid: Layout) -> GridBounds:
         local = self.simulator.program(grid)
         sums = self.simulator.sums(self.simulator.pass_estimates(local, grid), local)
         [table] = self._tables([grid], local, sums[:, :, None], local.activation_bytes.kept[None])
@@ -112,7 +112,7 @@ class Bounds:
 
     def _tables(
         self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array
-    ) -> Iterator[Table]:
+    ) -> Iterator[GridBounds]:
         """For grids that differ only in their micro-batch. Arrays go by grid, zero and variant."""
         simulator, space, owners = self.simulator, self.space, local.program.owners
         options = tuple((line, space.recompute_options(line)) for line in space.pipelines(grids[0]))
@@ -157,7 +157,7 @@ class Bounds:
             own._replace(lanes=lanes, data_units=weights.data_units), before, running
         )
         for grid, times, sizes in zip(grids, step_s, memory, strict=True):
-            yield Table([with_options(grid, zero) for zero in zeros], variants, times, sizes)
+            yield GridBounds([with_options(grid, zero) for zero in zeros], variants, times, sizes)
 
     def _running(self, grids: Sequence[Layout], more_dimensions: int) -> Running:
         counts = [(g.micro_batches(self.space.graph), g.dp * g.tp * g.cp) for g in grids]

@@ -68,7 +68,7 @@ class EssentialWork:
         )
 
     def _messages(self, common: _Common, grids: Sequence[Layout]) -> list[list[Sized]]:
-        """Sizes are affine in the micro-batch, so two grids give those of all the others."""
+        """LocalSizes are affine in the micro-batch, so two grids give those of all the others."""
 
         def sized(grid: Layout) -> list[Message]:
             local = self.local(grid)
@@ -103,10 +103,10 @@ def _common(eager: RankProgram, fused: RankProgram) -> _Common:
     ops = [work for work in eager.ops.items if work.lane != Lane.OTHER]
     # Of a tensor between two kernels, one might keep it only if fused, and the other only if not.
     kernels = defaultdict(set)
-    for step in fused.example.steps if fused is not eager else ():
-        if isinstance(step, Compute) and step.node.kernel_name:
-            for name in (*step.inputs, *step.outputs):
-                kernels[source_name(name)].add(step.node.kernel_name)
+    for instruction in fused.example.instructions if fused is not eager else ():
+        if isinstance(instruction, Compute) and instruction.node.kernel_name:
+            for name in (*instruction.inputs, *instruction.outputs):
+                kernels[source_name(name)].add(instruction.node.kernel_name)
     if_fused = fused.activations.kept_tensors.terms
     kept = {
         owner: {

@@ -149,20 +149,22 @@ class Planning:
     def regions(self, layout: Layout) -> list[Compute]:
         if self.spec.kernels == "eager":
             return []
-        steps = self.programs.all_fused(layout).sharded.computes
-        return [step for step in steps if step.node.replaces]
+        instructions = self.programs.all_fused(layout).sharded.computes
+        return [instruction for instruction in instructions if instruction.node.replaces]
 
     def counted_jobs(self, layout: Layout) -> list[tuple[float, Job]]:
         """The layout's eager ops and the kernels that may replace them, each with its calls."""
         if layout.local_key not in self._jobs:
             eager = self.programs.get(layout)
             self._jobs[layout.local_key] = found = list(eager.counted_jobs())
-            for step in self.regions(layout) if self.impls else ():
-                recipe = recipe_of(step, eager.graph.nodes_by_name)
+            for instruction in self.regions(layout) if self.impls else ():
+                recipe = recipe_of(instruction, eager.graph.nodes_by_name)
                 jobs = (
-                    job for impl in ("eager", *self.impls) for job in jobs_of(step.instance, impl)
+                    job
+                    for impl in ("eager", *self.impls)
+                    for job in jobs_of(instruction.instance, impl)
                 )
-                found += ((step.node.count, replace(job, recipe=recipe)) for job in jobs)
+                found += ((instruction.node.count, replace(job, recipe=recipe)) for job in jobs)
         return self._jobs[layout.local_key]
 
     def jobs(self, layout: Layout) -> list[Job]:

@@ -25,7 +25,7 @@ class TrainingCost(NamedTuple):
     usd_per_billion_tokens: Interval | None
 
 
-def outlay(spec: Spec, graph: Graph, plan: Plan) -> TrainingCost:
+def training_cost(spec: Spec, graph: Graph, plan: Plan) -> TrainingCost:
     """Each figure is None unless the spec has the `tokens` or the price that it needs."""
 
     def scaled(per_step_s: float) -> Interval | None:

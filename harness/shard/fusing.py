@@ -13,7 +13,10 @@ from harness.shard.sharded import Sharded
 
 def fused_like(sharded: Sharded, fused: Graph) -> Sharded:
     """A region is fused only if its kernel takes and leaves every tensor as its ops did."""
-    eager = {step.node.name: (step.node, step.strategies) for step in sharded.computes}
+    eager = {
+        instruction.node.name: (instruction.node, instruction.strategies)
+        for instruction in sharded.computes
+    }
     chosen: dict[Node, Strategies] = {}
     for node in fused.nodes:
         members = dict(eager[name] for name in node.replaces or [node.name])

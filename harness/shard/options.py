@@ -31,7 +31,9 @@ class Options:
     tensors: dict[str, tuple[int, Sequence[Placement]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._given = {step.node: step.strategies for step in self.base.computes}
+        self._given = {
+            instruction.node: instruction.strategies for instruction in self.base.computes
+        }
         self._legal = cache(self._strategies)
 
     def place(self, name: str, kind: TensorType, kept: bool) -> None:

@@ -51,7 +51,7 @@ class Collective(NamedTuple):
     bytes: int  # the whole buffer, as nccl-tests counts it
 
 
-class Change(NamedTuple):
+class AxisChange(NamedTuple):
     """One axis goes from one state to another."""
 
     axis: int
@@ -75,7 +75,7 @@ def gradient_of(placement: Placement) -> Placement:
 
 
 @cache
-def changes(source: Placement, target: Placement) -> tuple[Change, ...]:
+def changes(source: Placement, target: Placement) -> tuple[AxisChange, ...]:
     """The way from one placement to another. What shrinks the tensor goes first."""
     order = [None, "reduce_scatter", "all_to_all", "all_reduce", "all_gather"]
     now, found = list(source), []
@@ -88,7 +88,7 @@ def changes(source: Placement, target: Placement) -> tuple[Change, ...]:
                 for axis, dim in enumerate(now)
                 if dim >= 0 and _axes(now, dim) != _axes(target, dim)[: len(_axes(now, dim))]
             )
-            way = [Change(axis := max(blocked), now[axis], WHOLE)]
+            way = [AxisChange(axis := max(blocked), now[axis], WHOLE)]
         for change in way:
             found.append(change)
             now[change.axis] = change.after
@@ -112,7 +112,7 @@ def _axes(placement: Placement | list[int], dim: int) -> list[int]:
     return [axis for axis, state in enumerate(placement) if state == dim]
 
 
-def _direct(now: list[int], target: Placement) -> Iterator[Change]:
+def _direct(now: list[int], target: Placement) -> Iterator[AxisChange]:
     """An axis can leave or join a dimension only as its finest split."""
     for axis, (before, after) in enumerate(zip(now, target, strict=True)):
         leaves = before < 0 or _axes(now, before)[-1] == axis
@@ -121,10 +121,10 @@ def _direct(now: list[int], target: Placement) -> Iterator[Change]:
         else:
             joins = after == WHOLE or before == WHOLE
         if before != after and leaves and joins:
-            yield Change(axis, before, after)
+            yield AxisChange(axis, before, after)
 
 
-def _together(now: list[int], target: Placement) -> list[Change]:
+def _together(now: list[int], target: Placement) -> list[AxisChange]:
     """The finest splits of one dimension, if they all become the next splits of one other.
 
     They go finest first, so each takes its part of every shard that the coarser ones will make.
@@ -135,5 +135,5 @@ def _together(now: list[int], target: Placement) -> list[Change]:
             joined, wanted = _axes(now, after), _axes(target[: axes[-1] + 1], after)
             moving = wanted[len(joined) :]
             if joined + moving == wanted and axes[-len(moving) :] == moving:
-                return [Change(axis, before, after) for axis in reversed(moving)]
+                return [AxisChange(axis, before, after) for axis in reversed(moving)]
     return []

@@ -9,7 +9,7 @@ from harness.ops.call import TensorType
 from harness.shard.choose import AxisStrategies, Chosen, carry_state, choose_strategies
 from harness.shard.local import inner_collectives, local_op
 from harness.shard.placement import WHOLE, Mesh, Placement, collectives, gradient_of
-from harness.shard.sharded import Compute, Move, Segment, Sharded, Step, moved_name
+from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded, moved_name
 from harness.shard.strategy import Strategy
 from harness.spec.source import Problem
 
@@ -21,7 +21,7 @@ def propagate(graph: Graph, mesh: Mesh, given: Chosen | None = None) -> Sharded:
 
 def sharded_with(graph: Graph, mesh: Mesh, chosen: Sequence[AxisStrategies]) -> Sharded:
     """The same, with the strategies on each axis chosen already."""
-    builder = _Builder(graph, mesh)
+    builder = _ShardedBuilder(graph, mesh)
     strategies = (tuple([axis.by_node[i] for axis in chosen]) for i in range(len(graph.nodes)))
     pairs = zip(graph.nodes, strategies, strict=True)
     for block, members in groupby(pairs, lambda pair: pair[0].block):
@@ -57,23 +57,23 @@ def _misplaced(kind: TensorType, shard: Mapping[str, int], mesh: Mesh) -> tuple[
     return None
 
 
-class _Builder:
+class _ShardedBuilder:
     def __init__(self, graph: Graph, mesh: Mesh) -> None:
         self.graph, self.mesh = graph, mesh
         self.placements = {
             tensor.name: mesh.place(tensor.type, tensor.shard) for tensor in graph.inputs
         }
         self.segments: list[Segment] = []
-        self.steps: list[Step] = []
+        self.instructions: list[Instruction] = []
         self.moved: dict[tuple[str, Placement, Placement], str] = {}
 
     def close_segment(self, block: Block | None = None, first: str = "", last: str = "") -> None:
-        if self.steps:
-            self.segments.append(Segment(tuple(self.steps), block, first, last))
-        self.steps, self.moved = [], {}
+        if self.instructions:
+            self.segments.append(Segment(tuple(self.instructions), block, first, last))
+        self.instructions, self.moved = [], {}
 
     def add_block(self, block: Block, members: list[tuple[Node, tuple[Strategy, ...]]]) -> None:
-        """Every repeat runs the same steps, so the carry has to end as it began."""
+        """Every repeat runs the same instructions, so the carry has to end as it began."""
         axes = zip(self.mesh.logical_axes, self.placements[block.input], strict=True)
         carry = tuple(carry_state(self.graph, block, logical, state) for logical, state in axes)
         first = self._move(members[0][0], block.input, carry, carry)
@@ -104,7 +104,9 @@ class _Builder:
             axes = zip(self.mesh.axes, self.mesh.sizes, strategies, strict=True)
             same_seed = tuple(axis for axis, ranks, own in axes if ranks > 1 and not own.label)
         how = local, strategies, same_seed, runs
-        self.steps.append(Compute(node, tuple(inputs), node.outputs, forward, backward, *how))
+        self.instructions.append(
+            Compute(node, tuple(inputs), node.outputs, forward, backward, *how)
+        )
 
     def _move(self, node: Node, name: str, target: Placement, gradient: Placement) -> str:
         """The tensor in that placement. Readers that want the same one share the move."""
@@ -119,5 +121,5 @@ class _Builder:
             forward = collectives(self.mesh, tensor, source, target)
             back = collectives(self.mesh, tensor, gradient, gradient_of(source))
             backward = back if tensor.requires_grad else ()
-            self.steps.append(Move(node, (name,), (moved,), forward, backward, gradient))
+            self.instructions.append(Move(node, (name,), (moved,), forward, backward, gradient))
         return self.moved[key]

@@ -22,8 +22,8 @@ def source_name(name: str) -> str:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
-    node: Node  # the op that this step computes, or moves a tensor for
+class Instruction:
+    node: Node  # the op that this instruction computes, or moves a tensor for
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     forward: tuple[Collective, ...]
@@ -31,14 +31,14 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class Move(Step):
+class Move(Instruction):
     """The same value in another placement. It may communicate in backward only."""
 
     gradient: Placement  # of its output's gradient, as its readers leave that
 
 
 @dataclass(frozen=True, eq=False)
-class Compute(Step):
+class Compute(Instruction):
     """An op at its local shape. Its collectives, if any, swap statistics inside it."""
 
     instance: Instance
@@ -52,9 +52,9 @@ class Compute(Step):
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    """One repeat of a block, or the steps between two blocks."""
+    """One repeat of a block, or the instructions between two blocks."""
 
-    steps: tuple[Step, ...]
+    instructions: tuple[Instruction, ...]
     block: Block | None = None
     input: str = ""  # a block's first carry and each later one, in the carry's placement
     output: str = ""
@@ -78,9 +78,11 @@ class Sharded:
         return {name: self.mesh.local(types[source_name(name)], at) for name, at in placed}
 
     @cached_property
-    def steps(self) -> list[Step]:
-        return [step for segment in self.segments for step in segment.steps]
+    def instructions(self) -> list[Instruction]:
+        return [instruction for segment in self.segments for instruction in segment.instructions]
 
     @property
     def computes(self) -> list[Compute]:
-        return [step for step in self.steps if isinstance(step, Compute)]
+        return [
+            instruction for instruction in self.instructions if isinstance(instruction, Compute)
+        ]

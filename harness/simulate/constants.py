@@ -90,7 +90,7 @@ def shipped_factors() -> Factors:
     return tomli.loads(FITTED.read_text(encoding="utf-8"))
 
 
-class Setting(NamedTuple):
+class Conditions(NamedTuple):
     """Where a run lies, and what its constants are before any factor."""
 
     base: Constants
@@ -110,7 +110,7 @@ class Setting(NamedTuple):
         return any(scope in self.known for scope, _, _ in self.own)
 
 
-def setting_of(spec: Spec, prices: CostModel, source: str = "") -> Setting:
+def conditions_of(spec: Spec, prices: CostModel, source: str = "") -> Conditions:
     """A published run that names no fabric ran on that of its `source`."""
     device, kernel = prices.cluster.device, spec.train.attention
     known = {scope: dict(each) for scope, each in shipped_factors().items()}
@@ -122,7 +122,7 @@ def setting_of(spec: Spec, prices: CostModel, source: str = "") -> Setting:
     if not (device.gpu and prices.profile):
         neutral = {name: each.neutral for name, each in CONSTANTS.items()}
         neutral |= {} if device.gpu else _ON_A_CPU
-        return Setting(neutral | {"attention": ratio}, (), own, known)
+        return Conditions(neutral | {"attention": ratio}, (), own, known)
     names = {
         "architecture": device.architecture,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
@@ -143,7 +143,7 @@ def setting_of(spec: Spec, prices: CostModel, source: str = "") -> Setting:
         if kind in scopes and name not in fixed
     )
     usual = {name: each.usual for name, each in CONSTANTS.items()}
-    return Setting(usual | {"attention": ratio} | fixed, shipped, own, known)
+    return Conditions(usual | {"attention": ratio} | fixed, shipped, own, known)
 
 
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:

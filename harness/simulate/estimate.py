@@ -14,7 +14,7 @@ from harness.costs.cost_model import PROVENANCES, CannotRun, Estimate
 from harness.costs.roofline import Group
 from harness.layout.stages import Array
 from harness.measure.job import Job
-from harness.program.work import Groups, Lane, Launches, Message, Sizes, Work, WorkList
+from harness.program.work import Groups, Lane, Launches, LocalSizes, Message, Work, WorkList
 from harness.simulate.constants import TRITON_LAUNCHES, Constants
 from harness.simulate.op_times import OpTimes
 
@@ -97,7 +97,7 @@ class Estimator:
         self._costs: dict[tuple[Sized, Lane], Cost] = {}
         self._failures: dict[Sized, CannotRun] = {}
 
-    def estimate(self, work: WorkList, sizes: Sizes, groups: Groups) -> Estimates:
+    def estimate(self, work: WorkList, sizes: LocalSizes, groups: Groups) -> Estimates:
         """Raises `CannotRun` if one of the ops has failed on the device."""
         tasks = [task.sized(sizes, groups) for task in work.tasks]
         costs = self.costs(work, [tasks])[0]

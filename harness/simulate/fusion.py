@@ -13,14 +13,17 @@ from harness.program.program import LocalProgram
 from harness.shard.sharded import Compute
 
 
-class Ops(NamedTuple):
+class LocalOps(NamedTuple):
     """Some of a program's ops, at its sizes."""
 
     local: LocalProgram
-    steps: list[Compute]
+    instructions: list[Compute]
 
     def instances(self) -> Iterator[tuple[Compute, Instance]]:
-        return ((step, self.local.sizes.op(op_of(step))[0]) for step in self.steps)
+        return (
+            (instruction, self.local.sizes.op(op_of(instruction))[0])
+            for instruction in self.instructions
+        )
 
     def jobs(self, impl: str = "eager") -> list[tuple[int, Job]]:
         """Each with its number of calls in one micro-batch."""
@@ -35,11 +38,14 @@ class Ops(NamedTuple):
         """For backward."""
         gpu = self.local.gpu
         tensors = {
-            (step.inputs + step.outputs)[index]: step.node.count * op.tensors[index].nbytes
-            for step, op in self.instances()
+            (instruction.inputs + instruction.outputs)[index]: instruction.node.count
+            * op.tensors[index].nbytes
+            for instruction, op in self.instances()
             for index in op.saved(gpu).tensors
         }
-        buffers = sum(step.node.count * op.buffer_bytes(gpu) for step, op in self.instances())
+        buffers = sum(
+            instruction.node.count * op.buffer_bytes(gpu) for instruction, op in self.instances()
+        )
         return sum(tensors.values()) + buffers
 
 
@@ -48,8 +54,8 @@ class Fusion:
     """One kernel over one micro-batch, forward and backward, in every place that it fits."""
 
     kernel: str
-    eager_ops: Ops
-    fused_ops: Ops
+    eager_ops: LocalOps
+    fused_ops: LocalOps
     eager: Estimate
     fused: Mapping[str, Estimate | None]  # by implementation; None if it failed
 
@@ -76,12 +82,16 @@ def compare(
     refused: Collection[tuple[str, str]],
 ) -> Iterator[Fusion]:
     """`refused` are the kernels and implementations that have failed a check, at any size."""
-    by_name = {step.node.name: step for step in eager.program.example.computes}
-    places: dict[str, tuple[Ops, Ops]] = defaultdict(lambda: (Ops(eager, []), Ops(fused, [])))
-    for step in fused.program.example.computes:
-        if kernel := step.node.kernel_name:
-            places[kernel][0].steps.extend(by_name[name] for name in step.node.replaces)
-            places[kernel][1].steps.append(step)
+    by_name = {instruction.node.name: instruction for instruction in eager.program.example.computes}
+    places: dict[str, tuple[LocalOps, LocalOps]] = defaultdict(
+        lambda: (LocalOps(eager, []), LocalOps(fused, []))
+    )
+    for instruction in fused.program.example.computes:
+        if kernel := instruction.node.kernel_name:
+            places[kernel][0].instructions.extend(
+                by_name[name] for name in instruction.node.replaces
+            )
+            places[kernel][1].instructions.append(instruction)
     jobs = {
         kernel: (eager_ops.jobs(), {impl: fused_ops.jobs(impl) for impl in impls})
         for kernel, (eager_ops, fused_ops) in places.items()

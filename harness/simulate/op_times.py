@@ -10,15 +10,15 @@ from statistics import median
 
 from harness.costs.cost_model import CostModel, Estimate
 from harness.measure.job import Job
-from harness.simulate.constants import Setting
+from harness.simulate.constants import Conditions
 
 
 class OpTimes:
-    def __init__(self, cost_model: CostModel, setting: Setting) -> None:
+    def __init__(self, cost_model: CostModel, conditions: Conditions) -> None:
         self.cost_model, self.profile_alone = cost_model, cost_model.without_op_rows()
-        self.whole = setting.constants()
-        self.shipped = setting._replace(own=()).constants()
-        self.shipped["attention"] /= setting.base["attention"]  # two kernels' ratio is no error
+        self.whole = conditions.constants()
+        self.shipped = conditions._replace(own=()).constants()
+        self.shipped["attention"] /= conditions.base["attention"]  # two kernels' ratio is no error
 
     def prefetch(self, jobs: Iterable[Job]) -> None:
         jobs = list(jobs)

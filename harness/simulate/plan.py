@@ -8,7 +8,7 @@ from harness.layout.stages import Chunk
 from harness.program.program import LocalProgram
 from harness.simulate.fusion import Fusion
 from harness.simulate.memory import Memory
-from harness.simulate.schedule import Span, timeline
+from harness.simulate.schedule import TimedAction, timeline
 from harness.simulate.step import Step
 
 
@@ -32,12 +32,14 @@ class Plan:
     def stage_layers(self) -> tuple[int, ...]:
         return tuple(chunk.layers for chunk in self.chunks)
 
-    def timeline(self) -> list[Span]:
+    def timeline(self) -> list[TimedAction]:
         """The simulated step. Of very many micro-batches it shows only the simulated ones."""
         spans = timeline(self.layout, self.step.times / 1e6, self.step.work.micro_batches)
         end_s = max(span.end_s for span in spans)
         finishes = enumerate((self.step.finish / 1e6).tolist())
-        return spans + [Span(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes]
+        return spans + [
+            TimedAction(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes
+        ]
 
     @property
     def memory(self) -> Memory:

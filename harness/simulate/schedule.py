@@ -25,7 +25,7 @@ class Action(NamedTuple):
     micro: int
 
 
-class Span(NamedTuple):
+class TimedAction(NamedTuple):
     """An action in time. The kind "O" is what follows the last one: reduction and optimizer."""
 
     rank: int
@@ -103,11 +103,11 @@ def simulate(layout: Layout, times: Array, micro_batches: int) -> float:
     return max(_ends(pipeline, times)) + (micro_batches - pipeline.micro_batches) * slowest
 
 
-def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[Span]:
+def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[TimedAction]:
     """Of a step with very many micro-batches, only as many as are simulated."""
     pipeline = _shortened(layout, micro_batches, max(_SIMULATED, 4 * layout.pp))
     return [
-        Span(each.chunk % layout.pp, *each, end - float(times_s.flat[slot]), end)
+        TimedAction(each.chunk % layout.pp, *each, end - float(times_s.flat[slot]), end)
         for (each, slot, _, _), end in zip(
             _events(pipeline), _ends(pipeline, times_s)[1:], strict=True
         )

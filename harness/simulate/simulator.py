@@ -13,7 +13,7 @@ from harness.program.program import LocalProgram
 from harness.program.programs import EAGER, Kernels, Programs
 from harness.program.work import Lane, Phase, WorkList
 from harness.program.zero import parameter_work
-from harness.simulate.constants import setting_of
+from harness.simulate.constants import conditions_of
 from harness.simulate.estimate import Estimates, Estimator
 from harness.simulate.fusion import Fusion, compare
 from harness.simulate.memory import GIB, Footprint, Memory, MemoryParts, footprint
@@ -40,13 +40,13 @@ class Simulator:
         self.programs, self.cost_model = programs, cost_model
         self.impls, self.refused = impls, refused
         self.spec, self.graph, self.cluster = programs.spec, programs.graph, cost_model.cluster
-        self.setting = setting_of(self.spec, cost_model)
-        self.constants = self.setting.constants()
+        self.conditions = conditions_of(self.spec, cost_model)
+        self.constants = self.conditions.constants()
         whole, pins = self.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.
         outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
         self.limit_bytes = whole - max(whole * pins.headroom, outside)
-        op_times = OpTimes(cost_model, self.setting)
+        op_times = OpTimes(cost_model, self.conditions)
         self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
         self._programs: dict[object, LocalProgram] = {}
         self._estimates: dict[object, Estimates] = {}

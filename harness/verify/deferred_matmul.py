@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.shard.sharded import Compute, Step
+from harness.shard.sharded import Compute, Instruction
 
 
 class Owed(NamedTuple):
@@ -25,13 +25,13 @@ class Owed(NamedTuple):
             self.weight.backward(self.given.mT @ self.gradient)
 
 
-def can_wait(step: Step, trained: Collection[str]) -> bool:
+def can_wait(instruction: Instruction, trained: Collection[str]) -> bool:
     """Whether it is a linear layer, or one for each expert, with a weight among `trained`."""
-    if not isinstance(step, Compute) or not step.node.inputs[1:]:
+    if not isinstance(instruction, Compute) or not instruction.node.inputs[1:]:
         return False
-    call = step.instance.call
+    call = instruction.instance.call
     known = (call.op.name, call.operands[1].ndim) in (("F.linear", 2), ("torch.bmm", 3))
-    return known and step.node.inputs[1] in trained
+    return known and instruction.node.inputs[1] in trained
 
 
 def put_off(owed: list[Owed], given: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -22,8 +22,10 @@ _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def steady_step(step: Compute) -> Compute:
-    return replace(step, node=steady_node(step.node), instance=_steady(step.instance))
+def steady_step(instruction: Compute) -> Compute:
+    return replace(
+        instruction, node=steady_node(instruction.node), instance=_steady(instruction.instance)
+    )
 
 
 def steady_node(node: Node) -> Node:

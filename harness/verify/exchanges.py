@@ -1,7 +1,7 @@
 """Ops whose shards are not the op at a smaller size: they mask rows, or talk while they run.
 
-Each is called with its step, the function that computes the step's own call, the local operands
-and the rank's links. It issues the collectives that the step lists.
+Each is called with its instruction, the function that computes that instruction's own call, the
+local operands and the rank's links. It issues the collectives that the instruction lists.
 """
 
 from collections.abc import Callable
@@ -20,15 +20,15 @@ Function = Callable[..., Any]
 Exchange = Callable[[Compute, Function, list[Tensor], Links], list[Tensor]]
 
 
-def exchange_for(step: Compute) -> Exchange | None:
-    op = step.instance.call.op
-    if op.rule == "embedding" and step.axes_splitting(["v"]):
+def exchange_for(instruction: Compute) -> Exchange | None:
+    op = instruction.instance.call.op
+    if op.rule == "embedding" and instruction.axes_splitting(["v"]):
         return _embedding
-    if op.category == "attention" and step.axes_splitting([TOKENS]):
+    if op.category == "attention" and instruction.axes_splitting([TOKENS]):
         return ring_attention
-    if op.rule == "linear_loss" and step.axes_splitting(["classes"]):
+    if op.rule == "linear_loss" and instruction.axes_splitting(["classes"]):
         return _linear_loss
-    if step.axes_splitting(step.instance.labels.exchanges):
+    if instruction.axes_splitting(instruction.instance.labels.exchanges):
         return {"loss": _class_loss, "batchnorm": _batch_norm}[op.category]
     return None
 
@@ -53,20 +53,20 @@ def _total(tensor: Tensor, axes: list[int], links: Links, maximum: bool = False)
 
 
 def _embedding(
-    step: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    local, foreign = _own(tensors[0], len(tensors[1]), step.axes_splitting(["v"]), links)
-    args, kwargs = step.instance.call.fill([local, tensors[1]])
+    local, foreign = _own(tensors[0], len(tensors[1]), instruction.axes_splitting(["v"]), links)
+    args, kwargs = instruction.instance.call.fill([local, tensors[1]])
     return [function(*args, **kwargs).masked_fill_(foreign[..., None], 0)]
 
 
 def _class_loss(
-    step: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
     """The op itself, over this rank's classes, gives each row's log of summed exponentials."""
-    call, labels = step.instance.call, step.instance.labels
-    axes, (logits, target) = step.axes_splitting(labels.exchanges), tensors
-    dim = labels.operands[0].index(step.strategies[axes[0]].label)
+    call, labels = instruction.instance.call, instruction.instance.labels
+    axes, (logits, target) = instruction.axes_splitting(labels.exchanges), tensors
+    dim = labels.operands[0].index(instruction.strategies[axes[0]].label)
     local, foreign = _own(target, logits.shape[dim], axes, links)
     logits, picked = _Pick.apply(logits, dim, local.unsqueeze(dim))
     picked = picked.view(target.shape).float()
@@ -81,13 +81,16 @@ def _class_loss(
     reduction = call.get("reduction", "mean")
     if reduction != "none":
         losses = losses.sum() / ((~ignored).sum() if reduction == "mean" else 1)
-    return [losses.to(step.instance.outputs[0].dtype)]
+    return [losses.to(instruction.instance.outputs[0].dtype)]
 
 
 def _linear_loss(
-    step: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    axes, (args, kwargs) = step.axes_splitting(["classes"]), step.instance.call.fill(tensors)
+    axes, (args, kwargs) = (
+        instruction.axes_splitting(["classes"]),
+        instruction.instance.call.fill(tensors),
+    )
 
     def reduce(tensor: Tensor, how: str) -> Tensor:
         return _total(tensor, axes, links, maximum=how == "max")
@@ -110,9 +113,12 @@ class _Pick(torch.autograd.Function):
 
 
 def _batch_norm(
-    step: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
 ) -> list[Tensor]:
-    call, axes = step.instance.call, step.axes_splitting(step.instance.labels.exchanges)
+    call, axes = (
+        instruction.instance.call,
+        instruction.axes_splitting(instruction.instance.labels.exchanges),
+    )
     named = dict(zip(call.operand_names, tensors, strict=True))
     x, ranks = tensors[0], torch.Size(map(links.ranks, axes)).numel()
 

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from harness.shard.placement import PARTIAL, WHOLE, Placement, gradient_of
-from harness.shard.sharded import Compute, Move, Sharded, Step
+from harness.shard.sharded import Compute, Instruction, Move, Sharded
 
 
 class Route(NamedTuple):
@@ -34,11 +34,15 @@ class Summing:
         self.sharded, self.sizes = sharded, sharded.mesh.sizes
         self.axes = [at for at, axis in enumerate(sharded.mesh.axes) if axis in data_axes]
         self._unreached = {axis: self._before_samples(axis) for axis in self.axes}
-        self._makers = {name: step for step in sharded.steps for name in step.outputs}
+        self._makers = {
+            name: instruction
+            for instruction in sharded.instructions
+            for name in instruction.outputs
+        }
         readers = defaultdict(list)
-        for step in sharded.steps:
-            for name in step.inputs:
-                readers[name].append(step)
+        for instruction in sharded.instructions:
+            for name in instruction.inputs:
+                readers[name].append(instruction)
         self.late = {
             each.name: self._summed_by_all(each.name, readers[each.name]) if accumulates else ()
             for each in sharded.graph.parameters
@@ -49,24 +53,30 @@ class Summing:
         unreached = [axis for axis in self.axes if name in self._unreached[axis]]
         return [*unreached, *self.late.get(name, ())]
 
-    def route(self, step: Move) -> Route:
-        before, after = (self.sharded.placements[name] for name in (*step.inputs, *step.outputs))
+    def route(self, instruction: Move) -> Route:
+        before, after = (
+            self.sharded.placements[name] for name in (*instruction.inputs, *instruction.outputs)
+        )
         target, padded, divisor = list(gradient_of(before)), [], 1
-        for axis in self.waiting(step.inputs[0]):
-            target[axis] = step.gradient[axis]
+        for axis in self.waiting(instruction.inputs[0]):
+            target[axis] = instruction.gradient[axis]
             padded += [axis] * (after[axis] >= 0)
             divisor *= self.sizes[axis] if after[axis] == PARTIAL else 1
-        return Route(step.gradient, tuple(target), tuple(sorted(padded, reverse=True)), divisor)
+        return Route(
+            instruction.gradient, tuple(target), tuple(sorted(padded, reverse=True)), divisor
+        )
 
-    def copies(self, step: Compute, operand: int) -> int:
+    def copies(self, instruction: Compute, operand: int) -> int:
         """How many ranks and micro-batches each compute all of a gradient that will be summed."""
-        name, found = step.inputs[operand], 1
+        name, found = instruction.inputs[operand], 1
         maker = self._makers.get(name)
         for axis in self.axes:
-            if name in self._unreached[axis] and self._unreached[axis].isdisjoint(step.outputs):
+            if name in self._unreached[axis] and self._unreached[axis].isdisjoint(
+                instruction.outputs
+            ):
                 # An op that passes partial gradients on was given them unsummed by its readers.
                 passes = isinstance(maker, Compute) and PARTIAL in maker.strategies[axis].gradients
-                states = step.strategies[axis].gradients
+                states = instruction.strategies[axis].gradients
                 if states[operand] == WHOLE and not passes:
                     found *= self.sizes[axis]
         return found
@@ -78,14 +88,14 @@ class Summing:
             block = segment.block
             if block and segment.input in found:
                 found.add(block.carry)
-            for step in segment.steps:
-                if found.issuperset(step.inputs):
-                    found.update(name for name in step.outputs if at[name][axis] == WHOLE)
+            for instruction in segment.instructions:
+                if found.issuperset(instruction.inputs):
+                    found.update(name for name in instruction.outputs if at[name][axis] == WHOLE)
             if block and segment.output in found:
                 found.add(block.name)
         return found
 
-    def _summed_by_all(self, name: str, readers: list[Step]) -> tuple[int, ...]:
+    def _summed_by_all(self, name: str, readers: list[Instruction]) -> tuple[int, ...]:
         return tuple(
             axis
             for axis, state in enumerate(self.sharded.placements[name])

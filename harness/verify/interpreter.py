@@ -1,4 +1,4 @@
-"""Run the steps of a sharded graph on one rank's plain tensors. Autograd gives their backward."""
+"""Run a sharded graph's instructions on one rank's plain tensors, with autograd for backward."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.ops.call import Call, TensorType, leaves
-from harness.shard.sharded import Compute, Move, Sharded, Step
+from harness.shard.sharded import Compute, Instruction, Move, Sharded
 from harness.verify.exchanges import Function, exchange_for
 from harness.verify.gradient_sync import Summing
 from harness.verify.links import Links
@@ -18,18 +18,20 @@ Action = Callable[[list[Tensor], Links], list[Tensor]]
 
 
 class Interpreter:
-    """`prepare` may give a step another function or other arguments. By default, no sum waits."""
+    """`prepare` may change an instruction's function or arguments. By default, no sum waits."""
 
     def __init__(
         self,
         sharded: Sharded,
         device: str = "cpu",
-        prepare: Callable[[Compute], Compute] = lambda step: step,
+        prepare: Callable[[Compute], Compute] = lambda instruction: instruction,
         summing: Summing | None = None,
     ) -> None:
         self.sharded, self.device, self.prepare = sharded, device, prepare
         self.summing = summing or Summing(sharded)
-        self.actions = {step: self._action(step) for step in sharded.steps}
+        self.actions = {
+            instruction: self._action(instruction) for instruction in sharded.instructions
+        }
 
     def forward(self, inputs: Mapping[str, Any], links: Links) -> dict[str, Tensor]:
         """Every tensor by name. An input that belongs to a block is a list, one for each repeat."""
@@ -41,41 +43,49 @@ class Interpreter:
                 if block:
                     values[block.carry] = values[segment.output if repeat else segment.input]
                 values |= {name: inputs[name][repeat] for name in own}
-                for step in segment.steps:
-                    outputs = self.actions[step]([values[name] for name in step.inputs], links)
-                    values.update(zip(step.outputs, outputs, strict=True))
+                for instruction in segment.instructions:
+                    outputs = self.actions[instruction](
+                        [values[name] for name in instruction.inputs], links
+                    )
+                    values.update(zip(instruction.outputs, outputs, strict=True))
             if block:
                 values[block.name] = values[segment.output]
         return values
 
-    def _action(self, step: Step) -> Action:
-        if isinstance(step, Move):
-            return self._move(step)
-        assert isinstance(step, Compute)
-        action = self._compute(self.prepare(step))
-        copies = [self.summing.copies(step, index) for index in range(len(step.inputs))]
+    def _action(self, instruction: Instruction) -> Action:
+        if isinstance(instruction, Move):
+            return self._move(instruction)
+        assert isinstance(instruction, Compute)
+        action = self._compute(self.prepare(instruction))
+        copies = [
+            self.summing.copies(instruction, index) for index in range(len(instruction.inputs))
+        ]
         if max(copies, default=1) == 1:
             return action
         return lambda tensors, links: action(list(map(_shared, tensors, copies)), links)
 
-    def _compute(self, step: Compute) -> Action:
-        call, labels = step.instance.call, step.instance.labels
+    def _compute(self, instruction: Compute) -> Action:
+        call, labels = instruction.instance.call, instruction.instance.labels
         function = call.op.function
         if call.op.factory:
             function = partial(function, device=self.device)
-        exchange = exchange_for(step)
-        action = partial(exchange, step, function) if exchange else _plain(call, function)
+        exchange = exchange_for(instruction)
+        action = partial(exchange, instruction, function) if exchange else _plain(call, function)
         if "squeeze" in call.op.name:  # a shard of size one must stay
-            shape = step.instance.outputs[0].shape
+            shape = instruction.instance.outputs[0].shape
             return lambda tensors, links: [action(tensors, links)[0].view(shape)]
-        shares = prod(self.sharded.mesh.sizes[a] for a in step.axes_splitting(labels.averaged))
+        shares = prod(
+            self.sharded.mesh.sizes[a] for a in instruction.axes_splitting(labels.averaged)
+        )
         if shares > 1:
             return lambda tensors, links: [each / shares for each in action(tensors, links)]
         return action
 
-    def _move(self, step: Move) -> Action:
-        source, target = (self.sharded.placements[name] for name in (*step.inputs, *step.outputs))
-        kind, route = self.sharded.types[step.outputs[0]], self.summing.route(step)
+    def _move(self, instruction: Move) -> Action:
+        source, target = (
+            self.sharded.placements[name] for name in (*instruction.inputs, *instruction.outputs)
+        )
+        kind, route = self.sharded.types[instruction.outputs[0]], self.summing.route(instruction)
         if source == target and route.is_empty:
             return lambda tensors, _: tensors
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from harness.shard.sharded import Compute, Segment, Step
+from harness.shard.sharded import Compute, Instruction, Segment
 from harness.verify.deferred_matmul import Owed, can_wait, put_off
 from harness.verify.interpreter import Interpreter
 from harness.verify.links import Links
@@ -23,51 +23,55 @@ Tensors = dict[str, Tensor]
 
 
 class Routine:
-    """The steps of a segment. `kept` are the tensors that outlast it."""
+    """The instructions of a segment. `kept` are the tensors that outlast it."""
 
     def __init__(
         self,
         interpreter: Interpreter,
         segment: Segment,
-        rerun: Collection[Step],
+        rerun: Collection[Instruction],
         kept: Collection[str],
     ) -> None:
-        self.interpreter, self.steps = interpreter, _lines(segment.steps, kept)
+        self.interpreter, self.instructions = interpreter, _lines(segment.instructions, kept)
         self.remade: set[str] = set()
         again, rerun = [], set(rerun)
-        for step in segment.steps:
-            if step in rerun or (self._is_view(step) and step.inputs[0] in self.remade):
-                again.append(step)
-                self.remade.update(step.outputs)
+        for instruction in segment.instructions:
+            if instruction in rerun or (
+                self._is_view(instruction) and instruction.inputs[0] in self.remade
+            ):
+                again.append(instruction)
+                self.remade.update(instruction.outputs)
         self.again = dict(_lines(again, ()))
-        self.held = {name for step in again for name in step.inputs} - self.remade
+        self.held = {name for instruction in again for name in instruction.inputs} - self.remade
         changed = (s for s in again if isinstance(s, Compute) and s.instance.call.in_place)
-        self.overwritten = {step.inputs[0] for step in changed} & self.held
+        self.overwritten = {instruction.inputs[0] for instruction in changed} & self.held
         self.seeds = {
-            step: zlib.crc32(step.node.name.encode())
-            for step in segment.steps
-            if isinstance(step, Compute) and _draws(step)
+            instruction: zlib.crc32(instruction.node.name.encode())
+            for instruction in segment.instructions
+            if isinstance(instruction, Compute) and _draws(instruction)
         }
         trained = {
             each.name for each in interpreter.sharded.graph.parameters if each.type.requires_grad
         }
-        self.products = {step for step in segment.steps if can_wait(step, trained)}
+        self.products = {
+            instruction for instruction in segment.instructions if can_wait(instruction, trained)
+        }
         device = torch.device(interpreter.device)
         on_cpu = device.type == "cpu"
         self.generator = torch.default_generator if on_cpu else _cuda_generator(device)
 
-    def seed(self, step: Step, links: Links, seed: int) -> None:
-        """A step draws the same numbers when it is rerun, and on ranks with the same values."""
-        assert isinstance(step, Compute)
+    def seed(self, instruction: Instruction, links: Links, seed: int) -> None:
+        """An op draws the same numbers when it is rerun, and on ranks with the same values."""
+        assert isinstance(instruction, Compute)
         places = zip(links.mesh.axes, links.at, strict=True)
-        own = (at for axis, at in places if axis not in step.same_seed)
-        self.generator.manual_seed(hash((self.seeds[step], seed, *own)) % 2**63)
+        own = (at for axis, at in places if axis not in instruction.same_seed)
+        self.generator.manual_seed(hash((self.seeds[instruction], seed, *own)) % 2**63)
 
-    def _is_view(self, step: Step) -> bool:
-        if isinstance(step, Compute):
-            return step.instance.is_view and bool(step.outputs)
+    def _is_view(self, instruction: Instruction) -> bool:
+        if isinstance(instruction, Compute):
+            return instruction.instance.is_view and bool(instruction.outputs)
         at = self.interpreter.sharded.placements
-        return at[step.inputs[0]] == at[step.outputs[0]]
+        return at[instruction.inputs[0]] == at[instruction.outputs[0]]
 
 
 @dataclass(eq=False)
@@ -89,7 +93,7 @@ class Pass:
     splits: bool  # whether the weights' gradients come in a pass of their own
     _end: Tensor | None = None
     _held: Tensors = field(default_factory=dict)
-    _boxes: dict[Step, list[_Box]] = field(default_factory=dict)
+    _boxes: dict[Instruction, list[_Box]] = field(default_factory=dict)
     _views: dict[str, list[tuple[_Box, tuple[Any, ...]]]] = field(default_factory=dict)
     _owed: list[Owed] = field(default_factory=list)
 
@@ -99,13 +103,13 @@ class Pass:
     def forward(self, values: Tensors, leaving: Mapping[str, str]) -> Tensors:
         """Uses up `values`. Returns the tensors that are `leaving`, by their keys."""
         routine = self.routine
-        for step, dropped in routine.steps:
+        for instruction, dropped in routine.instructions:
             if routine.again:
-                self._hold(step, values)
-                with saved_tensors_hooks(self._packer(step, values), _unpack):
-                    self._run(step, values)
+                self._hold(instruction, values)
+                with saved_tensors_hooks(self._packer(instruction, values), _unpack):
+                    self._run(instruction, values)
             else:
-                self._run(step, values)
+                self._run(instruction, values)
             for name in dropped:
                 del values[name]
         results = {key: values[name] for key, name in leaving.items()}
@@ -124,27 +128,27 @@ class Pass:
         while self._owed:
             self._owed.pop().pay()
 
-    def _run(self, step: Step, values: Tensors) -> None:
-        tensors = [values[name] for name in step.inputs]
-        if step in self.routine.seeds:
-            self.routine.seed(step, self.links, self.seed)
-        if self.splits and step in self.routine.products:
+    def _run(self, instruction: Instruction, values: Tensors) -> None:
+        tensors = [values[name] for name in instruction.inputs]
+        if instruction in self.routine.seeds:
+            self.routine.seed(instruction, self.links, self.seed)
+        if self.splits and instruction in self.routine.products:
             outputs = [put_off(self._owed, *tensors)]
         else:
-            outputs = self.routine.interpreter.actions[step](tensors, self.links)
-        values.update(zip(step.outputs, outputs, strict=True))
+            outputs = self.routine.interpreter.actions[instruction](tensors, self.links)
+        values.update(zip(instruction.outputs, outputs, strict=True))
 
-    def _hold(self, step: Step, values: Tensors) -> None:
+    def _hold(self, instruction: Instruction, values: Tensors) -> None:
         routine = self.routine
-        for name in routine.held.intersection(step.inputs).difference(self._held):
+        for name in routine.held.intersection(instruction.inputs).difference(self._held):
             self._held[name] = values[name].clone() if name in routine.overwritten else values[name]
 
-    def _packer(self, step: Step, values: Tensors) -> Callable[[Tensor], _Box]:
+    def _packer(self, instruction: Instruction, values: Tensors) -> Callable[[Tensor], _Box]:
         """Autograd keeps this function, so it must hold no tensor."""
-        if step in self.routine.again:
-            boxes = self._boxes[step] = list[_Box]()
+        if instruction in self.routine.again:
+            boxes = self._boxes[instruction] = list[_Box]()
             return lambda _: _listed(boxes, _Box())
-        remade = {_memory(values[n]): n for n in step.inputs if n in self.routine.remade}
+        remade = {_memory(values[n]): n for n in instruction.inputs if n in self.routine.remade}
         views = {name: self._views.setdefault(name, []) for name in remade.values()}
 
         def pack(tensor: Tensor) -> _Box:
@@ -157,15 +161,15 @@ class Pass:
 
     def _recompute(self) -> None:
         values, self._held = self._held, {}
-        for step, dropped in self.routine.again.items():
-            boxes = self._boxes.pop(step)
+        for instruction, dropped in self.routine.again.items():
+            boxes = self._boxes.pop(instruction)
 
             def pack(tensor: Tensor, boxes: list[_Box] = boxes) -> None:
                 boxes.pop(0).tensor = tensor.detach()
 
             with saved_tensors_hooks(pack, _unpack) if boxes else nullcontext():
-                self._run(step, values)
-            for name in step.outputs:
+                self._run(instruction, values)
+            for name in instruction.outputs:
                 views = self._views.pop(name, [])
                 while views:
                     box, place = views.pop()
@@ -200,17 +204,25 @@ class _Leave(torch.autograd.Function):
         return None, None, *(ctx.gradients.pop(key, None) for key in ctx.keys)
 
 
-def _lines(steps: Collection[Step], kept: Collection[str]) -> list[tuple[Step, list[str]]]:
-    """Each step, with the tensors that nothing after it needs."""
-    last = {name: step for step in steps for name in step.inputs + step.outputs}
-    dropped: dict[Step, list[str]] = {step: [] for step in steps}
+def _lines(
+    instructions: Collection[Instruction], kept: Collection[str]
+) -> list[tuple[Instruction, list[str]]]:
+    """Each instruction, with the tensors that nothing after it needs."""
+    last = {
+        name: instruction
+        for instruction in instructions
+        for name in instruction.inputs + instruction.outputs
+    }
+    dropped: dict[Instruction, list[str]] = {instruction: [] for instruction in instructions}
     for name in last.keys() - set(kept):
         dropped[last[name]].append(name)
     return list(dropped.items())
 
 
-def _draws(step: Compute) -> bool:
-    return step.instance.call.op.random or bool(step.node.instance.call.get("dropout_p"))
+def _draws(instruction: Compute) -> bool:
+    return instruction.instance.call.op.random or bool(
+        instruction.node.instance.call.get("dropout_p")
+    )
 
 
 def _cuda_generator(device: torch.device) -> torch.Generator:

@@ -27,18 +27,26 @@ class _Run(NamedTuple):
 
 def folded_axis(sharded: Sharded) -> int | None:
     """The axis of causal attention, if all of its shards can be halved."""
-    rings = (step for step in sharded.computes if step.instance.call.op.category == "attention")
-    causal = (step for step in rings if Span.of(step.node.instance.call).is_causal)
-    axes = (axis for step in causal for axis in step.axes_splitting([TOKENS]))
+    rings = (
+        instruction
+        for instruction in sharded.computes
+        if instruction.instance.call.op.category == "attention"
+    )
+    causal = (
+        instruction for instruction in rings if Span.of(instruction.node.instance.call).is_causal
+    )
+    axes = (axis for instruction in causal for axis in instruction.axes_splitting([TOKENS]))
     if (axis := next(axes, None)) is None:
         return None
     dims = ((name, at[axis]) for name, at in sharded.placements.items() if at[axis] >= 0)
     return None if any(sharded.types[name].shape[dim] % 2 for name, dim in dims) else axis
 
 
-def ring_attention(step: Compute, _: Any, tensors: list[Tensor], links: Links) -> list[Tensor]:
-    call, (query, key, value) = step.node.instance.call, tensors
-    span, [axis] = Span.of(call), step.axes_splitting([TOKENS])
+def ring_attention(
+    instruction: Compute, _: Any, tensors: list[Tensor], links: Links
+) -> list[Tensor]:
+    call, (query, key, value) = instruction.node.instance.call, tensors
+    span, [axis] = Span.of(call), instruction.axes_splitting([TOKENS])
     runs = list(_runs(span, query.shape[-2], axis, links))
     named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
     given = {name: value for name, value in named.items() if value is not None}
@@ -56,7 +64,7 @@ def ring_attention(step: Compute, _: Any, tensors: list[Tensor], links: Links) -
     for own, how in zip(query.chunk(len(runs), -2), implied, strict=True):
         how = {"attn_mask": masks.pop(0)} if how is None else how
         parts.append(F.scaled_dot_product_attention(own, next(seen), next(seen), **how, **given))
-    return [_Joined.apply(step.instance.outputs[0], shared, made, key, value, *parts)]
+    return [_Joined.apply(instruction.instance.outputs[0], shared, made, key, value, *parts)]
 
 
 def _runs(span: Span, shard: int, axis: int, links: Links) -> Iterator[_Run]:

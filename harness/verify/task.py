@@ -10,7 +10,7 @@ from harness.layout.layout import Layout
 from harness.program.optimizer import Optimizer
 from harness.program.parameters import running_statistics
 from harness.shard.placement import WHOLE
-from harness.shard.sharded import Compute, Segment, Sharded, Step
+from harness.shard.sharded import Compute, Instruction, Segment, Sharded
 from harness.simulate.schedule import Action
 from harness.verify.gradient_sync import Summing
 from harness.verify.grid import Grid
@@ -21,7 +21,7 @@ class Unit(NamedTuple):
 
     segment: Segment
     repeat: int
-    rerun: tuple[Step, ...]
+    rerun: tuple[Instruction, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,7 +34,7 @@ class Task:
     micro_batches: int
     chunks: tuple[tuple[Unit, ...], ...]
     actions: list[list[Action]]  # of each pipeline stage
-    impls: Mapping[Compute, str]  # of the fused steps
+    impls: Mapping[Compute, str]  # of the fused instructions
     optimizer: Optimizer
     overlaps: bool  # whether the weights' traffic runs beside compute
 
@@ -47,7 +47,10 @@ class Task:
         return running_statistics(self.sharded.graph)
 
     def weights_of(self, segment: Segment) -> list[Input]:
-        read = {segment.input, *(name for step in segment.steps for name in step.inputs)}
+        read = {
+            segment.input,
+            *(name for instruction in segment.instructions for name in instruction.inputs),
+        }
         inputs = self.sharded.graph.inputs
         return [each for each in inputs if each.usage != "data" and each.name in read]
 

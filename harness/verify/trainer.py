@@ -68,7 +68,7 @@ class Trainer:
         self._routines: dict[tuple[object, ...], Routine] = {}
 
     def use(self, prepare: Callable[[Compute], Compute]) -> None:
-        """Before the first step, and to change how the steps compute."""
+        """Before the first step, and to change how the instructions compute."""
         self._interpreter = Interpreter(self.task.sharded, self.device, prepare, self.task.summing)
         self._routines.clear()
 
@@ -129,7 +129,11 @@ class Trainer:
         splits = self.task.layout.schedule == "zero_bubble"
         types = self.task.sharded.types
         for ran in list(passes):  # frozen layers at the start have no backward
-            if not any(types[n].requires_grad for step in ran.segment.steps for n in step.outputs):
+            if not any(
+                types[n].requires_grad
+                for instruction in ran.segment.instructions
+                for n in instruction.outputs
+            ):
                 del passes[ran]
         for unit, following in _with_next([*reversed(passes)]):
             self.sends.settle()

@@ -28,7 +28,7 @@ _COUNTS = 3  # tries at counting the host's memory
 
 
 @dataclass(frozen=True)
-class Trial:
+class RankTrial:
     task: Task
     steps: int  # to time; with none, it only checks
     checks: bool
@@ -81,7 +81,7 @@ class _Repeated:
         pass
 
 
-def run_trial(trial: Trial, seat: Seat) -> Outcome:
+def run_trial(trial: RankTrial, seat: Seat) -> Outcome:
     task, device = trial.task, seat.machine.torch_device
     values, rank = Values(task.whole, device), seat.rank if trial.rank is None else trial.rank
     shards = Shards(task.sharded, values)
@@ -136,10 +136,10 @@ def _release_last_plan(seat: Seat) -> int:
     return torch.cuda.memory_allocated()
 
 
-def _with_kernel(task: Task, step: Compute) -> Compute:
-    call, impl = step.instance.call, task.impls.get(step, "eager")
+def _with_kernel(task: Task, instruction: Compute) -> Compute:
+    call, impl = instruction.instance.call, task.impls.get(instruction, "eager")
     if impl == "eager":
-        return step
+        return instruction
     if impl == "compile":
         # Regions share one code object, of which dynamo would compile only a few versions.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit
@@ -147,7 +147,7 @@ def _with_kernel(task: Task, step: Compute) -> Compute:
     else:
         function = call.op.kernel() if call.op.kernel else call.op.function
     call = replace(call, op=replace(call.op, function=function))
-    return replace(step, instance=replace(step.instance, call=call))
+    return replace(instruction, instance=replace(instruction.instance, call=call))
 
 
 def _check(trainer: Trainer, shards: Shards, reference: Reference) -> Checked:

@@ -13,7 +13,7 @@ from harness.verify.task import Task, Unit
 
 @dataclass(frozen=True)
 class Wires:
-    reads: dict[str, str]  # keys, by the names that the unit's steps use
+    reads: dict[str, str]  # keys, by the names that the unit's instructions use
     writes: dict[str, str] = field(default_factory=dict)  # those names, by key
     last_reads: list[str] = field(default_factory=list)
 
@@ -50,10 +50,10 @@ class Wiring:
 
 
 def _outer(task: Task, segment: Segment) -> list[str]:
-    """What its steps read and do not make, besides weights."""
-    own = {name for step in segment.steps for name in step.outputs}
+    """What its instructions read and do not make, besides weights."""
+    own = {name for instruction in segment.instructions for name in instruction.outputs}
     own |= {each.name for each in task.weights_of(segment)}
-    read = (name for step in segment.steps for name in step.inputs)
+    read = (name for instruction in segment.instructions for name in instruction.inputs)
     return [name for name in dict.fromkeys(read) if name not in own]
 
 
@@ -67,6 +67,6 @@ def _reads(unit: Unit, names: list[str]) -> dict[str, str]:
 def _made(unit: Unit) -> dict[str, str]:
     segment, block = unit.segment, unit.segment.block
     if not block:
-        return {name: name for step in segment.steps for name in step.outputs}
+        return {name: name for instruction in segment.instructions for name in instruction.outputs}
     last = unit.repeat + 1 == block.count
     return {block.name if last else f"{block.name}\0{unit.repeat + 1}": segment.output}

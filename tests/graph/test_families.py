@@ -265,13 +265,24 @@ def test_resnet_equals_transformers(layers, depths, layer_type, wide):
 def moves(spec, tp, sp):
     """The collectives on activations in one layer, forward and backward, and all those on dp."""
     sharded = shard(spec, padded_graph(spec, Cuts(tp)), Layout(dp=BATCH, tp=tp, sp=sp))
-    assert not [each for step in sharded.steps for each in step.forward if each.axis == "dp"]
+    assert not [
+        each
+        for instruction in sharded.instructions
+        for each in instruction.forward
+        if each.axis == "dp"
+    ]
     weights = {each.name for each in sharded.graph.parameters}
-    assert not [step for step in sharded.steps if step.forward and step.inputs[0] in weights]
+    assert not [
+        instruction
+        for instruction in sharded.instructions
+        if instruction.forward and instruction.inputs[0] in weights
+    ]
     layer = [each for each in sharded.segments if each.block][-1]
-    steps = [step for step in layer.steps if step.inputs[0] not in weights]
+    instructions = [
+        instruction for instruction in layer.instructions if instruction.inputs[0] not in weights
+    ]
     return [
-        Counter((c.kind, c.bytes) for s in steps for c in getattr(s, way) if c.axis == "tp")
+        Counter((c.kind, c.bytes) for s in instructions for c in getattr(s, way) if c.axis == "tp")
         for way in ("forward", "backward")
     ]
 

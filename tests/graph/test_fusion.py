@@ -240,7 +240,7 @@ def test_sharding_needs_no_more_collectives_and_gives_the_same(name):
 
 
 def collectives(sharded):
-    return sum(len(step.forward + step.backward) for step in sharded.steps)
+    return sum(len(step.forward + step.backward) for step in sharded.instructions)
 
 
 def test_a_region_ends_where_it_would_gather_or_reduce_twice():

@@ -130,9 +130,13 @@ def test_a_shard_of_the_batch_moves_nothing_and_holds_only_its_samples(name):
     graph = graph_of(name)
     sharded = propagate(graph, Mesh((DATA,), (3,)))
     assert not graph.warnings
-    assert [step.node.name for step in sharded.steps if step.forward] == []
-    assert {each.kind for step in sharded.steps for each in step.backward} == {"all_reduce"}
-    outputs = (kind for step in sharded.computes for kind in step.instance.outputs)
+    assert [
+        instruction.node.name for instruction in sharded.instructions if instruction.forward
+    ] == []
+    assert {each.kind for instruction in sharded.instructions for each in instruction.backward} == {
+        "all_reduce"
+    }
+    outputs = (kind for instruction in sharded.computes for kind in instruction.instance.outputs)
     assert not any(kind.shape[:1] == (6,) for kind in outputs)
     assert not any(re.search("meta|cpu", node.instance.call.signature) for node in graph.nodes)
 
@@ -207,7 +211,7 @@ def test_an_op_with_no_rule_runs_replicated_with_one_warning():
     [warning] = graph.warnings
     assert all(name in warning for name in ("aten.tensordot", "aten.index_fill", "aten.take"))
     sharded = propagate(graph, Mesh((DATA,), (3,)))
-    assert sharded.steps[0].forward[0].kind == "all_gather"
+    assert sharded.instructions[0].forward[0].kind == "all_gather"
     for node in graph.nodes:
         assert pickle.loads(pickle.dumps(node.instance.call)) == node.instance.call
         run_once(node.instance)
@@ -230,8 +234,8 @@ def test_transformers_models_run(name):
     result = harness.run(spec_of(factory(name), INPUTS[name], more))
     assert result.measured.new
     assert not result.measured.failed
-    for step in propagate(result.planned.graph, Mesh((DATA,), (3,))).computes:
-        run_once(step.instance)  # whatever the budget left out
+    for instruction in propagate(result.planned.graph, Mesh((DATA,), (3,))).computes:
+        run_once(instruction.instance)  # whatever the budget left out
 
 
 def test_written_shards_are_kept_and_checked():

@@ -94,10 +94,12 @@ def test_each_rank_of_a_ring_does_an_equal_share(kind, reach, cp):
     if kind == "window":
         spec = imported(4096, model_type="mistral", sliding_window=reach)
     sharded = shard(spec, harness.build_graph(spec), Layout(cp=cp))
-    [step] = [each for each in sharded.computes if each.node.name.endswith(".core")]
-    share = workload(step.node.instance, False).flops / cp
-    assert step.runs * workload(step.instance, False).flops == pytest.approx(share, rel=0.02)
-    assert step.runs <= cp
+    [instruction] = [each for each in sharded.computes if each.node.name.endswith(".core")]
+    share = workload(instruction.node.instance, False).flops / cp
+    assert instruction.runs * workload(instruction.instance, False).flops == pytest.approx(
+        share, rel=0.02
+    )
+    assert instruction.runs <= cp
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ from harness.measure.record import Chip, Machine
 from harness.measure.runner import Runner
 from harness.measure.timers import CpuTimer, Trial
 from harness.measure.worker import _healthy
-from harness.simulate.constants import setting_of
+from harness.simulate.constants import conditions_of
 from harness.spec.schema import MeshSpec
 from support import instance_of, small_llama, spec_of
 from support import tensor as T
@@ -194,7 +194,7 @@ def test_an_unlisted_card_gets_the_rates_of_its_chip(name, chip, tflops, fp32_tf
     assert device.tflops == pytest.approx(tflops, rel=0.16)
     assert device.fp32_tflops == pytest.approx(fp32_tflops, rel=0.02)
     spec = spec_of(**small_llama())
-    constants = setting_of(spec, CostModel(Cluster.of(spec.mesh, device), {})).constants()
+    constants = conditions_of(spec, CostModel(Cluster.of(spec.mesh, device), {})).constants()
     assert constants["context_gib"] > 0
 
 

@@ -138,15 +138,21 @@ def test_shards_compute_the_whole(model, recipe, layout):
     layout = Layout(**{"micro_batch": 8} | layout)
     sharded = shard(spec, padded_graph(spec, cuts_of(harness.build_graph(spec), layout)), layout)
     weights = {each.name for each in sharded.graph.inputs if each.usage != "data"}
-    assert not [step.inputs for step in sharded.steps if step.forward and step.inputs[0] in weights]
+    assert not [
+        instruction.inputs
+        for instruction in sharded.instructions
+        if instruction.forward and instruction.inputs[0] in weights
+    ]
     check_in_threads(sharded, 2e-3)
 
 
 def test_adapters_add_only_traffic_of_their_rank():
     def traffic(**recipe):
         spec = spec_of(**small_llama(train=recipe))
-        steps = shard(spec, padded_graph(spec, Cuts(tp=2)), Layout(tp=2, micro_batch=8)).steps
-        wide = (c for s in steps if s.node.block for c in s.forward + s.backward)
+        instructions = shard(
+            spec, padded_graph(spec, Cuts(tp=2)), Layout(tp=2, micro_batch=8)
+        ).instructions
+        wide = (c for s in instructions if s.node.block for c in s.forward + s.backward)
         return sorted(each for each in wide if each.bytes >= 8 * 32 * 64 * 4)
 
     assert traffic(**LORA) == traffic()

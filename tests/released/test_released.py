@@ -47,7 +47,7 @@ def test_every_stored_op_is_found_by_the_job_that_it_was_timed_for(job):
 def test_every_factor_that_was_learnt_still_has_its_constant_and_scope(job):
     _, rows = CostTable(restored("old.sqlite")).known("h100-sxm-80gb", fabric="lab")
     learnt = {(row.note, row.shape.name) for row in rows.values() if row.shape.kind == "correction"}
-    own = planning_of(job).planner(rows).setting.own
+    own = planning_of(job).planner(rows).conditions.own
     assert len(learnt) > 15
     assert learnt <= {(scope, name) for scope, name, _ in own}
 

@@ -4,7 +4,7 @@ from itertools import product
 import pytest
 
 import harness
-from harness.runs.priced import Prediction
+from harness.runs.estimated import RunPrediction
 from harness.runs.score import score
 from harness.runs.table import Run
 from support import command, write_spec
@@ -126,7 +126,7 @@ def test_a_fit_needs_measurements():
 def test_the_score():
     def row(step_s, measured, fits=True):
         run = Run("", 0, group="g", step_s=measured, peak_gib=measured and 10, oom=not measured)
-        return Prediction(run, step_s, (step_s - 0.5, step_s + 0.5), 11, fits, {})
+        return RunPrediction(run, step_s, (step_s - 0.5, step_s + 0.5), 11, fits, {})
 
     found = score(
         [row(1, 2), row(2, 1.6), row(3, 3), row(4, 4, False), row(1, None, False), row(1, None)]

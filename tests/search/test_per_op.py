@@ -10,7 +10,7 @@ import pytest
 from harness.api.planning import planning_of
 from harness.search.per_op import costs, search
 from harness.search.per_op.integer_program import Choice
-from harness.search.per_op.meshes import Setting, base_of
+from harness.search.per_op.meshes import MeshChoice, base_of
 from harness.search.per_op.search import layout_of, sharded_of
 from harness.search.per_op.solver import solve
 from harness.shard.options import Options
@@ -78,7 +78,7 @@ def problem_for(model, sizes, merge=False, **train):
     axes = dict(zip("ab", sizes, strict=False))
     train = {"dtype": "fp32", "kernels": "eager", **train}
     planning = planning_of(spec_of(model=model, train=train, **cluster(axes=axes)))
-    planner, setting = planning.planner({}), Setting(Mesh(tuple(axes), sizes), 1, frozenset())
+    planner, setting = planning.planner({}), MeshChoice(Mesh(tuple(axes), sizes), 1, frozenset())
     options = Options(base_of(planning.graph, setting), range(len(sizes)), merge)
     return planner, options, costs.problem_of(options, planner, ())
 
@@ -137,9 +137,9 @@ def test_fused_kernels_keep_the_chosen_placements(family):
     planning = planning_of(spec_of(**tables, **cluster(slow, axes={"m": 2})))
     layout = planning.rank({}, 1).solved.plan.layout
     fused = planning.programs.all_fused(layout).sharded
-    regions = [step for step in fused.computes if step.node.replaces]
-    assert any(strategy.label for step in regions for strategy in step.strategies)
-    for name in (name for step in fused.computes for name in step.outputs):
+    regions = [instruction for instruction in fused.computes if instruction.node.replaces]
+    assert any(strategy.label for instruction in regions for strategy in instruction.strategies)
+    for name in (name for instruction in fused.computes for name in instruction.outputs):
         assert fused.placements[name] == layout.sharded.placements[name]
     if family == "llama":  # which has no dropout
         check_in_threads(fused)
@@ -272,8 +272,8 @@ def test_an_overwritten_tensor_is_never_a_copy_of_one_that_others_read():
         op("out", "F.softmax", "z", dim=1),
     ]
     _, options, problem = problem_for({"inputs": {"x": tensor(4096, 4096)}, "ops": ops}, (4,))
-    steps = sharded_of(options, solve(problem, inf).choice.picks).computes
-    assert [step.inputs for step in steps[2:4]] == [("z",), ("v",)]
+    instructions = sharded_of(options, solve(problem, inf).choice.picks).computes
+    assert [instruction.inputs for instruction in instructions[2:4]] == [("z",), ("v",)]
 
 
 def test_the_report_shows_each_placement_and_collective():

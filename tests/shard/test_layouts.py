@@ -71,21 +71,21 @@ def laid(spec, fused=False, **settings):
 
 
 def traffic(sharded, part):
-    """Forward and backward, in the steps with this word in their names, but not on weights."""
+    """Forward and backward, of the nodes with this word in their names, but not on weights."""
     weights = {each.name for each in sharded.graph.parameters}
-    steps = [
-        step
-        for step in sharded.steps
-        if part in step.node.name.split(".") and step.inputs[0] not in weights
+    instructions = [
+        instruction
+        for instruction in sharded.instructions
+        if part in instruction.node.name.split(".") and instruction.inputs[0] not in weights
     ]
     return [
-        Counter(each for step in steps for each in getattr(step, way))
+        Counter(each for instruction in instructions for each in getattr(instruction, way))
         for way in ("forward", "backward")
     ]
 
 
 def summed_over(sharded, weight):
-    return {each.axis for s in sharded.steps if s.inputs == (weight,) for each in s.backward}
+    return {each.axis for s in sharded.instructions if s.inputs == (weight,) for each in s.backward}
 
 
 @pytest.mark.parametrize(
@@ -116,20 +116,24 @@ def test_shards_give_the_whole_loss_and_gradients_by_the_listed_collectives(
     family, train, settings
 ):
     sharded = laid(spec_for(family, **train), **settings)
-    listed = [each for step in sharded.steps for each in step.forward + step.backward]
+    listed = [
+        each
+        for instruction in sharded.instructions
+        for each in instruction.forward + instruction.backward
+    ]
     assert volumes(check_in_threads(sharded, tolerance=2e-3)) == volumes(listed)
 
 
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_ring_moves_only_keys_and_values(fused):
     sharded = laid(spec_for("llama"), fused, cp=4, tp=2, sp=True)
-    [core] = [step for step in sharded.computes if step.runs > 1]
+    [core] = [instruction for instruction in sharded.computes if instruction.runs > 1]
     assert (core.runs, core.instance.outputs[0].shape) == (4, (BATCH, 2, SEQ // 4, 8))
     size = 2 * BATCH * STREAM * KV_HEADS // HEADS // 2
     assert core.forward == (("all_gather", "cp", size),)
     assert core.backward == (("all_gather", "cp", size), ("reduce_scatter", "cp", size))
     weights = {each.name for each in sharded.graph.parameters}
-    others = [s for s in sharded.steps if s is not core and s.inputs[0] not in weights]
+    others = [s for s in sharded.instructions if s is not core and s.inputs[0] not in weights]
     assert not [each for s in others for each in s.forward + s.backward if each.axis == "cp"]
     assert all("cp" in summed_over(sharded, name) for name in weights)
 

@@ -69,8 +69,8 @@ def test_a_partial_sum_passes_only_where_it_may(name):
 def test_replicas_of_a_random_op_need_one_seed(name):
     args = {} if "gumbel" in name else {"training": True}
     graph = graph_of({"x": tensor(4, 6, shard={"a": 0})}, op("y", name, "x", **args))
-    [step] = propagate(graph, Mesh(("a", "b"), (2, 2))).steps
-    assert (step.same_seed, step.instance.outputs[0].shape) == (("b",), (2, 6))
+    [instruction] = propagate(graph, Mesh(("a", "b"), (2, 2))).instructions
+    assert (instruction.same_seed, instruction.instance.outputs[0].shape) == (("b",), (2, 6))
 
 
 @pytest.mark.parametrize(
@@ -153,14 +153,19 @@ def test_llama_in_shards(layout, in_a_layer, tied):
     listed = [
         each
         for segment in sharded.segments
-        for step in segment.steps * segment.count
-        for each in step.forward + step.backward
+        for instruction in segment.instructions * segment.count
+        for each in instruction.forward + instruction.backward
     ]
     assert volumes(ran) == volumes(listed)
     weights = {each.name for each in sharded.graph.parameters}
     [layer] = [segment for segment in sharded.segments if segment.block]
-    moves = [step for step in layer.steps if step.inputs[0] not in weights]
-    assert sorted(c.kind for step in moves for c in step.forward + step.backward) == in_a_layer
+    moves = [
+        instruction for instruction in layer.instructions if instruction.inputs[0] not in weights
+    ]
+    assert (
+        sorted(c.kind for instruction in moves for c in instruction.forward + instruction.backward)
+        == in_a_layer
+    )
 
 
 def test_each_category_on_two_gloo_ranks(tmp_path):

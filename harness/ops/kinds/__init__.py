@@ -1,19 +1,19 @@
 """Kinds of op. Each file says all that differs for one: FLOPs, bytes, cost shape, context split.
 
-`base.Kind` has the defaults, which describe a pointwise op.
+`base.OpKind` has the defaults, which describe a pointwise op.
 """
 
 from harness.ops.instance import Instance
 from harness.ops.kinds.attention import Attention
-from harness.ops.kinds.base import Kind, Workload
+from harness.ops.kinds.base import OpKind, Workload
 from harness.ops.kinds.composite import Composite
 from harness.ops.kinds.matmul import Convolution, Matmul
 
-_POINTWISE, _COMPOSITE = Kind(), Composite()
+_POINTWISE, _COMPOSITE = OpKind(), Composite()
 _BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention()}
 
 
-def kind_of(instance: Instance) -> Kind:
+def kind_of(instance: Instance) -> OpKind:
     op = instance.call.op
     return _COMPOSITE if op.composite else _BY_CATEGORY.get(op.category, _POINTWISE)
 

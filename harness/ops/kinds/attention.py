@@ -4,11 +4,11 @@ from math import prod
 
 from harness.ops.call import Call
 from harness.ops.instance import Instance
-from harness.ops.kinds.base import CostShape, Kind
+from harness.ops.kinds.base import CostShape, OpKind
 from harness.ops.spans import Span
 
 
-class Attention(Kind):
+class Attention(OpKind):
     role = "mixer"
     ring_operands = (1, 2)  # keys and values
 

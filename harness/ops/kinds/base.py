@@ -15,7 +15,7 @@ class Workload(NamedTuple):
     bytes: float
 
 
-class Kind:
+class OpKind:
     role: Literal["matmul", "mixer", "other"] = "other"  # of its nodes, unless the graph says
     # Context parallelism passes these operands round a ring. With none, it cannot split the op.
     ring_operands: tuple[int, ...] = ()

@@ -5,11 +5,11 @@ from math import prod
 from harness.ops.call import Call, short_dtype
 from harness.ops.composite_parts import MatmulSizes, UpdateSizes, chunk_rows, parts_of
 from harness.ops.instance import Instance
-from harness.ops.kinds.base import CostShape, Kind, Workload
+from harness.ops.kinds.base import CostShape, OpKind, Workload
 from harness.ops.optimizers import state_of
 
 
-class Composite(Kind):
+class Composite(OpKind):
     role = "matmul"
 
     def matmul_flops(self, instance: Instance) -> int:

@@ -3,10 +3,10 @@
 from math import prod
 
 from harness.ops.instance import Instance
-from harness.ops.kinds.base import CostShape, Kind
+from harness.ops.kinds.base import CostShape, OpKind
 
 
-class Matmul(Kind):
+class Matmul(OpKind):
     role = "matmul"
 
     def matmul_flops(self, instance: Instance) -> int:
@@ -26,7 +26,7 @@ class Matmul(Kind):
         return "gemm", "matmul", (batch, max(out.numel // (batch * n), 1), n, k)
 
 
-class Convolution(Kind):
+class Convolution(OpKind):
     role = "matmul"
 
     def matmul_flops(self, instance: Instance) -> int:

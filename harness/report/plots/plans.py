@@ -26,7 +26,7 @@ from harness.report.text import days, dollars, duration, rate
 from harness.report.trace import KINDS
 from harness.search.training_cost import Interval
 from harness.simulate.plan import Plan
-from harness.simulate.schedule import Span
+from harness.simulate.schedule import TimedAction
 
 GIB = 2**30
 _SPANS_ACROSS = 60  # that half a picture shows well
@@ -72,7 +72,7 @@ def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
 @png
 def meshes_plot(results: Sequence[Result]) -> Axes:
     """Each mesh has a plan. Without `tokens`, speed stands in for days."""
-    spent = [each.outlay(each.plans[0]) for each in results]
+    spent = [each.training_cost(each.plans[0]) for each in results]
     costs = [each.usd or each.usd_per_billion_tokens for each in spent]
     charts: list[tuple[str, str, list[Interval | None], Callable[[float], str]]]
     if spent[0].days:
@@ -111,7 +111,7 @@ def _speed(plan: Plan) -> Interval | None:
 
 
 @png
-def timeline_plot(plan: Plan, spans: Sequence[Span]) -> Axes:
+def timeline_plot(plan: Plan, spans: Sequence[TimedAction]) -> Axes:
     """The whole step or, if its spans would be too thin to tell apart, its two ends."""
     pp, (unit, step) = plan.layout.pp, _unit(plan.step_s)
     windows = {"The simulated step": (0.0, plan.step_s)}
@@ -134,7 +134,7 @@ def timeline_plot(plan: Plan, spans: Sequence[Span]) -> Axes:
     return axes
 
 
-def _spans(axes: Axes, plan: Plan, spans: Sequence[Span], step: float) -> None:
+def _spans(axes: Axes, plan: Plan, spans: Sequence[TimedAction], step: float) -> None:
     """A rank's later chunks are paler. Where a rank waits, its row is blank."""
     pp, vpp = plan.layout.pp, plan.layout.vpp
     edge = 0.4 if len(spans) <= 2 * _SPANS_ACROSS * pp else 0

@@ -7,9 +7,9 @@ from functools import cached_property
 from harness.errors import InputError
 from harness.search.answers.alternatives import (
     Alternative,
-    named_rival,
+    named_alternative,
     parse_settings,
-    usual_rivals,
+    usual_alternatives,
 )
 from harness.search.answers.batch import BetterBatch, better_batches
 from harness.search.answers.export import (
@@ -47,7 +47,7 @@ class Answers:
 
     def why(self, settings: str) -> Alternative:
         """The fate of the best layout with these settings, as in "tp=8,pp=2"."""
-        return named_rival(self.planner, settings)
+        return named_alternative(self.planner, settings)
 
     def export(self, framework: str) -> Export:
         return export(self.planning, self.planner, self.best.layout, framework)
@@ -56,7 +56,7 @@ class Answers:
     def rivals(self) -> tuple[Alternative, ...]:
         """The runner-up, and the plain layouts that one would try first."""
         second = (Alternative("The runner-up", plan) for plan in self.ranking.plans[1:2])
-        return (*second, *usual_rivals(self.planner, self.best.layout))
+        return (*second, *usual_alternatives(self.planner, self.best.layout))
 
     @cached_property
     def frontier(self) -> tuple[Plan, ...]:

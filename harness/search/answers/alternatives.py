@@ -52,11 +52,11 @@ def parse_settings(text: str) -> dict[str, Any]:
         raise InputError(f"{label}: {key[0]}: {cause}\n  {remedy}") from None
 
 
-def named_rival(planner: Planner, text: str) -> Alternative:
-    return _rival(planner, text, parse_settings(text))
+def named_alternative(planner: Planner, text: str) -> Alternative:
+    return _alternative(planner, text, parse_settings(text))
 
 
-def usual_rivals(planner: Planner, winner: Layout) -> Iterator[Alternative]:
+def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative]:
     cluster, graph = planner.cost_model.cluster, planner.graph
     if graph.placed or not graph.tp_divides:
         return
@@ -67,10 +67,12 @@ def usual_rivals(planner: Planner, winner: Layout) -> Iterator[Alternative]:
         usual["Tensor parallelism in each node"] = {"tp": node}
     for name, settings in usual.items():
         if any(getattr(winner, key) != value for key, value in (plain | settings).items()):
-            yield _rival(planner, name, {key: [value] for key, value in (plain | settings).items()})
+            yield _alternative(
+                planner, name, {key: [value] for key, value in (plain | settings).items()}
+            )
 
 
-def _rival(planner: Planner, name: str, pins: dict[str, Any]) -> Alternative:
+def _alternative(planner: Planner, name: str, pins: dict[str, Any]) -> Alternative:
     """The spec's own pins still hold, unless they contradict these."""
     try:
         try:

@@ -33,8 +33,8 @@ from harness.search.per_op.integer_program import (
     SUMS,
     Account,
     Array,
+    IntegerProgram,
     Link,
-    Problem,
     Side,
     classes_of,
 )
@@ -72,7 +72,7 @@ class _Buckets(NamedTuple):
 
 def problem_of(
     options: Options, simulator: Simulator, kept: Collection[str], deadline: float = inf
-) -> Problem:
+) -> IntegerProgram:
     """Fills `options` too. The inputs and carries that are `kept` stay as the base has them."""
     return _Pricing(options, simulator, deadline).problem_of(kept)
 
@@ -95,13 +95,13 @@ class _Pricing:
         self.micro_batches = dict(zip(self.mesh.axes, sizes, strict=True)).get(MICRO, 1)
         self.inputs = {each.name: each for each in self.graph.inputs}
         repeats = {block.name: block.count for block in self.graph.blocks}
-        self.problem = Problem(options.sizes, options.starts, repeats, self.micro_batches)
+        self.problem = IntegerProgram(options.sizes, options.starts, repeats, self.micro_batches)
         self.saved, self.resident = self._saved()
         self.factors, self.estimator = op_factors(self.constants), simulator.estimator
         self._ops, self._moves = cache(self._op_costs), cache(self._move_costs)
         self._adds, self._price = cache(self._add_us), cache(self._collective_us)
 
-    def problem_of(self, kept: Collection[str]) -> Problem:
+    def problem_of(self, kept: Collection[str]) -> IntegerProgram:
         options, types, shared = self.options, self.graph.types, shared_memory(self.graph.nodes)
         for each in self.graph.inputs:
             options.place(each.name, each.type, each.name in kept)

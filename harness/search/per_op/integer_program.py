@@ -57,7 +57,7 @@ class Choice(NamedTuple):
 
 
 @dataclass
-class Problem:
+class IntegerProgram:
     sizes: Sequence[int]  # each variable's number of options
     starts: Sequence[int]
     repeats: Mapping[str, int]  # of each block, in their order

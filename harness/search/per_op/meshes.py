@@ -18,7 +18,7 @@ _NAMED = ("dp", "tp", "micro_batch", "zero", "sp", "zero_group", "recompute_laye
 _UNUSED = ("pp", "vpp", "cp", *FOLDED_DEGREES)
 
 
-class Setting(NamedTuple):
+class MeshChoice(NamedTuple):
     mesh: Mesh  # of devices
     micro_batches: int
     kept: frozenset[str]  # the tensors that the user placed
@@ -36,7 +36,7 @@ def wanted(spec: Spec, graph: Graph) -> bool:
     return spec.mesh.devices > 1 and (usual if pins.per_op is None else pins.per_op)
 
 
-def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -> list[Setting]:
+def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -> list[MeshChoice]:
     """The likeliest first."""
     kept = frozenset[str]()
     if graph.placed:
@@ -57,7 +57,7 @@ def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -
             max(n for n in divisors(batch) if n <= max(1, batch // cluster.devices)),
             batch,
         ]
-    return [Setting(mesh, count, kept) for count in dict.fromkeys(counts) for mesh in meshes]
+    return [MeshChoice(mesh, count, kept) for count in dict.fromkeys(counts) for mesh in meshes]
 
 
 def _meshes(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -> list[Mesh]:
@@ -86,7 +86,7 @@ def _meshes(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) ->
     return [Mesh(axes, sizes) for sizes, axes in sorted(found.items(), key=lambda e: len(e[0]))]
 
 
-def base_of(graph: Graph, setting: Setting) -> Sharded | None:
+def base_of(graph: Graph, setting: MeshChoice) -> Sharded | None:
     """As the user placed it, or else data parallel. None if it cannot have those micro-batches."""
     mesh, count = setting.mesh, setting.micro_batches
     if graph.placed:
@@ -100,5 +100,9 @@ def base_of(graph: Graph, setting: Setting) -> Sharded | None:
             left //= size
     logical = tuple((DATA,) if axis in axes else () for axis in mesh.axes)
     base = propagate(replace(graph, placed=True), replace(mesh, logical=logical))
-    moves = (step for step in base.steps if isinstance(step, Move))
-    return None if any(each.axis == MICRO for step in moves for each in step.forward) else base
+    moves = (instruction for instruction in base.instructions if isinstance(instruction, Move))
+    return (
+        None
+        if any(each.axis == MICRO for instruction in moves for each in instruction.forward)
+        else base
+    )

@@ -10,8 +10,8 @@ from harness.costs.cost_model import CannotRun
 from harness.layout.layout import MICRO, Layout
 from harness.ops.kinds import flops
 from harness.search.per_op.costs import TooLarge, problem_of
-from harness.search.per_op.integer_program import Choice, Problem
-from harness.search.per_op.meshes import Setting, base_of, settings
+from harness.search.per_op.integer_program import Choice, IntegerProgram
+from harness.search.per_op.meshes import MeshChoice, base_of, settings
 from harness.search.per_op.solver import GAP, Solution, solve
 from harness.shard.options import Options, sharded_as
 from harness.shard.placement import Mesh
@@ -72,7 +72,7 @@ class _Search:
         gap = Solution(None, time_us, bound_us).gap if (bound_us := min(self.bounds_us)) else None
         return Solved(best.plan, gap, seconds)
 
-    def attempt(self, setting: Setting, deadline: float, last_deadline: float) -> None:
+    def attempt(self, setting: MeshChoice, deadline: float, last_deadline: float) -> None:
         """Until there is an answer, writing the problem down may take all the time there is."""
         written_by = deadline if self.answers else last_deadline
         if monotonic() > written_by:
@@ -98,7 +98,12 @@ class _Search:
             self.reason = str(reason)
 
     def _solve(
-        self, base: Sharded, setting: Setting, axes: Sequence[int], written: float, deadline: float
+        self,
+        base: Sharded,
+        setting: MeshChoice,
+        axes: Sequence[int],
+        written: float,
+        deadline: float,
     ) -> tuple[Sharded, float]:
         """The last sharding that it tried, and the least that any which fits can take."""
         options = Options(base, axes, merge=len(base.graph.nodes) > UNMERGED)
@@ -115,7 +120,12 @@ class _Search:
         return answer.plan.layout.sharded or base, bound_us
 
     def _squeeze(
-        self, problem: Problem, options: Options, setting: Setting, last: _Answer, deadline: float
+        self,
+        problem: IntegerProgram,
+        options: Options,
+        setting: MeshChoice,
+        last: _Answer,
+        deadline: float,
     ) -> tuple[_Answer, float]:
         """The program's memory is linear, and leaves out temporaries. So its limit is searched."""
         assert last.solution.choice
@@ -156,7 +166,7 @@ class _Search:
             self.squeezed = low, best.solution.time_us
         return best, max(bound_us, solution.bound_us)
 
-    def _priced(self, options: Options, setting: Setting, solution: Solution) -> _Answer:
+    def _priced(self, options: Options, setting: MeshChoice, solution: Solution) -> _Answer:
         assert solution.choice
         found = []
         for layout in self._layouts(options, setting, solution.choice):
@@ -165,7 +175,7 @@ class _Search:
         self.answers += found
         return min(found, key=lambda e: (0, e.plan.step_s) if e.fits else (1, _peak(e.plan)))
 
-    def _layouts(self, options: Options, setting: Setting, choice: Choice) -> Iterator[Layout]:
+    def _layouts(self, options: Options, setting: MeshChoice, choice: Choice) -> Iterator[Layout]:
         sharded = sharded_of(options, choice.picks)
         layout = layout_of(sharded, setting.micro_batches)
         if not choice.recomputed:

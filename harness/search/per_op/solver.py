@@ -29,8 +29,8 @@ from harness.search.per_op.integer_program import (
     Array,
     Choice,
     Indices,
+    IntegerProgram,
     Link,
-    Problem,
 )
 
 GAP = 1e-4  # an answer this near its bound counts as the best
@@ -55,7 +55,7 @@ class Solution(NamedTuple):
 
 
 def solve(
-    problem: Problem,
+    problem: IntegerProgram,
     deadline: float,
     limit_bytes: float = inf,
     recompute: Sequence[bool] = (False,),
@@ -125,7 +125,7 @@ def _silenced() -> Iterator[None]:
         os.close(kept)
 
 
-def _sparing(problem: Problem, picks: tuple[int, ...], limit_bytes: float) -> Choice:
+def _sparing(problem: IntegerProgram, picks: tuple[int, ...], limit_bytes: float) -> Choice:
     """Recompute every block, then spare those that fit, the dearest for their memory first."""
     totals, choice = problem.accounts(picks), Choice(picks, frozenset(problem.repeats))
 
@@ -139,7 +139,7 @@ def _sparing(problem: Problem, picks: tuple[int, ...], limit_bytes: float) -> Ch
     return choice
 
 
-def _least_us(problem: Problem) -> float:
+def _least_us(problem: IntegerProgram) -> float:
     """Every op at its quickest, and nothing moved."""
     times: dict[int, Array] = defaultdict(lambda: np.zeros(1))
     for variable, account, costs in problem.own:
@@ -151,7 +151,9 @@ def _least_us(problem: Problem) -> float:
 class _Model:
     """A binary for each option, and a flow between the classes at the two ends of each link."""
 
-    def __init__(self, problem: Problem, limit_bytes: float, recompute: Sequence[bool]) -> None:
+    def __init__(
+        self, problem: IntegerProgram, limit_bytes: float, recompute: Sequence[bool]
+    ) -> None:
         self.problem, self.width, self.height = problem, 0, 0
         self.entries: list[tuple[Indices, Indices, Array]] = []
         self.lows: list[Array] = []
@@ -303,7 +305,7 @@ class _Model:
         return total
 
     def _memory(self, limit_bytes: float) -> None:
-        """As `Problem.bytes` counts it."""
+        """As `IntegerProgram.bytes` counts it."""
         unit = 1000 / max(limit_bytes, 1.0)
 
         def part(kind: str, block: str = "") -> Sum:

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from harness.runs.table import Run
-from harness.simulate.constants import Constants, Factors, Setting
+from harness.simulate.constants import Conditions, Constants, Factors
 from harness.simulate.memory import GIB, Footprint
 from harness.simulate.step import Step, StepWork
 
 
 @dataclass(frozen=True)
-class Prediction:
+class RunPrediction:
     """Of a run that has no `error`."""
 
     run: Run
@@ -21,20 +21,20 @@ class Prediction:
 
 
 @dataclass(frozen=True)
-class Priced:
+class EstimatedRun:
     run: Run
-    setting: Setting
+    conditions: Conditions
     work: StepWork
     footprint: Footprint
     device: str
     device_bytes: float
 
-    def predict(self, factors: Factors | None = None) -> Prediction:
-        constants = self.setting.constants(factors)
+    def predict(self, factors: Factors | None = None) -> RunPrediction:
+        constants = self.conditions.constants(factors)
         step = Step(self.work, constants)
         fits = self.peak_gib(constants, "device") * GIB <= self.device_bytes
         peak_gib = self.peak_gib(constants, self.run.peak_kind)
-        return Prediction(
+        return RunPrediction(
             self.run, step.total_us / 1e6, step.range_s, peak_gib, fits, step.provenance
         )
 
