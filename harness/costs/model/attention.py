@@ -33,8 +33,8 @@ def _terms(values: Values, ops: Ops) -> Terms:
     short = np.minimum(seq / tile, 1) ** values["short"]
     steps = (tiles - causal * (tiles - 1) / 2) * short
     passes = _passes(values, ops)
-    # Each score costs two products over the padded head, and its share of the softmax.
-    padded = np.ceil(head_dim / 32) * 32
+    # Each score costs two matmuls over the padded head, and its share of the softmax.
+    padded = np.ceil(head_dim / 32) * 32 * _mean_width(ops)
     step_us = 4 * tile**2 * (padded + values["softmax"]) * count
     step_us = step_us * passes / (ops.flops_per_us * values["arithmetic"])
     # Equal blocks finish in waves. Causal ones differ, and end no sooner than the longest.
@@ -64,10 +64,21 @@ def _terms(values: Values, ops: Ops) -> Terms:
     return Terms(values["launch_us"], busy, features)
 
 
+def _mean_width(ops: Ops) -> Array:
+    """The mean of the keys' and the values' widths, over the keys'.
+
+    Latent attention's values are narrower. A row's sizes do not say so, but its FLOPs do.
+    """
+    batch, heads, _, seq, head_dim, _ = ops.sizes
+    passes = ops.each([2.5 if variant.direction == "backward" else 1 for variant in ops.variants])
+    share = ops.flops / (4 * batch * heads * seq**2 * head_dim * (1 - ops.last_size / 2) * passes)
+    return np.where(ops.flops > 0, share, 1)
+
+
 def _passes(values: Values, ops: Ops) -> Array:
-    """Backward has five products to forward's two, and accumulates the queries' gradient."""
+    """Backward has five matmuls to forward's two, and accumulates the queries' gradient."""
     costs = {"forward": 1.0, "backward": 2.5 * values["backward"]}
-    return ops.each([costs[each.direction] for each in ops.variants])
+    return ops.each([costs[variant.direction] for variant in ops.variants])
 
 
 ATTENTION = Law(
@@ -93,14 +104,14 @@ ATTENTION = Law(
         "cache_gain": Prior(1.5, 0.3),
     },
     (
-        Level(lambda each: (each.name,), 0.25),
-        Level(lambda each: (each.dtype,), 0.4),
-        Level(lambda each: (each.direction,), 0.1),
-        Level(lambda each: (each.group,), 0.08),
-        Level(lambda each: each.build[:1], 0.12),
-        Level(lambda each: each.build[1:], 0.12),
+        Level(lambda variant: (variant.name,), 0.25),
+        Level(lambda variant: (variant.dtype,), 0.4),
+        Level(lambda variant: (variant.direction,), 0.1),
+        Level(lambda variant: (variant.group,), 0.08),
+        Level(lambda variant: variant.build[:1], 0.12),
+        Level(lambda variant: variant.build[1:], 0.12),
     ),
-    family=lambda each: each.dtype,
+    family=lambda variant: variant.dtype,
     lengths=(16, 24, 16, 24, 8, 1.2, 10, 2, 1.5, 3, 4, 10),
     error=0.3,
     drift=0.05,
