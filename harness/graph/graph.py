@@ -151,17 +151,17 @@ class Graph:
 
     @property
     def step_flops(self) -> int:
-        """As MFU counts them: backward is twice forward, and recompute is not useful work."""
+        """Of forward and backward, which counts as twice forward. Recompute is left out."""
         return 3 * self.forward_flops
 
     @cached_property
     def useful_flops(self) -> float:
-        """`step_flops`, less the gradients that nothing asks for."""
+        """What MFU counts: `step_flops`, less unneeded gradients and scores beyond a window."""
         total = 0.0
         for node in self.nodes:
             forward, backward = (workload(node.instance, way).flops for way in (False, True))
             ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
             if node.instance.call.op.composite:  # whose forward may take the gradients
                 ratio = sum(each.requires_grad for each in node.instance.call.operands[:2])
-            total += flops(node.instance) * node.count * (1 + ratio)
+            total += kind_of(node.instance).useful_flops(node.instance) * node.count * (1 + ratio)
         return total

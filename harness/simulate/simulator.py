@@ -61,7 +61,7 @@ class Simulator:
             layout,
             step_s,
             step.range_s,
-            mfu=min(1.0, self.graph.useful_flops / (step_s * peak_flops * self.cluster.devices)),
+            mfu=self.graph.useful_flops / (step_s * peak_flops * self.cluster.devices),
             tokens_per_s=self.graph.batch * self.graph.seq / step_s,
             provenance=step.provenance,
             parts_s={part: time_us / 1e6 for part, time_us in step.parts_us().items()},

@@ -44,3 +44,16 @@ def test_attention_with_narrower_values_takes_less():
     # The FLOPs fall to 5/6 and 2/3, and the softmax takes as long as before.
     assert 5 / 6 < usual / wide < 0.9
     assert 2 / 3 < narrow / wide < 0.8
+
+
+@pytest.mark.parametrize(
+    ("window", "train", "keys"),
+    [(2048, {}, 2048 - 2048**2 / 2 / 65536), (None, {"doc_len": 4096}, 4096), (None, {}, 65536)],
+)
+def test_mfu_counts_the_scores_within_a_window_or_a_document(window, train, keys):
+    model = configured("mistral", 32, 4096, 32, 14336, 32000, sliding_window=window)
+    train, mesh = {"seq": 65536, "global_batch": 8} | train, H100 | {"nodes": 1}
+    plan = best(model=model, train=train, mesh=mesh, plan={"cp": 8, "zero": 2})
+    weights = 7_241_732_096 - 32000 * 4096 - 65 * 4096  # without the embedding and the norms
+    per_token = 6 * weights + 12 * 32 * 4096 * keys
+    assert plan.mfu == pytest.approx(plan.tokens_per_s * per_token / (8 * 989e12))

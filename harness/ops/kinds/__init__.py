@@ -19,7 +19,7 @@ def kind_of(instance: Instance) -> OpKind:
 
 
 def flops(instance: Instance) -> int:
-    """Forward FLOPs as torch's counter and MFU count them: matmuls only, attention unmasked."""
+    """Forward FLOPs as torch's counter counts them: matmuls only, attention unmasked."""
     return kind_of(instance).flops(instance)
 
 

@@ -16,6 +16,13 @@ class Attention(OpKind):
         key, out = instance.call.operands[1], instance.outputs[0]
         return 2 * prod(out.shape[:-1]) * key.shape[-2] * (key.shape[-1] + out.shape[-1])
 
+    def useful_flops(self, instance: Instance) -> float:
+        """The scores within a window or within documents. By convention, causality is ignored."""
+        span, seq = Span.of(instance.call), max(instance.call.operands[0].shape[-2], 1)
+        return (
+            self.flops(instance) * span._replace(is_causal=bool(span.window)).scores(seq) / seq**2
+        )
+
     def executed_flops(self, instance: Instance, backward: bool) -> float:
         """Flash kernels skip masked blocks. Backward has five matmuls to forward's two."""
         seq = max(instance.call.operands[0].shape[-2], 1)

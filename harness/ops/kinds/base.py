@@ -28,6 +28,10 @@ class OpKind:
     def matmul_flops(self, instance: Instance) -> int:
         return 0
 
+    def useful_flops(self, instance: Instance) -> float:
+        """Forward FLOPs as MFU counts them."""
+        return self.flops(instance)
+
     def executed_flops(self, instance: Instance, backward: bool) -> float:
         """Backward takes one more matmul for each operand that needs a gradient."""
         call, forward = instance.call, float(self.flops(instance))
