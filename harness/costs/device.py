@@ -67,20 +67,7 @@ def shipped_device(name: str) -> Device:
 
 def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
     """`typed` says that the name comes from --device, not from the spec."""
-    declared = {
-        own: Device(
-            own,
-            tflops=each.tflops,
-            fp32_tflops=each.tflops,
-            memory_mib=each.memory_gib * 1024,
-            memory_gb_per_s=each.memory_gb_per_s,
-            link_gb_per_s=each.link_gb_per_s,
-            link_latency_us=each.link_latency_us,
-            fp8_tflops=each.fp8_tflops,
-            host_gb_per_s=each.host_gb_per_s,
-        )
-        for own, each in spec.devices.items()
-    }
+    declared = {own: _declared(spec, own) for own in spec.devices}
     known = _by_word([*shipped().values(), *declared.values()])
     if _plain(name) not in known:
         remedy = suggest(name, [*shipped(), *declared, LOCAL])
@@ -89,6 +76,26 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
             raise InputError(f"--device: no device {name!r}.\n  {remedy}")
         raise spec.error(("mesh", "device"), f"no device {name!r}.", remedy)
     return known[_plain(name)]
+
+
+def _declared(spec: Spec, name: str) -> Device:
+    """One of the spec's own devices."""
+    written = spec.devices[name]
+    given = written.model_dump(
+        exclude={"like"}, exclude_none=True, exclude_unset=bool(written.like)
+    )
+    if "memory_gib" in given:
+        given["memory_mib"] = given.pop("memory_gib") * 1024
+    if not written.like:
+        return Device(name, fp32_tflops=given["tflops"], **given)
+    if not (base := _by_word(shipped().values()).get(_plain(written.like))):
+        cause, remedy = f"no shipped device {written.like!r}.", suggest(written.like, shipped())
+        raise spec.error(("devices", name, "like"), cause, remedy)
+    faster = given.get("tflops", base.tflops) / base.tflops  # its other rates keep their ratios
+    rates = {"fp32_tflops": faster * base.fp32_tflops}
+    if base.fp8_tflops:
+        rates["fp8_tflops"] = faster * base.fp8_tflops
+    return replace(base, name=name, like=base.name, aliases=(), driver_names=(), **rates | given)
 
 
 def device_of(machine: Machine) -> Device:

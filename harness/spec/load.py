@@ -59,6 +59,7 @@ def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
         *_code_problems(spec),
         *_mesh_problems(spec.mesh),
         *_name_problems(spec),
+        *_device_problems(spec),
         *_framework_problems(spec),
     ]:
         raise source.error(problems)
@@ -182,6 +183,14 @@ def _with_framework_defaults(spec: Spec) -> Spec:
     defaults = spec.framework.train.model_dump(exclude=given, exclude_none=True)
     train = spec.train.model_construct(given, **dict(spec.train) | defaults)
     return spec.model_copy(update={"train": train})
+
+
+def _device_problems(spec: Spec) -> Iterator[Problem]:
+    for name, device in spec.devices.items():
+        for key in ("tflops", "memory_gib", "memory_gb_per_s"):
+            if not (device.like or getattr(device, key)):
+                remedy = f"Add {key!r}, or start from a shipped device with `like`."
+                yield Problem(("devices", name, key), "this key is required.", remedy)
 
 
 def _name_problems(spec: Spec) -> Iterator[Problem]:

@@ -189,10 +189,17 @@ class MeshSpec(Table):
         return self.inter_node_gbps or nic_gbps * self.node_size
 
 
+Architecture = Literal[
+    "volta", "turing", "ampere", "ada", "hopper", "blackwell", "cdna2", "cdna3", "cdna4", "rdna"
+]
+
+
 class DeviceSpec(Table):
-    tflops: Rate
-    memory_gib: Rate
-    memory_gb_per_s: Rate
+    like: Name | None = None  # a shipped device, which gives its profile and all that is left out
+    architecture: Architecture | None = None
+    tflops: Rate | None = None  # without `like`, these three are required
+    memory_gib: Rate | None = None
+    memory_gb_per_s: Rate | None = None
     link_gb_per_s: Rate = 32.0  # PCIe 4.0 x16, one way
     link_latency_us: Rate = 2.0
     fp8_tflops: Rate | None = None  # it has no FP8

@@ -57,3 +57,43 @@ def test_mfu_counts_the_scores_within_a_window_or_a_document(window, train, keys
     weights = 7_241_732_096 - 32000 * 4096 - 65 * 4096  # without the embedding and the norms
     per_token = 6 * weights + 12 * 32 * 4096 * keys
     assert plan.mfu == pytest.approx(plan.tokens_per_s * per_token / (8 * 989e12))
+
+
+def test_a_device_that_is_like_a_shipped_one_starts_from_it():
+    def on(**device):
+        mesh = {"device": "mine" if device else "h100", "nodes": 2}
+        pins = {"tp": 2, "pp": 1, "cp": 1, "micro_batch": 1}
+        devices = {"mine": device} if device else {}
+        return best(model={"preset": "llama2_7b"}, mesh=mesh, plan=pins, devices=devices)
+
+    h100, twin = on(), on(like="H100")
+    assert (twin.step_s, twin.peak_gib, twin.provenance) == (
+        h100.step_s,
+        h100.peak_gib,
+        h100.provenance,
+    )
+    slower = on(like="h100", tflops=989 / 2)
+    assert slower.parts_s["matmuls"] == pytest.approx(2 * h100.parts_s["matmuls"], rel=0.15)
+    rates = {"tflops": 989, "memory_gib": 80, "memory_gb_per_s": 3350}
+    plain, hopper = (
+        on(**rates, **more).step.constants for more in ({}, {"architecture": "hopper"})
+    )
+    assert plain["matmul"] != hopper["matmul"] == h100.step.constants["matmul"]
+
+
+@pytest.mark.parametrize(
+    ("device", "message"),
+    [
+        ({"like": "h10"}, "devices.mine.like: no shipped device 'h10'"),
+        ({"tflops": 1, "memory_gib": 1}, "devices.mine.memory_gb_per_s: this key is required"),
+        ({"like": "h100", "architecture": "hoper"}, "Did you mean 'hopper'"),
+    ],
+)
+def test_a_declared_device_is_checked(device, message):
+    tables = {
+        "model": {"preset": "llama2_7b"},
+        "mesh": {"device": "mine"},
+        "devices": {"mine": device},
+    }
+    status, _, err = command("plan", write_spec(**tables))
+    assert (status, message in err) == (2, True), err

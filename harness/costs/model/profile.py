@@ -34,7 +34,9 @@ class Profile:
 
 def profile_of(device: Device) -> Profile:
     """A spec may declare other rates under a shipped name, and that is another device."""
-    known = shipped().get(name := device.like or device.name)
+    if device.like:
+        return _shipped(device.like)
+    known = shipped().get(name := device.name)
     rates = "tflops", "memory_gb_per_s", "link_gb_per_s"
     same = known and all(getattr(known, rate) == getattr(device, rate) for rate in rates)
     return _shipped(name) if same else Profile()
