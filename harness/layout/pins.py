@@ -1,10 +1,12 @@
 """A spec's space of layouts, or what in its `[plan]` rules them all out."""
 
 from collections.abc import Iterator
-from itertools import product
+from dataclasses import replace
+from itertools import islice, product
 from math import prod
 
 from harness.costs.roofline import Cluster
+from harness.errors import InputError
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import Layout
@@ -27,35 +29,57 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         *stage_problems(graph, spec.plan),
     ]:
         raise spec.source.error(problems)
-    if (found := Space(graph, spec.plan, spec.framework, cluster)).grids:
-        return found
-    if (any_trainer := Space(graph, spec.plan, Framework(), cluster)).grids:
+    if space := Space(graph, spec.plan, spec.framework, cluster):
+        return space
+    raise _why_empty(spec, graph, cluster)
+
+
+def _why_empty(spec: Spec, graph: Graph, cluster: Cluster) -> InputError:
+    """The error for a spec with no layout, which blames its pins, its batch or its trainer."""
+    devices, pins, trainer = cluster.devices, spec.plan, spec.framework.name
+    refused = None
+    if any_trainer := Space(graph, pins, Framework(), cluster):
         tried = (
-            list(rules.unsupported(spec.framework, graph, each)) for each in _samples(any_trainer)
+            list(rules.unsupported(spec.framework, graph, one)) for one in _samples(any_trainer)
         )
-        key, reason = min(filter(None, tried), key=len, default=[("pp", "cannot split it so")])[0]
-        blamed = ("plan", key) if getattr(spec.plan, key) else ("train", "framework")
+        knob, reason = min(filter(None, tried), key=len, default=[("pp", "cannot split it so")])[0]
+        blamed = ("plan", knob) if getattr(pins, knob) else ("train", "framework")
         remedy = (
             "Change the settings under [plan], the mesh or the batch, or use another framework."
         )
-        raise spec.error(blamed, f"{spec.framework.name} {reason}.", remedy)
-    if Space(graph, PlanSpec(), Framework(), cluster).grids:
-        raise spec.error(
-            ("plan",),
-            f"no layout has all of these settings on {devices} devices.",
-            _misfit(graph, spec.plan, devices)
-            or next(_contradictions(spec.plan), None)
-            or " ".join(_reminders(graph, spec.plan, devices)),
-        )
-    cause = f"no layout divides a batch of {graph.batch} between {devices} devices."
+        refused = spec.error(blamed, f"{trainer} {reason}.", remedy)
+        if getattr(pins, knob):
+            return refused
+    elif Space(graph, PlanSpec(), Framework(), cluster):
+        cause = f"no layout has all of these settings on {devices} devices."
+        remedy = _misfit(graph, pins, devices) or next(_contradictions(pins), "")
+        return spec.error(("plan",), cause, remedy or " ".join(_reminders(graph, pins, devices)))
+    layouts = f"layout that {trainer} can run" if refused else "layout"
+    cause = f"no {layouts} divides a batch of {graph.batch:,} between {devices:,} devices."
+    batches = " or ".join(f"{batch:,}" for batch in _dividing_batches(spec, graph, cluster))
+    if refused and not batches:
+        return refused
     if spec.train.global_batch:
-        remedy = f"Make the batch a multiple of {devices}, or change the mesh."
-        raise spec.error(("train", "global_batch"), cause, remedy)
-    raise spec.error(
+        remedy = f"Use a batch of {batches}" if batches else f"Use a multiple of {devices:,}"
+        return spec.error(("train", "global_batch"), cause, f"{remedy}, or change the mesh.")
+    return spec.error(
         ("mesh",),
         f"{cause} The batch is the first size of the input with the most dimensions.",
         f"Make that a multiple of {devices}, or give the inputs a `shard` on the mesh's axes.",
     )
+
+
+def _dividing_batches(spec: Spec, graph: Graph, cluster: Cluster) -> Iterator[int]:
+    """The nearest batch below the spec's that has a layout, and the nearest above it."""
+
+    def has_layouts(batch: int) -> bool:
+        return bool(Space(replace(graph, batch=batch), spec.plan, spec.framework, cluster))
+
+    units = [dp * min(spec.plan.micro_batch or [1]) for dp in divisors(cluster.devices)]
+    below = sorted({(graph.batch - 1) // unit * unit for unit in units} - {0}, reverse=True)
+    above = sorted({(graph.batch // unit + 1) * unit for unit in units})
+    for batches in (below, above):
+        yield from islice(filter(has_layouts, batches), 1)
 
 
 def _per_op_meshes(spec: Spec, devices: int) -> list[tuple[int, int]]:
@@ -155,11 +179,11 @@ def _as_written(spec: Spec, graph: Graph) -> Layout:
     """The user's own placements. The axes that split only the batch count as dp."""
     other = {
         axis
-        for each in graph.inputs
-        for axis, dim in each.shard.items()
-        if dim or each.usage != "data" or each.type.shape[0] != graph.batch
+        for tensor in graph.inputs
+        for axis, dim in tensor.shard.items()
+        if dim or tensor.usage != "data" or tensor.type.shape[0] != graph.batch
     }
-    split = {axis for each in graph.inputs for axis in each.shard} - other
+    split = {axis for tensor in graph.inputs for axis in tensor.shard} - other
     dp = prod(size for axis, size in (spec.mesh.axes or {}).items() if axis in split)
     layout = Layout(dp, spec.mesh.devices // dp, micro_batch=graph.batch // dp)
     for key, value in vars(layout).items():

@@ -113,7 +113,7 @@ class Space:
         return next(islice(self, index, None))
 
     def __bool__(self) -> bool:
-        return bool(self.grids)
+        return bool(self.series)
 
     def __len__(self) -> int:
         return self._size

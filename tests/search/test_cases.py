@@ -97,3 +97,26 @@ def test_a_declared_device_is_checked(device, message):
     }
     status, _, err = command("plan", write_spec(**tables))
     assert (status, message in err) == (2, True), err
+
+
+@pytest.mark.parametrize(
+    ("preset", "train", "mesh", "batches"),
+    [
+        ("llama2_7b", {"framework": "fsdp"}, {"nodes": 3}, (1008, 1032)),
+        (
+            "bert_base",
+            {"framework": "torchtitan", "global_batch": 100},
+            {"devices_per_node": 7},
+            (98, 105),
+        ),
+    ],
+)
+def test_a_batch_that_does_not_divide_is_blamed_with_those_that_would(preset, train, mesh, batches):
+    path = write_spec(model={"preset": preset}, train=train, mesh=H100 | mesh)
+    status, _, err = command("plan", path)
+    assert (status, "train.global_batch: no layout" in err, "pipeline" in err) == (2, True, False)
+    assert "Use a batch of {:,} or {:,},".format(*batches) in err
+    for batch in batches:
+        assert (
+            command("plan", path, "--no-report", "--set", f"train.global_batch={batch}").status == 0
+        )
