@@ -1,26 +1,31 @@
 """When nothing fits: by how much, and what would."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
-from math import gcd, prod
+from math import prod
 
 from harness.errors import HarnessError, NoFitError
+from harness.graph.build import build_graph
+from harness.layout import rules
 from harness.layout.layout import Layout
-from harness.layout.rules import most_stages
 from harness.layout.space import Space, divisors
 from harness.program.optimizer import Optimizer
+from harness.program.programs import Programs
 from harness.search.savings import savings
-from harness.search.search import Layouts, Planner, smallest
+from harness.search.search import Layouts, Planner
+from harness.simulate.memory import GIB
 from harness.simulate.simulator import ACROSS_THE_BATCH
 from harness.spec.fields import MAX_DEVICES
 from harness.spec.schema import PlanSpec
 
-GIB = 2**30
+_USUAL_REPLICAS = (*range(1, 65), *(2**power for power in range(7, 17)))
 
 
 def no_plan(planner: Planner, space: Layouts) -> HarnessError:
-    """Why the search of this space gave nothing."""
-    spec, cluster = planner.spec, planner.cost_model.cluster
+    """The error that says why the search of this space gave nothing."""
+    spec, cluster, limit = planner.spec, planner.cluster, planner.limit_bytes
     layout = planner.leanest(space)
     if layout is None or planner.fits(layout):
         reason = next(iter(planner.excluded))
@@ -30,74 +35,112 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
             f"{spec.source.path}: no layout can run on {cluster.device.name}: {reason}\n"
             "  Change the op or its dtype. The next run tries it again."
         )
-    peak = planner.peak_bytes(layout)
-    state, free = _state_bytes(planner), 1 - planner.limit_bytes / cluster.device.memory_bytes
-    lines = [
+    peak, state = planner.peak_bytes(layout), _state_bytes(planner)
+    cause = (
         f"no layout fits on {cluster.devices} × {cluster.device.name}. The smallest ({layout}) "
-        f"needs {peak / GIB:,.1f} GiB a device, which is "
-        f"{(peak - planner.limit_bytes) / GIB:,.1f} GiB over the limit of "
-        f"{planner.limit_bytes / GIB:,.1f} GiB ({free:.0%} is kept free)."
-    ]
+        f"needs {peak / GIB:,.1f} GiB a device, which is {(peak - limit) / GIB:,.1f} GiB over the "
+        f"limit of {limit / GIB:,.1f} GiB ({1 - limit / cluster.device.memory_bytes:.0%} is kept "
+        "free)."
+    )
     if state:
-        lines.append(
-            f"Weights, gradients and optimizer state alone need {state / 1e9:,.1f} GB in all, at "
+        cause += (
+            f" Weights, gradients and optimizer state alone need {state / 1e9:,.1f} GB in all, at "
             f"{state / planner.graph.params:.3g} B a parameter."
         )
-    remedies = [_remedy(planner, state)]
+    remedies = [" ".join(_remedies(planner))]
     if settings := savings(planner, layout):
         remedies += ["On this mesh, it fits with these under [train]:"]
-        remedies += (f"  {each}" for each in settings)
-    return NoFitError(str(spec.error(("mesh",), " ".join(lines), "\n  ".join(remedies))))
+        remedies += (f"  {line}" for line in settings)
+    return NoFitError(str(spec.error(("mesh",), cause, "\n  ".join(remedies))))
 
 
 def _state_bytes(planner: Planner) -> int:
-    """What the devices hold between steps, if none holds a copy."""
+    """What all the devices hold between steps, if none holds a copy of another's."""
     graph, total = planner.graph, 0
     optimizer = Optimizer(planner.spec, graph)
-    for each in graph.inputs:
-        kind = optimizer.held(each.name, each.type)
-        if each.usage != "data":
-            trained = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
-            total += each.count * (kind.nbytes + trained * kind.requires_grad)
-    return total if graph.parameters else 0
-
-
-def _remedy(planner: Planner, state_bytes: int) -> str:
-    graph, cluster, pins = planner.graph, planner.cost_model.cluster, planner.spec.plan
-    if graph.placed:
-        return "Shard its tensors over more devices, or use a device with more memory."
-
-    def fit(devices: int, pins: PlanSpec) -> Layout | None:
-        space = Space(graph, pins, planner.spec.framework, replace(cluster, devices=devices))
-        layouts = (each for grid in planner.fitting(space) for each in smallest(space, grid))
-        return next(filter(planner.fits, layouts), None)
-
-    unpinned = ""
-    if free := fit(cluster.devices, PlanSpec()):
-        unpinned = f"Without the settings under [plan], this mesh fits it: {free}. "
-    pins = pins.model_copy(update={"dp": None})
-    degrees = (
-        divisors(graph.batch),
-        pins.tp or divisors(gcd(*graph.tp_divides.values()) or 1),
-        pins.pp or range(1, most_stages(graph) + 1),
-        pins.cp or [1],
-    )
-    node = cluster.node_size
-    counts = sorted(
-        count
-        for count in set(map(prod, product(*degrees)))
-        if cluster.devices < count <= MAX_DEVICES
-        and (count <= node or count % node == 0)
-        and count * planner.limit_bytes >= state_bytes
-    )
-    if counts and fit(counts[-1], pins):  # if the largest cannot hold it, none can
-        for count in counts:
-            if layout := fit(count, pins):
-                nodes = f"nodes = {-(-count // node)}, devices_per_node = {min(count, node)}"
-                return (
-                    f"{unpinned}The smallest mesh that fits is {count} devices ({nodes}): {layout}."
+    for weight in graph.inputs if graph.parameters else ():
+        if weight.usage != "data":
+            total += weight.count * (held := optimizer.held(weight.name, weight.type)).nbytes
+            if held.requires_grad:
+                total += weight.count * (
+                    optimizer.gradient_bytes(held) + optimizer.state_bytes(held)
                 )
-    return (
-        unpinned
-        + "No larger mesh fits it: use a device with more memory, or a smaller model or seq."
+    return total
+
+
+def _remedies(planner: Planner) -> Iterator[str]:
+    if planner.graph.placed:
+        yield "Shard its tensors over more devices, or use a device with more memory."
+        return
+    if layout := _fitting_layout(planner, planner.cluster.devices, PlanSpec()):
+        yield f"Without the settings under [plan], this mesh fits it: {layout}."
+    if layout := _on_smallest_mesh(planner):
+        devices, node = layout.dp * layout.tp * layout.pp * layout.cp, planner.cluster.node_size
+        nodes = f"nodes = {-(-devices // node)}, devices_per_node = {min(devices, node)}"
+        yield f"The smallest mesh that fits is {devices} devices ({nodes}): {layout}."
+    else:
+        yield "No larger mesh fits it: use a device with more memory, or a smaller model or seq."
+
+
+def _on_smallest_mesh(planner: Planner) -> Layout | None:
+    """A layout that fits on the fewest devices.
+
+    A larger mesh need not fit what a smaller does, since it must divide the batch and the model.
+    So sizes that double are tried until one fits, and then all those before it.
+    """
+    pins = planner.spec.plan.model_copy(update={"dp": None})
+    fitting = cache(lambda devices: _fitting_layout(planner, devices, pins))
+    sizes, tried = [], 0
+    for devices in _larger_meshes(planner, pins):
+        if _space(planner, devices, pins):
+            sizes.append(devices)
+            if devices >= 2 * tried and fitting(tried := devices):
+                break
+    else:
+        if not (sizes and fitting(sizes[-1])):
+            return None
+    return next(filter(None, map(fitting, sizes)))
+
+
+def _larger_meshes(planner: Planner, pins: PlanSpec) -> list[int]:
+    """The numbers of devices that could have a layout and hold the weights, ascending."""
+    graph, framework, node = planner.graph, planner.spec.framework, planner.cluster.node_size
+    candidates = {
+        "tp": divisors(graph.sizes.get("heads", 1)),
+        "pp": range(1, rules.most_stages(graph) + 1),
+        "cp": divisors(max(graph.seq // 2, 1)),
+    }
+    degrees = [
+        getattr(pins, knob) or [n for n in values if not rules.value_fault(graph, n, knob, n)]
+        for knob, values in candidates.items()
+        if knob in framework.axes
+    ]
+    replicas = _USUAL_REPLICAS if _batch_follows_mesh(planner) else divisors(graph.batch)
+    least = max(planner.cluster.devices + 1, _state_bytes(planner) / planner.limit_bytes)
+    return sorted(
+        devices
+        for devices in set(map(prod, product(replicas, set(map(prod, product(*degrees))))))
+        if least <= devices <= MAX_DEVICES and (devices <= node or devices % node == 0)
     )
+
+
+def _batch_follows_mesh(planner: Planner) -> bool:
+    """A family's batch is one sample for each device, unless the spec gives it."""
+    return "train.global_batch" in planner.graph.assumed
+
+
+def _space(planner: Planner, devices: int, pins: PlanSpec) -> Space:
+    graph = replace(planner.graph, batch=devices) if _batch_follows_mesh(planner) else planner.graph
+    return Space(graph, pins, planner.spec.framework, replace(planner.cluster, devices=devices))
+
+
+def _fitting_layout(planner: Planner, devices: int, pins: PlanSpec) -> Layout | None:
+    space, spec = _space(planner, devices, pins), planner.spec
+    if space.graph.batch != planner.graph.batch:
+        spec = spec.model_copy(
+            update={"train": spec.train.model_copy(update={"global_batch": devices})}
+        )
+        programs = Programs(spec, build_graph(spec), planner.programs.gpu)
+        planner = Planner(programs, planner.cost_model, planner.impls, planner.refused)
+    layouts = (layout for grid in planner.fitting(space) for layout in space.smallest(grid))
+    return next(filter(planner.fits, layouts), None)

@@ -120,3 +120,23 @@ def test_a_batch_that_does_not_divide_is_blamed_with_those_that_would(preset, tr
         assert (
             command("plan", path, "--no-report", "--set", f"train.global_batch={batch}").status == 0
         )
+
+
+def test_the_smallest_mesh_that_fits_is_named_though_the_largest_does_not():
+    tables = {"model": {"preset": "llama3_70b"}, "train": {"framework": "deepspeed"}}
+    path = write_spec(**tables, mesh=H100 | {"nodes": 1, "devices_per_node": 8})
+    nodes = int(
+        re.search(r"smallest mesh that fits .*nodes = (\d+),", command("plan", path).err)[1]
+    )
+    tried = (
+        command("plan", path, "--no-report", "--set", f"mesh.nodes={n}")
+        for n in range(2, nodes + 1)
+    )
+    assert [outcome.status == 0 for outcome in tried] == [False] * (nodes - 2) + [True]
+
+
+def test_a_batch_that_is_left_out_grows_with_the_mesh():
+    model = configured("llama", 32, 4096, 32, 14336, 128256, num_key_value_heads=8)
+    path = write_spec(model=model, train={"framework": "fsdp"}, mesh=H100)
+    assert "The smallest mesh that fits is 2 devices" in command("plan", path).err
+    assert command("plan", path, "--no-report", "--set", "mesh.devices_per_node=2").status == 0
