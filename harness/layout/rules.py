@@ -4,7 +4,7 @@ A rule gives a `Fault` with the knob to blame. `value_fault` is what the search 
 `impossible` what no trainer could run, and `unsupported` what one trainer cannot.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from harness.graph.graph import Graph
@@ -102,6 +102,10 @@ def unsupported_degrees(framework: Framework, graph: Graph, layout: Layout) -> I
     for knob, name in _PARALLELISMS.items():
         if getattr(layout, knob) > 1 and knob not in framework.axes:
             yield Fault(knob, f"has no {name} parallelism")
+    if framework.orders and _used(layout, layout.order) not in (
+        _used(layout, o) for o in framework.orders
+    ):
+        yield Fault("pp", f"cannot order its ranks as {', '.join(layout.order)}")
     if layout.tp > 1 and graph.tp_divides:
         if layout.sp not in framework.sp:
             yield Fault("sp", "has no sequence parallelism" if layout.sp else "needs sp with tp")
@@ -143,3 +147,7 @@ def unsupported_recompute(framework: Framework, layout: Layout) -> Iterator[Faul
         yield Fault("recompute", f"has no {layout.recompute} recompute")
     elif layout.recompute_layers and not framework.partial_recompute:
         yield Fault("recompute_layers", "cannot recompute only so many layers of a stage")
+
+
+def _used(layout: Layout, order: Sequence[str]) -> list[str]:
+    return [dimension for dimension in order if getattr(layout, dimension) > 1]

@@ -158,7 +158,9 @@ class Space:
         ]
         if not micro_batches:
             return
-        for order, sharding in product(orders(self.cluster, degrees), self._shardings(degrees)):
+        for order, sharding in product(
+            orders(self.cluster, degrees, framework), self._shardings(degrees)
+        ):
             first = Layout(**degrees, **sharding, order=order)
             if not any(rules.unsupported_degrees(framework, graph, first)) and not any(
                 rules.impossible(framework, graph, first)

@@ -32,6 +32,7 @@ class Framework(Table):
 
     # What it can run.
     axes: list[Literal["tp", "pp", "cp", "ep"]] = ["tp", "pp", "cp", "ep"]
+    orders: list[list[Literal["tp", "pp", "cp", "dp"]]] | None = None  # of ranks, innermost first
     zero: list[Zero] = [0, 1, 2, 3]
     zero_with_pp: list[Zero] = [0, 1, 2, 3]
     hybrid_zero: list[Zero] = [1, 2, 3]

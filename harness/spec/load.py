@@ -175,6 +175,9 @@ def _framework_problems(spec: Spec) -> Iterator[Problem]:
         if own.like not in (None, *shipped):
             cause, remedy = f"no shipped framework {own.like!r}.", suggest(own.like or "", shipped)
             yield Problem(("frameworks", name, "like"), cause, remedy)
+        if any(sorted(order) != ["cp", "dp", "pp", "tp"] for order in own.orders or ()):
+            remedy = 'Write it like [["tp", "cp", "dp", "pp"]], innermost first.'
+            yield Problem(("frameworks", name, "orders"), "each must have all four once.", remedy)
 
 
 def _with_framework_defaults(spec: Spec) -> Spec:

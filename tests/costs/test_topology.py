@@ -12,6 +12,7 @@ from harness.costs.roofline import NETWORK_HOP_US, Cluster, Group
 from harness.costs.rows import collective_row
 from harness.layout.layout import DEFAULT_ORDER
 from harness.layout.orders import orders
+from harness.spec.framework import Framework
 from harness.spec.schema import MeshSpec
 from support import command, small_llama, write_spec
 
@@ -202,12 +203,16 @@ def test_a_bad_topology_is_refused(mesh, cause):
     assert cause in outcome.err
 
 
-def test_orders_are_offered_only_where_they_change_a_price():
+def orders_of(cluster, degrees):
+    return list(orders(cluster, dict.fromkeys(DEFAULT_ORDER, 1) | degrees, Framework()))
+
+
+def test_orders_are_offered_only_where_they_change_a_time():
     grid = Cluster(TILE, 32, 32, 100, "mesh2d", 8)
-    assert orders(replace(grid, topology="switched"), {"tp": 4, "dp": 8}) == [DEFAULT_ORDER]
-    assert orders(grid, {"dp": 32}) == [DEFAULT_ORDER]
-    first, second = orders(grid, {"tp": 4, "dp": 8})
+    assert orders_of(replace(grid, topology="switched"), {"tp": 4, "dp": 8}) == [DEFAULT_ORDER]
+    assert orders_of(grid, {"dp": 32}) == [DEFAULT_ORDER]
+    first, second = orders_of(grid, {"tp": 4, "dp": 8})
     assert first == DEFAULT_ORDER
     assert second.index("dp") < second.index("tp")
     # On a square, rows are as good as columns.
-    assert orders(Cluster(TILE, 16, 16, 100, "mesh2d", 4), {"tp": 4, "dp": 4}) == [DEFAULT_ORDER]
+    assert orders_of(Cluster(TILE, 16, 16, 100, "mesh2d", 4), {"tp": 4, "dp": 4}) == [DEFAULT_ORDER]

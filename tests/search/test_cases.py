@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.api.planning import planning_of
 from support import command, one_op, op, spec_of, write_spec
 from support import tensor as T
 
@@ -140,3 +141,21 @@ def test_a_batch_that_is_left_out_grows_with_the_mesh():
     path = write_spec(model=model, train={"framework": "fsdp"}, mesh=H100)
     assert "The smallest mesh that fits is 2 devices" in command("plan", path).err
     assert command("plan", path, "--no-report", "--set", "mesh.devices_per_node=2").status == 0
+
+
+@pytest.mark.parametrize("trainer", ["torchtitan", "megatron"])
+def test_the_ranks_are_in_an_order_that_the_trainer_has(trainer):
+    model = {"family": "llama", "layers": 24, "hidden": 2048, "heads": 32, "kv_heads": 4}
+    chip = {"tflops": 900, "memory_gib": 24, "memory_gb_per_s": 900, "link_gb_per_s": 200}
+    spec = spec_of(
+        model=model | {"vocab": 128256},
+        train={"seq": 4096, "global_batch": 96, "framework": trainer},
+        mesh={"device": "chip", "nodes": 9, "devices_per_node": 8, "topology": "ring"},
+        devices={"chip": chip},
+        plan={"pp": 3, "cp": 1},
+    )
+    result = harness.plan_layouts(spec, export=trainer)
+    assert not [reason for reason in result.planned.export.refused if "order" in reason]
+    orders = {grid.order for grid in planning_of(spec).space.grids}
+    assert (("tp", "cp", "pp", "dp") in orders) == (trainer == "megatron")
+    assert ("tp", "pp", "cp", "dp") not in orders

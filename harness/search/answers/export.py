@@ -72,9 +72,6 @@ def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
     found = list(trainer.refusals(Launch(planning.spec, graph, layout)))
     if layout.sharded:
         found.append("cannot shard op by op")
-    used = ([axis for axis in order if getattr(layout, axis) > 1] for order in trainer.ORDERS)
-    if [axis for axis in layout.order if getattr(layout, axis) > 1] not in used:
-        found.append(f"cannot order its ranks as {', '.join(layout.order)}")
     shared = rules.refusals(shipped_frameworks()[framework], graph, layout)
     return shared + [f"{framework} {reason}" for reason in found]
 

@@ -7,7 +7,6 @@ from typing import Any
 from harness.trainers.launch import Launch
 
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
-ORDERS = [("tp", "cp", "dp", "pp")]
 
 _OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 _PASSED = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from harness.trainers.launch import Launch, comments
 
 NAME, SUFFIX, LANGUAGE = "Megatron-LM", ".sh", "bash"
-ORDERS = [("tp", "cp", "dp", "pp"), ("tp", "cp", "pp", "dp")]
 
 Flag = tuple[object, ...]  # its name, then its values
 

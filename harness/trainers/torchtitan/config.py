@@ -12,7 +12,6 @@ import tomli_w
 from harness.trainers.launch import Launch, comments
 
 NAME, SUFFIX, LANGUAGE = "torchtitan", ".toml", "toml"
-ORDERS = [("tp", "cp", "dp", "pp")]
 
 _CUSTOM = "custom"
 _SCHEDULES = {
