@@ -197,15 +197,13 @@ class Space:
         interleavings = [
             vpp
             for vpp in range(2, (layers + 2) // pp + 1 if pp > 1 else 0)
-            if pins.vpp
-            or pins.stage_layers
-            or (pp * vpp <= MOST_CHUNKS and 0 in (layers % (pp * vpp), (layers + 2) % (pp * vpp)))
+            if pins.vpp or pins.stage_layers or pp * vpp <= MOST_CHUNKS
         ]
         candidates = (
             Pipeline(pp, schedule, vpp, stages)
             for schedule in _allowed(pins.schedule, list(SCHEDULES), matters=pp > 1)
             for vpp in _allowed(pins.vpp, interleavings if schedule == "interleaved" else [1])
-            for stages in self._stage_layers(pp * vpp)
+            for stages in self._stage_layers(pp, vpp)
         )
 
         def runs(pipeline: Pipeline) -> bool:
@@ -215,15 +213,17 @@ class Space:
 
         return tuple(filter(runs, candidates))
 
-    def _stage_layers(self, chunks: int) -> list[tuple[int, ...] | None]:
+    def _stage_layers(self, pp: int, vpp: int) -> list[tuple[int, ...] | None]:
+        chunks = pp * vpp
         if pinned := self.pins.stage_layers:
             return [tuple(pinned)] if len(pinned) == chunks else []
         if chunks == 1:
             return [None]
+        cuts = [equal_stages(len(self.graph.layers), chunks)]
+        cuts += balanced_stages(self.graph, chunks, near=2 if vpp == 1 else 0)
         if self.framework.stages == "weights":
-            return [stages_by_weights(self.graph, chunks)]
-        balanced = balanced_stages(self.graph, chunks)
-        return [None] if balanced == equal_stages(sum(balanced), chunks) else [None, balanced]
+            cuts.append(stages_by_weights(self.graph, chunks))
+        return [None, *list(dict.fromkeys(cuts))[1:]]
 
     def _find_zero_options(self, replicas: int, tp: int, piped: bool) -> tuple[ZeroOption, ...]:
         pins, found = self.pins, []

@@ -93,19 +93,27 @@ def equal_stages(layers: int, chunks: int) -> tuple[int, ...]:
     return tuple(base + (chunk in takers) for chunk in range(chunks))
 
 
-def balanced_stages(graph: Graph, chunks: int) -> tuple[int, ...]:
-    """The last chunk gives up layers for as long as that makes the slowest chunk faster."""
+def balanced_stages(graph: Graph, chunks: int, near: int = 0) -> list[tuple[int, ...]]:
+    """Cuts in which the last chunk gives up layers, to make room for the head and the loss.
+
+    The first gives up as many as make the slowest chunk's FLOPs least. In the others, the last
+    chunk has up to `near` more or fewer: time is not FLOPs, and memory may forbid the best.
+    """
     layers, head = len(graph.layers), _head_of(graph).flops
     equal = equal_stages(layers, chunks)
-    if chunks == 1:
-        return equal
-    last = min(
-        range(equal[-1], -1, -1), key=lambda n: max(n + head, ceil((layers - n) / (chunks - 1)))
-    )
-    base, extra = divmod(layers - last, chunks - 1)
-    # Early chunks hold more micro-batches, so the later ones take the extras.
-    stages = (*(base + (chunk >= chunks - 1 - extra) for chunk in range(chunks - 1)), last)
-    return equal if last == equal[-1] else stages
+
+    def with_last(last: int) -> tuple[int, ...]:
+        base, extra = divmod(layers - last, chunks - 1)
+        # Early chunks hold more micro-batches, so the later ones take the extras.
+        stages = (*(base + (chunk >= chunks - 1 - extra) for chunk in range(chunks - 1)), last)
+        return equal if last == equal[-1] else stages
+
+    def slowest(last: int) -> float:
+        return max(last + head, ceil((layers - last) / (chunks - 1)))
+
+    best = min(range(equal[-1], -1, -1), key=slowest)
+    others = range(max(best - near, 0), min(best + near + 1, layers))
+    return [with_last(last) for last in (best, *others)]
 
 
 def stages_by_weights(graph: Graph, chunks: int) -> tuple[int, ...]:

@@ -6,7 +6,9 @@ from dataclasses import replace
 import pytest
 
 from harness.api.planning import planning_of
+from harness.layout.space import Space
 from harness.spec.framework import shipped_frameworks
+from harness.spec.schema import PlanSpec
 from support import small_llama, spec_of
 
 MOE = {"family": "moe", "experts": 4}
@@ -70,3 +72,28 @@ def test_the_search_equals_brute_force_under_any_limit(model, train):
         best_s = min(step_s for step_s, peak in everything if peak <= limit)
         assert found.step_s == pytest.approx(best_s, rel=1e-9)
         assert found.memory.total <= limit * (1 + 1e-12)
+
+
+@pytest.mark.parametrize(("model", "train"), JOBS, ids=str)
+def test_no_pinned_layout_beats_the_search(model, train):
+    """Pins also reach what the search leaves out, such as ZeRO's groups within a node."""
+    planning = planning_of(spec_of(**job(model | {"layers": 7}, train, nodes=4)))
+    planner, pins = (
+        planning.planner({}),
+        [{"zero": [z], "zero_group": [n]} for z in (1, 2, 3) for n in (2, 4)],
+    )
+    pins += [{knob: [n]} for knob in ("tp", "pp", "cp", "ep", "vpp") for n in (2, 4)]
+    pins += [{"recompute": [mode], "recompute_layers": [2]} for mode in ("selective", "full")]
+    pins += [{"stage_layers": [first, 7 - first]} for first in range(1, 7)]
+    spaces = [
+        Space(planning.graph, PlanSpec(**pin), planning.spec.framework, planning.cluster)
+        for pin in pins
+    ]
+    assert sum(map(bool, spaces)) >= 5
+    roomy = planner.fastest(planning.space)
+    for limit in (planner.limit_bytes, 0.7 * roomy.memory.total):
+        best_s = planner.fastest(planning.space, limit_bytes=limit).step_s
+        faster = (
+            planner.fastest(space, best_s * (1 - 1e-6), limit_bytes=limit) for space in spaces
+        )
+        assert [str(plan.layout) for plan in faster if plan] == []

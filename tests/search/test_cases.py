@@ -158,4 +158,25 @@ def test_the_ranks_are_in_an_order_that_the_trainer_has(trainer):
     assert not [reason for reason in result.planned.export.refused if "order" in reason]
     orders = {grid.order for grid in planning_of(spec).space.grids}
     assert (("tp", "cp", "pp", "dp") in orders) == (trainer == "megatron")
-    assert ("tp", "pp", "cp", "dp") not in orders
+    assert len(orders) == 1 + (trainer == "megatron")
+
+
+def test_a_trainer_that_shares_out_weights_is_offered_equal_stages_too():
+    model = {"family": "moe", "layers": 18, "hidden": 5120, "heads": 40, "kv_heads": 4, "ffn": 1408}
+    tables = {
+        "model": model | {"vocab": 151936, "experts": 8, "top_k": 2, "tied_embeddings": True},
+        "train": {"seq": 8192, "global_batch": 84, "framework": "nanotron"},
+        "mesh": {"device": "chip", "nodes": 2, "devices_per_node": 6, "inter_node_gbps": 100},
+        "devices": {"chip": {"tflops": 900, "memory_gib": 16, "memory_gb_per_s": 2000}},
+    }
+    assert best(**tables).step_s <= best(**tables, plan={"stage_layers": [6, 6, 6]}).step_s
+
+
+def test_layers_that_do_not_divide_are_interleaved_too():
+    model = configured("deepseek_v3", 61, 7168, 128, 18432, 129280, moe_intermediate_size=2048)
+    train = {"seq": 4096, "global_batch": 8192, "framework": "megatron"}
+    pins = {"pp": 16, "tp": 1, "cp": 1, "ep": 8, "micro_batch": 1}
+    tables = {"model": model, "train": train, "mesh": H100 | {"nodes": 256}}
+    found, plain = best(**tables, plan=pins), best(**tables, plan=pins | {"vpp": 1})
+    assert found.layout.vpp > 1
+    assert found.step_s < plain.step_s
