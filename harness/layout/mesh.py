@@ -1,8 +1,8 @@
 """The device mesh of a layout: its axes, their groups of ranks, and the graph that lies on it."""
 
 from functools import lru_cache
-from math import ceil, prod
-from typing import NamedTuple
+from math import ceil, gcd, prod
+from typing import Any, NamedTuple
 
 from harness.costs.roofline import Group
 from harness.graph.family import UNCUT, Cuts, padded
@@ -11,6 +11,7 @@ from harness.layout.layout import MICRO, Layout
 from harness.shard.placement import Mesh
 from harness.shard.propagate import placement_problems, propagate
 from harness.shard.sharded import Sharded
+from harness.spec.knobs import KNOBS
 from harness.spec.schema import Spec
 
 
@@ -24,18 +25,29 @@ class Axis(NamedTuple):
 
 
 class ExpertRanks(NamedTuple):
-    """How many ranks of each dimension hold different experts. Their product is `ep`."""
+    """How the experts lie on the ranks, as under Megatron's parallel folding."""
 
+    sliced: int  # the ranks of tp that each hold a slice of the same experts
+    # The ranks of each dimension that hold different experts. Their product is `ep`.
     tp: int
     cp: int
     dp: int
 
 
 def expert_ranks(layout: Layout) -> ExpertRanks:
-    """The experts take ranks innermost first: all of tp under sp, all of cp, then some of dp."""
-    tp = layout.tp if layout.sp and layout.ep % layout.tp == 0 else 1
-    cp = layout.cp if layout.ep // tp % layout.cp == 0 else 1
-    return ExpertRanks(tp, cp, layout.ep // (tp * cp))
+    """The slices take the innermost ranks. The experts take what they can of tp, cp and then dp."""
+    # Whole experts need each rank of tp to have tokens of its own.
+    sliced = 1 if layout.sp and layout.ep % layout.tp == 0 else layout.tp
+    tp = gcd(layout.ep, layout.tp // sliced)
+    cp = gcd(layout.ep // tp, layout.cp)
+    return ExpertRanks(sliced, tp, cp, layout.ep // (tp * cp))
+
+
+def knob_values(graph: Graph, layout: Layout) -> dict[str, Any]:
+    """Each knob's value, with its default in place of None where it has one."""
+    defaults = {"zero_group": layout.dp * layout.cp}
+    values = {knob: getattr(layout, knob) for knob in KNOBS}
+    return values | {knob: values[knob] or default for knob, default in defaults.items()}
 
 
 def dimension_of(axis: str) -> str:
@@ -49,19 +61,36 @@ def splits_data(axis: str) -> bool:
 
 
 def axes_of(layout: Layout) -> tuple[Axis, ...]:
-    """The axes inside "dp", outermost first. Those of one rank are left out."""
+    """The axes inside "dp", outermost first. Those of one rank are left out.
+
+    A dimension that the experts use in several ways has an axis for each, such as "cp.ep" for the
+    ranks that hold different experts and "cp.dp" for those that hold the same.
+    """
     return _axes_of(layout.tp, layout.cp, layout.sp, expert_ranks(layout))
 
 
 @lru_cache(maxsize=2**12)
 def _axes_of(tp: int, cp: int, sp: bool, experts: ExpertRanks) -> tuple[Axis, ...]:
     tensor = (TENSOR, SEQUENCE) if sp else (TENSOR,)
-    axes = (
-        Axis("ep", experts.dp, 1, (DATA, EXPERT)),
-        Axis("cp", cp, 1, (CONTEXT, EXPERT) if experts.cp > 1 else (CONTEXT,)),
-        Axis("tp", tp, 1, (*tensor, EXPERT if experts.tp > 1 else EXPERT_TENSOR)),
-    )
-    return tuple(axis for axis in axes if axis.ranks > 1)
+    parts = {  # of each dimension, innermost first
+        "cp": [
+            ("ep", experts.cp, (CONTEXT, EXPERT)),
+            ("dp", cp // experts.cp, (CONTEXT,)),
+        ],
+        "tp": [
+            ("etp", experts.sliced, (*tensor, EXPERT_TENSOR)),
+            ("ep", experts.tp, (*tensor, EXPERT)),
+            ("dp", tp // (experts.sliced * experts.tp), tensor),
+        ],
+    }
+    axes = [Axis("ep", experts.dp, 1, (DATA, EXPERT))] if experts.dp > 1 else []
+    for dimension, own in parts.items():
+        used, stride, position = [part for part in own if part[1] > 1], 1, len(axes)
+        for part, ranks, logical in used:
+            name = f"{dimension}.{part}" if len(used) > 1 else dimension
+            axes.insert(position, Axis(name, ranks, stride, logical))
+            stride *= ranks
+    return tuple(axes)
 
 
 def mesh_of(spec: Spec, graph: Graph, layout: Layout) -> Mesh:
@@ -103,7 +132,7 @@ def cuts_of(graph: Graph, layout: Layout) -> Cuts:
     if graph.placed or not graph.tp_divides:
         return UNCUT
     # Each shard of a sequence picks its experts alone, unless the ranks of an expert gather them.
-    routing_shards = layout.cp * expert_ranks(layout).tp if graph.experts else 1
+    routing_shards = layout.cp * layout.tp // expert_ranks(layout).sliced if graph.experts else 1
     ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
     cuts = Cuts(layout.tp, layout.cp * (layout.tp if layout.sp else 1), routing_shards, ep)
     packed = any(weight.packed > 1 for weight in graph.parameters)  # in blocks that fit its shards

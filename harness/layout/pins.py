@@ -111,7 +111,7 @@ def _contradictions(pins: PlanSpec) -> Iterator[str]:
 def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     """Those that bear on what is pinned."""
     if max(pins.ep or [1]) > 1:
-        yield ("ep is a divisor of dp, or that times all of cp and, under sp, all of tp.")
+        yield "ep must divide dp × cp, times the ranks of tp that hold different experts under sp."
     if pins.zero_group:
         yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
     if pins.sp == [True]:

@@ -75,8 +75,8 @@ def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[F
         yield Fault("cp", f"does not divide seq = {graph.seq}")
     if (graph.experts or 1) % layout.ep:
         yield Fault("ep", f"does not divide the model's {graph.experts} experts")
-    if layout.dp % expert_ranks(layout).dp:
-        yield Fault("ep", "is no divisor of dp, even times all of cp and, under sp, all of tp")
+    if (ranks := layout.tp * layout.cp * layout.dp // expert_ranks(layout).sliced) % layout.ep:
+        yield Fault("ep", f"does not divide the {ranks:,} ranks that can hold different experts")
     if layout.dp * layout.cp % (layout.zero_group or 1):
         yield Fault("zero_group", "does not divide dp × cp")
     if graph.batch % (layout.dp * layout.micro_batch):
@@ -115,6 +115,8 @@ def unsupported_degrees(framework: Framework, graph: Graph, layout: Layout) -> I
             yield Fault("tp", f"needs tp to divide the {graph.kv_heads} kv heads")
         if layout.ep > 1 and layout.ep % layout.tp and framework.ep_covers_tp:
             yield Fault("ep", "needs ep to be a multiple of tp")
+    if expert_ranks(layout).cp not in (1, layout.cp) and not framework.folds_experts:
+        yield Fault("ep", "needs ep to take in all of cp")
     if layout.pp > 1 and graph.sizes.get("tied_embeddings") and not framework.tied_with_pp:
         yield Fault("pp", "cannot tie the embeddings across pipeline stages")
 

@@ -178,10 +178,21 @@ def _computes(instructions: Iterable[Instruction]) -> Iterator[Compute]:
 
 
 def _joined(collectives: Iterable[Collective]) -> list[list[Collective]]:
-    """All-to-alls that follow each other run as one, among the ranks of all their axes."""
+    """Those that follow each other and run as one, among the ranks of all their axes.
+
+    They are an expert's all-to-alls, or one collective on the parts of one dimension.
+    """
     runs: list[list[Collective]] = []
     for collective in collectives:
-        if runs and runs[-1][-1].kind == collective.kind == "all_to_all":
+        last = runs[-1][-1] if runs else None
+        if (
+            last
+            and last.kind == collective.kind
+            and (
+                last.kind == "all_to_all"
+                or ("." in last.axis and dimension_of(last.axis) == dimension_of(collective.axis))
+            )
+        ):
             runs[-1].append(collective)
         else:
             runs.append([collective])

@@ -45,6 +45,7 @@ class Framework(Table):
     tp_above_kv_heads: bool = True
     experts_need_sp: bool = False  # with tp
     ep_covers_tp: bool = False
+    folds_experts: bool = True  # they may take any part of tp and cp, not only all or none
     fills_pipeline: bool = False  # it needs a micro-batch for each stage
 
     # How it runs that.

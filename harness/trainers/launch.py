@@ -38,9 +38,9 @@ class Launch:
         return (self.layout.zero_group or self.data_ranks) if self.layout.zero else 1
 
     @property
-    def whole_experts(self) -> bool:
-        """Whether the tensor-parallel ranks hold different experts, not parts of the same."""
-        return expert_ranks(self.layout).tp > 1
+    def expert_tp(self) -> int:
+        """The tensor-parallel ranks that each hold a slice of the same experts."""
+        return expert_ranks(self.layout).sliced
 
     @property
     def steps(self) -> int | None:

@@ -173,7 +173,7 @@ def test_small_work_waits_for_the_host():
         ({"vpp": 1, "schedule": "interleaved"}, "needs vpp above 1"),
         ({"pp": 4, "stage_layers": [2, 2]}, "stage_layers lists 2 stages"),
         ({"dp": 4, "zero": 0, "zero_group": 2}, "needs zero above 0"),
-        ({"ep": 4, "tp": 2, "sp": False}, "ep is a divisor of dp"),
+        ({"ep": 4, "tp": 2, "sp": False}, "ep must divide dp × cp"),
     ],
 )
 def test_pins_that_conflict_are_told_their_own_rule(pins, said):

@@ -8,6 +8,7 @@ import pytest
 
 import harness
 from harness.api.planning import planning_of
+from harness.layout.mesh import groups_of
 from support import command, one_op, op, spec_of, write_spec
 from support import tensor as T
 
@@ -180,3 +181,23 @@ def test_layers_that_do_not_divide_are_interleaved_too():
     found, plain = best(**tables, plan=pins), best(**tables, plan=pins | {"vpp": 1})
     assert found.layout.vpp > 1
     assert found.step_s < plain.step_s
+
+
+def test_experts_fold_across_tp_and_cp():
+    pins = {"tp": 4, "cp": 8, "dp": 1, "pp": 1, "ep": 8, "micro_batch": 1, "recompute": "full"}
+    train = {"framework": "megatron", "seq": 32768, "global_batch": 8}
+    spec = spec_of(
+        model={"preset": "mixtral_8x7b"}, train=train, mesh=H100 | {"nodes": 4}, plan=pins
+    )
+    result = harness.plan_layouts(spec, export="megatron")
+    assert "--expert-tensor-parallel-size 1" in result.planned.export.text
+    assert not result.planned.export.refused
+    # A rank has one whole expert, and the eight of them are the ranks of one node.
+    local = result.plans[0].program
+    assert local.sharded.types["layers.mlp.experts.up_proj"].shape == (1, 4096, 14336)
+    groups = groups_of(local.graph, local.sizes.mesh, result.plans[0].layout)
+    sent = {
+        work.task.sized(local.sizes, groups)[:3:2] for work in local.program.communication.items
+    }
+    assert {group for kind, group in sent if kind == "all_to_all"} == {(8, 1)}
+    assert ("all_gather", (8, 4)) in sent  # the ring is still one, over all of cp

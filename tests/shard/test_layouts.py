@@ -162,10 +162,12 @@ def test_tokens_reach_their_experts_by_all_to_alls(settings, axes, summed, fused
 @pytest.mark.parametrize(
     ("settings", "axes"),
     [
-        ({"dp": 16, "tp": 2, "sp": True, "ep": 32}, (2, 1, 16)),
-        ({"dp": 4, "tp": 2, "ep": 4}, (1, 1, 4)),
-        ({"dp": 3, "cp": 2, "tp": 4, "sp": True, "ep": 6}, (1, 2, 3)),
-        ({"dp": 2}, (1, 1, 1)),
+        ({"dp": 16, "tp": 2, "sp": True, "ep": 32}, (1, 2, 1, 16)),
+        ({"dp": 4, "tp": 2, "ep": 4}, (2, 1, 1, 4)),
+        ({"dp": 3, "cp": 2, "tp": 4, "sp": True, "ep": 6}, (4, 1, 2, 3)),
+        ({"cp": 8, "tp": 4, "sp": True, "ep": 8}, (1, 4, 2, 1)),
+        ({"dp": 2, "cp": 4, "ep": 2}, (1, 1, 2, 1)),
+        ({"dp": 2}, (1, 1, 1, 1)),
     ],
 )
 def test_experts_take_the_innermost_ranks(settings, axes):

@@ -170,7 +170,7 @@ def _layout(launch: Launch) -> Iterator[Flag]:
         yield ("--use-tp-pp-dp-mapping",)
     if launch.graph.experts:
         yield "--expert-model-parallel-size", layout.ep
-        yield "--expert-tensor-parallel-size", 1 if launch.whole_experts else layout.tp
+        yield "--expert-tensor-parallel-size", launch.expert_tp
     yield from _sharding(launch)
     if layout.recompute != "none":
         yield "--recompute-granularity", layout.recompute

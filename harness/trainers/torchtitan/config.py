@@ -52,7 +52,7 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "always shards the weights over the context-parallel ranks"
     elif shards == 1 and layout.dp > 1 and layout.tp * layout.pp > 1:
         yield "0.2.2 cannot combine ZeRO-0 with tp or pp"
-    if shards * (layout.tp if launch.whole_experts else 1) % layout.ep:
+    if shards * layout.tp // launch.expert_tp % layout.ep:
         yield "needs the experts' ranks to lie within one group of shards"
     if launch.train.offload != "none" and shards == 1:
         yield "offloads only under FSDP"
@@ -142,7 +142,7 @@ def _parallelism(launch: Launch) -> Iterator[tuple[str, object]]:
     yield "context_parallel_degree", layout.cp
     if launch.graph.experts:
         yield "expert_parallel_degree", layout.ep
-        yield "expert_tensor_parallel_degree", 1 if launch.whole_experts else layout.tp
+        yield "expert_tensor_parallel_degree", launch.expert_tp
     yield "pipeline_parallel_degree", layout.pp
     if layout.pp > 1:
         yield "pipeline_parallel_schedule", _SCHEDULES[layout.schedule]
