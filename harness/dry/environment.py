@@ -1,4 +1,4 @@
-"""The variables that put a process, and all that it starts, on the dry GPU."""
+"""The environment variables that put a process, and all that it starts, on the dry GPU."""
 
 import os
 from pathlib import Path
@@ -13,10 +13,10 @@ _BUS_BYTES = 512  # as cuda/card.c reports the memory's bus; it moves them twice
 
 
 def dry_environment(device: str | Device = "h100", gpus: int = 1) -> dict[str, str]:
-    """This process's environment, with so many such cards in place of any real ones."""
+    """This process's environment, with `gpus` dry cards of type `device` in place of real ones."""
     card = shipped_device(device) if isinstance(device, str) else device
     if not (card.capability and card.processors):
-        names = ", ".join(name for name, each in shipped().items() if each.capability)
+        names = ", ".join(name for name, known in shipped().items() if known.capability)
         raise InputError(
             f"--device: the dry GPU is a CUDA device, and {card.name} is not.\n"
             f"  Use one of: {names}."
@@ -28,16 +28,18 @@ def dry_environment(device: str | Device = "h100", gpus: int = 1) -> dict[str, s
     environment = dict(os.environ)
     for variable in ("CUDA_VISIBLE_DEVICES", "TRITON_INTERPRET"):
         environment.pop(variable, None)
-    first = {
+    prepended = {
         "LD_PRELOAD": LIBRARY,  # by name, since a path here could have no spaces
         "LD_LIBRARY_PATH": folder,
         "PYTHONPATH": Path(__file__).with_name("startup"),
     }
-    for variable, entry in first.items():
+    for variable, entry in prepended.items():
         environment[variable] = os.pathsep.join(filter(None, (str(entry), os.getenv(variable))))
     return environment | {
         DRY_GPU: name,
-        "HARNESS_DRY_CARD": " ".join([card.capability, *(str(round(each)) for each in figures)]),
+        "HARNESS_DRY_CARD": " ".join(
+            [card.capability, *(str(round(figure)) for figure in figures)]
+        ),
         "HARNESS_DRY_COUNT": str(gpus),
         "TRITON_LIBCUDA_PATH": str(folder),
         # Autotuners would store their picks, made by made-up times, where real runs find them.

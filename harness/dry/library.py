@@ -22,7 +22,7 @@ _SOURCES = Path(__file__).with_name("cuda")
 
 
 def library_folder() -> Path:
-    """The folder that holds it, in the user's cache. This imports no torch."""
+    """The library's folder in the user's cache, built on first use. Imports no torch."""
     if sys.platform != "linux":
         raise InputError(
             f"the dry GPU needs Linux, and this is {sys.platform}.\n"
@@ -36,7 +36,7 @@ def library_folder() -> Path:
             "  Install PyPI's in a new venv: pip install torch. It needs no GPU."
         )
     sources = [*sorted(_SOURCES.iterdir()), Path(stubs.__file__)]
-    digest = sha256(b"".join(each.read_bytes() for each in sources)).hexdigest()[:12]
+    digest = sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
     cache = platformdirs.user_cache_path("harness", appauthor=False) / "dry-gpu"
     folder = cache / f"torch-{build['__version__']}-{os.uname().machine}-{digest}"
     if not (folder / LIBRARY).exists():
@@ -51,13 +51,14 @@ def library_folder() -> Path:
 
 
 def _install(folder: Path, torch: Path) -> None:
-    """Whole or not at all, since several processes may build it at once."""
+    """Build the library into `folder` atomically: several processes may build it at once."""
     compiler = [*_compiler(), *_includes(torch)]
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as name:
         draft = Path(name)
         headers = "".join(
-            f"#if __has_include(<{each}>)\n#include <{each}>\n#endif\n" for each in stubs.HEADERS
+            f"#if __has_include(<{header}>)\n#include <{header}>\n#endif\n"
+            for header in stubs.HEADERS
         )
         declared = _run([*compiler, "-E", "-P", "-x", "c", "-"], headers)
         (draft / "stubs.c").write_text(stubs.stubs_source(declared), encoding="utf-8")
@@ -84,12 +85,12 @@ def _compiler() -> list[str]:
 
 
 def _includes(torch: Path) -> list[str]:
-    """CUDA's headers come with torch's wheels, but for a few that only Triton's has."""
+    """Include flags for CUDA's headers: torch's wheels have most, and Triton's a few more."""
     folders = sorted(torch.parent.glob("nvidia/*/include"))
     if find_spec("triton"):
         folders.append(_package("triton") / "backends" / "nvidia" / "include")
     folders.append(Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include"))
-    return [f"-I{each}" for each in folders]
+    return [f"-I{folder}" for folder in folders]
 
 
 def _package(name: str) -> Path:

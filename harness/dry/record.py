@@ -1,4 +1,4 @@
-"""What a dry run found. `guest/watcher.py` writes a `Usage` as JSON."""
+"""The results of a dry run. `guest/watcher.py` writes a `Usage` as JSON."""
 
 from dataclasses import dataclass
 
@@ -40,18 +40,18 @@ class CollectiveTotal(BaseModel, frozen=True):
 
 
 class Usage(BaseModel, frozen=True):
-    """Of one process, on its fullest card."""
+    """One process's memory and communication, on its fullest card."""
 
     rank: int = 0
     ranks: int = 1
     steps: int = 0
-    finished: bool = False  # it took all the steps that were asked for, and was stopped
+    finished: bool = False  # the process took all the steps that were asked for, and was stopped
     allocated_bytes: int = 0
     reserved_bytes: int = 0
     holders: tuple[Holder, ...] = ()  # at the peak, or when memory ran out
     out_of_memory: FailedAllocation | None = None  # unless a step was completed after it
     caught_out_of_memory: bool = False
-    # Of the last step or, with fewer than two, of the run.
+    # The last step's collectives or, with fewer than two steps, the whole run's.
     collectives: tuple[CollectiveTotal, ...] = ()
     all_collectives: tuple[CollectiveTotal, ...] = ()
     reads: tuple[Read, ...] = ()
@@ -68,7 +68,7 @@ class DryRun:
 
     @property
     def fits(self) -> bool | None:
-        """None if the command failed before that could be told."""
+        """Whether the job fits in memory. None if the command failed before that could be told."""
         if self.usage.out_of_memory:
             return False
         return None if self.failure else True

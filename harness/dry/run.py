@@ -32,7 +32,7 @@ def dry_run(
     steps: int = 3,
     time_limit_s: float = 900.0,
 ) -> DryRun:
-    """It ends with the command, or after so many optimizer steps. No process outlives it."""
+    """Run `command` to its end, or for `steps` optimizer steps. No process outlives this call."""
     if ranks and rank >= ranks:
         raise InputError(
             f"--rank {rank}: there are {ranks} ranks, and they count from 0.\n"
@@ -50,14 +50,19 @@ def dry_run(
     # A launcher, or a process that only looked at the card, is not the one that trained.
     usage = max(
         usages,
-        key=lambda each: (each.finished, bool(each.out_of_memory), each.steps, each.reserved_bytes),
+        key=lambda candidate: (
+            candidate.finished,
+            bool(candidate.out_of_memory),
+            candidate.steps,
+            candidate.reserved_bytes,
+        ),
         default=Usage(rank=rank, ranks=ranks) if ranks else Usage(),
     )
     return DryRun(device, usage, failure, ranks, rank)
 
 
 def _wait(process: subprocess.Popen[bytes], folder: Path, time_limit_s: float) -> str | None:
-    """How it failed, if it did."""
+    """Wait for the command to end or finish its steps. Returns how it failed, or None."""
     deadline = time.monotonic() + time_limit_s
     while not any(folder.glob("*.finished")):
         with suppress(subprocess.TimeoutExpired):
@@ -68,14 +73,14 @@ def _wait(process: subprocess.Popen[bytes], folder: Path, time_limit_s: float) -
 
 
 def _usages(folder: Path) -> list[Usage]:
-    return [Usage.model_validate_json(each.read_bytes()) for each in sorted(folder.glob("*.json"))]
+    return [Usage.model_validate_json(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
 
 
 @contextmanager
 def _started(
     command: Sequence[str], environment: dict[str, str]
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """In a session of its own, so that Ctrl-C comes here, and not to each of its processes."""
+    """Start the command in its own session, so that Ctrl-C comes here and not to its processes."""
     try:
         process = subprocess.Popen(command, env=environment, stdout=2, start_new_session=True)
     except OSError as error:
@@ -94,13 +99,13 @@ def _started(
 
 
 def _kill_strays(settings: str) -> None:
-    """Those that have left its process group still have this run's settings."""
+    """Kill processes that left the command's process group, found by this run's settings."""
     while strays := [
-        each
-        for each in psutil.process_iter(["environ"])
-        if (each.info["environ"] or {}).get(_SETTINGS) == settings
+        process
+        for process in psutil.process_iter(["environ"])
+        if (process.info["environ"] or {}).get(_SETTINGS) == settings
     ]:
-        for each in strays:
+        for stray in strays:
             with suppress(psutil.NoSuchProcess):
-                each.kill()
+                stray.kill()
         time.sleep(_POLL_S)

@@ -1,4 +1,4 @@
-"""C source for every function of CUDA's headers that `cuda/` does not define: it just succeeds."""
+"""C stubs that just succeed, for every function of CUDA's headers that `cuda/` does not define."""
 
 import re
 
@@ -13,12 +13,12 @@ _PROTOTYPE = re.compile(
 )
 # The real libraries answer these without a card.
 _LEFT_ALONE = re.compile(r"(GetVersion|GetProperty)(_v2)?$")
-# A caller allocates as much as it finds here, so it must not be left as it was.
+# A caller allocates as much as it reads from a workspace-size argument, so a stub must set it.
 _WORKSPACE = re.compile(r"(int|size_t)\s*\*\s*(?i:lwork|work\w*(size|bytes)\w*|p?buffersize\w*)$")
 
 
 def stubs_source(preprocessed_headers: str) -> str:
-    """They are weak symbols, so a definition in `cuda/` takes their place."""
+    """The stubs' C source. They are weak symbols, so a definition in `cuda/` takes their place."""
     prototypes = dict(_PROTOTYPE.findall(preprocessed_headers))
     stubs = (_stub(name, text) for name, text in prototypes.items() if not _LEFT_ALONE.search(name))
     return "\n".join(["#include <stddef.h>", *stubs, ""])
@@ -27,13 +27,13 @@ def stubs_source(preprocessed_headers: str) -> str:
 def _stub(name: str, parameters: str) -> str:
     declared, body = [], ""
     if "bufferSize" in name or name.startswith("cufft"):
-        for at, parameter in enumerate(each.strip() for each in parameters.split(",")):
+        for position, parameter in enumerate(text.strip() for text in parameters.split(",")):
             if workspace := _WORKSPACE.match(parameter):
-                declared.append(f"{workspace[1]} *p{at}")
-                body += f"if (p{at}) *p{at} = 0; "
+                declared.append(f"{workspace[1]} *p{position}")
+                body += f"if (p{position}) *p{position} = 0; "
             else:  # floating-point arguments travel in other registers
                 real = re.match(r"(const )?(float|double) \w+$", parameter)
-                declared.append(f"{real[2] if real else 'size_t'} p{at}")
+                declared.append(f"{real[2] if real else 'size_t'} p{position}")
     return (
         f"__attribute__((weak)) int {name}({', '.join(declared) or 'void'}) {{ {body}return 0; }}"
     )

@@ -1,1 +1,1 @@
-"""What runs inside a Python that is on the dry GPU. It imports nothing else of harness."""
+"""Code that runs inside a Python process on the dry GPU. It imports nothing else of harness."""

@@ -1,4 +1,4 @@
-"""What a process has met that makes its dry run differ from a real one, by source line."""
+"""Notes and device reads, by source line, that make a dry run differ from a real one."""
 
 import json
 import linecache
@@ -16,7 +16,7 @@ import torch
 SETTINGS: dict[str, Any] = json.loads(os.environ.get("HARNESS_DRY_RUN", "{}"))
 TORCH = os.path.dirname(torch.__file__) + os.sep
 GUEST = os.path.dirname(__file__) + os.sep
-_PASSED_OVER = TORCH, GUEST, os.path.dirname(os.__file__) + "/contextlib", "<frozen"
+_LIBRARY_PATHS = TORCH, GUEST, os.path.dirname(os.__file__) + "/contextlib", "<frozen"
 
 
 class Line(NamedTuple):
@@ -26,8 +26,8 @@ class Line(NamedTuple):
 
     @classmethod
     def innermost(cls, stack: Iterable["Line"]) -> "Line":
-        """Of a stack that starts at its innermost call, the first line outside torch."""
-        outside = (each for each in stack if not each.file.startswith(_PASSED_OVER))
+        """The first line outside torch in `stack`, which starts at its innermost call."""
+        outside = (line for line in stack if not line.file.startswith(_LIBRARY_PATHS))
         return next(outside, cls())
 
     def data(self) -> dict[str, Any]:
@@ -35,7 +35,7 @@ class Line(NamedTuple):
 
 
 def current_stack() -> list[Line]:
-    """Innermost first."""
+    """The caller's Python stack, innermost call first."""
     frames = traceback.walk_stack(sys._getframe(1))
     return [Line(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in frames]
 

@@ -19,11 +19,11 @@ from .findings import Findings
 _ON_HOST = "dry"
 _NCCL_ID_BYTES = 128
 _NO_PEER = "The script waited for Python objects from another rank, and kept those that it had."
-_stores: list[dist.Store] = []  # C++ holds them without keeping their Python halves alive
+_stores: list[dist.Store] = []  # C++ holds a store without keeping its Python object alive
 
 
 class LoneStore(dist.Store):
-    """A key that only another rank would set is there at once."""
+    """A store for one rank alone: a key that only another rank would set is there at once."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -61,6 +61,7 @@ class LoneStore(dist.Store):
 
 
 def wait_for_nobody(findings: Findings) -> None:
+    """Patch `torch.distributed` so that no call blocks on another rank."""
     # NCCL's monitor would poll the store from a thread of its own, even while Python exits.
     os.environ.update(TORCH_NCCL_ENABLE_MONITORING="0", TORCH_NCCL_DUMP_ON_TIMEOUT="0")
     os.environ.pop("TORCH_DISTRIBUTED_DEBUG", None)  # which compares each collective over gloo
@@ -118,20 +119,24 @@ def _fake_group(common: Any, options: Any) -> Any:
 
 
 def _with_dry_backends(new_group: Any) -> Any:
+    """Wrap torch's group constructor to use NCCL for CUDA and the fake group for the host."""
     signature = inspect.signature(new_group)
 
     def new_dry_group(*args: Any, **kwargs: Any) -> Any:
-        given = signature.bind(*args, **kwargs).arguments
-        asked = given["backend"]
+        arguments = signature.bind(*args, **kwargs).arguments
+        requested = arguments["backend"]
         # A group of NCCL alone must go on refusing tensors that are on the host.
-        if asked not in ("nccl", "cuda:nccl", "undefined"):
-            given |= {"backend": dist.Backend(f"cpu:{_ON_HOST},cuda:nccl"), "backend_options": None}
-        if given.get("device_id"):
+        if requested not in ("nccl", "cuda:nccl", "undefined"):
+            arguments |= {
+                "backend": dist.Backend(f"cpu:{_ON_HOST},cuda:nccl"),
+                "backend_options": None,
+            }
+        if arguments.get("device_id"):
             warnings.filterwarnings("ignore", r"barrier\(\): using the device under current")
         # Groups that are bound to a device are made by splitting, which takes every rank.
-        group, store = new_group(**given | {"device_id": None})
+        group, store = new_group(**arguments | {"device_id": None})
         if group in c10d._world.pg_map:
-            c10d._world.pg_map[group] = asked, store  # for `get_backend`
+            c10d._world.pg_map[group] = requested, store  # for `get_backend`
         return group, store
 
     return new_dry_group

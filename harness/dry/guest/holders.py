@@ -1,4 +1,4 @@
-"""What held the device's memory at its fullest, from the allocator's own history."""
+"""Which source lines held the device's memory at its peak, from the allocator's own history."""
 
 from collections import Counter
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 
 from .findings import Line
 
-# The history keeps so many of the latest events, which is many micro-batches of a large model.
+# The history keeps this many of the latest events, which is many micro-batches of a large model.
 _EVENTS = 300_000
 
 
@@ -16,7 +16,7 @@ def record_history() -> None:
 
 
 def holders(card: int, now: bool = False) -> list[dict[str, Any]]:
-    """By the line that allocated them, largest first: `now`, or at the history's fullest moment."""
+    """Live memory by the line that allocated it, largest first: `now`, or at the peak."""
     snapshot = torch.cuda.memory._snapshot()
     live = {
         block["address"]: (block["requested_size"], block["frames"])
@@ -26,14 +26,14 @@ def holders(card: int, now: bool = False) -> list[dict[str, Any]]:
         if block["state"] == "active_allocated"
     }
     events = [] if now else snapshot["device_traces"][card][::-1]
-    events = [each for each in events if each["action"] in ("alloc", "free_requested")]
+    events = [event for event in events if event["action"] in ("alloc", "free_requested")]
     # Go back in time from what is alive now. A free's frames are those of its allocation.
-    change, most, undone = 0, 0, 0
+    change, peak_change, events_since_peak = 0, 0, 0
     for count, event in enumerate(events, 1):
         change += -event["size"] if event["action"] == "alloc" else event["size"]
-        if change > most:
-            most, undone = change, count
-    for event in events[:undone]:
+        if change > peak_change:
+            peak_change, events_since_peak = change, count
+    for event in events[:events_since_peak]:
         if event["action"] == "alloc":
             live.pop(event["addr"], None)
         else:

@@ -1,4 +1,4 @@
-"""The few choices of kernel that torch must make otherwise on the dry GPU."""
+"""The few kernels that torch must choose or run differently on the dry GPU."""
 
 import ctypes
 import warnings
@@ -21,7 +21,7 @@ _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as 
 
 
 def replace_cudnn(findings: Findings) -> None:
-    """cuDNN brings its own CUDA runtime, which needs a real driver. It stays off, whoever asks."""
+    """Keep cuDNN off, whoever asks: it brings its own CUDA runtime, which needs a real driver."""
     flags: Any = torch._C
     flags._set_cudnn_enabled(False)
     flags._set_sdp_use_cudnn(False)
@@ -57,7 +57,7 @@ def replace_cudnn(findings: Findings) -> None:
 
 
 def find_no_faults() -> None:
-    """A computed bool reads as true, which passes a script's checks, unless it reports a fault."""
+    """Make a script's checks pass: a computed bool reads as true, unless it reports a fault."""
     is_known = ctypes.CDLL(None).dry_is_known
     is_known.argtypes, is_known.restype = [ctypes.c_void_p], ctypes.c_bool
 

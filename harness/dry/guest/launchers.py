@@ -1,4 +1,4 @@
-"""torchrun and `torch.multiprocessing.spawn` start one rank, and meet no other node.
+"""Make torchrun and `torch.multiprocessing.spawn` start one rank, and contact no other node.
 
 Accelerate's launcher and `torch.distributed.launch` go through torchrun's.
 """
@@ -35,6 +35,7 @@ def _call_as(function: Any, index: int, _: int, *args: Any) -> Any:
 
 
 def _launch_agent(config: Any, entrypoint: Any, args: list[Any], **_: Any) -> dict[int, Any]:
+    """Replaces torchrun's agent: run the one chosen rank in this process."""
     rank, ranks = SETTINGS["rank"], SETTINGS["ranks"] or config.max_nodes * config.nproc_per_node
     if rank >= ranks:
         sys.exit(f"--rank {rank}: the launcher starts {ranks} ranks, and they count from 0.")
@@ -42,8 +43,7 @@ def _launch_agent(config: Any, entrypoint: Any, args: list[Any], **_: Any) -> di
     os.environ.update(TORCHELASTIC_RUN_ID=config.run_id or "none", TORCHELASTIC_RESTART_COUNT="0")
     local_rank = os.environ["LOCAL_RANK"]
     args = [
-        each.replace("${local_rank}", local_rank) if isinstance(each, str) else each
-        for each in args
+        arg.replace("${local_rank}", local_rank) if isinstance(arg, str) else arg for arg in args
     ]
     if callable(entrypoint):
         return {rank: entrypoint(*args)}

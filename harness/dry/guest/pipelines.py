@@ -1,4 +1,4 @@
-"""A stage of `torch.distributed.pipelining` takes the other ranks' stages to be like its own.
+"""Make a stage of `torch.distributed.pipelining` assume that other ranks' stages are like it.
 
 Newer releases of torch have the stages vote on whether all of them were given their shapes, and
 otherwise tell each other the shapes of their outputs and gradients.
@@ -36,8 +36,8 @@ def start() -> None:
     def receive(stage: Any, src_stage: int) -> Any:
         if src_stage > stage.stage_index:
             gradients = (
-                replace(each, requires_grad=False) if each.requires_grad else None
-                for each in stage._dry_outputs
+                replace(output, requires_grad=False) if output.requires_grad else None
+                for output in stage._dry_outputs
             )
             return module._StageBackwardMeta(tuple(gradients))
         if not outputs:

@@ -1,8 +1,8 @@
-"""The variables by which a launcher tells a process its rank. This imports no torch."""
+"""The environment variables by which a launcher tells a process its rank. Imports no torch."""
 
 
 def rank_variables(rank: int, ranks: int, per_node: int) -> dict[str, str]:
-    """As torchrun sets them, and for the dry GPU a card for each rank of the node."""
+    """The variables that torchrun sets, plus one dry card for each rank of the node."""
     numbers = {
         "RANK": rank,
         "ROLE_RANK": rank,
@@ -14,5 +14,5 @@ def rank_variables(rank: int, ranks: int, per_node: int) -> dict[str, str]:
         "GROUP_WORLD_SIZE": -(-ranks // per_node),
         "HARNESS_DRY_COUNT": per_node,
     }
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # which nobody opens
-    return meeting | {name: str(number) for name, number in numbers.items()}
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # which nobody opens
+    return rendezvous | {name: str(number) for name, number in numbers.items()}

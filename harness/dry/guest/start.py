@@ -1,4 +1,4 @@
-"""Prepare a torch that has just been imported."""
+"""Patch a freshly imported torch for the dry GPU."""
 
 import torch
 

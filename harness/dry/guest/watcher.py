@@ -1,4 +1,4 @@
-"""Follow one process of a dry run, and keep what it has done in a file for `harness dry-run`."""
+"""Track one process of a dry run, and save its usage to a file for `harness dry-run`."""
 
 import atexit
 import ctypes
@@ -24,10 +24,10 @@ from .holders import holders, record_history
 _SAVE_EVERY_S = 0.5
 _MOST_CARDS, _MOST_TOTALS = 64, 1024  # as in ../cuda
 _NOT_READERS = GUEST, TORCH + "_ops", TORCH + "library"
-# These read back only what they sent, in order to compare it with what their peers sent.
+# These modules read back only what they sent, to compare it with what their peers sent.
 _START_UP_CHECKS = tuple(
-    TORCH + each
-    for each in ("distributed/distributed_c10d", "distributed/utils", "nn/parallel/distributed")
+    TORCH + path
+    for path in ("distributed/distributed_c10d", "distributed/utils", "nn/parallel/distributed")
 )
 
 
@@ -43,13 +43,15 @@ class _Peak(ctypes.Structure):
 
 
 class Watcher:
+    """Hooks backward, optimizer steps and the allocator, and saves what they show as JSON."""
+
     def __init__(self, findings: Findings) -> None:
         self.findings, self.library = findings, ctypes.CDLL(None)
         self.peaks = (_Peak * _MOST_CARDS).in_dll(self.library, "dry_peaks")
         self.totals = (_Total * _MOST_TOTALS).in_dll(self.library, "dry_collectives")
         self.has_gradients: bool | None = None  # since the last step; None before any backward
         self.totals_after_steps: list[dict[tuple[str, int], tuple[int, int]]] = [{}]
-        self.explained_bytes = 0  # the peak that `holders` are of
+        self.explained_bytes = 0  # the peak that `holders` describes
         self.state: dict[str, Any] = {"holders": [], "out_of_memory": None, "finished": False}
         self.saving = threading.Lock()
 
@@ -74,7 +76,7 @@ class Watcher:
         ctypes.c_void_p.in_dll(self.library, "dry_on_read").value = address
 
     def _on_read(self) -> None:
-        stack = [each for each in current_stack() if not each.file.startswith(_NOT_READERS)]
+        stack = [line for line in current_stack() if not line.file.startswith(_NOT_READERS)]
         if not (stack and stack[0].file.startswith(_START_UP_CHECKS)):
             self.findings.reads[Line.innermost(stack)] += 1
 
@@ -87,13 +89,13 @@ class Watcher:
         self._save()
 
     def _backward(self, run_backward: Any, *args: Any, **kwargs: Any) -> Any:
-        """A script with no more steps than were asked for runs to its own end."""
+        """Run backward, unless the steps are done. A script with no further step ends by itself."""
         self._finish_if_done()
         self.has_gradients = True
         return run_backward(*args, **kwargs)
 
     def _finish_if_done(self) -> None:
-        """Wait to be killed: a script that was left to end would save a model of no value."""
+        """After the last step, wait to be killed: left to end, a script would save a junk model."""
         if not 0 < SETTINGS["steps"] <= self.steps:
             return
         for stream in (sys.stdout, sys.stderr):
@@ -104,7 +106,7 @@ class Watcher:
         self._keep_saving()
 
     def _after_step(self, *_: Any) -> None:
-        """One step of training may call several optimizers, or one for each part of the model."""
+        """Count a step once per backward, though it may call several optimizers."""
         if self.has_gradients is False:
             return
         if self.has_gradients:
@@ -127,7 +129,7 @@ class Watcher:
         self._save()
 
     def _exit_now(self, os_exit: Any, pid: int, status: int) -> None:
-        """`os._exit` skips atexit. A forked worker has nothing of its own to save."""
+        """Replaces `os._exit`, which skips atexit. A forked worker has nothing to save."""
         try:
             if os.getpid() == pid:
                 self._at_exit()
@@ -142,17 +144,19 @@ class Watcher:
         return max(range(_MOST_CARDS), key=lambda card: self.peaks[card].reserved)
 
     def _explain_peak(self) -> None:
+        """Record which lines hold memory at the peak, if the peak has grown."""
         card = self._fullest_card()
         if self.peaks[card].allocated > self.explained_bytes:
             self.explained_bytes = self.peaks[card].allocated
             self.state["holders"] = holders(card)
 
     def _totals(self) -> dict[tuple[str, int], tuple[int, int]]:
+        """The calls and bytes so far, by collective and group size."""
         used = takewhile(lambda total: total.kind, self.totals)
-        return {(each.kind.decode(), each.ranks): (each.calls, each.bytes) for each in used}
+        return {(total.kind.decode(), total.ranks): (total.calls, total.bytes) for total in used}
 
     def _keep_saving(self) -> None:
-        """A process may be killed at any moment."""
+        """Save periodically, because the process may be killed at any moment."""
         while True:
             self._save()
             time.sleep(_SAVE_EVERY_S)
@@ -196,11 +200,12 @@ def _from_out_of_memory(error: BaseException | None) -> bool:
 
 
 def _between(before: Any, after: Any) -> list[dict[str, Any]]:
-    found = []
+    """The collectives issued between two snapshots of the totals."""
+    collectives = []
     for (kind, ranks), (calls, size) in sorted(after.items()):
         earlier_calls, earlier_size = before.get((kind, ranks), (0, 0))
         if calls > earlier_calls:
-            found.append(
+            collectives.append(
                 {
                     "kind": kind,
                     "ranks": ranks,
@@ -208,4 +213,4 @@ def _between(before: Any, after: Any) -> list[dict[str, Any]]:
                     "bytes": size - earlier_size,
                 }
             )
-    return found
+    return collectives

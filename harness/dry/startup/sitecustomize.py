@@ -14,12 +14,12 @@ from typing import Any
 
 _HERE = os.path.dirname(os.path.realpath(__file__))
 _GUEST = "_harness_dry_guest"
-# Each of torch's modules, with the guest's whose `start` is called once that has been imported.
+# After each of these torch modules is imported, the named guest module's `start` is called.
 _AFTER = {"torch": "start", "torch.distributed.pipelining.stage": "pipelines"}
 
 
 class _AfterImport(MetaPathFinder):
-    """A process that has no use for torch does not pay for importing it."""
+    """Patches torch when it is imported, so a process that never uses torch need not load it."""
 
     searching = False
 
@@ -32,10 +32,10 @@ class _AfterImport(MetaPathFinder):
         finally:
             self.searching = False
         if spec and spec.loader:
-            import_torchs = spec.loader.exec_module
+            exec_module = spec.loader.exec_module
 
             def import_both(module: ModuleType) -> None:
-                import_torchs(module)
+                exec_module(module)
                 import_module(f"{_GUEST}.{_AFTER[name]}").start()
 
             spec.loader.exec_module = import_both  # type: ignore[method-assign]
@@ -49,8 +49,8 @@ def _name_the_guest() -> None:
 
 
 def _run_hidden_sitecustomize() -> None:
-    """A distribution or a user may have one too."""
-    others = [each for each in sys.path if os.path.realpath(each) != _HERE]
+    """Run the `sitecustomize` that this one shadows, if the distribution or the user has one."""
+    others = [path for path in sys.path if os.path.realpath(path) != _HERE]
     if (spec := PathFinder.find_spec("sitecustomize", others)) and spec.loader:
         spec.loader.exec_module(module_from_spec(spec))
 
