@@ -15,6 +15,8 @@ from harness.spec.fields import dtype_name
 
 @dataclass(frozen=True)
 class TensorType:
+    """A tensor without its data."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     strides: tuple[int, ...] | None = None  # None when contiguous
@@ -22,8 +24,8 @@ class TensorType:
 
     def __post_init__(self) -> None:
         if self.strides is not None:
-            steps = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
-            if all(size == 1 or stride == dense for size, stride, dense in steps):
+            dims = zip(self.shape, self.strides, dense_strides(self.shape), strict=True)
+            if all(size == 1 or stride == dense for size, stride, dense in dims):
                 object.__setattr__(self, "strides", None)
 
     @classmethod
@@ -52,20 +54,23 @@ class TensorType:
 
     @property
     def extent(self) -> int:
-        """The elements of storage that it spans: more for a slice, fewer when expanded."""
+        """The elements of storage that the tensor spans: more for a slice, fewer when expanded."""
         if self.strides is None:
             return self.numel
-        steps = zip(self.shape, self.layout, strict=True)
-        return self.numel and 1 + sum((size - 1) * stride for size, stride in steps)
+        dims = zip(self.shape, self.layout, strict=True)
+        return self.numel and 1 + sum((size - 1) * stride for size, stride in dims)
 
     def resized(self, shape: tuple[int, ...]) -> "TensorType":
-        """The same order in memory at other sizes: a stride scales with the sizes inside it."""
+        """This type at another shape, in the same memory order.
+
+        Each stride scales with the sizes of the dimensions inside it.
+        """
         if self.strides is None or shape == self.shape:
             return TensorType(shape, self.dtype, self.strides, self.requires_grad)
         dims = list(zip(self.strides, self.shape, shape, strict=True))
         strides = []
         for stride in self.strides:
-            inner = [(old, new) for step, old, new in dims if 0 < step < stride and old]
+            inner = [(old, new) for other, old, new in dims if 0 < other < stride and old]
             strides.append(-(-stride * prod(n for _, n in inner) // prod(o for o, _ in inner)))
         return TensorType(shape, self.dtype, tuple(strides), self.requires_grad)
 
@@ -83,33 +88,34 @@ def short_dtype(dtype: torch.dtype) -> str:
     return str(dtype_name(str(dtype))).removeprefix("torch.")
 
 
-def leaves(value: Any, kind: type) -> Iterator[Any]:
-    """The values of one kind inside nested arguments, in order."""
-    if isinstance(value, kind):
+def leaves(value: Any, leaf_type: type) -> Iterator[Any]:
+    """The instances of `leaf_type` inside nested arguments, in order."""
+    if isinstance(value, leaf_type):
         yield value
     elif isinstance(value, tuple | list | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item, kind)
+        for child in value.values() if isinstance(value, dict) else value:
+            yield from leaves(child, leaf_type)
 
 
-def map_leaves(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
+def map_leaves(value: Any, leaf_type: type, change: Callable[[Any], Any]) -> Any:
+    """Nested arguments with `change` applied to each `leaf_type`. Lists become tuples."""
+    if isinstance(value, leaf_type):
         return change(value)
     if isinstance(value, dict):
-        return {key: map_leaves(item, kind, change) for key, item in value.items()}
+        return {key: map_leaves(child, leaf_type, change) for key, child in value.items()}
     if isinstance(value, tuple | list):
-        return tuple(map_leaves(item, kind, change) for item in value)
+        return tuple(map_leaves(child, leaf_type, change) for child in value)
     return value
 
 
 def bind(
     op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """One spelling for equal calls: by position as far as possible, then by sorted name."""
+    """Normalize a call's arguments: by position as far as possible, then by sorted name."""
     positional, named = list(args), dict(sorted(kwargs.items()))
     if op.variadic:
         last = len(op.params) - 1  # x.view(2, 3) is x.view((2, 3))
-        if positional[last:] and all(isinstance(each, int) for each in positional[last:]):
+        if positional[last:] and all(isinstance(size, int) for size in positional[last:]):
             positional[last:] = [tuple(positional[last:])]
     while len(positional) < len(op.params) and op.params[len(positional)] in named:
         positional.append(named.pop(op.params[len(positional)]))
@@ -118,6 +124,8 @@ def bind(
 
 @dataclass(frozen=True, eq=False)
 class Call:
+    """An op and its arguments, with a `TensorType` in place of each tensor."""
+
     op: Op
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -149,9 +157,9 @@ class Call:
         return replace(self, args=args, kwargs=named)
 
     def fill(self, tensors: Iterable[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """The arguments, with these in place of the operands."""
-        supply = iter(tensors)
-        args, kwargs = map_leaves((self.args, self.kwargs), TensorType, lambda _: next(supply))
+        """The call's args and kwargs, with `tensors` in place of the operands."""
+        remaining = iter(tensors)
+        args, kwargs = map_leaves((self.args, self.kwargs), TensorType, lambda _: next(remaining))
         return args, kwargs
 
     def run(self, tensors: Iterable[torch.Tensor], device: torch.device | str = "cpu") -> Any:

@@ -1,4 +1,4 @@
-"""Refusals that meta tensors miss, or word too poorly to act on."""
+"""Checks for invalid calls that meta tensors accept, or refuse with an unhelpful message."""
 
 import re
 from dataclasses import replace
@@ -19,6 +19,7 @@ _NO_16_BITS = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
 def check_view(call: Call) -> None:
+    """Refuse a view or reshape whose sizes do not fit its input."""
     sizes = call.get("size", call.get("shape"))
     if call.op.rule != "regroup" or not isinstance(sizes, tuple):
         return
@@ -37,6 +38,7 @@ def check_view(call: Call) -> None:
 
 
 def remedy_for(call: Call) -> str:
+    """Advice to show the user when torch refuses this call."""
     if call.op.name == "Tensor.view" and call.operands[0].strides is not None:
         return "The input is not contiguous: use torch.reshape, which copies it."
     if call.op.category == "attention":
@@ -55,7 +57,7 @@ def try_for_real(instance: Instance) -> Instance:
     """
     whole, op = instance.labels.whole, instance.call.op
     units = {label: min(count, 2) for label, count in instance.units.items() if label not in whole}
-    # Grouped products need rows of 16 bytes, so their shards cannot be that small.
+    # Grouped matmuls need rows of 16 bytes, so their shards cannot be that small.
     small = instance if op.rule == "grouped_mm" else instance.resized(units)
     if op.category == "conv":
         call = _cropped(small.call)
@@ -63,20 +65,20 @@ def try_for_real(instance: Instance) -> Instance:
         call = small.call
     else:
         return instance
-    if op.category == "transfer" or sum(each.nbytes for each in call.operands) > _TRIAL_BYTES:
+    if op.category == "transfer" or sum(operand.nbytes for operand in call.operands) > _TRIAL_BYTES:
         return instance
     try:
         _run(call, backward=instance.has_backward and op.rule == "broadcast")
     except RuntimeError as error:
         if not _NO_DERIVATIVE.search(str(error)):
             raise
-        outputs = tuple(replace(each, requires_grad=False) for each in instance.outputs)
+        outputs = tuple(replace(output, requires_grad=False) for output in instance.outputs)
         return replace(instance, outputs=outputs, saved_on_cpu=Saved(), saved_on_gpu=Saved())
     return instance
 
 
 def _cropped(call: Call) -> Call:
-    """A convolution on an image that is only as large as its kernel and padding need."""
+    """The convolution, with its image cut to the least size that its kernel and padding need."""
     image, kernel = call.operands[0], call.get("weight").shape[2:]
     dilation, padding = (
         max(leaves(call.get(key), int), default=1) for key in ("dilation", "padding")

@@ -1,4 +1,4 @@
-"""Ask torch what a call gives, shares and saves, by running it on meta tensors."""
+"""Find a call's outputs, aliases and saved tensors, by running it on meta tensors."""
 
 import warnings
 from dataclasses import replace
@@ -20,7 +20,7 @@ MAX_OUTPUTS = 10_000
 
 @lru_cache(maxsize=2**16)
 def infer(call: Call) -> Instance:
-    """Raises `OpError` if torch would refuse the call."""
+    """The call with its outputs, labels and saved tensors. Raises `OpError` if torch refuses it."""
     try:
         if not (call.operands or call.op.factory):
             raise OpError("it is given no tensor.", "Name a tensor in its inputs.")
@@ -40,18 +40,22 @@ def infer(call: Call) -> Instance:
 
 
 def _check_pieces(call: Call) -> None:
-    """Even on meta, each piece of a split takes memory."""
+    """Refuse a split into too many pieces: even on meta, each piece takes memory."""
     if not call.op.name.endswith(("split", "chunk", "unbind")):
         return
     size = call.operands[0].shape[call.get("dim")]
-    step = call.get("split_size", call.get("split_size_or_sections", 1))
-    pieces = min(size, call.get("chunks", size)) // max(step, 1) if isinstance(step, int) else 0
+    piece_size = call.get("split_size", call.get("split_size_or_sections", 1))
+    pieces = (
+        min(size, call.get("chunks", size)) // max(piece_size, 1)
+        if isinstance(piece_size, int)
+        else 0
+    )
     if pieces > MAX_OUTPUTS:
         raise OpError(f"it has over {MAX_OUTPUTS:,} outputs.", "Split into fewer pieces.")
 
 
 def _trace(call: Call) -> Instance:
-    operands = [each.on_meta() for each in call.operands]
+    operands = [operand.on_meta() for operand in call.operands]
     if call.in_place:  # autograd lets nothing overwrite a leaf
         operands[0] = operands[0].clone()
     kept: list[torch.Tensor] = []
@@ -60,10 +64,10 @@ def _trace(call: Call) -> Instance:
         transfer = call.op.category == "transfer"
         result = operands[0].clone() if transfer else call.run(operands, "meta")
     results = list(leaves(result, torch.Tensor))
-    storages = [_storage(each) for each in operands + results]
+    storages = [_storage(tensor) for tensor in operands + results]
     inputs = storages[: len(operands)]
     aliases = tuple(inputs.index(s) if s in inputs else None for s in storages[len(operands) :])
-    outputs = tuple(_output_type(call, each) for each in results)
+    outputs = tuple(_output_type(call, tensor) for tensor in results)
 
     tensors = call.operands + outputs
     traced = declared = _traced_saves(kept, storages, tensors, len(operands))
@@ -83,6 +87,7 @@ def _trace(call: Call) -> Instance:
 
 
 def _keeps_scores_on_gpu(call: Call) -> bool:
+    """Whether this is attention that CUDA runs with the math back end, which saves all scores."""
     if call.op.name != "F.scaled_dot_product_attention":
         return False
     query, key = call.operands[:2]
@@ -95,41 +100,44 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 def _output_type(call: Call, tensor: torch.Tensor) -> TensorType:
-    kind = TensorType.of(tensor)
+    """An output's type, with the strides that the real kernel gives it."""
+    output = TensorType.of(tensor)
     if call.in_place and call.op.category != "reshape":
-        if kind.shape != call.operands[0].shape:
-            raise OpError(f"the result {kind} does not fit in its first input.")
-        return replace(kind, strides=call.operands[0].strides)
-    if call.op.category == "attention" and kind.ndim == call.operands[0].ndim:
+        if output.shape != call.operands[0].shape:
+            raise OpError(f"the result {output} does not fit in its first input.")
+        return replace(output, strides=call.operands[0].strides)
+    if call.op.category == "attention" and output.ndim == call.operands[0].ndim:
         # Flash kernels write the output in the query's order of dimensions.
         query = call.operands[0].layout
-        order = [*sorted(range(kind.ndim - 1), key=lambda dim: -query[dim]), kind.ndim - 1]
-        strides = dense_strides(tuple(kind.shape[dim] for dim in order))
-        return replace(kind, strides=tuple(strides[order.index(d)] for d in range(kind.ndim)))
-    return kind
+        order = [*sorted(range(output.ndim - 1), key=lambda dim: -query[dim]), output.ndim - 1]
+        strides = dense_strides(tuple(output.shape[dim] for dim in order))
+        return replace(output, strides=tuple(strides[order.index(d)] for d in range(output.ndim)))
+    return output
 
 
 def _traced_saves(
     kept: list[torch.Tensor], storages: list[int], tensors: tuple[TensorType, ...], first_out: int
 ) -> Saved:
-    own = {_storage(each): each for each in kept if _storage(each) not in storages}
+    """What autograd saved on meta, split into the call's own tensors and the op's buffers."""
+    private = {_storage(tensor): tensor for tensor in kept if _storage(tensor) not in storages}
     buffers = []
-    for buffer in own.values():
+    for buffer in private.values():
         like = next((i for i, t in enumerate(tensors) if t.numel == buffer.numel()), first_out)
         size = buffer.untyped_storage().nbytes()
         buffers.append((like, Fraction(size, max(tensors[like].numel, 1))))
-    shared = {storages.index(_storage(each)) for each in kept if _storage(each) in storages}
+    shared = {storages.index(_storage(tensor)) for tensor in kept if _storage(tensor) in storages}
     return Saved(tuple(sorted(shared)), tuple(buffers))
 
 
 def _declared_saves(call: Call, tensors: tuple[TensorType, ...]) -> Saved:
+    """What `ops.toml` says that the op's GPU kernel saves for backward."""
     saves, out = call.op.saves or (), len(call.operands)
     names = [*call.operand_names, "out", "out1"]
     rates = {"stat": Fraction(4, max((1, *tensors[out].shape[-1:]))), "mask": Fraction(1)}
     gradients = (
-        (index, Fraction(each.dtype.itemsize))
-        for index, each in enumerate(call.operands)
-        if each.requires_grad and f"{names[index]}.grad" in saves
+        (index, Fraction(operand.dtype.itemsize))
+        for index, operand in enumerate(call.operands)
+        if operand.requires_grad and f"{names[index]}.grad" in saves
     )
     return Saved(
         tuple(index for index, name in enumerate(names) if name in saves),

@@ -1,4 +1,4 @@
-"""A call with everything that is known about it, and the same call at other sizes."""
+"""A call with everything that is known about it, and how to resize it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -16,12 +16,14 @@ class Saved:
     """What backward needs. Tensors are numbered through the operands, then the outputs."""
 
     tensors: tuple[int, ...] = ()
-    # The op's own buffers: the tensor that each grows with, and its bytes for one element of that.
+    # The op's own buffers: the tensor that each scales with, and its bytes per element of that.
     buffers: tuple[tuple[int, Fraction], ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Instance:
+    """A call with its outputs, aliases, dimension labels and saved tensors."""
+
     call: Call
     outputs: tuple[TensorType, ...]
     aliases: tuple[int | None, ...]  # for each output, the operand whose memory it shares
@@ -29,7 +31,7 @@ class Instance:
     saved_on_cpu: Saved
     saved_on_gpu: Saved
     constant: Any = None  # the result, when it is not a tensor
-    handed_on: frozenset[int] = frozenset()  # operands whose gradient is another tensor's as it is
+    handed_on: frozenset[int] = frozenset()  # operands that reuse another tensor's gradient
 
     @property
     def tensors(self) -> tuple[TensorType, ...]:
@@ -41,7 +43,7 @@ class Instance:
 
     @property
     def is_view(self) -> bool:
-        """It touches no data: a view, or a cast to the dtype that it has already."""
+        """Whether the call touches no data: a view, or a cast to the dtype that its input has."""
         changes_data = self.call.in_place and self.call.op.category != "reshape"
         return (
             None not in self.aliases and not changes_data and self.call.op.category != "optimizer"
@@ -72,7 +74,7 @@ class Instance:
         return units
 
     def resized(self, units: Mapping[str, int]) -> "Instance":
-        """The call with these labels cut down to so many units. No meta call is needed."""
+        """The instance with each label in `units` cut to that many units, without a meta run."""
         if all(self.units[label] == count for label, count in units.items()):
             return self
         return _resized(self, tuple(sorted(units.items())))

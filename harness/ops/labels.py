@@ -18,7 +18,7 @@ class Labels:
     outputs: tuple[Dims, ...]
     whole: frozenset[str] = frozenset()  # may be resized for timing, but not sharded
     exchanges: Mapping[str, int] = field(default_factory=dict)  # see `exchanged_over`
-    exchanged_over: Dims = ()  # shards swap so many fp32 statistics for each index of these
+    exchanged_over: Dims = ()  # per index of these, shards swap `exchanges` fp32 statistics
     averaged: frozenset[str] = frozenset()  # the calls' results combine as a mean
     sizes: Mapping[str, Dims] = field(default_factory=dict)  # arguments that hold sizes
     addends: frozenset[int] = frozenset()  # operands that a partial sum must count only once
@@ -26,6 +26,7 @@ class Labels:
 
 
 def numbered(ndim: int, without: Iterable[int] = ()) -> Dims:
+    """Labels `d0`, `d1`, ... for each dimension, and None for those in `without`."""
     left_out = {dim % ndim for dim in without} if ndim else set()
     return tuple(None if dim in left_out else f"d{dim}" for dim in range(ndim))
 
@@ -33,10 +34,10 @@ def numbered(ndim: int, without: Iterable[int] = ()) -> Dims:
 def aligned(shape: tuple[int, ...], full: tuple[int, ...], labels: Dims) -> Dims:
     """The labels of a tensor that broadcasts to `full`: dimensions line up from the right."""
     pairs = zip(reversed(shape), reversed(full), reversed(labels), strict=False)
-    found = [label if size == target else None for size, target, label in pairs]
-    return (None,) * (len(shape) - len(found)) + tuple(reversed(found))
+    matched = [label if size == target else None for size, target, label in pairs]
+    return (None,) * (len(shape) - len(matched)) + tuple(reversed(matched))
 
 
 def leading(ndim: int) -> Dims:
-    """Only the first dimension can be split."""
+    """Labels that let only the first dimension be split."""
     return numbered(ndim, range(1, ndim))

@@ -18,7 +18,7 @@ def has_fused_kernel(dtype: torch.dtype, head_dim: int, grouped: bool) -> bool:
 
 
 def expert_matmul(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
-    """[experts, ..., k] by [experts, k, n]. Each dimension of the rows may be sharded by itself."""
+    """[experts, ..., k] @ [experts, k, n]. Each row dimension may be sharded separately."""
     return torch.bmm(input.flatten(1, -2), weight).view(*input.shape[:-1], weight.shape[-1])
 
 
@@ -42,7 +42,7 @@ def local_attention(
     """
     batch, heads, seq, head_dim = query.shape
     if query.is_cuda and key.shape[1] < heads and not has_fused_kernel(query.dtype, head_dim, True):
-        key, value = (each.repeat_interleave(heads // key.shape[1], 1) for each in (key, value))
+        key, value = (tensor.repeat_interleave(heads // key.shape[1], 1) for tensor in (key, value))
     tensors = query, key, value
     if key.shape[2] != seq or min(doc_len or 1, window or 1) < 1:
         raise ValueError("it needs a key for each query, and positive lengths")
@@ -51,10 +51,12 @@ def local_attention(
     if query.is_meta or not doc_len or doc_len >= seq:
         return _windowed(*tensors, None if query.is_meta else window, options)
     if rest := seq % doc_len:
-        parts = zip(*(each.split([seq - rest, rest], 2) for each in tensors), strict=True)
+        parts = zip(*(tensor.split([seq - rest, rest], 2) for tensor in tensors), strict=True)
         results = [local_attention(q, k, v, doc_len, window, **options) for q, k, v in parts]
         return _joined(results)
-    q, k, v = (each.unflatten(2, (-1, doc_len)).transpose(1, 2).flatten(0, 1) for each in tensors)
+    q, k, v = (
+        tensor.unflatten(2, (-1, doc_len)).transpose(1, 2).flatten(0, 1) for tensor in tensors
+    )
     return (
         _windowed(q, k, v, window, options).unflatten(0, (batch, -1)).transpose(1, 2).flatten(2, 3)
     )
@@ -63,6 +65,7 @@ def local_attention(
 def _windowed(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, window: int | None, options: dict[str, Any]
 ) -> torch.Tensor:
+    """Causal attention in a sliding window: by the flash kernel, or else in masked blocks."""
     seq = q.shape[2]
     if not window or window >= seq:
         return F.scaled_dot_product_attention(q, k, v, **options)
@@ -72,9 +75,9 @@ def _windowed(
     ):
         # The kernel wants heads in multiples of 8. Zeros change no score, but would the scale.
         head_dim, padding = q.shape[-1], (0, -q.shape[-1] % 8)
-        padded = (F.pad(each, padding) if any(padding) else each for each in (q, k, v))
+        padded = (F.pad(tensor, padding) if any(padding) else tensor for tensor in (q, k, v))
         out = torch.ops.aten._flash_attention_forward(
-            *(each.transpose(1, 2) for each in padded),
+            *(tensor.transpose(1, 2) for tensor in padded),
             *(None, None, seq, seq, dropout, True, False),
             scale=options.get("scale") or head_dim**-0.5,
             window_size_left=window - 1,
@@ -87,12 +90,12 @@ def _windowed(
     mask, blocks = q.new_zeros(band.shape).masked_fill_(~band, -torch.inf), []
     for start, queries in zip(range(0, seq, size), q.split(size, 2), strict=True):
         first, rows = max(start - window + 1, 0), queries.shape[2]
-        keys, values = (each[:, :, first : start + rows] for each in (k, v))
+        keys, values = (tensor[:, :, first : start + rows] for tensor in (k, v))
         seen = mask[:rows, first - start + window - 1 : rows + window - 1]
         blocks.append(F.scaled_dot_product_attention(queries, keys, values, seen, **options))
     return _joined(blocks)
 
 
 def _joined(blocks: list[torch.Tensor]) -> torch.Tensor:
-    """With the heads inside the tokens, as flash kernels leave them."""
-    return torch.cat([each.transpose(1, 2) for each in blocks], 1).transpose(1, 2)
+    """Concatenate along the sequence, with heads inside tokens, as flash kernels leave them."""
+    return torch.cat([block.transpose(1, 2) for block in blocks], 1).transpose(1, 2)

@@ -30,14 +30,14 @@ def state_of(optimizer: str, shape: tuple[int, ...], mastered: bool) -> State:
         "muon": [wide],
         "sgd": [],
     }
-    return moments[optimizer] + [wide] * mastered
+    return [*moments[optimizer], wide] if mastered else moments[optimizer]
 
 
 def new_state(optimizer: str, weight: Tensor, on_host: bool = False) -> list[Tensor]:
-    """The host keeps a master even of an fp32 weight."""
+    """Zeroed moments, then the fp32 master if there is one. The host keeps one even for fp32."""
     device = "cpu" if on_host else weight.device
-    kinds = state_of(optimizer, tuple(weight.shape), mastered=False)
-    state = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in kinds]
+    layouts = state_of(optimizer, tuple(weight.shape), mastered=False)
+    state = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in layouts]
     if on_host or weight.dtype != torch.float32:
         state.append(weight.to(device, torch.float32, copy=True))
     return state
@@ -46,7 +46,7 @@ def new_state(optimizer: str, weight: Tensor, on_host: bool = False) -> list[Ten
 def adamw(
     weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, master: Tensor | None = None
 ) -> Tensor:
-    """Torch's fused kernel."""
+    """AdamW, with torch's fused kernel."""
     _adamw(
         params=[weight if master is None else master],
         grads=[grad.float()],
@@ -75,12 +75,15 @@ def adamw_8bit(
     root_scales: Tensor,
     master: Tensor | None = None,
 ) -> Tensor:
-    """The first moment and the root of the second are held in steps of their block's scale."""
+    """AdamW with 8-bit moments.
+
+    The first moment and the root of the second are held as multiples of their block's scale.
+    """
     # A CPU runs eager ops, whose temporaries have to stay small.
     size = _SLAB if weight.is_cpu else -(-len(weight) // _BLOCK) * _BLOCK
     wide = weight if master is None else master
-    values = (each.split(size) for each in (wide, grad, mean, root))
-    scales = (each.split(size // _BLOCK) for each in (mean_scales, root_scales))
+    values = (tensor.split(size) for tensor in (wide, grad, mean, root))
+    scales = (tensor.split(size // _BLOCK) for tensor in (mean_scales, root_scales))
     for slab in zip(*values, *scales, strict=True):
         _step_8bit(*slab)
     return weight if master is None else weight.copy_(master)
@@ -95,16 +98,18 @@ def _step_8bit(weight: Tensor, grad: Tensor, *state: Tensor) -> None:
 
     def store(values: Tensor, codes: Tensor, scales: Tensor, up: bool) -> None:
         scales.copy_(values.abs().amax(1).clamp(min=1e-30) / (most := 255 if up else 127))
-        steps = values / scales[:, None]
-        codes.copy_((steps.ceil() if up else steps.round()).clamp(max=most).flatten()[: len(codes)])
+        multiples = values / scales[:, None]
+        codes.copy_(
+            (multiples.ceil() if up else multiples.round()).clamp(max=most).flatten()[: len(codes)]
+        )
 
     gradient = blocks(grad)
     first = (blocks(mean) * mean_scales[:, None]).lerp(gradient, 1 - _BETA1)
     second = (blocks(root) * root_scales[:, None]).square().lerp(gradient.square(), 1 - _BETA2)
     store(first, mean, mean_scales, up=False)
     store(second.sqrt(), root, root_scales, up=True)  # so that no divisor is rounded to zero
-    step = first / (1 - _BETA1) / ((second / (1 - _BETA2)).sqrt() + _EPS)
-    weight.mul_(1 - _LR * _DECAY).sub_(step.flatten()[: len(weight)], alpha=_LR)
+    update = first / (1 - _BETA1) / ((second / (1 - _BETA2)).sqrt() + _EPS)
+    weight.mul_(1 - _LR * _DECAY).sub_(update.flatten()[: len(weight)], alpha=_LR)
 
 
 def muon(weight: Tensor, grad: Tensor, momentum: Tensor, master: Tensor | None = None) -> Tensor:
@@ -127,7 +132,7 @@ def muon(weight: Tensor, grad: Tensor, momentum: Tensor, master: Tensor | None =
 
 
 def sgd(weight: Tensor, grad: Tensor, master: Tensor | None = None) -> Tensor:
-    """Without momentum."""
+    """SGD without momentum."""
     (weight if master is None else master).add_(grad, alpha=-_LR)
     return weight if master is None else weight.copy_(master)
 
@@ -135,7 +140,7 @@ def sgd(weight: Tensor, grad: Tensor, master: Tensor | None = None) -> Tensor:
 def offloaded(
     weight: Tensor, grad: Tensor, optimizer: str, state: Sequence[Tensor] | None = None
 ) -> Tensor:
-    """The gradient goes to the host, which holds the `state`, and the new weight comes back."""
+    """An update on the host, which holds `state`: the gradient goes there, the weight returns."""
     if weight.is_meta:
         return weight
     pinned = weight.is_cuda

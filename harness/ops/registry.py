@@ -62,7 +62,7 @@ class Op:
 
     @property
     def kernel_name(self) -> str:
-        """Of a fused op: `rope`, for `fused.rope`."""
+        """A fused op's kernel: `rope`, for `fused.rope`."""
         return self.name.removeprefix(FUSED)
 
 
@@ -104,9 +104,10 @@ def short_name(name: str) -> str:
 
 
 def look_up(name: str) -> Callable[..., Any] | None:
+    """The function of this name in one of `NAMESPACES`, whether or not it is registered."""
     space, _, attribute = name.rpartition(".")
-    found = getattr(NAMESPACES[space], attribute, None) if space in NAMESPACES else None
-    return found if callable(found) else None
+    function = getattr(NAMESPACES[space], attribute, None) if space in NAMESPACES else None
+    return function if callable(function) else None
 
 
 @cache
@@ -129,19 +130,20 @@ def builtin() -> Registry:
 
 
 def _group(fields: dict[str, Any]) -> Iterator[Op]:
+    """The ops of one `ops.toml` group, each followed by its in-place form if torch has one."""
     names = fields.pop("names").split()
     fields |= {key: tuple(fields[key].split()) for key in ("params", "saves") if key in fields}
     for written in names:
         for name in [written] if "." in written else [f"{s}.{written}" for s in _SEARCHED]:
             if function := look_up(name):
                 yield (op := Op(name, function, **fields))
-                if (twin := _in_place_name(name)) and (function := look_up(twin)):
-                    yield replace(op, name=twin, function=function, in_place=True)
+                if (in_place_name := _in_place_name(name)) and (function := look_up(in_place_name)):
+                    yield replace(op, name=in_place_name, function=function, in_place=True)
 
 
 def _in_place_name(name: str) -> str | None:
     space, _, function = name.partition(".")
     if space != "operator":
         return f"{name}_"
-    twin = f"i{function.rstrip('_')}"
-    return f"operator.{twin}" if hasattr(torch.Tensor, f"__{twin}__") else None
+    in_place = f"i{function.rstrip('_')}"
+    return f"operator.{in_place}" if hasattr(torch.Tensor, f"__{in_place}__") else None

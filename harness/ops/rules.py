@@ -41,26 +41,27 @@ def _dims(call: Call) -> list[int]:
 
 @rule
 def whole(call: Call, outputs: Outputs) -> Labels:
-    operands = tuple((None,) * each.ndim for each in call.operands)
-    return Labels(operands, tuple((None,) * each.ndim for each in outputs))
+    """No dimension can be split."""
+    operands = tuple((None,) * operand.ndim for operand in call.operands)
+    return Labels(operands, tuple((None,) * output.ndim for output in outputs))
 
 
 @rule
 def broadcast(call: Call, outputs: Outputs) -> Labels:
     out = numbered(outputs[0].ndim)
-    operands = tuple(aligned(each.shape, outputs[0].shape, out) for each in call.operands)
+    operands = tuple(aligned(operand.shape, outputs[0].shape, out) for operand in call.operands)
     return Labels(operands, (out,) * len(outputs))
 
 
 @rule
 def blocked(call: Call, outputs: Outputs) -> Labels:
-    """Flat tensors, of which some hold one value for each block of the others."""
+    """Rule for flat tensors, of which some hold one value for each block of the others."""
     return Labels((("blocks",),) * len(call.operands), (("blocks",),))
 
 
 @rule
 def cast(call: Call, outputs: Outputs) -> Labels:
-    """Another tensor lends only its dtype, and `size` reads no values at all."""
+    """Rule for casts and `size`. A second tensor lends only its dtype; `size` reads no values."""
     unread = frozenset(range(len(outputs), len(call.operands)))
     out = numbered(outputs[0].ndim) if outputs else ()
     return _labels(call, outputs, out, {"first": out} if outputs else {}, unread=unread)
@@ -75,7 +76,10 @@ def prelu(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def channels(call: Call, outputs: Outputs) -> Labels:
-    """One random draw covers a channel. Without a batch, the channel is the first dimension."""
+    """Rule for channel dropout, which draws once a channel.
+
+    Without a batch, that is dimension 0.
+    """
     ndim, spatial = outputs[0].ndim, re.search(r"(\d)d", call.op.name)
     leading = 1 if spatial and ndim <= int(spatial[1]) + 1 else 2
     out = numbered(ndim, range(leading, ndim))
@@ -84,19 +88,19 @@ def channels(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def along(call: Call, outputs: Outputs) -> Labels:
-    """Some dimensions are needed whole. So is one on whose size the tensors disagree."""
+    """Rule for ops along `dim`, which stays whole, as does any dimension whose sizes differ."""
     tensors, ndim = (*call.operands, *outputs), call.operands[0].ndim
-    shapes = [each.shape for each in tensors if each.ndim == ndim]
+    shapes = [tensor.shape for tensor in tensors if tensor.ndim == ndim]
     uneven = [dim for dim, sizes in enumerate(zip(*shapes, strict=True)) if len(set(sizes)) > 1]
     dims = numbered(ndim, [*_dims(call), *uneven])
-    found = tuple(dims if each.ndim == ndim else (None,) * each.ndim for each in tensors)
-    return Labels(found[: len(call.operands)], found[len(call.operands) :])
+    labels = tuple(dims if tensor.ndim == ndim else (None,) * tensor.ndim for tensor in tensors)
+    return Labels(labels[: len(call.operands)], labels[len(call.operands) :])
 
 
 @rule
 def masked_softmax(call: Call, outputs: Outputs) -> Labels:
     out = numbered(outputs[0].ndim, [-1])
-    operands = tuple(aligned(each.shape, outputs[0].shape, out) for each in call.operands)
+    operands = tuple(aligned(operand.shape, outputs[0].shape, out) for operand in call.operands)
     return Labels(operands, (out,))
 
 
@@ -115,20 +119,20 @@ def reduce(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def regroup(call: Call, outputs: Outputs) -> Labels:
-    """Two dimensions share a label when the same number of elements lies outside each."""
+    """Rule for reshapes: two dimensions share a label if equally many elements lie outside each."""
     if outputs[0].numel != call.operands[0].numel:  # a view as another dtype
         return whole(call, outputs)
 
     def starts(shape: tuple[int, ...]) -> Dims:
-        outside, found = 1, []
+        outside, labels = 1, []
         for size in shape:
-            found.append(f"after{outside}" if size > 1 else None)
+            labels.append(f"after{outside}" if size > 1 else None)
             outside *= size
-        return tuple(found)
+        return tuple(labels)
 
     before, after = starts(call.operands[0].shape), starts(outputs[0].shape)
     shared = set(before) & set(after)
-    before, after = (tuple(x if x in shared else None for x in each) for each in (before, after))
+    before, after = (tuple(x if x in shared else None for x in dims) for dims in (before, after))
     sizes = {name: after for name in ("size", "shape") if isinstance(call.get(name), tuple)}
     if split := call.get("sizes"):
         sizes["sizes"] = after[call.get("dim") % len(before) :][: len(split)]
@@ -153,7 +157,7 @@ def expand(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def unchanged(call: Call, outputs: Outputs) -> Labels:
-    """A dimension can be split if the op leaves its size alone."""
+    """Rule under which a dimension can be split if the op leaves its size alone."""
     before = broadcast(call, outputs).operands[0]
     return Labels((before,), ((None,) * (outputs[0].ndim - len(before)) + before,))
 
@@ -177,18 +181,21 @@ def getitem(call: Call, outputs: Outputs) -> Labels:
     if isinstance(index, TensorType):
         rows, rest = tuple(f"i{dim}" for dim in range(index.ndim)), numbered(source.ndim)[1:]
         return Labels(((None, *rest), rows), (rows + rest,))
-    items = list(index) if isinstance(index, tuple) else [index]
-    if any(type(item) not in (int, slice) and item not in (None, ...) for item in items):
+    subscripts = list(index) if isinstance(index, tuple) else [index]
+    if any(
+        type(subscript) not in (int, slice) and subscript not in (None, ...)
+        for subscript in subscripts
+    ):
         return whole(call, outputs)
-    at = items.index(...) if ... in items else len(items)
-    indexed = sum(item not in (None, ...) for item in items)
-    items[at : at + 1] = [slice(None)] * (source.ndim - indexed)
+    ellipsis = subscripts.index(...) if ... in subscripts else len(subscripts)
+    indexed = sum(subscript not in (None, ...) for subscript in subscripts)
+    subscripts[ellipsis : ellipsis + 1] = [slice(None)] * (source.ndim - indexed)
     before: list[str | None] = []
     after: list[str | None] = []
-    for item in items:
-        label = f"d{len(before)}" if item == slice(None) else None
-        before += [] if item is None else [label]
-        after += [] if isinstance(item, int) else [label]
+    for subscript in subscripts:
+        label = f"d{len(before)}" if subscript == slice(None) else None
+        before += [] if subscript is None else [label]
+        after += [] if isinstance(subscript, int) else [label]
     return Labels((tuple(before),), (tuple(after),))
 
 
@@ -205,12 +212,12 @@ def linear(call: Call, outputs: Outputs) -> Labels:
 @rule
 def matmul(call: Call, outputs: Outputs) -> Labels:
     *bias, left, right = call.operands
-    rows: Dims = ("m",) * (left.ndim > 1)
-    columns: Dims = ("n",) * (right.ndim > 1)
+    rows: Dims = ("m",) if left.ndim > 1 else ()
+    columns: Dims = ("n",) if right.ndim > 1 else ()
     batch = numbered(outputs[0].ndim - len(rows + columns))
     sizes, out = outputs[0].shape[: len(batch)], batch + rows + columns
     operands = (
-        *(aligned(each.shape, outputs[0].shape, out) for each in bias),
+        *(aligned(addend.shape, outputs[0].shape, out) for addend in bias),
         (*aligned(left.shape[:-2], sizes, batch), *rows, "k"),
         (*aligned(right.shape[:-2], sizes, batch), "k", *columns),
     )
@@ -236,7 +243,7 @@ def projection(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def grouped_mm(call: Call, outputs: Outputs) -> Labels:
-    """Offsets count rows from the start, so rows that they divide stay whole."""
+    """Rule for grouped GEMMs. Offsets count rows from the start, so those rows stay whole."""
     ranks = call.operands[0].ndim, call.operands[1].ndim
     if ranks == (3, 3):
         named: dict[str, Dims] = {"first": tuple("gmk"), "mat_b": tuple("gkn")}
@@ -304,7 +311,7 @@ def one_hot(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def batch_norm(call: Call, outputs: Outputs) -> Labels:
-    """In training, shards of the batch swap each channel's sum and sum of squares."""
+    """Rule for batch norm: in training, batch shards swap each channel's sum and sum of squares."""
     dims = numbered(outputs[0].ndim)
     named = dict.fromkeys(call.operand_names, dims[1:2]) | {"first": dims}
     pooled = [label for label in dims[:1] + dims[2:] if label and call.get("training")]
@@ -365,17 +372,17 @@ def _old_reduction(call: Call) -> bool:
 def loss(call: Call, outputs: Outputs) -> Labels:
     if _old_reduction(call):
         return whole(call, outputs)
-    ndim = max(each.ndim for each in call.operands)
-    padded = ((1,) * (ndim - each.ndim) + each.shape for each in call.operands)
+    ndim = max(operand.ndim for operand in call.operands)
+    padded = ((1,) * (ndim - operand.ndim) + operand.shape for operand in call.operands)
     full, dims = tuple(map(max, zip(*padded, strict=True))), numbered(ndim)
     out, averaged = _reduced(call, outputs, dims)
-    operands = tuple(aligned(each.shape, full, dims) for each in call.operands)
+    operands = tuple(aligned(operand.shape, full, dims) for operand in call.operands)
     return Labels(operands, (out,), averaged=averaged)
 
 
 @rule
 def class_loss(call: Call, outputs: Outputs) -> Labels:
-    """Shards of the classes swap each row's maximum, sum of exponentials and target logit."""
+    """Rule for class losses: class shards swap each row's max, sum of exps and target logit."""
     logits, target = call.operands[:2]
     weighted = call.get("weight") is not None
     if _old_reduction(call) or (weighted and call.get("reduction", "mean") == "mean"):
@@ -396,7 +403,7 @@ def class_loss(call: Call, outputs: Outputs) -> Labels:
 
 @rule
 def linear_loss(call: Call, outputs: Outputs) -> Labels:
-    """A linear and its `class_loss` as one."""
+    """Rule for a linear fused with its `class_loss`."""
     rows = numbered(call.operands[0].ndim - 1)
     out, averaged = _reduced(call, outputs, rows)
     named = {"first": (*rows, "k"), "weight": ("classes", "k"), "target": rows}

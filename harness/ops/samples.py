@@ -27,17 +27,21 @@ def sample_operands(call: Call, device: torch.device | str, seed: int = 0) -> li
 
 
 def domains_of(call: Call) -> list[Any]:
-    """For each operand, as `sample` takes them."""
+    """Each operand's domain of valid values, as `sample` takes it."""
     domains = call.op.domain
     return [_resolve(call, domains.get(name, domains.get("*"))) for name in call.operand_names]
 
 
-def sample(kind: TensorType, generator: torch.Generator, domain: Any = None) -> torch.Tensor:
-    """A leaf tensor of that type. `domain` names a range, or holds the integers to draw from."""
-    storage = torch.empty(kind.extent, dtype=kind.dtype, device=generator.device)
+def sample(tensor_type: TensorType, generator: torch.Generator, domain: Any = None) -> torch.Tensor:
+    """A random leaf tensor. `domain` names a range, or holds the integers to draw from."""
+    storage = torch.empty(tensor_type.extent, dtype=tensor_type.dtype, device=generator.device)
     if domain is not UNREAD:
         _fill(storage, generator, domain)
-    return storage.as_strided(kind.shape, kind.layout).detach().requires_grad_(kind.requires_grad)
+    return (
+        storage.as_strided(tensor_type.shape, tensor_type.layout)
+        .detach()
+        .requires_grad_(tensor_type.requires_grad)
+    )
 
 
 def _fill(storage: torch.Tensor, generator: torch.Generator, domain: Any) -> None:
@@ -60,6 +64,7 @@ def _fill(storage: torch.Tensor, generator: torch.Generator, domain: Any) -> Non
 
 
 def _resolve(call: Call, domain: Any) -> Any:
+    """Turn a domain from `ops.toml` into the values or the range that it means for this call."""
     if domain == "offsets":  # the ends of equal groups
         left, right = call.operands[:2]
         divided = left.shape[0] if left.ndim < right.ndim else right.shape[left.ndim - 2]

@@ -1,4 +1,4 @@
-"""Pointwise steps that the libraries behind a recipe run as one kernel."""
+"""Compile the pointwise ops that the libraries behind a recipe run as one kernel."""
 
 from collections.abc import Callable
 from functools import cache, wraps
@@ -10,7 +10,10 @@ from harness_kernels.check import unusable
 
 
 def fused_on_gpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Compiled if its first argument is on a GPU. Eager ops would move several times the bytes."""
+    """Compile `function` if its first argument is on a GPU.
+
+    Eager ops would move several times the bytes.
+    """
     compiled = cache(lambda: torch.compile(function, dynamic=True))
 
     @wraps(function)

@@ -1,6 +1,6 @@
-"""A projection whose three products run in FP8, with one scale a tensor, as torchao's default.
+"""A projection whose three matmuls run in FP8, with one scale a tensor, as torchao's default.
 
-It saves what a plain product does, and casts that again in backward.
+It saves what a plain matmul does, and casts that again in backward.
 """
 
 from typing import Any
@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from harness.ops.recipes.compiling import fused_on_gpu
-from harness.ops.recipes.unpacking import times
+from harness.ops.recipes.unpacking import weight_matmul
 
 ALIGNMENT = 16  # cuBLAS takes FP8 matrices whose sizes are multiples of this
 
@@ -21,7 +21,7 @@ def fp8_matmul(
     """`F.linear`, or `input @ weight + bias` if `transposed`. A third dimension counts experts."""
     weight = weight.mT if transposed else weight
     if input.is_meta:
-        result = times(input, weight.mT)
+        result = weight_matmul(input, weight.mT)
     elif weight.ndim == 2:
         result = _Scaled.apply(input, weight)
     else:  # _scaled_mm takes one matrix
@@ -37,7 +37,7 @@ class _Scaled(torch.autograd.Function):
         ctx.scales, ctx.shape = scales, input.shape
         for_input, for_weight = ctx.needs_input_grad
         ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
-        return _product(rows, weight, *scales, narrow).unflatten(0, input.shape[:-1])
+        return _scaled_matmul(rows, weight, *scales, narrow).unflatten(0, input.shape[:-1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
@@ -45,15 +45,17 @@ class _Scaled(torch.autograd.Function):
         scale = _scale(grad, wide := _formats(grad)[1])
         for_input = for_weight = None
         if weight is not None:
-            for_input = _product(grad, weight.t(), scale, ctx.scales[1], wide).reshape(ctx.shape)
+            for_input = _scaled_matmul(grad, weight.t(), scale, ctx.scales[1], wide).reshape(
+                ctx.shape
+            )
         if input is not None:
             rows = input.reshape(-1, input.shape[-1])
-            for_weight = _product(grad.t(), rows.t(), scale, ctx.scales[0], wide)
+            for_weight = _scaled_matmul(grad.t(), rows.t(), scale, ctx.scales[0], wide)
         return for_input, for_weight
 
 
 def _formats(tensor: Tensor) -> tuple[torch.dtype, torch.dtype]:
-    """For values, and the one of wider range for gradients. MI300 has its own of each."""
+    """The FP8 dtype for values, and the wider-range one for gradients. MI300 has its own pair."""
     amd = tensor.is_cuda and torch.version.hip
     if amd and "gfx94" in torch.cuda.get_device_properties(tensor.device).gcnArchName:
         return torch.float8_e4m3fnuz, torch.float8_e5m2fnuz
@@ -73,7 +75,7 @@ def _cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     return F.pad(scaled, padding).to(dtype).contiguous()
 
 
-def _product(
+def _scaled_matmul(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """`left @ right.T`, with the left in `dtype`. The kernel wants the right column by column."""

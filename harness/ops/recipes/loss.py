@@ -1,6 +1,6 @@
 """A linear head and its cross-entropy, a chunk of rows at a time.
 
-As in Liger Kernel, forward also takes each chunk's gradients, so no product is run twice.
+As in Liger Kernel, forward also takes each chunk's gradients, so no matmul is run twice.
 """
 
 from collections.abc import Callable
@@ -29,7 +29,7 @@ def linear_cross_entropy(
 ) -> Tensor:
     """The fp32 loss of `F.linear(input, weight, bias)`, whose logits are bounded by `cap` if set.
 
-    A shard of the classes gives the first that it holds, and a way to `reduce` across the shards.
+    With sharded classes, pass this shard's `first_class`, and a way to `reduce` across the shards.
     """
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction is {reduction!r}, but must be 'mean' or 'sum'")
@@ -47,35 +47,37 @@ class _Chunked(torch.autograd.Function):
         input, weight, bias, classes, shares, cap, reduce = arguments
         rows = input.reshape(-1, input.shape[-1])
         wanted = zip((rows, weight, bias), ctx.needs_input_grad, strict=False)
-        grads = [each.new_zeros(each.shape) if needed else None for each, needed in wanted]
+        grads = [tensor.new_zeros(tensor.shape) if needed else None for tensor, needed in wanted]
+        grad_rows, grad_weight, grad_bias = grads
         loss = shares.new_zeros(())
-        step = len(rows) if input.is_meta else chunk_rows(len(rows))
-        for start in range(0, len(rows), step):
-            at = slice(start, start + step)
-            logits = F.linear(rows[at], weight, bias)
-            own = (classes[at] >= 0) & (classes[at] < len(weight))
-            index = (classes[at] * own)[:, None]
-            normalizer, picked = _statistics(logits, index, own, cap)
+        chunk_size = len(rows) if input.is_meta else chunk_rows(len(rows))
+        for start in range(0, len(rows), chunk_size):
+            chunk = slice(start, start + chunk_size)
+            logits = F.linear(rows[chunk], weight, bias)
+            in_shard = (classes[chunk] >= 0) & (classes[chunk] < len(weight))
+            index = (classes[chunk] * in_shard)[:, None]
+            normalizer, picked = _statistics(logits, index, in_shard, cap)
             if reduce:
                 top = reduce(normalizer, "max")
                 total, picked = reduce(torch.stack([(normalizer - top).exp(), picked]), "sum")
                 normalizer = top + total.log()
-            loss += ((normalizer - picked) * shares[at]).sum()
+            loss += ((normalizer - picked) * shares[chunk]).sum()
             if any(ctx.needs_input_grad):
-                _overwrite_with_gradient(logits, index, own, cap, normalizer, shares[at])
-            if grads[0] is not None:
-                torch.mm(logits, weight, out=grads[0][at])
-            if grads[1] is not None:
-                grads[1].addmm_(logits.t(), rows[at])
-            if grads[2] is not None:
-                grads[2] += logits.sum(0)
+                _overwrite_with_gradient(logits, index, in_shard, cap, normalizer, shares[chunk])
+            if grad_rows is not None:
+                torch.mm(logits, weight, out=grad_rows[chunk])
+            if grad_weight is not None:
+                grad_weight.addmm_(logits.t(), rows[chunk])
+            if grad_bias is not None:
+                grad_bias += logits.sum(0)
             del logits
-        ctx.save_for_backward(None if grads[0] is None else grads[0].view(input.shape), *grads[1:])
+        grad_input = None if grad_rows is None else grad_rows.view(input.shape)
+        ctx.save_for_backward(grad_input, grad_weight, grad_bias)
         return loss
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        scaled = (None if each is None else each * grads[0] for each in ctx.saved_tensors)
+        scaled = (None if saved is None else saved * grads[0] for saved in ctx.saved_tensors)
         return *scaled, None, None, None, None
 
 
@@ -85,19 +87,21 @@ def _widened(logits: Tensor, cap: float) -> Tensor:
 
 
 @fused_on_gpu
-def _statistics(logits: Tensor, index: Tensor, own: Tensor, cap: float) -> tuple[Tensor, Tensor]:
-    """Each row's log of its sum of exponentials, and its target's logit if that is here."""
+def _statistics(
+    logits: Tensor, index: Tensor, in_shard: Tensor, cap: float
+) -> tuple[Tensor, Tensor]:
+    """Each row's logsumexp, and its target's logit if this shard holds that class."""
     wide = _widened(logits, cap)
-    top, picked = wide.amax(1), wide.gather(1, index)[:, 0] * own
+    top, picked = wide.amax(1), wide.gather(1, index)[:, 0] * in_shard
     return top + wide.sub_(top[:, None]).exp_().sum(1).log(), picked
 
 
 @fused_on_gpu
 def _overwrite_with_gradient(
-    logits: Tensor, index: Tensor, own: Tensor, cap: float, normalizer: Tensor, shares: Tensor
+    logits: Tensor, index: Tensor, in_shard: Tensor, cap: float, normalizer: Tensor, shares: Tensor
 ) -> None:
     wide = _widened(logits, cap).sub_(normalizer[:, None]).exp_()
-    wide.scatter_add_(1, index, -own[:, None].float()).mul_(shares[:, None])
+    wide.scatter_add_(1, index, -in_shard[:, None].float()).mul_(shares[:, None])
     if cap:
         wide.mul_(logits.div_(cap).tanh_().square_().neg_().add_(1))
     logits.copy_(wide)

@@ -33,17 +33,17 @@ class _Unpacking(torch.autograd.Function):
         input, weight, scales, ctx.transposed = arguments
         ctx.save_for_backward(weight, scales)
         values = unpack(weight, scales, input.dtype)
-        return times(input, values if ctx.transposed else values.mT)
+        return weight_matmul(input, values if ctx.transposed else values.mT)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         weight, scales = ctx.saved_tensors
         values = unpack(weight, scales, grads[0].dtype)
-        return times(grads[0], values.mT if ctx.transposed else values), None, None, None
+        return weight_matmul(grads[0], values.mT if ctx.transposed else values), None, None, None
 
 
-def times(input: Tensor, weight: Tensor) -> Tensor:
-    """[..., k] by [k, n], or [experts, ..., k] by [experts, k, n]."""
+def weight_matmul(input: Tensor, weight: Tensor) -> Tensor:
+    """[..., k] @ [k, n], or [experts, ..., k] @ [experts, k, n]."""
     if weight.ndim == 2:
         return input @ weight
     return torch.bmm(input.flatten(1, -2), weight).view(*input.shape[:-1], -1)
@@ -63,7 +63,7 @@ def _looked_up(weight: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
 
 @cache
 def _pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The two values of each byte. NF4's are quantiles of a normal distribution, around a zero."""
+    """The two NF4 values of each byte. NF4's levels are normal quantiles, around an exact zero."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
     low, high = (torch.special.ndtri(torch.linspace(outermost, 0.5, n)) for n in (8, 9))
     levels = torch.cat([-low[:-1], high.flip(0)]) / high[0]
