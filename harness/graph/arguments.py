@@ -1,4 +1,4 @@
-"""From an op as TOML writes it to the arguments that torch takes."""
+"""Convert an op's arguments from how TOML writes them to what torch takes."""
 
 import json
 import operator
@@ -45,18 +45,21 @@ def may_name_tensor(key: str) -> bool:
 
 
 def positional(values: list[Any], resolve: Callable[[str], Any]) -> tuple[Any, ...]:
-    """Here text always names a tensor, but for "None", which TOML has no other way to write."""
+    """Convert positional arguments. Text names a tensor, except "None", which TOML lacks."""
     _check_plain(values)
     return tuple(map_leaves(values, str, lambda name: None if name == "None" else resolve(name)))
 
 
 def keywords(op: Op, args: dict[str, Any], find: Callable[[str], Any]) -> dict[str, Any]:
-    """Here text names a tensor when `find` knows it, and is otherwise text."""
+    """Convert keyword arguments.
+
+    Text names a tensor if `find` knows it, and otherwise stays text.
+    """
     _check_plain(list(args.values()))
 
     def word(text: str) -> Any:
-        found = find(text)
-        return found if found is not None else None if text == "None" else text
+        tensor = find(text)
+        return tensor if tensor is not None else None if text == "None" else text
 
     converted = {}
     for key, value in args.items():
@@ -79,7 +82,7 @@ def keywords(op: Op, args: dict[str, Any], find: Callable[[str], Any]) -> dict[s
 
 
 def constant(name: str, args: tuple[Any, ...], written: dict[str, Any]) -> Any:
-    """Arithmetic on sizes, or one of several results. None if it is an op on tensors."""
+    """Evaluate arithmetic on sizes, or a pick from several results. None for an op on tensors."""
     values = (*args, *written.values())
     if len(values) != 2 or not name.startswith("operator."):
         return None
@@ -113,7 +116,7 @@ def construct(
     module: Module, args: dict[str, Any], operands: tuple[Any, ...], dtype: torch.dtype
 ) -> dict[str, Any]:
     """What the module passes to its function: settings, and meta tensors for its weights."""
-    if not operands or not all(isinstance(each, Ref) for each in operands):
+    if not operands or not all(isinstance(operand, Ref) for operand in operands):
         raise OpError(f"{module.name} takes only tensors as inputs.", "Put its settings in args.")
     first = operands[0].type
     if args.get("padding_mode", "zeros") != "zeros":
@@ -121,14 +124,14 @@ def construct(
     _check_plain(list(args.values()))
     dtype = first.dtype if first.dtype.is_floating_point else dtype
     try:
-        made = _construct(module.name, module.constructor, json.dumps(args), module.op, dtype)
-        if hasattr(made, "_check_input_dim"):  # the function takes any rank; the module does not
-            made._check_input_dim(torch.empty(first.shape, device="meta"))
+        layer = _construct(module.name, module.constructor, json.dumps(args), module.op, dtype)
+        if hasattr(layer, "_check_input_dim"):  # the function takes any rank; the module does not
+            layer._check_input_dim(torch.empty(first.shape, device="meta"))
     except OpError:
         raise
     except Exception as error:
         raise OpError(f"{module.name} on {first}: {first_line(error).rstrip('.')}.") from None
-    values = {name: getattr(made, name) for name in module.attributes}
+    values = {name: getattr(layer, name) for name in module.attributes}
     # None is every function's default, except that batch norm has to be told.
     return {k: v for k, v in values.items() if v is not None or k.startswith("running_")}
 
@@ -152,17 +155,17 @@ def _check_plain(values: list[Any], depth: int = 0) -> None:
 
 
 def _index(text: str) -> tuple[Any, ...]:
-    """Python's subscript syntax, such as `:, 1:3`, without evaluating anything."""
-    items: list[Any] = []
-    for item in "".join(text.split()).removesuffix(",").split(","):
-        if item in ("...", "None"):
-            items.append(... if item == "..." else None)
-        elif item and re.fullmatch(r"(-?\d{1,18})?(:(-?\d{1,18})?){0,2}", item):
-            bounds = [int(bound) if bound else None for bound in item.split(":")]
-            items.append(slice(*bounds) if ":" in item else bounds[0])
+    """Parse Python's subscript syntax, such as `:, 1:3`, without evaluating anything."""
+    subscripts: list[Any] = []
+    for part in "".join(text.split()).removesuffix(",").split(","):
+        if part in ("...", "None"):
+            subscripts.append(... if part == "..." else None)
+        elif part and re.fullmatch(r"(-?\d{1,18})?(:(-?\d{1,18})?){0,2}", part):
+            bounds = [int(bound) if bound else None for bound in part.split(":")]
+            subscripts.append(slice(*bounds) if ":" in part else bounds[0])
         else:
             raise OpError(
-                f"cannot read {item!r} in the index {text!r}.",
+                f"cannot read {part!r} in the index {text!r}.",
                 'Write whole numbers, slices, None and ..., as in ":, 1:3".',
             )
-    return tuple(items)
+    return tuple(subscripts)

@@ -1,4 +1,4 @@
-"""From an ATen call to the calls of the registry's ops that mean the same."""
+"""Translate an ATen call into equivalent calls of the registry's ops."""
 
 import inspect
 from collections.abc import Iterator
@@ -48,20 +48,20 @@ def name_of(target: Any) -> str:
 
 
 def given_arguments(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """By name, in the schema's order, without defaults and without the device."""
+    """A call's arguments by name, in the schema's order, without defaults or the device."""
     schema = target._schema.arguments
-    values = dict(zip((each.name for each in schema), args, strict=False)) | kwargs
+    values = dict(zip((argument.name for argument in schema), args, strict=False)) | kwargs
     return {
-        "input" if each.name == "self" else each.name: values[each.name]
-        for each in schema
-        if each.name in values and each.name not in _PLACEMENT
-        if not each.has_default_value()
-        or values[each.name] != map_leaves(each.default_value, Ref, str)  # lists as tuples
+        "input" if argument.name == "self" else argument.name: values[argument.name]
+        for argument in schema
+        if argument.name in values and argument.name not in _PLACEMENT
+        if not argument.has_default_value()
+        or values[argument.name] != map_leaves(argument.default_value, Ref, str)  # lists as tuples
     }
 
 
 def spellings(registry: Registry, target: Any, given: dict[str, Any]) -> Iterator[Spelling]:
-    """The best first. The last is the ATen op itself."""
+    """Candidate translations of an ATen call, best first. The last is the ATen op itself."""
     name, named = _restated(target, name_of(target), given)
     renamed = _ARGUMENTS | _OWN_ARGUMENTS.get(name, {})
     named = {renamed.get(key, key): value for key, value in named.items() if key not in _HINTS}
@@ -85,7 +85,7 @@ def spellings(registry: Registry, target: Any, given: dict[str, Any]) -> Iterato
 
 
 def _spelled(op: Op, named: dict[str, Any]) -> Spelling:
-    """As a spec writes it: operands by position, and settings by name."""
+    """The call as a spec writes it: operands by position, and settings by name."""
     named = dict(named)
     if inspect.isfunction(op.function):  # written in Python, so its order may not be ATen's
         for key, parameter in inspect.signature(op.function).parameters.items():
@@ -102,20 +102,23 @@ def _spelled(op: Op, named: dict[str, Any]) -> Spelling:
 
 
 def _restated(target: Any, name: str, named: dict[str, Any]) -> tuple[str, dict[str, Any]]:
-    """Families of ATen ops that the registry has one op for."""
+    """Rename ATen ops for which the registry has one common op, and adapt their arguments."""
     source: Any = named.get("input")
     if name in ("slice", "select"):
         dim = named.get("dim", 0) % source.type.ndim
-        item = named["index"] if name == "select" else _slice(named, source.type.shape[dim])
-        return "getitem", {"input": source, "index": (*[slice(None)] * dim, item)}
+        subscript = named["index"] if name == "select" else _slice(named, source.type.shape[dim])
+        return "getitem", {"input": source, "index": (*[slice(None)] * dim, subscript)}
     if name == "index":
-        items = tuple(slice(None) if each is None else each for each in named["indices"])
-        return "getitem", {"input": source, "index": items if items[1:] else items[0]}
+        subscripts = tuple(slice(None) if index is None else index for index in named["indices"])
+        return "getitem", {
+            "input": source,
+            "index": subscripts if subscripts[1:] else subscripts[0],
+        }
     if name == "convolution":
-        kind = "conv_transpose" if named["transposed"] else "conv"
+        function = "conv_transpose" if named["transposed"] else "conv"
         dropped = ("transposed",) if named["transposed"] else ("transposed", "output_padding")
         kept = {key: value for key, value in named.items() if key not in dropped}
-        return f"{kind}{source.type.ndim - 2}d", kept
+        return f"{function}{source.type.ndim - 2}d", kept
     if name in ("view_as", "reshape_as"):
         key = "size" if name == "view_as" else "shape"
         return name.removesuffix("_as"), {"input": source, key: named["other"].type.shape}
@@ -127,8 +130,10 @@ def _restated(target: Any, name: str, named: dict[str, Any]) -> tuple[str, dict[
 
 
 def _adjacent(index: Any) -> bool:
-    """Whether it is whole dimensions and then tensors, with nothing between those."""
-    tensors = [isinstance(each, Ref) for each in index] if isinstance(index, tuple) else []
+    """Whether an index is full slices and then tensors, with nothing between the tensors."""
+    tensors = (
+        [isinstance(subscript, Ref) for subscript in index] if isinstance(index, tuple) else []
+    )
     return any(tensors) and tensors == sorted(tensors)
 
 

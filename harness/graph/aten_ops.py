@@ -17,8 +17,8 @@ UNKNOWN = "other"  # the category of an op that has no rule
 
 # ATen ops that follow one of the registry's rules. Those that torch tags pointwise need no entry.
 _LIKE = {
-    name: (category, its_rule)
-    for category, its_rule, names in (
+    name: (category, rule_name)
+    for category, rule_name, names in (
         ("broadcast", "broadcast", "copy empty_like fill native_dropout normal rsub uniform zero"),
         ("elementwise", "channels", "feature_dropout"),
         ("layernorm", "by_sample", "instance_norm"),
@@ -37,11 +37,11 @@ def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], di
     schema, operands = target._schema, list(leaves(given, Ref))
     name = schema.name.removeprefix("aten::").removesuffix("_")
     plain = ("broadcast", "broadcast") if torch.Tag.pointwise in target.tags else (UNKNOWN, "whole")
-    category, its_rule = _LIKE.get(name, plain) if operands else ("elementwise", "whole")
+    category, rule_name = _LIKE.get(name, plain) if operands else ("elementwise", "whole")
     defaults = {
-        "input" if each.name == "self" else each.name: each.default_value
-        for each in schema.arguments
-        if not each.kwarg_only
+        "input" if argument.name == "self" else argument.name: argument.default_value
+        for argument in schema.arguments
+        if not argument.kwarg_only
     }
     domain: dict[str, Any] = {"*": "unit"}
     if category == UNKNOWN:
@@ -53,7 +53,7 @@ def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], di
         str(target).removesuffix(".default"),
         partial(_call_aten, str(target)),
         category,
-        its_rule,
+        rule_name,
         tuple(defaults),
         random=torch.Tag.nondeterministic_seeded in target.tags,
         factory=not operands,
@@ -66,7 +66,7 @@ def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], di
 
 
 def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """By name, because an overload cannot be pickled."""
+    """Call an ATen op by name, because an overload cannot be pickled."""
     function = attrgetter(name)(torch.ops)
     if name == "aten.histc.default" and args[0].is_cpu:  # only GPUs count integers
         return function(args[0].double(), *args[1:]).to(args[0].dtype)
@@ -75,7 +75,7 @@ def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
 
 @lru_cache(maxsize=4096)
 def _counted_flops(call: Call) -> int:
-    operands = [each.on_meta().detach() for each in call.operands]
+    operands = [operand.on_meta().detach() for operand in call.operands]
     from torch.utils.flop_counter import FlopCounterMode  # which loads Triton
 
     with FlopCounterMode(display=False) as counter:
@@ -85,9 +85,10 @@ def _counted_flops(call: Call) -> int:
 
 @rule
 def by_sample(call: Call, outputs: Outputs) -> Labels:
+    """Rule for ops that can be split only along the batch."""
     source, *weights = call.operands
     dims = leading(source.ndim)
-    return Labels((dims, *((None,) * each.ndim for each in weights)), (dims,))
+    return Labels((dims, *((None,) * weight.ndim for weight in weights)), (dims,))
 
 
 @rule
@@ -96,9 +97,9 @@ def indexed(call: Call, outputs: Outputs) -> Labels:
     source, *indices = call.operands
     first = len(call.get("index")) - len(indices)
     dims = numbered(source.ndim, range(first, first + len(indices)))
-    picked = tuple(f"i{dim}" for dim in range(max(each.ndim for each in indices)))
+    picked = tuple(f"i{dim}" for dim in range(max(index.ndim for index in indices)))
     sizes = outputs[0].shape[first : first + len(picked)]
-    operands = (aligned(each.shape, sizes, picked) for each in indices)
+    operands = (aligned(index.shape, sizes, picked) for index in indices)
     return Labels((dims, *operands), (dims[:first] + picked + dims[first + len(indices) :],))
 
 
@@ -106,7 +107,9 @@ def indexed(call: Call, outputs: Outputs) -> Labels:
 def einsum(call: Call, outputs: Outputs) -> Labels:
     written, arrow, result = "".join(call.get("equation").split()).partition("->")
     if not arrow:
-        once = (each for each, count in Counter(written).items() if each.isalpha() and count == 1)
+        once = (
+            letter for letter, count in Counter(written).items() if letter.isalpha() and count == 1
+        )
         result = "..." + "".join(sorted(once))
 
     def spelled(term: str, ndim: int) -> list[str]:

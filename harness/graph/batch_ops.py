@@ -1,7 +1,7 @@
 """Ops that take the batch size from a tensor that is split as the batch is.
 
-Export writes it into calls as a number, so a mask or a class token would be made for the global
-batch on every device.
+Export writes the batch size into calls as a number, so a mask or a class token would be made for
+the global batch on every device.
 """
 
 from typing import Any
@@ -23,7 +23,7 @@ def _full(batch: torch.Tensor, size: tuple[int, ...], value: Any, dtype: Any) ->
 
 
 def _index(source: torch.Tensor, index: tuple[torch.Tensor, ...], ndim: int) -> torch.Tensor:
-    """Each sample looks up in its own row."""
+    """Index each sample's own row of `source`."""
     rows = torch.arange(len(source), device=source.device).view(-1, *[1] * (ndim - 1))
     return source[(rows, *index)]
 
@@ -32,7 +32,7 @@ def _index(source: torch.Tensor, index: tuple[torch.Tensor, ...], ndim: int) -> 
 def per_sample(call: Call, outputs: Outputs) -> Labels:
     *sources, batch = call.operands
     out = numbered(outputs[0].ndim)
-    operands = [aligned(each.shape, outputs[0].shape, out) for each in sources]
+    operands = [aligned(source.shape, outputs[0].shape, out) for source in sources]
     unread = frozenset({len(sources)})
     return Labels((*operands, leading(batch.ndim)), (out,), sizes={"size": out}, unread=unread)
 
@@ -42,7 +42,7 @@ def own_row(call: Call, outputs: Outputs) -> Labels:
     source, *indices = call.operands
     picked = numbered(call.get("ndim"))
     rest: Dims = (None,) * (outputs[0].ndim - len(picked))
-    operands = (aligned(each.shape, outputs[0].shape[: len(picked)], picked) for each in indices)
+    operands = (aligned(index.shape, outputs[0].shape[: len(picked)], picked) for index in indices)
     return Labels((leading(source.ndim), *operands), (picked + rest,))
 
 

@@ -1,4 +1,4 @@
-"""From a spec to its graph, however the model is described."""
+"""Build a spec's graph, however the model is described."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ def padded_graph(spec: Spec, cuts: Cuts) -> Graph:
     registry, dtype = registry_of(spec), torch_dtype(spec.train.dtype)
     if model.family or model.hf_config:
         name, sizes = (model.family, {}) if model.family else read_config(spec, model)
-        if "dropout" in model.sizes:  # it stands for all of a config's kinds
+        if "dropout" in model.sizes:  # it overrides every dropout rate of a config
             sizes = {size: value for size, value in sizes.items() if not size.endswith("dropout")}
         family = expand_family(spec, name, sizes | model.sizes, cuts)
         graph, problems = assemble(family.graph, registry, dtype)
@@ -44,7 +44,9 @@ def padded_graph(spec: Spec, cuts: Cuts) -> Graph:
     else:
         graph, problems = assemble(model, registry, dtype)
         if problems:
-            raise spec.source.error(each._replace(key=("model", *each.key)) for each in problems)
+            raise spec.source.error(
+                problem._replace(key=("model", *problem.key)) for problem in problems
+            )
         graph = _with_batch(spec, graph)
     if not graph.placed and {"dp", "tp", "pp"} & set(spec.mesh.axes or ()):
         warning = "mesh.axes gives only the number of devices here. To fix a degree, use [plan]."
@@ -54,9 +56,12 @@ def padded_graph(spec: Spec, cuts: Cuts) -> Graph:
 
 
 def _with_batch(spec: Spec, graph: Graph) -> Graph:
-    """The first input of the highest rank leads with the batch, which a plan may split."""
-    data = [each.type for each in graph.inputs if each.usage == "data" and each.type.ndim]
-    batch = max(data, key=lambda each: each.ndim).shape[0] if data else 1
+    """Set the graph's batch, which a plan may split.
+
+    The batch is the leading dimension of the first data input of the highest rank.
+    """
+    data = [tensor.type for tensor in graph.inputs if tensor.usage == "data" and tensor.type.ndim]
+    batch = max(data, key=lambda tensor: tensor.ndim).shape[0] if data else 1
     if spec.train.global_batch not in (None, batch):
         raise spec.error(
             ("train", "global_batch"),
@@ -68,17 +73,17 @@ def _with_batch(spec: Spec, graph: Graph) -> Graph:
     ):
         cause = "it applies only to a model given by its family, preset or hf_config."
         raise spec.error(("train", key), cause, "Remove it.")
-    kinds = (node.instance.call.op.category for node in graph.nodes)
-    if spec.train.attention == "unfused" and "attention" in kinds:
+    categories = (node.instance.call.op.category for node in graph.nodes)
+    if spec.train.attention == "unfused" and "attention" in categories:
         cause = '"unfused" applies only to a model given by its family, preset or hf_config.'
         raise spec.error(("train", "attention"), cause, "Remove it, or write attention as its ops.")
     graph = replace(graph, batch=batch, seq=spec.train.seq or 1)
-    if any(each.shard for each in graph.inputs) or any(each.shard for each in graph.blocks):
+    if any(tensor.shard for tensor in graph.inputs) or any(block.shard for block in graph.blocks):
         return replace(graph, placed=True)
     inputs = tuple(
-        replace(each, shard={DATA: 0})
-        if each.usage == "data" and each.type.shape[:1] == (batch,)
-        else each
-        for each in graph.inputs
+        replace(tensor, shard={DATA: 0})
+        if tensor.usage == "data" and tensor.type.shape[:1] == (batch,)
+        else tensor
+        for tensor in graph.inputs
     )
     return replace(graph, inputs=inputs)

@@ -30,45 +30,45 @@ from harness.spec.schema import BlockSpec, GraphSpec, InputSpec, OpSpec
 from harness.spec.source import Key, Problem
 
 Scope = MutableMapping[str, Any]  # what each written name stands for: tensors or a constant
-Items = list[tuple[Key, OpSpec | BlockSpec]]
+Entries = list[tuple[Key, OpSpec | BlockSpec]]
 
 
 def assemble(
     written: GraphSpec, registry: Registry, dtype: torch.dtype
 ) -> tuple[Graph, list[Problem]]:
-    """The graph, and all that is wrong with it. Keys start inside `[model]`."""
+    """The graph, and all its problems. The problems' keys are relative to `[model]`."""
     builder = _Builder(registry, dtype)
     scope: Scope = {}
     for name, tensor in written.inputs.items():
         scope[name] = builder.declare(name, tensor, None, ("inputs", name))
-    items: Items = [(("blocks", index), block) for index, block in enumerate(written.blocks)]
-    items += [(("ops", index), op) for index, op in enumerate(written.ops)]
-    builder.add_all(items, scope, None)
+    entries: Entries = [(("blocks", index), block) for index, block in enumerate(written.blocks)]
+    entries += [(("ops", index), op) for index, op in enumerate(written.ops)]
+    builder.add_all(entries, scope, None)
     graph = Graph(tuple(builder.inputs), tuple(builder.nodes), builder.types)
     return replace(graph, warnings=tuple(builder.overwrites.warnings[:10])), builder.problems
 
 
-class _Upstream(Exception):
+class _UpstreamError(Exception):
     """An input comes from an op whose problem is already reported."""
 
 
 @dataclass(frozen=True)
 class _Failed:
-    """Stands in a scope for such an op."""
+    """Stands in a scope for an op whose problem is already reported."""
 
 
 def declared_input(
     name: str, tensor: InputSpec, dtype: torch.dtype, block: Block | None, key: Key
 ) -> tuple[Input, list[Problem]]:
-    """The input, and what is wrong with it. `dtype` is for one that names none."""
+    """The input, and its problems. `dtype` is the default for an input that names none."""
     dtype, problems = torch_dtype(tensor.dtype) if tensor.dtype else dtype, []
     trained = dtype.is_floating_point and tensor.requires_grad is not False
     if tensor.requires_grad and not trained:
         cause = "only floating-point tensors have gradients."
         problems.append(Problem((*key, "requires_grad"), cause, "Remove it."))
-    kind = TensorType(tuple(tensor.shape), dtype, None, trained)
+    tensor_type = TensorType(tuple(tensor.shape), dtype, None, trained)
     usage: Any = "parameter" if tensor.parameter or block else "data"
-    return Input(name, kind, usage, tensor.shard, block, (*key, "shard")), problems
+    return Input(name, tensor_type, usage, tensor.shard, block, (*key, "shard")), problems
 
 
 class _Builder:
@@ -86,46 +86,48 @@ class _Builder:
         declared, problems = declared_input(name, tensor, self.dtype, block, key)
         self.problems += problems
         self.inputs.append(declared)
-        self.weights |= {name} if declared.usage == "parameter" else set()
+        if declared.usage == "parameter":
+            self.weights.add(name)
         return self._define(name, declared.type)
 
-    def add_all(self, items: Items, scope: Scope, block: Block | None) -> None:
+    def add_all(self, entries: Entries, scope: Scope, block: Block | None) -> None:
+        """Add ops and blocks in dependency order, and record a problem for each that fails."""
         unique: dict[str, tuple[Key, OpSpec | BlockSpec]] = {}
-        for key, item in items:
-            if item.name in unique or (item.name in scope and item.name not in self.borrowed):
-                cause = f"duplicate name {item.name!r}."
+        for key, entry in entries:
+            if entry.name in unique or (entry.name in scope and entry.name not in self.borrowed):
+                cause = f"duplicate name {entry.name!r}."
                 self.problems.append(Problem((*key, "name"), cause, "Give each its own name."))
             else:
-                unique[item.name] = key, item
+                unique[entry.name] = key, entry
         get = partial(self._get, scope=scope, pending=unique)
         for name in self._in_order(unique, scope):
-            key, item = unique[name]
+            key, entry = unique[name]
             try:
-                if isinstance(item, BlockSpec):
-                    self._add_block(item, key, scope, get)
+                if isinstance(entry, BlockSpec):
+                    self._add_block(entry, key, scope, get)
                 else:
-                    self._add_op(item, key, scope, block, get)
-            except (_Upstream, OpError) as error:
+                    self._add_op(entry, key, scope, block, get)
+            except (_UpstreamError, OpError) as error:
                 scope[name] = _Failed()
-                if isinstance(item, BlockSpec):
-                    scope.setdefault(item.output, _Failed())
+                if isinstance(entry, BlockSpec):
+                    scope.setdefault(entry.output, _Failed())
                 if isinstance(error, OpError):
                     self.problems.append(Problem(key, f"{name!r}: {error.cause}", error.remedy))
         for name in unique:  # those in a cycle
             scope.setdefault(name, _Failed())
 
     def _in_order(
-        self, items: Mapping[str, tuple[Key, OpSpec | BlockSpec]], known: Scope
+        self, entries: Mapping[str, tuple[Key, OpSpec | BlockSpec]], known: Scope
     ) -> Iterator[str]:
-        """Each after what it reads, and otherwise as written."""
+        """The entries' names, each after those that it reads, and otherwise in written order."""
         # Outside a block, its output goes by the block's name or by its own.
-        owners = {b.output: name for name, (_, b) in items.items() if isinstance(b, BlockSpec)}
-        owners |= {name: name for name in items}
+        owners = {b.output: name for name, (_, b) in entries.items() if isinstance(b, BlockSpec)}
+        owners |= {name: name for name in entries}
         sorter: TopologicalSorter[str] = TopologicalSorter()
-        for name, (_, item) in items.items():
+        for name, (_, entry) in entries.items():
             read = (
                 owners.get(text, owners.get(text.rpartition(".")[0]))
-                for text in _reads(item)
+                for text in _reads(entry)
                 if text in owners or text not in known
             )
             sorter.add(name, *filter(None, read))
@@ -135,8 +137,8 @@ class _Builder:
             cycle = error.args[1]
             shown = " -> ".join(cycle if len(cycle) < 12 else [*cycle[:9], "...", cycle[-1]])
             remedy = "An op cannot depend on its own result; to repeat ops, use a block."
-            self.problems.append(Problem(items[cycle[0]][0], f"a cycle: {shown}.", remedy))
-        position = {name: index for index, name in enumerate(items)}
+            self.problems.append(Problem(entries[cycle[0]][0], f"a cycle: {shown}.", remedy))
+        position = {name: index for index, name in enumerate(entries)}
         ready: list[tuple[int, str]] = []
         while sorter.is_active():
             for name in sorter.get_ready():
@@ -145,20 +147,20 @@ class _Builder:
             sorter.done(name)
 
     def _get(self, name: str, scope: Scope, pending: Mapping[str, Any]) -> Any:
-        found = scope.get(name, scope.get(name.rpartition(".")[0]))
-        if isinstance(found, _Failed):
-            raise _Upstream
+        value = scope.get(name, scope.get(name.rpartition(".")[0]))
+        if isinstance(value, _Failed):
+            raise _UpstreamError
         if name in scope:
-            return found
+            return value
         # Each suggestion reads every name, so only the first few problems get one.
         remedy = suggest(name, [*scope, *pending] if len(self.problems) < 3 else [])
         raise OpError(f"unknown tensor {name!r}.", remedy)
 
-    def _define(self, name: str, kind: TensorType) -> Ref:
+    def _define(self, name: str, tensor_type: TensorType) -> Ref:
         if name in self.types:
             raise OpError(f"duplicate name {name!r}.", "Give each its own name.")
-        self.types[name] = kind
-        return Ref(name, kind)
+        self.types[name] = tensor_type
+        return Ref(name, tensor_type)
 
     def _add_op(
         self, op: OpSpec, key: Key, scope: Scope, block: Block | None, get: Callable[[str], Any]
@@ -195,15 +197,15 @@ class _Builder:
         instance = infer(call)
         several = len(instance.outputs) > 1
         outputs = tuple(
-            self._define(f"{name}.{index}" if several else name, kind)
-            for index, kind in enumerate(instance.outputs)
+            self._define(f"{name}.{index}" if several else name, output_type)
+            for index, output_type in enumerate(instance.outputs)
         )
         result = (outputs if several else outputs[0]) if outputs else instance.constant
         scope[op.name] = tuple(result) if isinstance(result, tuple) else result
-        for index, each in enumerate(outputs or leaves(result, int)):
-            scope[f"{op.name}.{index}"] = each
-        inputs, made = (tuple(ref.name for ref in each) for each in (refs, outputs))
-        node = Node(name, entry.name, instance, inputs, made, block, declared_role=op.role)
+        for index, value in enumerate(outputs or leaves(result, int)):
+            scope[f"{op.name}.{index}"] = value
+        inputs, output_names = (tuple(ref.name for ref in tensors) for tensors in (refs, outputs))
+        node = Node(name, entry.name, instance, inputs, output_names, block, declared_role=op.role)
         self.overwrites.add(node, self.weights)
         self.nodes.append(node)
         if call.in_place and isinstance(op.inputs[0], str):  # later readers see what it wrote
@@ -216,17 +218,18 @@ class _Builder:
         prefix = f"{written.name}."
         block = Block(written.name, written.count, first.name, "", written.shard, (*key, "shard"))
         # Later repeats pass a gradient back even if the first need not.
-        kind = replace(first.type, requires_grad=first.type.dtype.is_floating_point)
-        scope: Scope = ChainMap({written.input: self._define(block.carry, kind)}, outer)
+        carry_type = replace(first.type, requires_grad=first.type.dtype.is_floating_point)
+        scope: Scope = ChainMap({written.input: self._define(block.carry, carry_type)}, outer)
         for name, tensor in written.parameters.items():
             scope[name] = self.declare(prefix + name, tensor, block, (*key, "parameters", name))
         self.add_all([((*key, "ops", i), op) for i, op in enumerate(written.ops)], scope, block)
         last = _one_tensor(self._get(written.output, scope, {}), written.output)
         if not last.name.startswith(prefix):
             raise OpError(f"its output {written.output!r} is outside it.", "Name one of its ops.")
-        if written.count > 1 and (last.type.shape, last.type.dtype) != (kind.shape, kind.dtype):
+        repeatable = (last.type.shape, last.type.dtype) == (carry_type.shape, carry_type.dtype)
+        if written.count > 1 and not repeatable:
             raise OpError(
-                f"it takes {kind} but gives {last.type}, so it cannot repeat.",
+                f"it takes {carry_type} but gives {last.type}, so it cannot repeat.",
                 "Make its output the shape and dtype of its input.",
             )
         object.__setattr__(block, "output", last.name)  # its nodes hold it already
@@ -242,12 +245,15 @@ def _one_tensor(value: Any, name: str) -> Ref:
     return value
 
 
-def _reads(item: OpSpec | BlockSpec) -> Iterator[str]:
-    if isinstance(item, OpSpec):
-        named = [value for key, value in item.args.items() if may_name_tensor(key)]
-        yield from leaves((item.inputs, named), str)
+def _reads(entry: OpSpec | BlockSpec) -> Iterator[str]:
+    """The names that an op or a block may read from outside itself."""
+    if isinstance(entry, OpSpec):
+        named = [value for key, value in entry.args.items() if may_name_tensor(key)]
+        yield from leaves((entry.inputs, named), str)
         return
-    own = {op.name for op in item.ops} | set(item.parameters)
-    yield item.input
-    for op in item.ops:
-        yield from (text for text in _reads(op) if not {text, text.rpartition(".")[0]} & own)
+    local_names = {op.name for op in entry.ops} | set(entry.parameters)
+    yield entry.input
+    for op in entry.ops:
+        yield from (
+            text for text in _reads(op) if not {text, text.rpartition(".")[0]} & local_names
+        )

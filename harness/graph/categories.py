@@ -1,4 +1,4 @@
-"""A spec's own categories. A claim that an op is like others is tested, not believed."""
+"""Ops that a spec declares under `[categories]`. The claim that one is like others is tested."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -60,10 +60,10 @@ def registry_of(spec: Spec) -> Registry:
 
 def check_uses(spec: Spec, instances: Iterable[Instance]) -> None:
     """Refuse a declared op that gives another result in shards than whole."""
-    for instance in dict.fromkeys(each for each in instances if each.call.op.declared):
+    for instance in dict.fromkeys(instance for instance in instances if instance.call.op.declared):
         op = instance.call.op
         if fault := _fault(instance):
-            names = [short_name(each) for each in spec.categories[op.declared].ops]
+            names = [short_name(name) for name in spec.categories[op.declared].ops]
             key: Key = "categories", op.declared, "ops", names.index(op.name)
             raise spec.error(
                 key,
@@ -73,7 +73,7 @@ def check_uses(spec: Spec, instances: Iterable[Instance]) -> None:
 
 
 def _computes_on_tensors(name: str) -> bool:
-    """Keeps out `torch.load`, `Tensor.apply_` and all else that is more than arithmetic."""
+    """Whether `name` is plain tensor arithmetic, unlike `torch.load` or `Tensor.apply_`."""
     space, _, function = name.rpartition(".")
     if function.startswith("_") or space.partition(".")[0] not in ("torch", "Tensor", "F"):
         return False
@@ -81,7 +81,9 @@ def _computes_on_tensors(name: str) -> bool:
         return True
     prefix = space.partition(".")[2]
     packet = getattr(torch.ops.aten, f"{prefix}_{function}".lstrip("_"), None)
-    schemas = [getattr(packet, each)._schema for each in getattr(packet, "overloads", list)()]
+    schemas = [
+        getattr(packet, overload)._schema for overload in getattr(packet, "overloads", list)()
+    ]
     return any(
         "Tensor" in str(schema.arguments[0].type) and "Tensor" in str(schema.returns[0].type)
         for schema in schemas
@@ -90,10 +92,13 @@ def _computes_on_tensors(name: str) -> bool:
 
 
 def _fault(instance: Instance) -> str | None:
+    """How running the op in two shards goes wrong, or None if it matches running it whole."""
     small = instance.resized({label: 4 if n > 1 else 1 for label, n in instance.units.items()})
-    operands = [each.detach() for each in sample_operands(small.call, "cpu")]
+    operands = [operand.detach() for operand in sample_operands(small.call, "cpu")]
     # Rounding in 16 bits would hide a small difference, or fake one.
-    operands = [each.double() if each.is_floating_point() else each for each in operands]
+    operands = [
+        operand.double() if operand.is_floating_point() else operand for operand in operands
+    ]
     for label, count in small.units.items():
         if count > 1 and label not in {*small.labels.whole, *small.labels.exchanges}:
             try:
@@ -111,13 +116,14 @@ def _fault(instance: Instance) -> str | None:
 
 
 def _in_halves(instance: Instance, label: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+    """Run the call in two shards along `label`, and combine their results."""
     labels, half = instance.labels, instance.resized({label: instance.units[label] // 2}).call
     summed = label not in labels.outputs[0]
     halves = [
-        each.chunk(2, dims.index(label))
+        operand.chunk(2, dims.index(label))
         if label in dims
-        else (each, torch.zeros_like(each) if summed and index in labels.addends else each)
-        for index, (each, dims) in enumerate(zip(operands, labels.operands, strict=True))
+        else (operand, torch.zeros_like(operand) if summed and index in labels.addends else operand)
+        for index, (operand, dims) in enumerate(zip(operands, labels.operands, strict=True))
     ]
     results = zip(*(_results(half, list(part)) for part in zip(*halves, strict=True)), strict=True)
     if summed:
@@ -129,4 +135,4 @@ def _in_halves(instance: Instance, label: str, operands: list[torch.Tensor]) -> 
 
 
 def _results(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(leaves(call.run(each.clone() for each in operands), torch.Tensor))
+    return list(leaves(call.run(operand.clone() for operand in operands), torch.Tensor))

@@ -13,15 +13,15 @@ from harness.ops.call import leaves
 def execute(
     graph: Graph, inputs: Mapping[str, Any], device: str = "cpu"
 ) -> dict[str, torch.Tensor]:
-    """Every tensor by name. An input that belongs to a block is a list, one for each repeat."""
+    """Compute every tensor, by name. A block's input is a list, with a tensor for each repeat."""
     values = dict(inputs)
     for block, group in groupby(graph.nodes, lambda node: node.block):
         nodes = list(group)
-        own = [each.name for each in graph.inputs if block and each.block is block]
+        block_inputs = [tensor.name for tensor in graph.inputs if block and tensor.block is block]
         for repeat in range(block.count if block else 1):
             if block:
                 values[block.carry] = values[block.output if repeat else block.input]
-            values |= {name: inputs[name][repeat] for name in own}
+            values |= {name: inputs[name][repeat] for name in block_inputs}
             for node in nodes:
                 result = node.instance.call.run((values[name] for name in node.inputs), device)
                 values.update(zip(node.outputs, leaves(result, torch.Tensor), strict=True))

@@ -42,7 +42,7 @@ def load_program(spec: Spec, written: str) -> ExportedProgram:
 
 
 def export_module(spec: Spec, text: str, inputs: Mapping[str, TensorType]) -> ExportedProgram:
-    """On the meta device, where weights take no memory, or failing that on the CPU."""
+    """Export on the meta device, where weights take no memory, or failing that on the CPU."""
     factory = load_object(spec, _MODULE, text)
     if not callable(factory) or isinstance(factory, torch.nn.Module):
         cause = f"{text} is a {type(factory).__name__} object, not a function that makes a model."
@@ -82,8 +82,8 @@ def _export(
     try:
         with _quiet(), torch.device(device), torch.enable_grad():
             examples = tuple(
-                torch.empty(kind.shape, dtype=kind.dtype, requires_grad=kind.requires_grad)
-                for kind in inputs.values()
+                torch.empty(tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
+                for tensor in inputs.values()
             )
             return torch.export.export(wrapper, examples, strict=False)
     except (Exception, SystemExit) as error:
@@ -92,7 +92,7 @@ def _export(
             place = cause[cause.rfind(" (at ") :] if " (at " in cause else ""
             cause = f"torch.export cannot follow code that depends on a tensor's values{place}."
             raise spec.error(_MODULE, cause, DATA_DEPENDENT) from None
-        given = ", ".join(f"{name} = {kind}" for name, kind in inputs.items())
+        given = ", ".join(f"{name} = {tensor}" for name, tensor in inputs.items())
         remedy = "Check the inputs' shapes and dtypes, and that torch.export accepts the model."
         raise spec.error(_INPUTS, f"forward({given}) raised {cause}.", remedy) from None
 
@@ -101,14 +101,18 @@ def _keywords(spec: Spec, module: torch.nn.Module, names: list[str]) -> list[str
     """The inputs' names, if forward takes them by those; no names, if they go by position."""
     signature = inspect.signature(module.forward)
     parameters = signature.parameters.values()
-    known = [each.name for each in parameters if not each.kind.name.startswith("VAR_")]
+    known = [
+        parameter.name for parameter in parameters if not parameter.kind.name.startswith("VAR_")
+    ]
     if not names:
         remedy = f"Add [model.inputs], such as {(known or ['x'])[0]} = {{ shape = [8, 128] }}."
         raise spec.error(_MODULE, "the module has no example inputs.", remedy)
     unknown = [name for name in names if name not in known]
-    kinds = {each.kind.name for each in parameters}
+    kinds = {parameter.kind.name for parameter in parameters}
     # By position, the inputs that do match would land on other parameters.
-    displaced = any(name in known and known.index(name) != at for at, name in enumerate(names))
+    displaced = any(
+        name in known and known.index(name) != position for position, name in enumerate(names)
+    )
     by_name = not unknown or ("VAR_KEYWORD" in kinds and not known and len(kinds) == 1)
     if unknown and displaced:
         cause = f"forward has no parameter {unknown[0]!r}."
@@ -123,7 +127,7 @@ def _keywords(spec: Spec, module: torch.nn.Module, names: list[str]) -> list[str
 
 
 class _Wrapper(torch.nn.Module):
-    """Takes tensors and gives tensors, whatever else the module returns."""
+    """Wraps a module to take tensors and return only tensors, whatever else it returns."""
 
     def __init__(self, module: torch.nn.Module, keywords: list[str]) -> None:
         super().__init__()
@@ -141,12 +145,12 @@ class _Wrapper(torch.nn.Module):
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """When it fails, torch logs tracebacks and prints the graph so far."""
-    held, level = io.StringIO(), logging.root.manager.disable
+    """Silence the tracebacks and partial graph that torch logs and prints when export fails."""
+    captured, level = io.StringIO(), logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with redirect_stderr(held), warnings.catch_warnings(action="ignore"):
+        with redirect_stderr(captured), warnings.catch_warnings(action="ignore"):
             yield
     finally:
         logging.disable(level)
-    sys.stderr.write(held.getvalue())
+    sys.stderr.write(captured.getvalue())

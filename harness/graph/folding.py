@@ -26,7 +26,7 @@ class _Layer:
 
 
 def fold(graph: Graph, outputs: Collection[str]) -> Graph:
-    """`outputs` are the tensors that the model returns."""
+    """Fold the graph's repeated layers into blocks. `outputs` are the tensors that it returns."""
     for depth in range(_DEPTHS):
         graph, renamed = _fold(graph, list(_runs(_layers(graph, outputs, depth))))
         outputs = [renamed.get(name, name) for name in outputs]
@@ -34,15 +34,16 @@ def fold(graph: Graph, outputs: Collection[str]) -> Graph:
 
 
 def _path(node: Node, depth: int) -> str:
+    """The node's layer: its name up to the `depth`-th number, or "" if there is none."""
     parts = node.name.split(".")[:-1]
-    numbers = [at for at, part in enumerate(parts) if part.isdecimal()]
+    numbers = [position for position, part in enumerate(parts) if part.isdecimal()]
     return ".".join(parts[: numbers[depth] + 1]) if numbers[depth:] and not node.block else ""
 
 
 def _layers(graph: Graph, outputs: Collection[str], depth: int) -> Iterator[_Layer]:
     readers = Counter(name for node in graph.nodes for name in node.inputs)
     readers.update([*outputs, *(block.input for block in graph.blocks)])
-    inputs = {each.name: each for each in graph.inputs}
+    inputs = {tensor.name: tensor for tensor in graph.inputs}
     for path, group in groupby(graph.nodes, lambda node: _path(node, depth)):
         nodes = list(group)
         yield _layer(path, nodes, readers, inputs) if path else _Layer("", nodes)
@@ -61,10 +62,10 @@ def _layer(
         for name, count in inside.items()
         if name in inputs and name.startswith(f"{path}.") and count == readers[name]
     )
-    places: dict[str, object] = {name: at for at, name in enumerate(made)}
+    places: dict[str, object] = {name: position for position, name in enumerate(made)}
     places |= {name: (name.removeprefix(path), inputs[name].usage) for name in weights}
     reads = tuple(name for name in inside if name not in places)
-    places |= {name: -1 - at for at, name in enumerate(reads)}
+    places |= {name: -1 - position for position, name in enumerate(reads)}
     calls = [(node.instance.call, [places[name] for name in node.inputs]) for node in nodes]
     [output] = leaving
     form = calls, places[output]
@@ -72,6 +73,7 @@ def _layer(
 
 
 def _runs(layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
+    """Group consecutive layers that repeat one another."""
     run: list[_Layer] = []
     for layer in layers:
         carry = _carry(run[-1], layer) if run else None
@@ -84,21 +86,25 @@ def _runs(layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
 
 
 def _carry(before: _Layer, after: _Layer) -> int | None:
-    """Which of its reads is the only one to change, if `after` repeats `before` on its output."""
-    (parent, _, index), next_path = before.path.rpartition("."), after.path.rpartition(".")
-    if not before.path or next_path[::2] != (parent, str(int(index) + 1)):
+    """If `after` repeats `before` on its output, the position of the one read that changes."""
+    parent, _, index = before.path.rpartition(".")
+    next_parent, _, next_index = after.path.rpartition(".")
+    if not before.path or (next_parent, next_index) != (parent, str(int(index) + 1)):
         return None
     if before.form != after.form:
         return None
-    changed = [at for at, name in enumerate(after.reads) if name != before.reads[at]]
+    changed = [
+        position for position, name in enumerate(after.reads) if name != before.reads[position]
+    ]
     uses = sum(node.inputs.count(before.output) for node in after.nodes)
-    follows = [after.reads[at] for at in changed] == [before.output] and uses == before.readers
+    new_reads = [after.reads[position] for position in changed]
+    follows = new_reads == [before.output] and uses == before.readers
     return changed[0] if follows else None
 
 
 def _fold(graph: Graph, runs: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:
-    """The graph, and the new name of each block's result."""
-    inputs, types = {each.name: each for each in graph.inputs}, dict(graph.types)
+    """The graph with each run as a block, and the new name of each block's result."""
+    inputs, types = {tensor.name: tensor for tensor in graph.inputs}, dict(graph.types)
     nodes: list[Node] = []
     renamed: dict[str, str] = {}
     for run in runs:
@@ -108,18 +114,21 @@ def _fold(graph: Graph, runs: list[list[_Layer]]) -> tuple[Graph, dict[str, str]
             nodes += [_reading(node, renamed) for layer in run for node in layer.nodes]
             continue
         source = first.reads[_carry(first, run[1]) or 0]
-        own = (*first.weights, *(x for node in first.nodes for x in (node.name, *node.outputs)))
-        inner = {each: name + each.removeprefix(first.path) for each in own}
+        local_names = (
+            *first.weights,
+            *(x for node in first.nodes for x in (node.name, *node.outputs)),
+        )
+        inner = {old: name + old.removeprefix(first.path) for old in local_names}
         block = Block(name, len(run), renamed.get(source, source), inner[first.output])
         inner[source] = block.carry
         types |= {new: types[old] for old, new in inner.items() if old in types}
         types[name] = types[last.output]
-        for each in first.weights:
-            inputs[inner[each]] = replace(inputs[each], name=inner[each], block=block)
-        for each in (weight for layer in run for weight in layer.weights):
-            del inputs[each]
+        for weight in first.weights:
+            inputs[inner[weight]] = replace(inputs[weight], name=inner[weight], block=block)
+        for weight in (weight for layer in run for weight in layer.weights):
+            del inputs[weight]
         for node in first.nodes:
-            outputs = tuple(inner[each] for each in node.outputs)
+            outputs = tuple(inner[output] for output in node.outputs)
             node = _reading(_reading(node, inner), renamed)
             nodes.append(replace(node, name=inner[node.name], outputs=outputs, block=block))
         renamed[last.output] = name
@@ -127,7 +136,7 @@ def _fold(graph: Graph, runs: list[list[_Layer]]) -> tuple[Graph, dict[str, str]
         object.__setattr__(block, "input", renamed.get(block.input, block.input))
     used = {*inputs, *(name for node in nodes for name in (*node.inputs, *node.outputs))}
     used |= {name for node in nodes if node.block for name in (node.block.name, node.block.carry)}
-    types = {name: kind for name, kind in types.items() if name in used}
+    types = {name: tensor_type for name, tensor_type in types.items() if name in used}
     return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), types=types), renamed
 
 

@@ -1,4 +1,4 @@
-"""From a `torch.export` program to the graph that hand-written ops would give."""
+"""Convert a `torch.export` program to the graph that hand-written ops would give."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,7 +15,7 @@ from harness.graph.builder import declared_input
 from harness.graph.exporting import DATA_DEPENDENT, WRAPPED, export_module, load_program
 from harness.graph.folding import fold
 from harness.graph.graph import Graph, Input
-from harness.graph.recorder import Recorder, Region
+from harness.graph.recorder import CallModes, Recorder
 from harness.ops.call import TensorType, leaves, map_leaves
 from harness.ops.registry import Registry
 from harness.spec.fields import MAX_OPS
@@ -26,7 +26,9 @@ def import_model(spec: Spec, model: ModelSpec, registry: Registry) -> Graph:
     """The graph of the spec's `module` or `exported` program."""
     declared = list(_declared(spec, model))
     if model.module:
-        program = export_module(spec, model.module, {each.name: each.type for each in declared})
+        program = export_module(
+            spec, model.module, {tensor.name: tensor.type for tensor in declared}
+        )
     else:
         program = load_program(spec, model.exported or "")
     try:
@@ -51,8 +53,8 @@ def _convert(program: ExportedProgram, declared: list[Input], registry: Registry
         raise OpError(f"it has over {MAX_OPS:,} ops.", "Import fewer layers, or use a family.")
     values = list(_arguments(program, declared))
     recorder = Recorder(registry, dict.fromkeys(leaves(values, Input)))
-    refs = map_leaves(values, Input, lambda each: Ref(each.name, each.type))
-    result = _interpret(program.graph_module, refs, recorder, Region())
+    refs = map_leaves(values, Input, lambda tensor: Ref(tensor.name, tensor.type))
+    result = _interpret(program.graph_module, refs, recorder, CallModes())
     for failure in leaves(result, OpError):
         raise failure
     outputs = [ref.name for ref in leaves(result, Ref)]
@@ -70,14 +72,17 @@ def _arguments(program: ExportedProgram, declared: list[Input]) -> Iterator[Any]
     """An `Input` or a constant for each of the program's arguments."""
     placeholders = program.graph.find_nodes(op="placeholder")
     entries = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
-    weights, supply = _weights(program, entries, {each.name for each in declared}), iter(declared)
+    weights, remaining = (
+        _weights(program, entries, {tensor.name for tensor in declared}),
+        iter(declared),
+    )
     for node, entry in entries.items():
         value = node.meta.get("val", getattr(entry.arg, "value", None))
         if node in weights:
             yield weights[node]
         elif isinstance(value, torch.Tensor):
-            kind = TensorType(_sizes(value), value.dtype, None, value.requires_grad)
-            yield next(supply, None) or Input(node.name, kind, "data")
+            tensor_type = TensorType(_sizes(value), value.dtype, None, value.requires_grad)
+            yield next(remaining, None) or Input(node.name, tensor_type, "data")
         else:
             yield int(value) if isinstance(value, torch.SymInt) else value
 
@@ -89,49 +94,52 @@ def _weights(program: ExportedProgram, entries: dict[Any, Any], data: set[str]) 
     proves nothing: in a file, all meta tensors have the same.
     """
     stored = program.state_dict | program.constants
-    found, owners = {}, dict[object, Input]()
+    weights, owners = {}, dict[object, Input]()
     for node, entry in sorted(entries.items(), key=lambda pair: not pair[0].users):
         if isinstance(tensor := stored.get(entry.target), torch.Tensor):
             usage: Any = "parameter" if entry.kind == InputKind.PARAMETER else "buffer"
-            kind = TensorType.of(tensor if usage == "parameter" else tensor.detach())
+            tensor_type = TensorType.of(tensor if usage == "parameter" else tensor.detach())
             name = _unwrapped(entry.target)
-            own = Input(f"self.{name}" if name in data else name, kind, usage)
-            memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), kind
-            owner = owners.setdefault(memory, own)
-            found[node] = own if node.users else owner
-    return found
+            weight = Input(f"self.{name}" if name in data else name, tensor_type, usage)
+            memory = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor_type
+            owner = owners.setdefault(memory, weight)
+            weights[node] = weight if node.users else owner
+    return weights
 
 
-def _interpret(module: Any, arguments: Sequence[Any], recorder: Recorder, region: Region) -> Any:
-    """A call that fails has its error for a value, which matters only if an output needs it."""
+def _interpret(module: Any, arguments: Sequence[Any], recorder: Recorder, modes: CallModes) -> Any:
+    """Record an FX graph's calls.
+
+    A failed call's value is its error, raised only if it is needed.
+    """
     values: dict[torch.fx.Node, Any] = {}
-    supply = iter(arguments)
+    remaining = iter(arguments)
     for node in module.graph.nodes:
         args, kwargs = map_leaves((node.args, dict(node.kwargs)), torch.fx.Node, values.__getitem__)
         if node.op == "output":
             return args[0]
         if node.op == "placeholder":
-            values[node] = next(supply)
+            values[node] = next(remaining)
         elif node.op == "get_attr":
             values[node] = getattr(module, node.target)
         else:
             stack = list((node.meta.get("nn_module_stack") or {}).values())
             recorder.path = _unwrapped(stack[-1][0]) if stack else ""
             try:
-                values[node] = _evaluate(node, args, kwargs, recorder, region)
+                values[node] = _evaluate(node, args, kwargs, recorder, modes)
             except OpError as error:
                 if hasattr(node.target, "_schema") and node.target._schema.is_mutable:
                     raise
                 values[node] = error
 
 
-def _evaluate(node: Any, args: Any, kwargs: Any, recorder: Recorder, region: Region) -> Any:
+def _evaluate(node: Any, args: Any, kwargs: Any, recorder: Recorder, modes: CallModes) -> Any:
     name, schema = node.target.__name__, getattr(node.target, "_schema", None)
     if name == "wrap_with_set_grad_enabled":
-        return _interpret(args[1], args[2:], recorder, replace(region, grad=args[0]))
+        return _interpret(args[1], args[2:], recorder, replace(modes, grad=args[0]))
     if name == "wrap_with_autocast":
         dtype = (args[1] or torch.get_autocast_dtype(args[0])) if args[2] else None
-        return _interpret(args[4], args[5:], recorder, replace(region, autocast=dtype))
+        return _interpret(args[4], args[5:], recorder, replace(modes, autocast=dtype))
     if name == "getitem" and isinstance(args[0], tuple):
         return args[0][args[1]]
     if schema and not schema.returns and not schema.is_mutable:  # an assertion
@@ -147,20 +155,20 @@ def _evaluate(node: Any, args: Any, kwargs: Any, recorder: Recorder, region: Reg
     try:
         if name.startswith("sym_") and isinstance(value, torch.SymInt | int):
             return int(value)
-        shapes = [_sizes(each) for each in leaves(value, torch.Tensor)]
+        shapes = [_sizes(tensor) for tensor in leaves(value, torch.Tensor)]
     except RuntimeError:  # a size that has no example value
         shapes = []
     if not shapes and value is not None:
         raise OpError(f"{place} makes a size or a number from a tensor's values.", DATA_DEPENDENT)
     try:
-        return recorder.call(node.target, args, kwargs, region, shapes or None)
+        return recorder.call(node.target, args, kwargs, modes, shapes or None)
     except OpError as error:
         remedy = "Replace it: an op has to run on meta tensors, and on random values."
         raise OpError(f"cannot import {place}: {error.cause}", remedy) from None
 
 
 def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
-    """A dynamic size takes its example value."""
+    """The tensor's shape, with each dynamic size at its example value."""
     return tuple(int(size) for size in tensor.shape)
 
 

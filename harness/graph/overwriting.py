@@ -1,4 +1,4 @@
-"""What torch refuses of an in-place op because of the ops before it."""
+"""Find the in-place ops that torch would refuse because of the ops before them."""
 
 from collections.abc import Collection
 
@@ -9,11 +9,11 @@ _REMEDY = "Use the op's plain form, or clone the tensor first."
 
 
 class Overwrites:
-    """Follows a graph's memory, node by node."""
+    """Tracks a graph's aliases and saved tensors node by node, to check each in-place op."""
 
     def __init__(self) -> None:
         self.warnings: list[str] = []
-        self._owners: dict[str, str] = {}  # of each view's memory
+        self._owners: dict[str, str] = {}  # the tensor that owns each view's memory
         self._pieces: set[str] = set()  # one of several views that an op gave, or a view of one
         self._savers: dict[str, str] = {}  # the first op whose backward needs this memory
 
@@ -33,12 +33,12 @@ class Overwrites:
         return self._owners.get(name, name)
 
     def _check(self, node: Node, weights: Collection[str]) -> None:
-        target, kind = node.inputs[0], node.instance.call.operands[0]
-        if kind.extent < kind.numel:
+        target, operand = node.inputs[0], node.instance.call.operands[0]
+        if operand.extent < operand.numel:
             raise OpError(f"{target!r} is expanded, so its elements share memory.", _REMEDY)
-        if kind.requires_grad and self._owner(target) in weights:
+        if operand.requires_grad and self._owner(target) in weights:
             raise OpError(f"autograd lets nothing overwrite the weight {target!r}.", _REMEDY)
-        if kind.requires_grad and target in self._pieces:
+        if operand.requires_grad and target in self._pieces:
             raise OpError(
                 f"autograd lets nothing overwrite {target!r}, one of several views.", _REMEDY
             )

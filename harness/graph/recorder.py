@@ -23,17 +23,19 @@ _RESHAPES = ("unsqueeze", "view", "reshape")
 
 
 @dataclass(frozen=True)
-class Region:
-    """The modes that a call runs under."""
+class CallModes:
+    """The grad and autocast modes that a call runs under."""
 
     grad: bool = True
     autocast: torch.dtype | None = None
 
 
 class Recorder:
+    """Turns ATen calls into nodes, and tracks their types and aliases."""
+
     def __init__(self, registry: Registry, inputs: Iterable[Input]) -> None:
         self.registry, self.inputs = registry, tuple(inputs)
-        self.types = {each.name: each.type for each in self.inputs}
+        self.types = {tensor.name: tensor.type for tensor in self.inputs}
         self.nodes: list[Node] = []
         self.path = ""  # of the module whose calls these are
         self._counts: Counter[str] = Counter()
@@ -41,31 +43,34 @@ class Recorder:
         self._roots: dict[str, str] = {}  # and the tensor that owns its memory
         self._aranges: set[str] = set()  # tensors that hold 0, 1, 2, ... in some shape
         self._batch: Ref | None = None
-        data = [each for each in self.inputs if each.usage == "data" and each.type.ndim]
+        data = [tensor for tensor in self.inputs if tensor.usage == "data" and tensor.type.ndim]
         if data and (size := data[0].type.shape[0]) > 1:
             first = Ref(data[0].name, data[0].type)
             self._batch = self._add(BATCH_FULL, first, (size,), False, torch.bool)
 
-    def call(self, target: Any, args: Any, kwargs: Any, region: Region, shapes: Any) -> Any:
-        """Its result, as `Ref`s. `shapes` are those of its outputs, as export found them."""
+    def call(self, target: Any, args: Any, kwargs: Any, modes: CallModes, shapes: Any) -> Any:
+        """Record a call, and return its result as `Ref`s. `shapes` are its outputs' in export."""
         name, given = name_of(target), given_arguments(target, args, kwargs)
         given = map_leaves(given, Ref, lambda ref: Ref(ref.name, self.types[ref.name]))
         source = given.get("input")
-        if not region.grad:
+        if not modes.grad:
             given = map_leaves(given, Ref, self._detached)
-        result = self._shortcut(name, given) or self._mapped(target, given, region, shapes)
+        result = self._shortcut(name, given) or self._mapped(target, given, modes, shapes)
         if not isinstance(result, Ref):
             return result
         counts = name == "arange" and given.keys() <= {"end", "dtype"}
         if counts or (name in _RESHAPES and source and source.name in self._aranges):
             self._aranges.add(result.name)
         # A weight that is overwritten under no_grad goes on being trained.
-        return source if source and not region.grad and target._schema.is_mutable else result
+        return source if source and not modes.grad and target._schema.is_mutable else result
 
     def needed_for(self, outputs: Iterable[str]) -> list[Node]:
-        """Without dead nodes. A write counts if its memory is read later, through any view."""
+        """The nodes that `outputs` need.
+
+        A write counts if its memory is read later, by any view.
+        """
         wanted = {*outputs}
-        memory = {self._root(name) for name in (*wanted, *(each.name for each in self.inputs))}
+        memory = {self._root(name) for name in (*wanted, *(tensor.name for tensor in self.inputs))}
         kept = []
         for node in reversed(self.nodes):
             writes = node.instance.call.in_place and self._root(node.inputs[0]) in memory
@@ -76,7 +81,7 @@ class Recorder:
         return kept[::-1]
 
     def _shortcut(self, name: str, given: dict[str, Any]) -> Ref | None:
-        """Calls that do nothing, and those into which export wrote the batch size."""
+        """Handle calls that do nothing, and those into which export wrote the batch size."""
         source: Any = given.get("input")
         if name == "alias":
             return source
@@ -106,29 +111,34 @@ class Recorder:
         if name == "index" and len(given["indices"]) > 1 and all(given["indices"]):
             rows, *rest = given["indices"]
             whole = rows.type.shape[:1] == source.type.shape[:1] == (rows.type.numel,)
-            leads = all(each.type.ndim <= rows.type.ndim for each in rest)
+            leads = all(index.type.ndim <= rows.type.ndim for index in rest)
             if rows.name in self._aranges and whole and leads and rows.type.numel > 1:
                 return self._add(BATCH_INDEX, source, tuple(rest), rows.type.ndim)
         return None
 
-    def _mapped(self, target: Any, given: dict[str, Any], region: Region, shapes: Any) -> Any:
+    def _mapped(self, target: Any, given: dict[str, Any], modes: CallModes, shapes: Any) -> Any:
+        """Record the first translation of the call that gives the shapes that export found."""
         refusal = OpError(f"{target} gives other shapes here than it did in export.")
         for op, args, kwargs in spellings(self.registry, target, given):
-            spelling = self._autocast((op, args, kwargs), region.autocast)
+            spelling = self._autocast((op, args, kwargs), modes.autocast)
             try:
                 call, refs = make_call(*spelling)
                 instance = infer(call)
             except OpError as error:
                 refusal = error
                 continue
-            if shapes in (None, [each.shape for each in instance.outputs]):
-                made = self._record(instance, refs)
+            if shapes in (None, [output.shape for output in instance.outputs]):
+                outputs = self._record(instance, refs)
                 returns = target._schema.returns
-                return made[0] if [str(each.type) for each in returns] == ["Tensor"] else made
+                return (
+                    outputs[0]
+                    if [str(returned.type) for returned in returns] == ["Tensor"]
+                    else outputs
+                )
         raise refusal
 
     def _autocast(self, spelling: Spelling, dtype: torch.dtype | None) -> Spelling:
-        """Export records the region but not its casts."""
+        """Insert autocast's casts: export records the region, but not the casts in it."""
         op, args, kwargs = spelling
         lowered = dict.fromkeys(("linear", "conv", "attention"), dtype)
         if not dtype or not (chosen := (lowered | {"loss": torch.float32}).get(op.category)):
@@ -178,7 +188,7 @@ class Recorder:
         return tuple(Ref(output, self.types[output]) for output in outputs)
 
     def _name(self, op: str) -> str:
-        """The module's path and the op, numbered from its second call there."""
+        """A new node's name: the module's path and the op, numbered from its second call there."""
         word = op.removeprefix("torch.").split(".")[:2][-1]  # without namespace and overload
         stem = f"{self.path}.{word}".removeprefix(".")
         while True:

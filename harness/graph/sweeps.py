@@ -54,19 +54,20 @@ def sweep_points(spec: Spec) -> list[Point]:
 
 
 def _node(sweep: SweepSpec, values: Mapping[str, Any], registry: Registry) -> Node:
+    """The node of one point of a sweep, with the grid's `values` filled in."""
     entry = registry.find(sweep.op)
     op = entry.op if isinstance(entry, Module) else entry
     tensors: dict[str, dict[str, Any]] = {}
 
     def filled(value: Any) -> Any:
         if isinstance(value, list):
-            return [filled(item) for item in value]
+            return [filled(element) for element in value]
         return values.get(value, value) if isinstance(value, str) else value
 
     def argument(value: Any, parameter: str) -> Any:
-        """A list is a shape, a list of those is several tensors, and a table may add a dtype."""
+        """Declare tensors. A list is a shape, a list of lists several; a table may add a dtype."""
         if isinstance(value, list) and value and isinstance(value[0], list | dict):
-            return [argument(item, parameter) for item in value]
+            return [argument(element, parameter) for element in value]
         if not isinstance(value, list | dict):
             return value
         written = value if isinstance(value, dict) else {"shape": value}
@@ -85,9 +86,9 @@ def _node(sweep: SweepSpec, values: Mapping[str, Any], registry: Registry) -> No
         key: argument(value, key) if isinstance(value, dict) else filled(value)
         for key, value in sweep.args.items()
     }
-    for at, parameter in enumerate(op.params):
-        if parameter in args and at < len(inputs) and not isinstance(entry, Module):
-            inputs.insert(at, args.pop(parameter))
+    for position, parameter in enumerate(op.params):
+        if parameter in args and position < len(inputs) and not isinstance(entry, Module):
+            inputs.insert(position, args.pop(parameter))
     name = f"{entry.name}({', '.join(f'{key}={value}' for key, value in values.items())})"[:500]
     ops = [{"name": name, "op": sweep.op, "inputs": inputs, "args": args}]
     try:

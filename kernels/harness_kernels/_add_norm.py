@@ -165,7 +165,7 @@ def _add_norm_backward(
             grad -= tl.sum(g, axis=1, keep_dims=True) / width
         grad *= scale
         if grad_summed_ptr is not None:
-            if not HELD:  # there was no room for it earlier
+            if not HELD:  # there were no registers for it earlier
                 grad_summed = load(grad_summed_ptr, rows * grad_summed_stride + columns, mask)
             grad += grad_summed
         store(grad_ptr, rows * width + columns, grad, mask)

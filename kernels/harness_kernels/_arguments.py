@@ -1,4 +1,4 @@
-"""Rules for arguments. A kernel trusts its pointers, so whatever would mislead it stops here."""
+"""Argument checks. A kernel trusts its pointers, so whatever would mislead it is refused here."""
 
 from collections.abc import Sequence
 
@@ -16,17 +16,20 @@ def require_alike(kernel: str, **tensors: Tensor) -> None:
     for name, tensor in tensors.items():
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{kernel}: {name} must be a tensor, not {type(tensor).__name__}")
-    (leader, first), *others = tensors.items()
+    (first_name, first), *others = tensors.items()
     if first.dtype not in DTYPES:
-        raise TypeError(f"{kernel}: {leader} is {first.dtype}; use float32, bfloat16 or float16")
+        raise TypeError(
+            f"{kernel}: {first_name} is {first.dtype}; use float32, bfloat16 or float16"
+        )
     for name, tensor in others:
         if tensor.dtype != first.dtype:
             raise TypeError(
-                f"{kernel}: {name} is {tensor.dtype} but {leader} is {first.dtype}; they must match"
+                f"{kernel}: {name} is {tensor.dtype} but {first_name} is {first.dtype}; "
+                "they must match"
             )
         if tensor.device != first.device:
             raise ValueError(
-                f"{kernel}: {name} is on {tensor.device} but {leader} is on {first.device}"
+                f"{kernel}: {name} is on {tensor.device} but {first_name} is on {first.device}"
             )
 
 
@@ -40,9 +43,9 @@ def require_shape(kernel: str, name: str, tensor: Tensor, shape: Sequence[int], 
 
 def require_indices(kernel: str, name: str, tensor: Tensor, device: torch.device) -> None:
     """Refuse anything but an int64 tensor on `device`."""
-    kind = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
-    if kind != torch.int64:
-        raise TypeError(f"{kernel}: {name} must be a tensor of int64 indices, not {kind}")
+    actual = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+    if actual != torch.int64:
+        raise TypeError(f"{kernel}: {name} must be a tensor of int64 indices, not {actual}")
     if tensor.device != device:
         raise ValueError(f"{kernel}: {name} is on {tensor.device} but input is on {device}")
 

@@ -8,7 +8,7 @@ import torch
 
 
 def once_differentiable(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's decorator, entered only under `create_graph`: otherwise it just costs time."""
+    """Torch's decorator, entered only under `create_graph`: otherwise it just costs time."""
     guarded = torch.autograd.function.once_differentiable(backward)
 
     @wraps(backward)

@@ -1,4 +1,4 @@
-"""The bias of a GPT feed-forward block's first product, fused with the GELU that follows it."""
+"""The bias of a GPT feed-forward block's first matmul, fused with the GELU that follows it."""
 
 from typing import Any
 

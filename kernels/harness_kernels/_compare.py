@@ -12,7 +12,7 @@ from torch import Tensor
 from ._arguments import DEFAULT_NORM_EPS
 
 # Relative tolerances. The 16-bit ones are two ulps: the norms round twice, and the interpreter
-# truncates to bf16. fp32's leaves room for a GPU's approximate exp and rsqrt, and for long sums.
+# truncates to bf16. fp32's allows for a GPU's approximate exp and rsqrt, and for long sums.
 TOLERANCES = {torch.float32: 2e-5, torch.bfloat16: 2 * 2**-7, torch.float16: 2 * 2**-10}
 
 # The reference runs on slices of about this many elements: 16 MiB for each float64 temporary.
@@ -85,6 +85,7 @@ def _token_dims(
 
 
 def _part_of_mean(loss: Callable[..., Tensor], all_targets: Tensor, **part: Any) -> Tensor:
+    """One slice's share of the mean loss over all targets."""
     count = (all_targets != part.get("ignore_index", -100)).sum()
     return loss(**part | {"reduction": "sum"}) / count
 
@@ -97,9 +98,12 @@ def _slices(tensor: Tensor, dim: int | None) -> list[slice]:
     if dim is None or not tensor.numel():
         return [slice(None)]
     size = tensor.shape[dim]
-    step = max(SLICE_ELEMENTS * size // tensor.numel(), 1)
+    length = max(SLICE_ELEMENTS * size // tensor.numel(), 1)
     # The last slice is open, so that an output that is too long shows as a wrong shape.
-    return [slice(at, at + step if at + step < size else None) for at in range(0, size, step)]
+    return [
+        slice(start, start + length if start + length < size else None)
+        for start in range(0, size, length)
+    ]
 
 
 def _take(tensor: Tensor, dim: int | None, part: slice) -> Tensor:

@@ -17,7 +17,10 @@ _REPLY = b"reply "  # begins a line of ours: a library may print too
 def run_interpreted(
     tasks: Sequence[partial[Any]], timeout_s: float
 ) -> tuple[list[dict[str, Any]], str]:
-    """The fields of the dataclass that each task returned, and why they end early, if they do."""
+    """Run tasks in the interpreter.
+
+    Returns each result's fields, and why any results are missing.
+    """
     # The child imports what this process would. Of the working directory it sees only the tasks'
     # own packages, if that is where they are, and after everything else.
     paths = [path for path in sys.path if os.path.realpath(path) != os.path.realpath(".")]
@@ -30,12 +33,12 @@ def run_interpreted(
             capture_output=True,
             timeout=timeout_s,
         )
-    except subprocess.TimeoutExpired as late:
-        return _replies(late.stdout or b""), f"the interpreter did not finish in {timeout_s:g} s"
+    except subprocess.TimeoutExpired as timeout:
+        return _replies(timeout.stdout or b""), f"the interpreter did not finish in {timeout_s:g} s"
     except OSError as failure:
         return [], f"the interpreter did not start: {failure}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
-    reason = f"the interpreter exited with status {child.returncode}: {last_words}"
+    last_line = child.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "no message"
+    reason = f"the interpreter exited with status {child.returncode}: {last_line}"
     return _replies(child.stdout), reason
 
 

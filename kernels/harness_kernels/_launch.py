@@ -15,13 +15,13 @@ from triton import knobs
 from . import _tuning
 from ._tiles import Tiling
 
-# Sizes are part of a key, and some, such as an expert's tokens, change at every step.
+# Sizes are part of a cache key, and some, such as an expert's tokens, change at every step.
 MOST_REMEMBERED = 8192
 _ROCM = torch.version.hip is not None
 
 
 class _Repeat(NamedTuple):
-    """All that a launch needs but its stream and its pointers."""
+    """A cached launch: all that it needs but its stream and its pointers."""
 
     tiling: Tiling
     code: Any  # Triton's CompiledKernel

@@ -1,4 +1,4 @@
-"""Functions in fewer instructions than Triton's own, for kernels that would be bound by issue."""
+"""Math functions in fewer instructions than Triton's, for kernels bound by instruction issue."""
 
 import triton
 import triton.language as tl
@@ -6,7 +6,7 @@ import triton.language as tl
 
 @triton.jit
 def exp(x: tl.tensor) -> tl.tensor:
-    """Two instructions. `tl.exp` spends three more on results under 2⁻¹²⁶, which are 0 here."""
+    """exp(x) in two instructions. `tl.exp` adds three for results under 2⁻¹²⁶, which are 0 here."""
     return tl.exp2(x * 1.4426950408889634)  # log2(e)
 
 

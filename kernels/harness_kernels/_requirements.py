@@ -9,6 +9,7 @@ LEAST_CAPABILITY = (7, 0)  # of an NVIDIA card; torch.compile refuses Triton bel
 
 
 def unsupported_card(device: str) -> str | None:
+    """Why Triton cannot use this GPU, or None if it can."""
     import torch
 
     try:
@@ -24,7 +25,7 @@ def unsupported_card(device: str) -> str | None:
 
 
 def missing_build_tool() -> str | None:
-    """Triton builds its launcher as a C extension, with $CC, gcc or clang."""
+    """What Triton lacks to build its launcher, a C extension, with $CC, gcc or clang; or None."""
     named = os.environ.get("CC")
     if named is not None and not shutil.which(named):
         return f"Triton needs a C compiler, and CC is {named!r}, which is not a program; correct it"

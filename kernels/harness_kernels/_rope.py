@@ -118,7 +118,7 @@ def _rotate(
 
 
 def _table_strides(table: Tensor) -> tuple[int, int]:
-    """Along batch and seq. A table without a batch of its own serves every sequence."""
+    """A cos or sin table's batch and seq strides. One without a batch serves every sequence."""
     strides = table.stride()
     return strides[0] if table.ndim == 3 and table.shape[0] > 1 else 0, strides[-2]
 

@@ -140,7 +140,7 @@ def _softmax_backward(
 
 
 def _run(kernel: Any, most_held: int, dim: int, *inputs: Tensor) -> Tensor:
-    """Both kernels take their output, their inputs, the outer strides and the sizes."""
+    """Launch either softmax kernel: both take their output, inputs, outer strides and sizes."""
     result = contiguous_like(inputs[0])
     shape = result.shape or (1,)
     outer, width, inner = math.prod(shape[:dim]), shape[dim], math.prod(shape[dim + 1 :])

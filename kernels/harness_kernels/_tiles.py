@@ -45,7 +45,10 @@ def tiles(
 
 @lru_cache(maxsize=1024)
 def tile_choices(height: int, width: int) -> tuple[Tiling, ...]:
-    """One 16-byte access a thread; two, for faster memory; and two in half as many programs."""
+    """Tilings for elementwise kernels.
+
+    One 16-byte access a thread; two, for faster memory; and two in half as many programs.
+    """
     return tiles(height, width), tiles(height, width, 2048, 4), tiles(height, width, 4096, 8)
 
 
@@ -61,13 +64,16 @@ def whole_rows(height: int, width: int, per_thread: int = 16, least_rows: int = 
 def row_choices(
     height: int, width: int, per_thread: tuple[int, ...] = (16, 8, 32), least_rows: int = 1
 ) -> tuple[Tiling, ...]:
-    """More elements a thread make the reduction cheaper; fewer let more threads be resident."""
+    """Whole-row tilings.
+
+    More elements a thread make the reduction cheaper; fewer let more threads be resident.
+    """
     return tuple(dict.fromkeys(whole_rows(height, width, n, least_rows) for n in per_thread))
 
 
 @lru_cache(maxsize=1024)
 def chunk_choices(height: int, width: int, least_rows: int = 1) -> tuple[Tiling, ...]:
-    """Tiles for a kernel that walks along its rows, 16 elements a thread at each step.
+    """Tiles for a kernel that walks along its rows, 16 elements a thread at a time.
 
     Many warps finish a row sooner, which counts when rows are few; few have cheaper reductions.
     """
@@ -81,7 +87,7 @@ def resident_choices(
 ) -> tuple[Tiling, ...]:
     """`choices` for a kernel that loops over rows and keeps partial sums, in `strips` of columns.
 
-    It gets as many programs as run at once: more would only add partials to write and sum.
+    The kernel gets as many programs as run at once: more would only add partials to write and sum.
     """
     turns = (max(resident_programs(device, tiling) // strips, 1) for tiling in choices)
     return tuple(
@@ -91,7 +97,10 @@ def resident_choices(
 
 
 def resident_programs(device: torch.device, tiling: Tiling) -> int:
-    """A program takes up to eight registers for each element of its tile, out of 65,536."""
+    """The programs that run at once.
+
+    Each takes up to eight registers for each element of its tile, of a multiprocessor's 65,536.
+    """
     if not processors(device):
         return 2  # the interpreter: the fewest that still leave partials to sum
     return processors(device) * max(65_536 // (8 * tiling.rows * tiling.columns), 1)

@@ -71,7 +71,7 @@ def capturing() -> bool:
 
 
 def _time_ms(run: Callable[[], None]) -> float:
-    """The median from a cold cache, which is how a training step finds its activations."""
+    """The median time from a cold cache, which is how a training step finds its activations."""
     try:
         return triton.testing.do_bench(run, warmup=5, rep=20, return_mode="median")
     except triton.OutOfResources:

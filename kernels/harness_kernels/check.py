@@ -62,10 +62,10 @@ def unusable(device: "str | torch.device") -> str | None:
     """
     if not available():
         return "Triton is not installed; run `pip install triton` (Linux only)"
-    kind = str(device).partition(":")[0]
-    if kind not in ("cpu", "cuda"):
+    device_type = str(device).partition(":")[0]
+    if device_type not in ("cpu", "cuda"):
         return f"Triton kernels do not run on {device}; use a CUDA or ROCm device"
-    if kind == "cpu" or interpreting():
+    if device_type == "cpu" or interpreting():
         return None
     return unsupported_card(str(device)) or missing_build_tool()
 
@@ -96,12 +96,12 @@ def check(kernel: str, *args: Any, **kwargs: Any) -> Check:
 
 
 def verdict(kernel: str, errors: Callable[[], Iterable[tuple[str, float]]]) -> Check:
-    """The worst of (what was compared, its share of the tolerance), or the exception raised."""
+    """A Check from the worst (what was compared, share of the tolerance), or from an exception."""
     import torch
 
     try:
         with torch.enable_grad():
-            where, error = max(errors(), key=lambda found: found[1])
+            where, error = max(errors(), key=lambda pair: pair[1])
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:

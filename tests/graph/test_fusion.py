@@ -411,9 +411,9 @@ def test_every_op_of_the_registry_is_fused_and_right_or_is_listed(monkeypatch):
     from harness_kernels.generated import _libdevice
 
     shimmed, ends, seen, calls = set(), set(), set(), []
-    look_up = _libdevice._StandIn.__getattr__
+    look_up = _libdevice._TorchLibdevice.__getattr__
     spy = lambda self, name: calls.append(name) or look_up(self, name)  # noqa: E731
-    monkeypatch.setattr(_libdevice._StandIn, "__getattr__", spy)
+    monkeypatch.setattr(_libdevice._TorchLibdevice, "__getattr__", spy)
     for name in NAMES:
         entry = builtin().op(name)
         function = name_of(entry.function)

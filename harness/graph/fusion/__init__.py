@@ -35,11 +35,12 @@ def fuse(graph: Graph, kernels: Collection[str] | None = None) -> Graph:
 
 
 def _fuse_all(graph: Graph) -> list[Node]:
+    """The graph's nodes with every possible kernel in place."""
     facts = Facts(graph)
     patterns, generated = list(matches(facts)), fused_regions(graph.nodes, facts)
     # A pattern yields to a generated region that joins some of its ops to a neighbour's work.
-    working = {node.name for node in graph.nodes if not node.instance.is_view}
-    regions = {name: working.intersection(n.replaces) for n in generated for name in n.replaces}
+    computing = {node.name for node in graph.nodes if not node.instance.is_view}
+    regions = {name: computing.intersection(n.replaces) for n in generated for name in n.replaces}
     changes: dict[str, Node | None] = {}
     for node in patterns:
         if all(regions.get(name, set()) <= set(node.replaces) for name in node.replaces):

@@ -8,7 +8,7 @@ import torch
 
 import harness_kernels
 from harness.graph.fusion.fused_op import FusedOp
-from harness.graph.fusion.patterns import own_arguments
+from harness.graph.fusion.patterns import kernel_arguments
 from harness.ops.call import Call
 from harness.ops.instance import Instance, Saved
 from harness.ops.samples import sample_operands
@@ -20,14 +20,14 @@ MOST_CHECKED_ELEMENTS = 2**24
 
 
 def check_call(call: Call, device: torch.device | str) -> Check:
-    """Forward and backward, on valid random inputs.
+    """Check a fused call's kernel forward and backward, on valid random inputs.
 
     A kernel that raises gives a failed Check. `torch.OutOfMemoryError` is the caller's to handle.
     """
     name = call.op.kernel_name
     if name in harness_kernels.__all__:
         args, kwargs = call.fill(sample_operands(call, device))
-        return check(name, *own_arguments(name, *args), **kwargs)
+        return check(name, *kernel_arguments(name, *args), **kwargs)
     return verdict(name, partial(_generated_errors, call, device))
 
 
@@ -39,8 +39,8 @@ def check_calls_interpreted(
     distinct = sorted(dict.fromkeys(small), key=_elements)
     pending = [(call.op.kernel_name, partial(check_call, call, "cpu")) for call in distinct]
     checks = in_interpreter([*before, *pending], timeout_s)
-    found = dict(zip(distinct, checks[len(before) :], strict=True))
-    return checks[: len(before)] + [found[call] for call in small]
+    by_call = dict(zip(distinct, checks[len(before) :], strict=True))
+    return checks[: len(before)] + [by_call[call] for call in small]
 
 
 def _generated_errors(call: Call, device: torch.device | str) -> Iterator[tuple[str, float]]:
@@ -54,7 +54,7 @@ def _generated_errors(call: Call, device: torch.device | str) -> Iterator[tuple[
 
 
 def _elements(call: Call) -> int:
-    return max(each.numel for each in call.operands)
+    return max(operand.numel for operand in call.operands)
 
 
 def _resizable(call: Call) -> Instance | None:
@@ -66,7 +66,10 @@ def _resizable(call: Call) -> Instance | None:
 
 
 def _small(call: Call) -> Call:
-    """Odd sizes, so that masks matter, but a last one with whole runs of four random numbers."""
+    """Shrink a call to odd sizes, so that masks matter.
+
+    The last size is a multiple of 4 instead, for whole runs of four random numbers.
+    """
     if (instance := _resizable(call)) is None:
         return call
     last = instance.labels.operands[0][-1:]
@@ -75,7 +78,7 @@ def _small(call: Call) -> Call:
 
 
 def _within(call: Call, elements: int) -> Call:
-    """Halve the leading dimensions first, which leaves the rows as the kernel will find them."""
+    """Shrink a call to `elements`, leading dimensions first, so that rows keep their size."""
     instance = _resizable(call)
     for label in instance.units if instance else ():
         while instance and _elements(instance.call) > elements and instance.units[label] > 3:

@@ -13,7 +13,15 @@ from harness.graph.fusion.fused_op import FusedOp, Member, compose_labels
 from harness.ops.call import Call, TensorType, map_leaves
 from harness.ops.instance import Instance, Saved
 from harness.ops.registry import FUSED, builtin
-from harness_kernels.generated import Builder, Declined, Generated, Kernel, Kind, covers, name_of
+from harness_kernels.generated import (
+    Builder,
+    Declined,
+    Generated,
+    RegionKernel,
+    TensorMeta,
+    covers,
+    name_of,
+)
 
 # More would not fit in registers: a thread holds eight elements or more of each at once.
 MOST_TENSORS = 12
@@ -22,31 +30,34 @@ _NAMED_OPS = 3
 
 @dataclass(frozen=True)
 class Slot:
-    """Stands for an argument of a composition or, counting on from those, a step's result."""
+    """Stands for an argument of a composition or, numbered after those, a call's result.
+
+    Its repr is hashed into kernel names that cost tables store: rename neither it nor `at`.
+    """
 
     at: int
 
 
 @dataclass(frozen=True)
 class Composition:
-    """The eager ops. It is called with the tensors, then with the sizes that its views need."""
+    """A region's eager ops as one function, of its tensors and then the sizes its views need."""
 
     name: str
-    steps: tuple[tuple[Callable[..., Any], Any, Any], ...] = field(compare=False)
+    calls: tuple[tuple[Callable[..., Any], Any, Any], ...] = field(compare=False)
     outputs: tuple[int, ...] = field(compare=False)
 
     def __call__(self, *arguments: Any) -> Any:
         values = list(arguments)
-        for function, args, kwargs in self.steps:
+        for function, args, kwargs in self.calls:
             result = function(*_filled(args, values), **{k: _filled(v, values) for k, v in kwargs})
             values += result if isinstance(result, tuple | list) else [result]
-        results = tuple(values[at] for at in self.outputs)
+        results = tuple(values[slot] for slot in self.outputs)
         return results if len(results) > 1 else results[0]
 
 
 def _filled(value: Any, values: list[Any]) -> Any:
     if isinstance(value, tuple):
-        return tuple(_filled(each, values) for each in value)
+        return tuple(_filled(element, values) for element in value)
     return values[value.at] if isinstance(value, Slot) else value
 
 
@@ -75,15 +86,15 @@ def fusable(instance: Instance) -> bool:
 def compose(
     members: tuple[Member, ...], operands: tuple[TensorType, ...], outputs: tuple[int, ...]
 ) -> Instance | None:
-    """The members as one generated op, or None if one kernel cannot do them in the least bytes."""
-    types = [*operands, *(kind for member in members for kind in member.instance.outputs)]
+    """The members as one generated op, or None if one kernel cannot do them in the fewest bytes."""
+    types = [*operands, *(output for member in members for output in member.instance.outputs)]
     if len(operands) + len(outputs) > MOST_TENSORS:
         return None
-    if any(types[at].extent != types[at].numel for at in outputs):
+    if any(types[tensor].extent != types[tensor].numel for tensor in outputs):
         return None  # later ops were told of gaps or repeats that a new tensor would not have
     try:
         builder, values = _describe(members, operands)
-        kernel = Kernel(builder.region(values[at] for at in outputs))
+        kernel = RegionKernel(builder.region(values[tensor] for tensor in outputs))
     except Declined:
         return None
     if not kernel.reads_all:
@@ -106,19 +117,23 @@ def compose(
         labels=compose_labels(members, range(len(operands)), outputs, sizes),
     )
     call, saved = Call(op, (*operands, *arguments.values()), {}), Saved(kernel.saved)
-    kinds, aliases = tuple(types[at] for at in outputs), (None,) * len(outputs)
-    return Instance(call, kinds, aliases, op.labels, saved, saved, handed_on=kernel.unwritten)
+    output_types, aliases = tuple(types[tensor] for tensor in outputs), (None,) * len(outputs)
+    return Instance(
+        call, output_types, aliases, op.labels, saved, saved, handed_on=kernel.unwritten
+    )
 
 
 def _describe(members: Sequence[Member], operands: Sequence[TensorType]) -> tuple[Builder, Any]:
-    def kind(tensor: TensorType) -> Kind:
-        return Kind(tensor.shape, tensor.dtype, tensor.layout, tensor.requires_grad)
+    """Describe the members to a `Builder`. Returns it, and its value for each tensor."""
+
+    def meta_of(tensor: TensorType) -> TensorMeta:
+        return TensorMeta(tensor.shape, tensor.dtype, tensor.layout, tensor.requires_grad)
 
     builder = Builder()
-    values = [builder.input(kind(each)) for each in operands]
+    values = [builder.input(meta_of(operand)) for operand in operands]
     for instance, inputs, _ in members:
-        args, kwargs = instance.call.fill(values[at] for at in inputs)
-        results = [kind(each) for each in instance.outputs]
+        args, kwargs = instance.call.fill(values[tensor] for tensor in inputs)
+        results = [meta_of(output) for output in instance.outputs]
         values += builder.call(instance.call.op.function, args, kwargs, results)
     return builder, values
 
@@ -126,30 +141,32 @@ def _describe(members: Sequence[Member], operands: Sequence[TensorType]) -> tupl
 def _composition(
     members: Sequence[Member], count: int, outputs: Sequence[int]
 ) -> tuple[Composition, dict[str, Any], dict[str, tuple[int, slice]]]:
-    """Also its size arguments, and for those that are a result's sizes, which."""
-    calls = [_with_whole_sizes(member.instance) for member in members]
-    lifted = sum(len(_size_names(call)) for call, _ in calls)
+    """The members' `Composition`, its size arguments, and the result dimensions that those give."""
+    sized_calls = [_with_whole_sizes(member.instance) for member in members]
+    lifted = sum(len(_size_names(call)) for call, _ in sized_calls)
     arguments: dict[str, Any] = {}
-    sizes, steps, identity = {}, [], [f"{count} {outputs}"]
+    sizes, calls, identity = {}, [], [f"{count} {outputs}"]
 
     def slot(tensor: int) -> int:
         return tensor if tensor < count else tensor + lifted
 
-    for member, (call, part) in zip(members, calls, strict=True):
+    for member, (call, part) in zip(members, sized_calls, strict=True):
         for name in _size_names(call):
-            identity.append(_outline(call.named[name]))
-            key, at = f"size{len(arguments)}", count + len(arguments)
-            arguments[key], call = call.named[name], call.with_args(**{name: Slot(at)})
+            identity.append(_without_sizes(call.named[name]))
+            key, position = f"size{len(arguments)}", count + len(arguments)
+            arguments[key], call = call.named[name], call.with_args(**{name: Slot(position)})
             if part:
                 sizes[key] = member.outputs[0], part
         args, kwargs = call.fill(Slot(slot(tensor)) for tensor in member.inputs)
-        steps.append((call.op.function, args, tuple(kwargs.items())))
+        calls.append((call.op.function, args, tuple(kwargs.items())))
         identity.append(f"{call.op.name} {args} {kwargs}")
-    working = (each.instance.call.op.function for each in members if not each.instance.is_view)
-    words = [*dict.fromkeys(map(name_of, working))][:_NAMED_OPS]
+    computing = (
+        member.instance.call.op.function for member in members if not member.instance.is_view
+    )
+    words = [*dict.fromkeys(map(name_of, computing))][:_NAMED_OPS]
     digest = hashlib.sha256("\n".join(identity).encode()).hexdigest()[:8]
     name = "_".join([*words, digest])
-    return Composition(name, tuple(steps), tuple(map(slot, outputs))), arguments, sizes
+    return Composition(name, tuple(calls), tuple(map(slot, outputs))), arguments, sizes
 
 
 def _with_whole_sizes(instance: Instance) -> tuple[Call, slice | None]:
@@ -168,14 +185,16 @@ def _with_whole_sizes(instance: Instance) -> tuple[Call, slice | None]:
 
 
 def _size_names(call: Call) -> list[str]:
-    """The arguments that depend on the tensors' sizes. They are no part of a kernel's name."""
+    """The call's arguments that depend on tensor sizes. They are no part of a kernel's name."""
     function = name_of(call.op.function)
     if function in ("view", "reshape", "expand", "unflatten", "split", "narrow", "getitem"):
         return [name for name in list(call.named)[1:] if name != "dim"]
     return []
 
 
-def _outline(value: Any) -> str:
-    """A size argument without its sizes."""
+def _without_sizes(value: Any) -> str:
+    """A size argument's repr, with its numbers blanked out."""
     unbounded = map_leaves(value, slice, lambda s: (s.start is None, s.stop is None, str(s.step)))
-    return repr(map_leaves(unbounded, int, lambda each: each if isinstance(each, bool) else 0))
+    return repr(
+        map_leaves(unbounded, int, lambda number: number if isinstance(number, bool) else 0)
+    )

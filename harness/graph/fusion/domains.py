@@ -14,13 +14,13 @@ _DOMAINS = (None, "positive", "unit", "above_one")
 
 
 def valid_domains(members: Sequence[Member], operands: Sequence[TensorType]) -> list[str | None]:
-    """Each input takes what its readers ask for. Where that is not enough, others are tried."""
+    """A domain for each input: what its readers ask for or, if that gives NaNs, a better one."""
     wanted: dict[int, Any] = {}
     for instance, inputs, outputs in reversed(members):
         call, passed = instance.call, next(filter(None, map(wanted.get, outputs)), None)
         for name, tensor in zip(call.operand_names, inputs, strict=True):
-            own = call.op.domain.get(name, call.op.domain.get("*"))
-            wanted[tensor] = (own if own in _DOMAINS else None) or wanted.get(tensor) or passed
+            asked = call.op.domain.get(name, call.op.domain.get("*"))
+            wanted[tensor] = (asked if asked in _DOMAINS else None) or wanted.get(tensor) or passed
     best = [wanted.get(number) for number in range(len(operands))]
     if not any(best):
         return best
@@ -28,8 +28,8 @@ def valid_domains(members: Sequence[Member], operands: Sequence[TensorType]) -> 
     for number in 2 * list(range(len(operands))):
         for domain in _DOMAINS if faults else ():
             trial = [*best[:number], domain, *best[number + 1 :]]
-            if (found := _faults(members, operands, trial)) < faults:
-                best, faults = trial, found
+            if (trial_faults := _faults(members, operands, trial)) < faults:
+                best, faults = trial, trial_faults
     return best
 
 
@@ -38,17 +38,17 @@ def _faults(
 ) -> int:
     """How many NaNs the arithmetic gives on a few samples. Views do not matter to that."""
     pairs = enumerate(zip(operands, domains, strict=True))
-    values = [_probe(number, each.dtype, domain) for number, (each, domain) in pairs]
+    values = [_probe(number, operand.dtype, domain) for number, (operand, domain) in pairs]
     with torch.random.fork_rng(devices=[]):
         for instance, inputs, outputs in members:
             call, result = instance.call, values[inputs[0]]
             if call.op.category != "reshape" and call.op.rule in ("broadcast", "cast"):
                 try:
-                    result = call.run(values[at] for at in inputs)
+                    result = call.run(values[tensor] for tensor in inputs)
                 except RuntimeError:  # bernoulli refuses what is no probability
                     result = torch.full(result.shape, torch.nan)
             values += [result] * len(outputs)
-    return sum(int(each.isnan().sum()) for each in values)
+    return sum(int(value.isnan().sum()) for value in values)
 
 
 @cache

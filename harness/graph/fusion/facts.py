@@ -1,4 +1,4 @@
-"""What fusing has to know about a graph's tensors: who reads them, and how they may be held."""
+"""What fusion must know about a graph's tensors: their readers, aliases and possible shards."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -11,15 +11,17 @@ from harness.ops.registry import builtin
 
 
 class Facts:
+    """Each tensor's producer, readers and shardable dimensions, and the nodes that cannot fuse."""
+
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.makers = {name: node for node in graph.nodes for name in node.outputs}
+        self.producers = {name: node for node in graph.nodes for name in node.outputs}
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for name in dict.fromkeys(node.inputs):
                 self.readers[name].append(node)
         self.carried = {name for block in graph.blocks for name in (block.input, block.output)}
-        # In-place ops that nothing can tell from their out-of-place forms, as those forms.
+        # The out-of-place form of each in-place op that could be replaced by it unnoticed.
         self.pure: dict[Node, Instance] = {}
         # Nodes that have to stay as they are.
         self.pinned: set[Node] = set()
@@ -32,10 +34,11 @@ class Facts:
         return self.pure.get(node, node.instance)
 
     def only_for(self, name: str, reader: Node) -> bool:
+        """Whether `reader` is the tensor's only user."""
         return self.readers[name] == [reader] and name not in self.carried
 
     def leaving(self, members: Sequence[Node]) -> list[str]:
-        """The members' results that are needed outside them. A result that no op reads is."""
+        """The members' results that are needed outside them. An op that none reads counts too."""
         inside = set(members)
         return [
             name
@@ -43,11 +46,11 @@ class Facts:
             for name in node.outputs
             if name in self.carried
             or not inside.issuperset(self.readers[name])
-            or not any(self.readers[each] for each in node.outputs)
+            or not any(self.readers[output] for output in node.outputs)
         ]
 
     def _follow_memory(self) -> None:
-        """An op that reads memory which is ever overwritten can be neither moved nor redone."""
+        """Pin ops that read memory which is ever overwritten: they cannot move or be redone."""
         owners: dict[str, set[str]] = {}
 
         def owner(name: str) -> set[str]:
@@ -72,33 +75,37 @@ class Facts:
                 self.pinned.add(node)
 
     def _purify(self, node: Node) -> bool:
-        """Whether it overwrites a fresh result that nothing else reads."""
-        call, maker = node.instance.call, self.makers.get(node.inputs[0])
-        if not (maker and maker.block is node.block and self.only_for(node.inputs[0], node)):
+        """Mark an in-place op pure if it overwrites a fresh result that nothing else reads."""
+        call, producer = node.instance.call, self.producers.get(node.inputs[0])
+        if not (producer and producer.block is node.block and self.only_for(node.inputs[0], node)):
             return False
-        fresh = set(self.instance(maker).aliases) == {None}
+        fresh = set(self.instance(producer).aliases) == {None}
         if not fresh or call.op.category not in ("elementwise", "broadcast"):
             return False
         name = call.op.name.removesuffix("_").replace("operator.i", "operator.")
         if name not in builtin().entries:
             return False
         call = call.with_args(inplace=False) if call.get("inplace") else call
-        twin = infer(replace(call, op=builtin().op(name)))
-        if (twin.outputs, twin.aliases) == (node.instance.outputs, (None,)):
-            self.pure[node] = twin
+        out_of_place = infer(replace(call, op=builtin().op(name)))
+        if (out_of_place.outputs, out_of_place.aliases) == (node.instance.outputs, (None,)):
+            self.pure[node] = out_of_place
         return node in self.pure
 
     def _follow_shards(self) -> None:
-        """Also pin the adding of partial sums: eager reduces their total, a kernel would each."""
+        """Find the dimensions that may be sharded, and pin the ops that add partial sums.
+
+        Eager all-reduces the total of partial sums once, where a kernel would need each reduced.
+        """
         graph, split = self.graph, self.split
-        placed = [(each.name, each.shard) for each in graph.inputs]
+        placed = [(tensor.name, tensor.shard) for tensor in graph.inputs]
         for name, shard in placed + [(block.carry, block.shard or {}) for block in graph.blocks]:
             split[name] = {dim % max(graph.types[name].ndim, 1) for dim in shard.values()}
-        partial: dict[str, list[str]] = {}  # each one's partial sources, if it is passed on
+        partial: dict[str, list[str]] = {}  # each partial sum, and those it is made from
         merged: list[str] = []
         for node in graph.nodes:
             if block := node.block:
-                split[block.carry] |= set() if block.shard else split[block.input]
+                if not block.shard:
+                    split[block.carry] |= split[block.input]
                 split[block.name] = split[block.carry]
             labels, linear = node.instance.labels, node.instance.call.op.linear
             pairs = zip(node.inputs, labels.operands, strict=True)
@@ -114,8 +121,9 @@ class Facts:
                     partial[name] = []
                 elif passes:
                     partial[name] = sums
-                    merged += [name] * (len(set(sums)) > 1)
+                    if len(set(sums)) > 1:
+                        merged.append(name)
         while merged:
             if sources := partial.pop(name := merged.pop(), None):
-                self.pinned.add(self.makers[name])
+                self.pinned.add(self.producers[name])
                 merged += sources

@@ -13,7 +13,7 @@ from harness.ops.rules import rule
 
 
 class Member(NamedTuple):
-    """One of the ops, with its tensors numbered within the group, and the group's inputs first."""
+    """One op of a fused group. Tensors are numbered within the group, the group's inputs first."""
 
     instance: Instance
     inputs: tuple[int, ...]
@@ -22,7 +22,7 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class FusedOp(Op):
-    """It carries its labels, so that a call of it can be resized without its graph."""
+    """An op that stands for several. It carries its labels, so a call resizes without a graph."""
 
     labels: Labels = field(kw_only=True, compare=False)
 
@@ -53,8 +53,9 @@ def compose_labels(
     outputs: Sequence[int],
     sizes: Mapping[str, tuple[int, slice]],
 ) -> Labels:
-    """Dimensions that any member ties together share a label, unless one needs any of them whole.
+    """The labels of a fused group.
 
+    Dimensions that any member ties together share a label, unless a member needs one of them whole.
     `sizes` says which dimensions of which tensor each size argument gives.
     """
     parents: dict[Hashable, Hashable] = {}
@@ -84,7 +85,7 @@ def compose_labels(
         return tuple(name((tensor, dim)) for dim in range(ranks[tensor]))
 
     # Only a loss, which ends its group, reduces.
-    last, at = members[-1].instance.labels, len(members) - 1
+    last, last_position = members[-1].instance.labels, len(members) - 1
     read = {
         tensor
         for member in members
@@ -95,11 +96,13 @@ def compose_labels(
         tuple(dims_of(t) if t in read else (None,) * ranks[t] for t in inputs),
         tuple(map(dims_of, outputs)),
         exchanges={
-            found: count
+            shared: count
             for label, count in last.exchanges.items()
-            if (found := name(("label", at, label)))
+            if (shared := name(("label", last_position, label)))
         },
-        averaged=frozenset(filter(None, (name(("label", at, each)) for each in last.averaged))),
+        averaged=frozenset(
+            filter(None, (name(("label", last_position, label)) for label in last.averaged))
+        ),
         sizes={key: dims_of(tensor)[part] for key, (tensor, part) in sizes.items()},
         unread=frozenset(index for index, tensor in enumerate(inputs) if tensor not in read),
     )

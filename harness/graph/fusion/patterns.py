@@ -12,18 +12,21 @@ from harness.ops.call import Call, TensorType
 from harness_kernels import reference
 
 Settings = dict[str, Any] | None  # the kernel's other arguments; None if it does not cover the ops
-Calls = dict[str, Call]  # the matched ops, by the first word of their steps
+Calls = dict[str, Call]  # the matched ops, by the first output of their statements
 
 _WIDEST_NORM = 65_536  # a row has to fit in registers
 
 
 @dataclass(frozen=True)
 class Pattern:
-    """Steps read `outputs = function inputs`, and are matched from the last backwards."""
+    """The ops that one kernel replaces.
+
+    Statements read `outputs = function inputs`, and are matched from the last backwards.
+    """
 
     inputs: str
     outputs: str
-    forms: tuple[str, ...]  # the steps, with ";" between them; the first form that fits is used
+    forms: tuple[str, ...]  # statements with ";" between them; the first form that fits is used
     settings: Callable[[Calls, list[TensorType]], Settings]
     category: str
     saves: str  # inputs and outputs
@@ -33,7 +36,7 @@ class Pattern:
 def _norm(calls: Calls, inputs: list[TensorType]) -> Settings:
     x, residual, *vectors = inputs
     norm = calls["normed"]
-    covered = x.shape == residual.shape and all(each.shape == x.shape[-1:] for each in vectors)
+    covered = x.shape == residual.shape and all(vector.shape == x.shape[-1:] for vector in vectors)
     eps = norm.get("eps", norm.get("4", 1e-5) if len(vectors) == 2 else norm.get("3"))
     return {"eps": eps} if covered and x.shape[-1] <= _WIDEST_NORM else None
 
@@ -68,15 +71,15 @@ def _softmax(calls: Calls, inputs: list[TensorType]) -> Settings:
 
 def _cross_entropy(calls: Calls, inputs: list[TensorType]) -> Settings:
     (logits, target), loss = inputs, calls["loss"]
-    usual = {"ignore_index": -100, "reduction": "mean"}
-    others = {name: value for name, value in list(loss.named.items())[2:] if name not in usual}
-    settings = {name: loss.get(name, default) for name, default in usual.items()}
+    defaults = {"ignore_index": -100, "reduction": "mean"}
+    others = {name: value for name, value in list(loss.named.items())[2:] if name not in defaults}
+    settings = {name: loss.get(name, default) for name, default in defaults.items()}
     covered = (
         loss.operands[0].dtype == torch.float32
         and loss.operands[0].shape == (target.numel, logits.shape[-1])
         and (target.shape, target.dtype) == (logits.shape[:-1], torch.int64)
         and not others.pop("label_smoothing", 0)
-        and all(each is None for each in others.values())  # reduce=False, too, is a reduction
+        and all(value is None for value in others.values())  # reduce=False, too, is a reduction
         and (target.ndim == 1 or settings["reduction"] != "none")
     )
     return settings if covered else None
@@ -144,8 +147,8 @@ PATTERNS = {
 }
 
 
-def own_arguments(kernel: str, *args: Any) -> tuple[Any, ...]:
-    """From a fused op's arguments to those of the kernel, and of its reference."""
+def kernel_arguments(kernel: str, *args: Any) -> tuple[Any, ...]:
+    """Convert a fused op's arguments to those of the kernel and of its reference."""
     if kernel == "cross_entropy":
         return args[0].flatten(0, -2), args[1].flatten(), *args[2:]
     return args[:3] if kernel == "rope" else args  # the heads are there only to limit sharding
@@ -157,7 +160,7 @@ def reference_of(kernel: str) -> Callable[..., Any]:
 
 
 def kernel_of(kernel: str) -> Callable[..., Any]:
-    """Taking a fused op's arguments. This needs Triton."""
+    """The Triton kernel, taking a fused op's arguments. This needs Triton."""
     return _adapted(kernel, getattr(harness_kernels, kernel))
 
 
@@ -166,4 +169,4 @@ def _adapted(kernel: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _call(kernel: str, function: Callable[..., Any], *args: Any) -> Any:
-    return function(*own_arguments(kernel, *args))
+    return function(*kernel_arguments(kernel, *args))

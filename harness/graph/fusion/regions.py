@@ -31,22 +31,25 @@ def fused_regions(nodes: Sequence[Node], facts: Facts) -> list[Node]:
 
 
 def _groups(nodes: Sequence[Node], facts: Facts) -> list[list[Node]]:
-    """One pass. Every group reads only from groups at earlier places, so there is no cycle."""
+    """Group connected fusable nodes in one pass.
+
+    A group reads only earlier ones, so none cycles.
+    """
     position = {node: place for place, node in enumerate(nodes)}
-    makers = {name: node for node in nodes for name in node.outputs}
+    producers = {name: node for node in nodes for name in node.outputs}
     groups: dict[Node, _Group] = {}
     block, start = None, 0
     for place, node in enumerate(nodes):
         if node.block is not block:
             block, start = node.block, place
         joinable = not (node.replaces or node in facts.pinned) and fusable(facts.instance(node))
-        sources = list(dict.fromkeys(groups[makers[n]] for n in node.inputs if n in makers))
+        sources = list(dict.fromkeys(groups[producers[n]] for n in node.inputs if n in producers))
         near = [g for g in sources if joinable and g.joinable and g.place >= start]
         group = _Group([node], place, joinable)
         for source in near:  # bring the node's sources down to it
             if source.movable and _fits(source.nodes + group.nodes):
                 group.nodes += source.nodes
-        latest = max(sources, key=lambda each: each.place, default=None)
+        latest = max(sources, key=lambda group: group.place, default=None)
         if len(group.nodes) == 1 and latest in near and _fits([*latest.nodes, node]):
             group = latest  # or else take it up to the last of them
             group.nodes.append(node)
@@ -58,6 +61,7 @@ def _groups(nodes: Sequence[Node], facts: Facts) -> list[list[Node]]:
 
 
 def _fits(nodes: list[Node]) -> bool:
+    """Whether the nodes are within one region's limits on ops and saved tensors."""
     saved = {
         (node.inputs + node.outputs)[index]
         for node in nodes
@@ -75,8 +79,8 @@ def _carve(nodes: list[Node], facts: Facts) -> Iterator[Node]:
             members = _trimmed(_connected(nodes[:end]), facts)
             if nodes[0] not in members or sum(not n.instance.is_view for n in members) < 2:
                 break
-            if found := _fuse(members, facts):
-                taken, fused = members, found
+            if region := _fuse(members, facts):
+                taken, fused = members, region
                 break
             end = nodes.index(members[-1])
         rest = [node for node in nodes if node not in taken]
@@ -91,16 +95,16 @@ def _carve(nodes: list[Node], facts: Facts) -> Iterator[Node]:
 
 
 def _connected(nodes: list[Node]) -> list[Node]:
-    """Those that the first is joined to by results."""
+    """The nodes that are connected to the first through their results."""
     parts: dict[str, set[Node]] = {}
     for node in nodes:
         part = {node}.union(*(parts.get(name, ()) for name in node.inputs))
-        parts |= {name: part for each in part for name in each.outputs}
+        parts |= {name: part for member in part for name in member.outputs}
     return [node for node in nodes if node in parts[nodes[0].outputs[0]]]
 
 
 def _trimmed(nodes: list[Node], facts: Facts) -> list[Node]:
-    """Without the views at its edges that are free outside a kernel, but not inside one."""
+    """The nodes without views at their edges that are free outside a kernel, but not inside."""
     members, computed = list(nodes), _computed(nodes, facts)
     for node in reversed(nodes):
         if not facts.instance(node).is_view:
@@ -117,23 +121,24 @@ def _trimmed(nodes: list[Node], facts: Facts) -> list[Node]:
                 members.remove(node)
         elif not any(reader in members for name in node.outputs for reader in facts.readers[name]):
             # It stays if the kernel can write its one result in place of its source.
-            kinds = facts.instance(node).outputs
-            whole = kinds[0].extent == kinds[0].numel == facts.graph.types[source].numel
-            if not (len(kinds) == 1 and whole and facts.only_for(source, node)):
+            outputs = facts.instance(node).outputs
+            whole = outputs[0].extent == outputs[0].numel == facts.graph.types[source].numel
+            if not (len(outputs) == 1 and whole and facts.only_for(source, node)):
                 members.remove(node)
     return members
 
 
 def _computed(nodes: list[Node], facts: Facts) -> dict[str, Node]:
     """The tensors whose memory a member writes, and the member that gives each."""
-    found: dict[str, Node] = {}
+    producers: dict[str, Node] = {}
     for node in nodes:
-        if not facts.instance(node).is_view or node.inputs[0] in found:
-            found |= dict.fromkeys(node.outputs, node)
-    return found
+        if not facts.instance(node).is_view or node.inputs[0] in producers:
+            producers |= dict.fromkeys(node.outputs, node)
+    return producers
 
 
 def _fuse(members: list[Node], facts: Facts) -> Node | None:
+    """The members as one generated node, or None if that is impossible or adds communication."""
     made = {name for node in members for name in node.outputs}
     inputs = tuple(dict.fromkeys(n for node in members for n in node.inputs if n not in made))
     outputs = tuple(facts.leaving(members))
@@ -157,7 +162,7 @@ def _fuse(members: list[Node], facts: Facts) -> Node | None:
 
 
 def _communicates_more(fused: Node, members: list[Node], facts: Facts) -> bool:
-    """Whether, once sharded, it may need more collectives than its members, or cause them later."""
+    """Whether the fused node, sharded, may need more collectives than its members, now or later."""
     moved, live = _moved(fused, facts)
     if len(moved) > len({name for node in members for name in _moved(node, facts)[0]}):
         return True
@@ -172,11 +177,15 @@ def _communicates_more(fused: Node, members: list[Node], facts: Facts) -> bool:
 def _moved(node: Node, facts: Facts) -> tuple[set[str], set[str | None]]:
     """The inputs that may need a collective, forward or backward, and the labels that are split."""
     labels, types = node.instance.labels, facts.graph.types
-    held = {
+    split_labels = {
         name: {dims[dim] for dim in facts.split[name] if types[name].shape[dim] > 1}
         for index, (name, dims) in enumerate(zip(node.inputs, labels.operands, strict=True))
         if index not in labels.unread
     }
-    live = {label for each in held.values() for label in each} - {None}
-    moved = (n for n, own in held.items() if None in own or (types[n].requires_grad and live - own))
+    live = {label for split in split_labels.values() for label in split} - {None}
+    moved = (
+        n
+        for n, split in split_labels.items()
+        if None in split or (types[n].requires_grad and live - split)
+    )
     return set(moved), live

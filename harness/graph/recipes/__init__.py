@@ -12,10 +12,10 @@ from harness.spec.schema import Spec
 
 
 def apply_recipes(spec: Spec, graph: Graph, tp: int = 1) -> Graph:
-    """`tp` is the most parts that a weight's features will be split into."""
+    """Apply the spec's recipes. `tp` is the most shards that a weight's features will have."""
     train = spec.train
     if train.optimizer == "muon" and train.offload == "optimizer":
-        cause = "Muon's update is matrix products, which a host would take minutes over."
+        cause = "Muon's update is matmuls, which a host would take minutes over."
         raise spec.error(("train", "offload"), cause, "Remove it, or use another optimizer.")
     if train.frozen:
         graph = freeze(spec, graph, train.frozen)

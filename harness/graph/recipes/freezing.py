@@ -19,24 +19,31 @@ Run = tuple[int, int, frozenset[str]]  # the first repeat's number, how many, an
 
 
 def freeze(spec: Spec, graph: Graph, patterns: Sequence[str]) -> Graph:
+    """The graph with every weight that matches one of `patterns` frozen."""
     numbering, unused = _numbering(graph), dict.fromkeys(patterns)
 
     def frozen(weight: Input, repeat: int) -> bool:
         names = {weight.name, _spelled(weight, numbering, repeat)}
-        found = [each for each in patterns if any(matches(each, name) for name in names)]
-        for each in found:
-            unused.pop(each, None)
-        return bool(found)
+        matching = [
+            pattern for pattern in patterns if any(matches(pattern, name) for name in names)
+        ]
+        for pattern in matching:
+            unused.pop(pattern, None)
+        return bool(matching)
 
     def runs_of(block: Block) -> Iterator[Run]:
-        own, first = [each for each in graph.parameters if each.block is block], numbering[block][1]
-        sets = (frozenset(w.name for w in own if frozen(w, at)) for at in range(block.count))
+        weights = [weight for weight in graph.parameters if weight.block is block]
+        _, first = numbering[block]
+        sets = (
+            frozenset(weight.name for weight in weights if frozen(weight, repeat))
+            for repeat in range(block.count)
+        )
         for names, run in groupby(sets):
             yield first, (count := len(list(run))), names
             first += count
 
     runs = {block: list(runs_of(block)) for block in graph.blocks}
-    names = {each.name for each in graph.parameters if not each.block and frozen(each, 0)}
+    names = {weight.name for weight in graph.parameters if not weight.block and frozen(weight, 0)}
     for pattern in unused:
         raise spec.error(
             _KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, numbering)
@@ -62,7 +69,7 @@ def matches(pattern: str, name: str) -> bool:
     for low, high in (m.groups() for word in wanted.split(".") if (m := _RANGE.fullmatch(word))):
         inside = (word.isdecimal() and int(low) <= int(word) <= int(high) for word in words)
         words = [f"{low}-{high}" if yes else word for word, yes in zip(words, inside, strict=True)]
-    return any(fnmatchcase(f".{'.'.join(each)}.", f"*.{wanted}.*") for each in (words, [name]))
+    return any(fnmatchcase(f".{'.'.join(parts)}.", f"*.{wanted}.*") for parts in (words, [name]))
 
 
 def _numbering(graph: Graph) -> dict[Block, tuple[str, int]]:
@@ -70,21 +77,21 @@ def _numbering(graph: Graph) -> dict[Block, tuple[str, int]]:
 
     An imported block is named for its range. All of a transformer's blocks are its `layers`.
     """
-    found: dict[Block, tuple[str, int]] = {}
+    numbering: dict[Block, tuple[str, int]] = {}
     counted: Counter[str] = Counter()
     for block in graph.blocks:
         stem, _, last = block.name.rpartition(".")
         if numbers := _RANGE.fullmatch(last):
-            found[block] = stem, int(numbers[1])
+            numbering[block] = stem, int(numbers[1])
         else:
             stem = "layers" if graph.tp_divides else block.name
-            found[block] = stem, counted[stem]
+            numbering[block] = stem, counted[stem]
             counted[stem] += block.count
-    return found
+    return numbering
 
 
 def _spelled(weight: Input, numbering: dict[Block, tuple[str, int]], repeat: int) -> str:
-    """Its name in a model that holds every repeat."""
+    """The weight's name in a model that holds every repeat of its block."""
     if not weight.block:
         return weight.name
     stem, first = numbering[weight.block]
@@ -92,12 +99,14 @@ def _spelled(weight: Input, numbering: dict[Block, tuple[str, int]], repeat: int
 
 
 def _remedy(pattern: str, graph: Graph, numbering: dict[Block, tuple[str, int]]) -> str:
-    names = [_spelled(each, numbering, 0).removesuffix(".weight") for each in graph.parameters]
+    names = [_spelled(weight, numbering, 0).removesuffix(".weight") for weight in graph.parameters]
     words = dict.fromkeys(word for name in names for word in name.split("."))
     for word in pattern.removeprefix("model.").split("."):
         if word.isidentifier() and word not in words:
-            return suggest(word, [each for each in words if not each.isdecimal()])
-    spans = (f"{stem}.{at}-{at + block.count - 1}" for block, (stem, at) in numbering.items())
+            return suggest(word, [known for known in words if not known.isdecimal()])
+    spans = (
+        f"{stem}.{first}-{first + block.count - 1}" for block, (stem, first) in numbering.items()
+    )
     return f"The model has {', '.join([*spans, *names[:3]][:8]) or 'no weights'}."
 
 
@@ -107,8 +116,8 @@ def _split(
     numbering: dict[Block, tuple[str, int]],
     frozen: set[str],
 ) -> Graph:
-    """One block for each run. Adds the names of their frozen weights to `frozen`."""
-    inputs = [each for each in graph.inputs if not each.block]
+    """Split each block into one for each run. Adds their frozen weights' names to `frozen`."""
+    inputs = [tensor for tensor in graph.inputs if not tensor.block]
     types, nodes, results = dict(graph.types), list[Node](), dict[str, str]()
     for old, group in groupby(graph.nodes, lambda node: node.block):
         body = [_renamed(node, results) for node in group]
@@ -119,14 +128,15 @@ def _split(
             [w for w in graph.inputs if w.block is old],
             results.get(old.input, old.input),
         )
-        own = {old.carry, *(w.name for w in weights)}
-        own |= {name for node in body for name in (node.name, *node.outputs)}
+        local_names = {old.carry, *(w.name for w in weights)}
+        local_names |= {name for node in body for name in (node.name, *node.outputs)}
         for first, count, names in runs[old]:
-            stem = f"{numbering[old][0]}.{first}" + f"-{first + count - 1}" * (count > 1)
-            stem = stem if runs[old][1:] else old.name
-            new = {name: stem + name.removeprefix(old.name) for name in own}
+            list_name, _ = numbering[old]
+            span = f"{first}-{first + count - 1}" if count > 1 else str(first)
+            stem = f"{list_name}.{span}" if len(runs[old]) > 1 else old.name
+            new = {name: stem + name.removeprefix(old.name) for name in local_names}
             block = replace(old, name=stem, count=count, input=source, output=new[old.output])
-            inputs += (replace(each, name=new[each.name], block=block) for each in weights)
+            inputs += (replace(weight, name=new[weight.name], block=block) for weight in weights)
             nodes += (replace(_renamed(node, new), block=block) for node in body)
             types[block.carry] = types[old.carry]
             frozen.update(new[name] for name in names)

@@ -5,29 +5,29 @@ from functools import partial
 from typing import Any
 
 from harness.graph.graph import Graph, Node
-from harness.graph.recipes.projections import product_operands, readers_of
+from harness.graph.recipes.projections import MatmulOperands, matmul_operands, readers_of
 from harness.graph.recipes.rewriting import Rewrite, Rewriter, rewritten
 from harness.spec.schema import Spec
 
-_USUAL = {"ignore_index": -100, "reduction": "mean"}
+_DEFAULTS = {"ignore_index": -100, "reduction": "mean"}
 _COPIES = ("to", "type", "float", "contiguous", "getitem")  # harmless if they keep the shape
 
 
 def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
-    makers = {name: node for node in graph.nodes for name in node.outputs}
+    producers = {name: node for node in graph.nodes for name in node.outputs}
     readers = readers_of(graph)
     # What only one op reads can be left out with it.
-    private = {name: node for name, node in makers.items() if len(readers[name]) == 1}
+    private = {name: node for name, node in producers.items() if len(readers[name]) == 1}
     rewrites: dict[Node, Rewrite] = {}
     for loss in graph.nodes:
         if (settings := _settings(loss)) is None:
             continue
         between, cap = _back_to_head(loss, private)
         head = private.get(between[-1].inputs[0])
-        operands = product_operands(head) if head and head.block is loss.block else None
-        if not (head and operands) or graph.types[operands[1]].ndim != 2:
+        operands = matmul_operands(head) if head and head.block is loss.block else None
+        if not (head and operands) or graph.types[operands.weight].ndim != 2:
             continue
-        rows, target = graph.types[operands[0]].shape[:-1], loss.inputs[1]
+        rows, target = graph.types[operands.input].shape[:-1], loss.inputs[1]
         while graph.types[target].shape != rows and _function(private.get(target)) == "regroup":
             between.append(private[target])
             target = private[target].inputs[0]
@@ -43,19 +43,23 @@ def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
 
 
 def _settings(node: Node) -> dict[str, Any] | None:
-    """Its unusual arguments, if it is a cross-entropy that the fused op covers."""
+    """The node's non-default arguments, if it is a cross-entropy that the fused op covers."""
     call = node.instance.call
     if call.op.name != "F.cross_entropy" or len(node.inputs) > 2:
         return None
     given = dict(list(call.named.items())[2:])
-    plain = not any(value for name, value in given.items() if name not in _USUAL)
+    plain = not any(value for name, value in given.items() if name not in _DEFAULTS)
     if (
         not plain
-        or [each.ndim for each in call.operands] != [2, 1]
+        or [operand.ndim for operand in call.operands] != [2, 1]
         or call.get("reduction") == "none"
     ):
         return None
-    return {name: given[name] for name, usual in _USUAL.items() if given.get(name, usual) != usual}
+    return {
+        name: given[name]
+        for name, default in _DEFAULTS.items()
+        if given.get(name, default) != default
+    }
 
 
 def _function(node: Node | None) -> str:
@@ -66,9 +70,9 @@ def _function(node: Node | None) -> str:
 
 
 def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], float]:
-    """The loss and the ops before it that keep each row of logits, and the bound on those."""
-    found, cap = [loss], 0.0
-    while node := private.get(found[-1].inputs[0]):
+    """The loss, the ops before it that keep each row of logits, and the logits' soft cap or 0."""
+    chain, cap = [loss], 0.0
+    while node := private.get(chain[-1].inputs[0]):
         before, after, function = (
             node.instance.tensors[0],
             node.instance.outputs[0],
@@ -77,16 +81,16 @@ def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], 
         if (function == "regroup" and before.shape[-1:] == after.shape[-1:]) or (
             function in _COPIES and before.shape == after.shape and len(node.inputs) == 1
         ):
-            found.append(node)
+            chain.append(node)
         elif not cap and (bounding := _soft_cap(node, private)):
-            found, cap = found + bounding, float(node.instance.call.get("other"))
+            chain, cap = chain + bounding, float(node.instance.call.get("other"))
         else:
             break
-    return found, cap
+    return chain, cap
 
 
 def _soft_cap(last: Node, private: Mapping[str, Node]) -> list[Node]:
-    """The ops of `cap * tanh(x / cap)`, from the last."""
+    """The ops of `cap * tanh(x / cap)` that end at `last`, last first; or none."""
     middle = private.get(last.inputs[0]) if last.inputs else None
     first = private.get(middle.inputs[0]) if middle and middle.inputs else None
     if not (middle and first) or [*map(_function, (last, middle, first))] != ["mul", "tanh", "div"]:
@@ -97,16 +101,18 @@ def _soft_cap(last: Node, private: Mapping[str, Node]) -> list[Node]:
 
 
 def _fuse(
-    operands: tuple[str, str, str | None, bool],
+    operands: MatmulOperands,
     target: str,
     settings: dict[str, Any],
     writer: Rewriter,
     loss: Node,
 ) -> None:
-    source, weight, bias, targets = map(writer.ref, (*operands[:3], target))
-    if operands[3]:
+    source, weight, bias, targets = map(
+        writer.ref, (operands.input, operands.weight, operands.bias, target)
+    )
+    if operands.transposed:
         weight = writer.add(loss, f"{loss.name}.weight", "torch.t", weight)
-    if writer.types[target].shape != (rows := writer.types[operands[0]].shape[:-1]):
+    if writer.types[target].shape != (rows := writer.types[operands.input].shape[:-1]):
         targets = writer.add(loss, f"{loss.name}.by_row", "torch.reshape", targets, rows)
     fused, [out] = "recipe.linear_cross_entropy", loss.outputs
     writer.add(loss, loss.name, fused, source, weight, targets, bias=bias, out=out, **settings)

@@ -1,4 +1,4 @@
-"""Projections in narrower types: frozen weights stored in `base_dtype`, and products in FP8."""
+"""Projections in narrower types: frozen weights stored in `base_dtype`, and matmuls in FP8."""
 
 from dataclasses import replace
 from functools import partial
@@ -17,31 +17,36 @@ from harness.spec.schema import Spec
 
 
 def in_base_dtype(spec: Spec, graph: Graph, tp: int) -> Graph:
+    """The graph with its frozen projections stored in `base_dtype`."""
     stored: dict[str, list[Input]] = {}
     rewrites = {}
-    for each in projections(graph):
-        weight = each.weight
-        if each.inner and not weight.type.requires_grad and (kept := _stored(spec, weight, tp)):
+    for projection in projections(graph):
+        weight = projection.weight
+        if (
+            projection.inner
+            and not weight.type.requires_grad
+            and (kept := _stored(spec, weight, tp))
+        ):
             stored[weight.name] = kept
-            rewrites[each.node] = partial(_swap, "recipe.unpacking_matmul", each, kept)
+            rewrites[projection.node] = partial(_swap, "recipe.unpacking_matmul", projection, kept)
     if not rewrites:
         cause = "it is the type of frozen projections, and the model has none that can take it."
         raise spec.error(("train", "base_dtype"), cause, "Add `lora` or `frozen`, or remove it.")
-    inputs = (kept for each in graph.inputs for kept in stored.get(each.name, [each]))
+    inputs = (kept for tensor in graph.inputs for kept in stored.get(tensor.name, [tensor]))
     return rewritten(graph, inputs, rewrites)
 
 
 def in_fp8(spec: Spec, graph: Graph) -> Graph:
-    """Adapters are too thin to gain from it."""
+    """The graph with its projections in FP8, except adapters, which are too thin to gain."""
     key = "train", "matmul_dtype"
     if spec.train.base_dtype not in (None, spec.train.dtype):
         cause = f"weights stored in {spec.train.base_dtype} are multiplied in {spec.train.dtype}."
         raise spec.error(key, cause, "Remove matmul_dtype or base_dtype.")
     rewrites = {
-        each.node: partial(_swap, "recipe.fp8_matmul", each, [each.weight])
-        for each in projections(graph)
-        if each.inner and not each.module.endswith((".lora_A", ".lora_B"))
-        if not any(size % ALIGNMENT for size in each.weight.type.shape[-2:])
+        projection.node: partial(_swap, "recipe.fp8_matmul", projection, [projection.weight])
+        for projection in projections(graph)
+        if projection.inner and not projection.module.endswith((".lora_A", ".lora_B"))
+        if not any(size % ALIGNMENT for size in projection.weight.type.shape[-2:])
     }
     if not rewrites:
         cause = f"the model has no projection whose sizes are multiples of {ALIGNMENT}."
@@ -50,7 +55,7 @@ def in_fp8(spec: Spec, graph: Graph) -> Graph:
 
 
 def _stored(spec: Spec, weight: Input, tp: int) -> list[Input]:
-    """The weight as it is kept, then its scales. Nothing, if its rows do not fill whole bytes."""
+    """The weight as it is stored, then its scales. Empty if its rows do not fill whole bytes."""
     if spec.train.base_dtype != "nf4":
         return [
             replace(weight, type=replace(weight.type, dtype=torch_dtype(spec.train.base_dtype)))
@@ -69,6 +74,6 @@ def _stored(spec: Spec, weight: Input, tp: int) -> list[Input]:
 
 
 def _swap(op: str, old: Projection, weights: list[Input], writer: Rewriter, node: Node) -> None:
-    operands = map(writer.ref, (old.input, *(each.name for each in weights)))
+    operands = map(writer.ref, (old.input, *(weight.name for weight in weights)))
     settings = {"bias": writer.ref(old.bias), "transposed": old.transposed or None}
     writer.add(node, node.name, op, *operands, out=node.outputs[0], **settings)

@@ -1,12 +1,20 @@
-"""The products of an activation with a weight, which adapters and narrow types apply to."""
+"""Projections: the matmuls of an activation with a weight, which LoRA and narrow types apply to."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from harness.graph.graph import Graph, Input, Node
 
-_PRODUCTS = ("linear", "conv", "attention")
+_MATMUL_CATEGORIES = ("linear", "conv", "attention")
+
+
+class MatmulOperands(NamedTuple):
+    input: str
+    weight: str
+    bias: str | None
+    transposed: bool  # as in `Projection`
 
 
 @dataclass(frozen=True)
@@ -33,11 +41,11 @@ def readers_of(graph: Graph) -> Mapping[str, list[Node]]:
 
 
 def projections(graph: Graph) -> Iterator[Projection]:
-    """Those whose weight nothing else reads, as an embedding reads a tied head's."""
-    weights, readers = {each.name: each for each in graph.parameters}, readers_of(graph)
+    """The projections whose weight no other op reads, as an embedding reads a tied head's."""
+    weights, readers = {weight.name: weight for weight in graph.parameters}, readers_of(graph)
     deciding = _deciding(graph)
     for node in graph.nodes:
-        if not (operands := product_operands(node)):
+        if not (operands := matmul_operands(node)):
             continue
         source, name, bias, transposed = operands
         if not (weight := weights.get(name)) or len(readers[name]) > 1 or source in weights:
@@ -58,32 +66,36 @@ def hidden_matrices(graph: Graph) -> set[str]:
         return node.instance.call.op.category == "linear" and node.outputs[0] not in deciding
 
     return {
-        each.name
-        for each in graph.parameters
-        if each.type.requires_grad and each.type.ndim > 1 and "lm_head" not in each.name.split(".")
-        if readers[each.name] and all(map(inner, readers[each.name]))
+        weight.name
+        for weight in graph.parameters
+        if weight.type.requires_grad
+        and weight.type.ndim > 1
+        and "lm_head" not in weight.name.split(".")
+        if readers[weight.name] and all(map(inner, readers[weight.name]))
     }
 
 
-def product_operands(node: Node) -> tuple[str, str, str | None, bool] | None:
-    """The input, the weight, the bias, and whether the weight is transposed."""
+def matmul_operands(node: Node) -> MatmulOperands | None:
+    """The operands of a linear or a plain matmul, or None for any other node."""
     call = node.instance.call
     if call.op.category != "linear" or call.in_place:
         return None
     named = dict(zip(call.operand_names, node.inputs, strict=True))
     if call.op.rule == "linear":
-        return node.inputs[0], named["weight"], named.get("bias"), False
+        return MatmulOperands(node.inputs[0], named["weight"], named.get("bias"), transposed=False)
     if call.op.rule in ("matmul", "expert_matmul") and len(call.named) == len(node.inputs):
-        return node.inputs[-2], node.inputs[-1], named.get("bias"), True
+        return MatmulOperands(node.inputs[-2], node.inputs[-1], named.get("bias"), transposed=True)
     return None
 
 
 def _deciding(graph: Graph) -> set[str]:
-    """The tensors that reach a choice of classes or of experts through no further product."""
-    found: set[str] = set()
+    """The tensors that reach a choice of classes or of experts through no further matmul."""
+    deciding: set[str] = set()
     for node in reversed(graph.nodes):
         op = node.instance.call.op
         chooses = op.rule == "class_loss" or op.name.endswith((".topk", "fused.cross_entropy"))
-        if chooses or (op.category not in _PRODUCTS and not found.isdisjoint(node.outputs)):
-            found.update(node.inputs)
-    return found
+        if chooses or (
+            op.category not in _MATMUL_CATEGORIES and not deciding.isdisjoint(node.outputs)
+        ):
+            deciding.update(node.inputs)
+    return deciding

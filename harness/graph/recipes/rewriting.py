@@ -1,4 +1,4 @@
-"""Build a graph again with other inputs and some nodes replaced, following what needs gradients."""
+"""Rebuild a graph with other inputs and some nodes replaced, updating what requires gradients."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -15,8 +15,9 @@ Rewrite = Callable[["Rewriter", Node], object]  # adds what stands for the node,
 
 
 def rewritten(graph: Graph, inputs: Iterable[Input], rewrites: Mapping[Node, Rewrite]) -> Graph:
+    """The graph with these inputs, and with `rewrites` applied to their nodes."""
     inputs = tuple(inputs)
-    writer = Rewriter({each.name: each.type for each in inputs})
+    writer = Rewriter({tensor.name: tensor.type for tensor in inputs})
     types = writer.types
     for block, group in groupby(graph.nodes, lambda node: node.block):
         nodes, start = list(group), len(writer.nodes)
@@ -39,6 +40,8 @@ def untrained(weight: Input) -> Input:
 
 
 class Rewriter:
+    """Collects the nodes and tensor types of a graph that is being rebuilt."""
+
     def __init__(self, types: dict[str, TensorType]) -> None:
         self.types = types
         self.nodes: list[Node] = []
@@ -48,6 +51,7 @@ class Rewriter:
         return Ref(name, self.types[name]) if name else None
 
     def keep(self, node: Node) -> None:
+        """Copy the node, inferring it again if its operands' `requires_grad` has changed."""
         call = node.instance.call
         operands = tuple(
             replace(old, requires_grad=self.types[name].requires_grad)
@@ -68,7 +72,7 @@ class Rewriter:
         return Ref(out, self.types[out])
 
     def drop(self, node: Node) -> None:
-        """Another node's rewrite does its work."""
+        """Leave the node out, because another node's rewrite does its work."""
 
     def _append(self, node: Node) -> None:
         instance = node.instance

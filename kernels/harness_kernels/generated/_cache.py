@@ -1,4 +1,4 @@
-"""From source text to a Triton kernel. Triton reads a kernel's source back from its file."""
+"""Load a Triton kernel from source text. Triton reads a kernel's source back from its file."""
 
 import hashlib
 import linecache
@@ -31,7 +31,7 @@ def load(name: str, text: str) -> Any:
 
 
 def _write(path: Path, text: str) -> None:
-    """Atomically, because the ranks of a job all write the same file."""
+    """Write the file atomically, because the ranks of a job all write the same one."""
     if not path.exists():
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:

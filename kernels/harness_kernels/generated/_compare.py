@@ -15,10 +15,10 @@ from ._random import drawn, uniform
 from ._templates import templates
 from ._trace import Generated
 
-# A value within a rounding error of a step, such as floor's or that of ReLU's slope, may rightly
-# fall on its other side. So the worst element of every so many is let off.
+# A value within a rounding error of a jump, such as floor's or that of ReLU's slope, may rightly
+# fall on its other side. So one worst element in this many is ignored.
 OUTLIER_EVERY = 2**14
-# Torch refuses to differentiate these steps. The kernels give them the slope of 0 that floor has.
+# Torch refuses to differentiate these staircases. The kernels give them floor's slope of 0.
 _FLAT = ("floor_divide", "floordiv", "rfloordiv", "heaviside")
 
 
@@ -27,7 +27,7 @@ def errors(generated: Generated, *args: Any) -> Iterator[tuple[str, float]]:
 
     The arguments, their `.grad` and the global random state are left as they were.
     """
-    device = next(each.device for each in args if isinstance(each, Tensor))
+    device = next(arg.device for arg in args if isinstance(arg, Tensor))
     devices = [device] if device.type == "cuda" else []
     with torch.random.fork_rng(devices):
         seed = int(draw_seed(device))
@@ -37,32 +37,39 @@ def errors(generated: Generated, *args: Any) -> Iterator[tuple[str, float]]:
             eager = _results(generated.function, _leaves(args), [], backward=False)
         region, references = generated.kernel(*args).region, []
         for dtype in (torch.float64, torch.float32):
-            shapes = enumerate(region.kind(at).shape for at in region.draws)
+            shapes = enumerate(region.meta(op_id).shape for op_id in region.draws)
             draws = (uniform(seed, stream, shape, device).to(dtype) for stream, shape in shapes)
-            function = _Widened(dtype, iter(casts.found), draws).around(generated.function)
+            function = _Widened(dtype, iter(casts.dtypes), draws).around(generated.function)
             references.append(_results(function, _leaves(args, dtype), [*eager.values()]))
     exact, single = references
     for what in got | exact:
         like = eager[what] if what in eager else args[int(what.rpartition(" ")[2])]
-        found = got.get(what, torch.zeros_like(like))
-        if (found.shape, found.dtype) != (like.shape, like.dtype):
-            raise ValueError(f"{what} is {found.dtype} {list(found.shape)}, not as torch's")
+        actual = got.get(what, torch.zeros_like(like))
+        if (actual.shape, actual.dtype) != (like.shape, like.dtype):
+            raise ValueError(f"{what} is {actual.dtype} {list(actual.shape)}, not as torch's")
         tolerance = max(
-            TOLERANCES.get(each, 0) for each in (like.dtype, torch.float32, *casts.found)
+            TOLERANCES.get(rounded_to, 0)
+            for rounded_to in (like.dtype, torch.float32, *casts.dtypes)
         )
         zero = torch.zeros((), device=device)
-        yield what, _error(found, exact.get(what, zero), single.get(what, zero), tolerance)
+        yield what, _error(actual, exact.get(what, zero), single.get(what, zero), tolerance)
 
 
 def _leaves(args: Sequence[Any], dtype: torch.dtype | None = None) -> list[Any]:
-    def leaf(tensor: Tensor) -> Tensor:
-        found = tensor.detach()
-        if dtype and tensor.is_floating_point():  # with its strides, which a view may depend on
-            whole = found.as_strided((found.untyped_storage().nbytes() // found.itemsize,), (1,), 0)
-            found = whole.to(dtype).as_strided(found.shape, found.stride(), found.storage_offset())
-        return found.detach().requires_grad_(tensor.requires_grad)
+    """The arguments with each tensor as a new leaf, and floats cast to `dtype` if it is given."""
 
-    return [leaf(each) if isinstance(each, Tensor) else each for each in args]
+    def leaf(tensor: Tensor) -> Tensor:
+        detached = tensor.detach()
+        if dtype and tensor.is_floating_point():  # with its strides, which a view may depend on
+            whole = detached.as_strided(
+                (detached.untyped_storage().nbytes() // detached.itemsize,), (1,), 0
+            )
+            detached = whole.to(dtype).as_strided(
+                detached.shape, detached.stride(), detached.storage_offset()
+            )
+        return detached.detach().requires_grad_(tensor.requires_grad)
+
+    return [leaf(arg) if isinstance(arg, Tensor) else arg for arg in args]
 
 
 def _results(
@@ -71,26 +78,27 @@ def _results(
     """The outputs, and the gradients of their weighted sum. The weights have `likes`' dtypes."""
     result = function(*args)
     outputs = [result] if isinstance(result, Tensor) else list(result)
-    found = {f"output {number}": each.detach() for number, each in enumerate(outputs)}
+    results = {f"output {number}": output.detach() for number, output in enumerate(outputs)}
     generator, losses = torch.Generator(outputs[0].device).manual_seed(0), []
     for output, like in zip(outputs, likes or outputs, strict=True):
         if backward and output.requires_grad:
             weight = torch.randn(output.shape, generator=generator, device=output.device)
             losses.append((output * weight.to(like.dtype).to(output.dtype)).sum())
-    trained = {n: each for n, each in enumerate(args) if getattr(each, "requires_grad", False)}
+    trained = {n: arg for n, arg in enumerate(args) if getattr(arg, "requires_grad", False)}
     if losses:
         # Through a scalar, because passing grad_outputs makes torch import SymPy.
         total = sum(losses[1:], losses[0])
         grads = torch.autograd.grad(total, [*trained.values()], allow_unused=True)
         pairs = zip(trained, grads, strict=True)
-        found |= {f"gradient of argument {n}": grad for n, grad in pairs if grad is not None}
-    return found
+        results |= {f"gradient of argument {n}": grad for n, grad in pairs if grad is not None}
+    return results
 
 
 def _error(got: Tensor, exact: Tensor, single: Tensor, tolerance: float) -> float:
-    """As for the hand-written kernels, but any chain of ops can be ill-conditioned.
+    """The worst error as a share of the tolerance, as for the hand-written kernels.
 
-    So the bound also allows a few times the error that torch itself makes in fp32.
+    Any chain of ops can be ill-conditioned, so the bound also allows a few times the error that
+    torch itself makes in fp32.
     """
     if not got.numel():
         return 0.0
@@ -109,7 +117,7 @@ def _error(got: Tensor, exact: Tensor, single: Tensor, tolerance: float) -> floa
 
 
 def _is_cast(function: Any) -> bool:
-    return any(each.name == "copy" for each in templates().get(name_of(function), ()))
+    return any(template.name == "copy" for template in templates().get(name_of(function), ()))
 
 
 class _Casts(TorchFunctionMode):
@@ -117,12 +125,12 @@ class _Casts(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[Any] = []
+        self.dtypes: list[Any] = []
 
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if _is_cast(function):
-            self.found.append(result.dtype if result.dtype != args[0].dtype else None)
+            self.dtypes.append(result.dtype if result.dtype != args[0].dtype else None)
         return result
 
 

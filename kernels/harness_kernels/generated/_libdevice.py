@@ -12,7 +12,7 @@ from triton.language.extra import libdevice as _compiled
 _TORCH_NAMES = {"cyl_bessel_i0": "i0", "cyl_bessel_i1": "i1"}
 
 
-class _StandIn:
+class _TorchLibdevice:
     """Computes with torch what the device's library would."""
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -23,13 +23,13 @@ class _StandIn:
         def call(*args: Any) -> Any:
             from triton.runtime.interpreter import TensorHandle
 
-            arrays = np.broadcast_arrays(*(each.handle.data for each in args))
-            result = function(*(torch.from_numpy(each.copy()) for each in arrays)).numpy()
-            dtype, blocks = args[0].dtype, any(each.type.is_block() for each in args)
-            kind = tl.block_type(dtype, list(result.shape)) if blocks else dtype
-            return tl.tensor(TensorHandle(result, dtype), kind)
+            arrays = np.broadcast_arrays(*(arg.handle.data for arg in args))
+            result = function(*(torch.from_numpy(arg.copy()) for arg in arrays)).numpy()
+            dtype, blocks = args[0].dtype, any(arg.type.is_block() for arg in args)
+            result_type = tl.block_type(dtype, list(result.shape)) if blocks else dtype
+            return tl.tensor(TensorHandle(result, dtype), result_type)
 
         return call
 
 
-libdevice: Any = _StandIn() if triton.knobs.runtime.interpret else _compiled
+libdevice: Any = _TorchLibdevice() if triton.knobs.runtime.interpret else _compiled

@@ -1,4 +1,4 @@
-"""What a kernel is generated from: a few steps over tensors of known shapes."""
+"""A region, which a kernel is generated from: a few ops over tensors of known shapes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -13,10 +13,10 @@ Shape = tuple[int, ...]
 
 
 class Declined(ValueError):
-    """One kernel cannot do this correctly, or not without moving more bytes than it has to."""
+    """One kernel cannot compute a function correctly, or not without moving extra bytes."""
 
 
-class Kind(NamedTuple):
+class TensorMeta(NamedTuple):
     """A tensor without its data."""
 
     shape: Shape
@@ -25,15 +25,15 @@ class Kind(NamedTuple):
     requires_grad: bool = False
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Kind":
+    def of(cls, tensor: torch.Tensor) -> "TensorMeta":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.stride(), tensor.requires_grad)
 
     @property
     def numel(self) -> int:
         return prod(self.shape)
 
-    def packed(self) -> "Kind":
-        """The same order of dimensions in memory, with no gaps and no repeats."""
+    def packed(self) -> "TensorMeta":
+        """This tensor with its dimensions in the same memory order, but no gaps and no repeats."""
         order = list(range(len(self.shape)))
         if all(stride or size < 2 for size, stride in zip(self.shape, self.strides, strict=True)):
             order.sort(key=lambda dim: -self.strides[dim])
@@ -46,33 +46,33 @@ def row_major(shape: Sequence[int]) -> Shape:
 
 
 @dataclass(frozen=True)
-class Step:
-    kind: Kind
-    operands: tuple[int, ...] = ()  # earlier steps, by position
+class RegionOp:
+    meta: TensorMeta
+    operands: tuple[int, ...] = ()  # the ids of earlier ops; an op's id is its position
 
 
-class Input(Step):
+class InputOp(RegionOp):
     """The region's next argument."""
 
 
-class Draw(Step):
+class DrawOp(RegionOp):
     """Uniform random numbers, each a function of the seed and of its position."""
 
 
 @dataclass(frozen=True)
-class Constant(Step):
+class ConstantOp(RegionOp):
     value: float = 0
 
 
 @dataclass(frozen=True)
-class Apply(Step):
+class ApplyOp(RegionOp):
     """An elementwise op. Its operands are constants or have its shape."""
 
     template: Template = field(kw_only=True)
 
 
 @dataclass(frozen=True)
-class View(Step):
+class ViewOp(RegionOp):
     """Any reshape, permutation, slice or broadcast: `as_strided` of the operand, row-major."""
 
     strides: Shape = ()
@@ -80,22 +80,22 @@ class View(Step):
 
 
 @dataclass(frozen=True)
-class Cat(Step):
+class CatOp(RegionOp):
     dim: int = 0
 
 
 @dataclass(frozen=True)
 class Region:
-    steps: tuple[Step, ...]
+    ops: tuple[RegionOp, ...]
     outputs: tuple[int, ...]
 
     @property
     def inputs(self) -> list[int]:
-        return [at for at, step in enumerate(self.steps) if isinstance(step, Input)]
+        return [op_id for op_id, op in enumerate(self.ops) if isinstance(op, InputOp)]
 
     @property
     def draws(self) -> list[int]:
-        return [at for at, step in enumerate(self.steps) if isinstance(step, Draw)]
+        return [op_id for op_id, op in enumerate(self.ops) if isinstance(op, DrawOp)]
 
-    def kind(self, at: int) -> Kind:
-        return self.steps[at].kind
+    def meta(self, op_id: int) -> TensorMeta:
+        return self.ops[op_id].meta

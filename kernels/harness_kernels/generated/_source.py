@@ -13,7 +13,7 @@ import torch
 from ._program import Access, Program, Random, register, spelled
 from ._region import Shape, row_major
 from ._space import Index
-from ._tiling import Grid, grid_of
+from ._tiling import LaunchGrid, grid_of
 
 _HEADER = """\
 import triton
@@ -40,16 +40,16 @@ class Partials(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class KernelSource:
     name: str
     text: str
-    grid: Grid
+    grid: LaunchGrid
     tensors: tuple[str, ...]  # the kernel's first arguments
-    numbers: tuple[int, ...]  # and its next
+    numbers: tuple[int, ...]  # the arguments after those
     partials: dict[str, Partials]
 
 
-def source_of(program: Program, name: str) -> Source:
+def source_of(program: Program, name: str) -> KernelSource:
     return _Printer(program).source(name)
 
 
@@ -65,8 +65,8 @@ class _Printer:
         self.before: list[str] = []  # the lines around the loop down the rows
         self.after: list[str] = []
 
-    def source(self, name: str) -> Source:
-        grid, looped = self.grid, self.grid.steps > 1
+    def source(self, name: str) -> KernelSource:
+        grid, looped = self.grid, self.grid.row_tiles > 1
         sizes = {"height": grid.sizes[grid.rows], "width": grid.sizes[grid.columns]}
         sizes |= {f"size{number}": grid.sizes[axis] for number, axis in enumerate(grid.outer)}
         stores = [line for store in self.program.stores for line in self._store(*store)]
@@ -80,14 +80,14 @@ class _Printer:
             body = ["for step in range(STEPS):", *(f"    {line}" for line in body)]
         lines = [*self._place(looped), *self.before, *body, *self.after]
         numbers = sizes | {text: value for (_, value), text in self.numbers.items()}
-        constants = ["ROWS", "COLUMNS", *["STEPS"] * looped]
-        groups = self.tensors, numbers, [f"{each}: tl.constexpr" for each in constants]
+        constants = ["ROWS", "COLUMNS", "STEPS"] if looped else ["ROWS", "COLUMNS"]
+        groups = self.tensors, numbers, [f"{constant}: tl.constexpr" for constant in constants]
         parameters = "".join(f"    {', '.join(group)},\n" for group in groups)
         text = f"{_HEADER}def {name}(\n{parameters}):\n" + indent("\n".join(lines), "    ") + "\n"
-        return Source(name, text, grid, (*self.tensors,), (*numbers.values(),), self.partials)
+        return KernelSource(name, text, grid, (*self.tensors,), (*numbers.values(),), self.partials)
 
     def _place(self, looped: bool) -> list[str]:
-        """Programs are numbered along the columns first, then the rows, then the outer axes."""
+        """The lines that locate a program: along the columns first, then rows, then outer axes."""
         lines = ["block = tl.program_id(0).to(tl.int64)"]
         counts = {
             "across": "(width - 1) // COLUMNS + 1",
@@ -118,12 +118,15 @@ class _Printer:
         return load if held == line.dtype else f"{load}.to({spelled(held)})"
 
     def _random(self, line: Random) -> str:
-        """One round of Philox gives four neighbours, if the tile's runs of four line up with it."""
+        """The expression for a random draw.
+
+        One round of Philox gives four neighbours, if the tile's runs of four line up with it.
+        """
         offset, strides = line.index
         columns = self.grid.columns
         rest = Index(offset, (*strides[:columns], 0, *strides[columns + 1 :]))
         if strides[columns] != 1 or any(
-            each % 4 for each in (offset, *rest.strides, self.grid.sizes[columns])
+            number % 4 for number in (offset, *rest.strides, self.grid.sizes[columns])
         ):
             return f"special.uniform(key, {line.stream}, {self._position(line.index)})"
         start = " + ".join([*self._terms(rest), "across * COLUMNS"])
@@ -136,6 +139,7 @@ class _Printer:
         return [f"tl.store({pointer}, {value}{self._mask(store.index)})"]
 
     def _sum(self, store: Access, value: str, summed: list[int]) -> list[str]:
+        """The lines that write a program's partial sum of a broadcast operand's gradient."""
         grid, name = self.grid, f"partials{len(self.partials)}"
         blocks, dtype = grid.blocks(grid.tiles[0]), register(store.dtype)
         shape = tuple(blocks[axis] if axis in summed else grid.sizes[axis] for axis in self.axes)
@@ -168,17 +172,18 @@ class _Printer:
         return f"{self._tensor(tensor)} + ({self._position(index)})"
 
     def _position(self, index: Index) -> str:
-        """With a tile's rank, even where it is the same for the whole tile."""
+        """An index as an expression of a tile's rank, even if it is the same for the whole tile."""
         uniform = not (index.strides[self.grid.rows] or index.strides[self.grid.columns])
-        return " + ".join(self._terms(index) + ["tl.zeros([1, 1], tl.int64)"] * uniform)
+        terms = self._terms(index)
+        return " + ".join([*terms, "tl.zeros([1, 1], tl.int64)"] if uniform else terms)
 
     def _mask(self, index: Index) -> str:
         return _MASKS[bool(index.strides[self.grid.rows]), bool(index.strides[self.grid.columns])]
 
     def _terms(self, index: Index) -> list[str]:
         start = [self._number("start", index.offset)] if index.offset else []
-        steps = ((name, index.strides[axis]) for axis, name in self.axes.items())
-        return start + [self._term(name, stride) for name, stride in steps if stride]
+        axes = ((name, index.strides[axis]) for axis, name in self.axes.items())
+        return start + [self._term(name, stride) for name, stride in axes if stride]
 
     def _term(self, name: str, stride: int) -> str:
         return name if stride == 1 else f"{name} * {self._number('stride', stride)}"

@@ -27,12 +27,16 @@ class Index(NamedTuple):
 
 
 class _Refined(Exception):
-    def __init__(self, space: "Space") -> None:
+    """Raised to start again on a finer space."""
+
+    def __init__(self, space: "IterationSpace") -> None:
         self.space = space
 
 
 @dataclass(frozen=True)
-class Space:
+class IterationSpace:
+    """The axes that a kernel iterates over."""
+
     sizes: Shape
     unrolled: tuple[bool, ...]  # such an axis is written out, value by value, in the kernel
 
@@ -42,77 +46,84 @@ class Space:
         return tuple(1 if out else n for n, out in zip(self.sizes, self.unrolled, strict=True))
 
     def lanes(self) -> list[Index]:
-        """Between them, every row-major position."""
-        steps = row_major(self.sizes)
-        strides = tuple(step if n > 1 else 0 for step, n in zip(steps, self.looped, strict=True))
+        """One index for each value of the unrolled axes. Together they reach every position."""
+        row_strides = row_major(self.sizes)
+        strides = tuple(
+            stride if n > 1 else 0 for stride, n in zip(row_strides, self.looped, strict=True)
+        )
         starts = [
-            range(0, n * step, step)
-            for n, step, out in zip(self.sizes, steps, self.unrolled, strict=True)
+            range(0, n * stride, stride)
+            for n, stride, out in zip(self.sizes, row_strides, self.unrolled, strict=True)
             if out
         ]
-        return [Index(sum(each), strides) for each in product(*starts)]
+        return [Index(sum(offsets), strides) for offsets in product(*starts)]
 
     def last(self, index: Index) -> int:
-        steps = zip(self.sizes, index.strides, strict=True)
-        return index.offset + sum((size - 1) * stride for size, stride in steps)
+        """The highest position that `index` reaches."""
+        axes = zip(self.sizes, index.strides, strict=True)
+        return index.offset + sum((size - 1) * stride for size, stride in axes)
 
     def count(self, index: Index) -> int:
-        """How many different positions it reaches."""
+        """How many different positions `index` reaches."""
         return prod(size for size, stride in zip(self.sizes, index.strides, strict=True) if stride)
 
     def through(self, index: Index, shape: Shape, strides: Shape, offset: int = 0) -> Index:
-        """From a row-major position in `shape` to the position that these strides give it."""
-        found, left, start = [0] * len(self.sizes), list(index.strides), index.offset
+        """Map `index`, a row-major position in `shape`, to the position that `strides` give it."""
+        new_strides, left, start = [0] * len(self.sizes), list(index.strides), index.offset
         dims = _merged(shape, strides)
         for size, stride in reversed(dims):
             start, first = divmod(start, size)
             offset, last = offset + first * stride, first
-            for axis, step in enumerate(left):
-                if step % size == 0:
+            for axis, axis_stride in enumerate(left):
+                if axis_stride % size == 0:
                     left[axis] //= size
                     continue
-                if step * (self.sizes[axis] - 1) >= size:
-                    raise self.split(axis, size, step)
-                last += step * (self.sizes[axis] - 1)
-                found[axis], left[axis] = step * stride, 0
+                if axis_stride * (self.sizes[axis] - 1) >= size:
+                    raise self.split(axis, size, axis_stride)
+                last += axis_stride * (self.sizes[axis] - 1)
+                new_strides[axis], left[axis] = axis_stride * stride, 0
             if last >= size:
                 raise Declined("a slice runs across the rows of a reshape")
-        return Index(offset, tuple(found))
+        return Index(offset, tuple(new_strides))
 
-    def split(self, axis: int, period: int, step: int) -> Exception:
-        """What to raise so that `axis`, which moves by `step`, starts again at each `period`."""
-        size, inner = self.sizes[axis], period // step
-        if period % step or inner < 2 or size % inner or size == inner:
+    def split(self, axis: int, period: int, stride: int) -> Exception:
+        """The exception to raise so that `axis`, moving by `stride`, restarts at each `period`."""
+        size, inner = self.sizes[axis], period // stride
+        if period % stride or inner < 2 or size % inner or size == inner:
             return Declined("two views group the same elements in ways that do not nest")
         sizes = (*self.sizes[:axis], size // inner, inner, *self.sizes[axis + 1 :])
-        return _Refined(Space(sizes, (*self.unrolled[:axis], False, *self.unrolled[axis:])))
+        return _Refined(
+            IterationSpace(sizes, (*self.unrolled[:axis], False, *self.unrolled[axis:]))
+        )
 
     def unroll(self, axis: int) -> Exception:
-        """What to raise so that each value of `axis` gets lines of its own."""
-        space = Space(self.sizes, (*self.unrolled[:axis], True, *self.unrolled[axis + 1 :]))
+        """The exception to raise so that each value of `axis` gets lines of its own."""
+        space = IterationSpace(
+            self.sizes, (*self.unrolled[:axis], True, *self.unrolled[axis + 1 :])
+        )
         if prod(space.sizes) > MOST_LANES * prod(space.looped):
             return Declined(f"a cat does not divide into at most {MOST_LANES} equal parts")
         return _Refined(space)
 
     def overlap(self, first: Index, second: Index, shape: Shape) -> bool:
-        """Whether they may reach one position."""
+        """Whether two indices may reach the same position."""
         if first.strides == second.strides:
-            steps = sorted(zip(first.strides, self.sizes, strict=True), reverse=True)
-            return _reaches(first.offset - second.offset, [each for each in steps if each[0]])
+            axes = sorted(zip(first.strides, self.sizes, strict=True), reverse=True)
+            return _reaches(first.offset - second.offset, [axis for axis in axes if axis[0]])
         for dim in range(len(shape)):
-            low, high = sorted(self.along(each, shape, dim) for each in (first, second))
+            low, high = sorted(self.along(index, shape, dim) for index in (first, second))
             if self.last(low) < high.offset:
                 return False
         return True
 
     def along(self, index: Index, shape: Shape, dim: int) -> Index:
-        """Its coordinate in one dimension."""
-        return self.through(index, shape, tuple(int(each == dim) for each in range(len(shape))))
+        """The coordinate of `index` in dimension `dim` of `shape`."""
+        return self.through(index, shape, tuple(int(other == dim) for other in range(len(shape))))
 
 
-def refined(elements: int, build: Callable[[Space], Result]) -> Result:
+def refined(elements: int, build: Callable[[IterationSpace], Result]) -> Result:
     """`build` on the coarsest space that will do. Two spare axes of size 1 can stand for a tile."""
-    space = Space((1, 1, elements), (False,) * 3)
+    space = IterationSpace((1, 1, elements), (False,) * 3)
     while True:
         try:
             return build(space)
@@ -121,6 +132,7 @@ def refined(elements: int, build: Callable[[Space], Result]) -> Result:
 
 
 def _merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
+    """Each dimension's (size, stride), with contiguous neighbours merged and sizes of 1 dropped."""
     dims: list[tuple[int, int]] = []
     for size, stride in zip(shape, strides, strict=True):
         if size == 1:
@@ -131,12 +143,12 @@ def _merged(shape: Shape, strides: Shape) -> list[tuple[int, int]]:
     return dims
 
 
-def _reaches(distance: int, steps: Sequence[tuple[int, int]]) -> bool:
-    """Whether two points of the space can lie that far apart. `steps` come largest first."""
-    if not steps:
+def _reaches(distance: int, axes: Sequence[tuple[int, int]]) -> bool:
+    """Whether two points can lie `distance` apart. `axes` are (stride, size), largest first."""
+    if not axes:
         return distance == 0
-    (stride, size), rest = steps[0], steps[1:]
-    slack = sum(step * (count - 1) for step, count in rest)
+    (stride, size), rest = axes[0], axes[1:]
+    slack = sum(inner_stride * (count - 1) for inner_stride, count in rest)
     low, high = -((slack - distance) // stride), (distance + slack) // stride
     moves = range(max(low, 1 - size), min(high, size - 1) + 1)
     return any(_reaches(distance - move * stride, rest) for move in moves)

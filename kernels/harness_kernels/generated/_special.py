@@ -129,7 +129,7 @@ def alpha_scale(p: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _sin_cos_pi(x: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Of πx. Whole turns go first, exactly, so that the product with π loses nothing."""
+    """sin πx and cos πx. Whole turns go first, exactly, so multiplying by π loses nothing."""
     halves = rint(x)
     flip = 1 - 4 * (halves / 2 - tl.floor(halves / 2))
     return flip * tl.sin((x - halves) * PI), flip * tl.cos((x - halves) * PI)
@@ -186,7 +186,7 @@ def _philox(key: tl.tensor, STREAM: tl.constexpr, counter: tl.tensor) -> tuple[t
 
 @triton.jit
 def _fraction(bits: tl.tensor) -> tl.tensor:
-    """23 bits and a half: exact in fp32, and never 0 or 1."""
+    """Random bits as a float, from 23 bits and a half: exact in fp32, and never 0 or 1."""
     return ((bits >> 9).to(tl.float32) + 0.5) * (1 / 8388608)
 
 

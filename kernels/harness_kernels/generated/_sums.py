@@ -30,12 +30,12 @@ def sums_of(partials: Mapping[str, Partials]) -> list[Sum]:
             sums.append((partial(_sum_in_torch, layout), [layout.tensor, name]))
     for shape, names in by_shape.items():
         add = partial(sum_partials, shape)
-        sums += [(add, names[at : at + 4]) for at in range(0, len(names), 4)]
+        sums += [(add, names[start : start + 4]) for start in range(0, len(names), 4)]
     return sums
 
 
 def _stacked_rows(layout: Partials) -> tuple[int, int, int] | None:
-    """[groups, height, width], if they are summed down rows into a dense gradient."""
+    """The partials' [groups, height, width], if they sum down rows into a dense gradient."""
     shape, first, end = layout.shape, layout.summed[0], layout.summed[-1] + 1
     groups, height, width = prod(shape[:first]), prod(shape[first:end]), prod(shape[end:])
     dense = layout.strides == row_major(shape[:first] + shape[end:]) and not layout.offset

@@ -1,4 +1,4 @@
-"""Read `templates.toml`, and find the line that fits a call."""
+"""Read `templates.toml`, and find the template that fits a call."""
 
 import ast
 import re
@@ -21,7 +21,7 @@ class Template:
     signature: str
     forward: str = field(compare=False)
     derivatives: tuple[str, ...] = field(compare=False)
-    numbers: bool = field(default=False, compare=False)  # all operands but the first must be
+    numbers: bool = field(default=False, compare=False)  # all operands but the first are scalars
 
     @cached_property
     def name(self) -> str:
@@ -29,8 +29,10 @@ class Template:
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """Each with its default, or with an ellipsis."""
-        written = (each.partition("=") for each in self.signature[:-1].split("(")[1].split(", "))
+        """The signature's parameters, each with its default or with an ellipsis."""
+        written = (
+            parameter.partition("=") for parameter in self.signature[:-1].split("(")[1].split(", ")
+        )
         return {name: ast.literal_eval(default or "...") for name, _, default in written}
 
     @cached_property
@@ -42,7 +44,7 @@ class Template:
         return dict(zip(self.parameters, self.derivatives, strict=False)).get(operand)
 
     def bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The value of each operand, or None if this line is for another setting of the op."""
+        """The value of each operand, or None if this template is for another setting of the op."""
         names = {name.lstrip("_"): name for name in self.parameters}
         if len(args) > len(names) or not kwargs.keys() <= names.keys():
             return None
@@ -69,10 +71,10 @@ def substitute(expression: str, names: Mapping[str, str]) -> str:
 
 @cache
 def templates() -> dict[str, list[Template]]:
-    """By each of torch's names for the op."""
+    """The templates, by each of torch's names for their op."""
     tables = tomllib.loads(Path(__file__).with_name("templates.toml").read_text(encoding="utf-8"))
     aliases = tables.pop("aliases")
-    found: dict[str, list[Template]] = defaultdict(list)
+    by_name: dict[str, list[Template]] = defaultdict(list)
     newer, signed = tables.pop("open_bounds"), tables.pop("signed_zero")
     tables["float"] |= signed if torch.tensor(-0.0, device="cpu").angle() else {}
     newer = newer if _has_open_bounds() else {}
@@ -86,8 +88,8 @@ def templates() -> dict[str, list[Template]]:
                     replace(forms[0], derivatives=tuple(to_tensors)),
                 ]
             for name in (forms[0].name, *aliases.get(forms[0].name, "").split()):
-                found[name] += forms
-    return dict(found)
+                by_name[name] += forms
+    return dict(by_name)
 
 
 def _has_open_bounds() -> bool:
@@ -99,9 +101,14 @@ def _has_open_bounds() -> bool:
 
 @cache
 def candidates(name: str, result: torch.dtype) -> list[Template]:
-    """The op's lines that can give this dtype, in the order to try them."""
+    """The op's templates that can give this dtype, in the order to try them."""
     if result == torch.bool:
         tables = ["logical", "comparison", "number"]
     else:
         tables = ["number", "float" if result.is_floating_point else "integer"]
-    return [each for table in tables for each in templates().get(name, ()) if each.table == table]
+    return [
+        template
+        for table in tables
+        for template in templates().get(name, ())
+        if template.table == table
+    ]

@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ._kernel import Kernel
+from ._kernel import RegionKernel
 from ._lower import Builder, Value, covers, name_of
-from ._region import Declined, Kind, Region
+from ._region import Declined, Region, TensorMeta
 
 _TRANSPOSES = (Tensor.T, Tensor.mT)
 
@@ -24,18 +24,18 @@ class Generated:
 
     def __init__(self, function: Callable[..., Any], name: str = "fused") -> None:
         self.function, self.name = function, name
-        self._traced: dict[tuple[Any, ...], tuple[Kernel, bool]] = {}
+        self._traced: dict[tuple[Any, ...], tuple[RegionKernel, bool]] = {}
 
     def __call__(self, *args: Any) -> Any:
         kernel, single = self._trace(args)
         outputs = kernel.unchecked(*[arg for arg in args if isinstance(arg, Tensor)])
         return outputs[0] if single else outputs
 
-    def kernel(self, *args: Any) -> Kernel:
-        """What these arguments would run. They may be meta tensors."""
+    def kernel(self, *args: Any) -> RegionKernel:
+        """The kernel that these arguments would run. They may be meta tensors."""
         return self._trace(args)[0]
 
-    def _trace(self, args: Sequence[Any]) -> tuple[Kernel, bool]:
+    def _trace(self, args: Sequence[Any]) -> tuple[RegionKernel, bool]:
         # By repr, because Python holds 1, 1.0 and True equal, and torch does not.
         key = tuple(
             (x.shape, x.dtype, x.stride(), x.requires_grad) if isinstance(x, Tensor) else repr(x)
@@ -43,7 +43,7 @@ class Generated:
         )
         if (traced := self._traced.get(key)) is None:
             region, single = trace(self.function, args)
-            traced = self._traced[key] = Kernel(region, self.name), single
+            traced = self._traced[key] = RegionKernel(region, self.name), single
         return traced
 
 
@@ -57,11 +57,11 @@ def trace(function: Callable[..., Any], args: Sequence[Any]) -> tuple[Region, bo
         # Hide the trace from the caller's hooks: checkpointing counts the tensors that are saved.
         torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
     ):
-        stand_ins = [watcher.input(each) if isinstance(each, Tensor) else each for each in args]
+        stand_ins = [watcher.input(arg) if isinstance(arg, Tensor) else arg for arg in args]
         with watcher, warnings.catch_warnings(action="ignore"):
             result = function(*stand_ins)
     outputs = result if isinstance(result, tuple | list) else [result]
-    if not outputs or not all(isinstance(each, Tensor) for each in outputs):
+    if not outputs or not all(isinstance(output, Tensor) for output in outputs):
         raise Declined("the function must return a tensor, or a tuple of tensors")
     return watcher.builder.region(map(watcher.value, outputs)), isinstance(result, Tensor)
 
@@ -77,11 +77,11 @@ class _Watcher(TorchFunctionMode):
         if tensor.is_cpu and tensor.numel() <= 2**20:
             stand_in = tensor.detach()
         else:
-            shape, dtype, strides, _ = Kind.of(tensor)
+            shape, dtype, strides, _ = TensorMeta.of(tensor)
             stand_in = torch.empty_strided(shape, strides, dtype=dtype, device="meta")
         if tensor.requires_grad:
             stand_in.requires_grad_()
-        self.values[stand_in] = self.builder.input(Kind.of(tensor))
+        self.values[stand_in] = self.builder.input(TensorMeta.of(tensor))
         return stand_in
 
     def value(self, tensor: Tensor) -> Value:
@@ -105,7 +105,9 @@ class _Watcher(TorchFunctionMode):
             raise Declined(f"{name_of(function)} is not an out-of-place elementwise op or a view")
         values, named = tree_map_only(Tensor, self.value, (args, kwargs))
         result = function(*args, **kwargs)
-        tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
-        made = self.builder.call(function, values, named, [Kind.of(each) for each in tensors])
-        self.values.update(zip(tensors, made, strict=True))
+        tensors = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        results = self.builder.call(
+            function, values, named, [TensorMeta.of(tensor) for tensor in tensors]
+        )
+        self.values.update(zip(tensors, results, strict=True))
         return result

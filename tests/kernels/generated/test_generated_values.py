@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import torch.utils.checkpoint
 
 from harness_kernels.generated import Declined, Generated, errors
-from harness_kernels.generated._region import Apply
+from harness_kernels.generated._region import ApplyOp
 from harness_kernels.generated._templates import templates
 from kernel_tools.poison import poisoned_outputs
 from kernel_tools.tunings import tuned_to
@@ -78,8 +78,8 @@ def test_the_cases_reach_every_template():
     x, whole = torch.ones(3, 3, requires_grad=True), torch.ones(3, 3, dtype=torch.int64)
     kernels = [Generated(function).kernel(x, x * 1) for function in FLOAT_OPS.values()]
     kernels += [Generated(function).kernel(whole, whole) for function in INTEGER_OPS.values()]
-    steps = (step for kernel in kernels for step in kernel.region.steps)
-    reached = {step.template for step in steps if isinstance(step, Apply)}
+    ops = (op for kernel in kernels for op in kernel.region.ops)
+    reached = {op.template for op in ops if isinstance(op, ApplyOp)}
     assert {each for lines in templates().values() for each in lines} - reached == set()
 
 
