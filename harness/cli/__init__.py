@@ -11,6 +11,7 @@ import harness
 from harness.cli import commands, costs, dry, kernels, predict, selftest, starting, verify
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
+from harness.ops import dynamo
 
 app = typer.Typer(pretty_exceptions_enable=False, **STYLE)
 app.add_typer(starting.app)
@@ -49,7 +50,8 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="replace")
     try:
-        app(prog_name="harness")
+        with dynamo.stand_in_allowed():
+            app(prog_name="harness")
     except HarnessError as error:
         print(f"error: {_in_full(error)}", file=sys.stderr)
         sys.exit(error.exit_status)
