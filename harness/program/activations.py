@@ -10,6 +10,7 @@ import numpy as np
 from harness.graph.graph import Graph
 from harness.layout.stages import Array
 from harness.ops.kinds import kind_of
+from harness.program.deferral import deferred_factors
 from harness.program.liveness import Allocation, Buffer, Liveness, SavedForBackward, Scratch
 from harness.program.owners import MODES, Owners
 from harness.program.work import LocalSizes, ShardedOp, Tensor
@@ -115,9 +116,8 @@ class Activations:
             name: 1.0
             for instruction in segment.instructions
             if isinstance(instruction, Compute)
-            and instruction.instance.call.op.category == "linear"
-            if self._sharded.graph.trained_weights.intersection(instruction.node.inputs)
-            for name in (instruction.inputs[0], *instruction.outputs)
+            if (factors := deferred_factors(self._sharded.graph, instruction.node))
+            for name in (instruction.inputs[factors.input], *instruction.outputs)
         }
 
     @cached_property

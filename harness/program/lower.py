@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from harness.layout.layout import MICRO, Layout
 from harness.layout.mesh import dimension_of, groups_of, splits_data
 from harness.program.activations import Activations, op_of, tensor_of
+from harness.program.deferral import deferred_factors
 from harness.program.liveness import Liveness
 from harness.program.optimizer import Optimizer
 from harness.program.owners import MODES, Owners
@@ -35,11 +36,10 @@ def op_work(
     def work(instruction: Compute, phase: Phase, owner: int) -> Work:
         node, backward = instruction.node, phase == Phase.BACKWARD
         task = OpPass(op_of(instruction), backward, impls.get(node.kernel_name or "", "eager"))
-        lane, share = lane_of(node), 0.0
-        if backward and lane == Lane.MATMUL and sharded.graph.trained_weights & set(node.inputs):
-            operands = node.instance.call.operands
-            share = 1 / max(sum(tensor.requires_grad and tensor.ndim > 1 for tensor in operands), 1)
-        return Work(node.name, node.role, phase, lane, task, owner, share)
+        share = 0.0
+        if backward and (factors := deferred_factors(sharded.graph, node)):
+            share = 0.5 if node.instance.call.operands[factors.input].requires_grad else 1.0
+        return Work(node.name, node.role, phase, lane_of(node), task, owner, share)
 
     for index, segment in enumerate(sharded.segments):
         owner = Owners.segment(index)

@@ -62,7 +62,9 @@ class Interpreter:
         ]
         if max(copies, default=1) == 1:
             return action
-        return lambda tensors, links: action(list(map(_shared, tensors, copies)), links)
+        return lambda tensors, links: action(
+            list(map(with_gradient_divided, tensors, copies)), links
+        )
 
     def _compute(self, instruction: Compute) -> Action:
         call, labels = instruction.instance.call, instruction.instance.labels
@@ -131,7 +133,7 @@ def laid_out(tensor: Tensor, kind: TensorType) -> Tensor:
     return dense.permute([order.index(dim) for dim in range(kind.ndim)]).detach()
 
 
-def _shared(tensor: Tensor, copies: int) -> Tensor:
+def with_gradient_divided(tensor: Tensor, copies: int) -> Tensor:
     if copies == 1 or not tensor.requires_grad:
         return tensor
     return Passage.apply(tensor, Tensor.detach, lambda gradient: gradient / copies)

@@ -14,9 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from harness.program.deferral import deferred_factors
 from harness.shard.sharded import Compute, Instruction, Segment
-from harness.verify.deferred_matmul import Owed, can_wait, put_off
-from harness.verify.interpreter import Interpreter
+from harness.verify.deferred_matmul import PendingGradient, run_deferring
+from harness.verify.interpreter import Interpreter, with_gradient_divided
 from harness.verify.links import Links
 
 Tensors = dict[str, Tensor]
@@ -50,11 +51,11 @@ class Routine:
             for instruction in segment.instructions
             if isinstance(instruction, Compute) and _draws(instruction)
         }
-        trained = {
-            each.name for each in interpreter.sharded.graph.parameters if each.type.requires_grad
-        }
-        self.products = {
-            instruction for instruction in segment.instructions if can_wait(instruction, trained)
+        self.deferred = {
+            instruction: factors
+            for instruction in segment.instructions
+            if isinstance(instruction, Compute)
+            if (factors := deferred_factors(interpreter.sharded.graph, instruction.node))
         }
         device = torch.device(interpreter.device)
         on_cpu = device.type == "cpu"
@@ -95,7 +96,7 @@ class Pass:
     _held: Tensors = field(default_factory=dict)
     _boxes: dict[Instruction, list[_Box]] = field(default_factory=dict)
     _views: dict[str, list[tuple[_Box, tuple[Any, ...]]]] = field(default_factory=dict)
-    _owed: list[Owed] = field(default_factory=list)
+    _pending: list[PendingGradient] = field(default_factory=list)
 
     def enter(self, tensor: Tensor, key: str) -> Tensor:
         return _Enter.apply(self.anchor, tensor, self.gradients, key)
@@ -125,17 +126,34 @@ class Pass:
             torch.autograd.backward(end, end)
 
     def weights_backward(self) -> None:
-        while self._owed:
-            self._owed.pop().pay()
+        while self._pending:
+            self._pending.pop().accumulate()
 
     def _run(self, instruction: Instruction, values: Tensors) -> None:
         tensors = [values[name] for name in instruction.inputs]
         if instruction in self.routine.seeds:
             self.routine.seed(instruction, self.links, self.seed)
-        if self.splits and instruction in self.routine.products:
-            outputs = [put_off(self._owed, *tensors)]
+        interpreter = self.routine.interpreter
+        if (
+            self.splits
+            and isinstance(instruction, Compute)
+            and instruction in self.routine.deferred
+        ):
+            action, factors = interpreter.actions[instruction], self.routine.deferred[instruction]
+            # The action sees the weight detached, so it cannot scale that gradient itself.
+            copies = interpreter.summing.copies(instruction, factors.weight)
+            tensors[factors.weight] = with_gradient_divided(tensors[factors.weight], copies)
+            output = run_deferring(
+                lambda operands: action(operands, self.links)[0],
+                instruction.instance.call,
+                factors,
+                tensors,
+                self.anchor,
+                self._pending,
+            )
+            outputs = [output]
         else:
-            outputs = self.routine.interpreter.actions[instruction](tensors, self.links)
+            outputs = interpreter.actions[instruction](tensors, self.links)
         values.update(zip(instruction.outputs, outputs, strict=True))
 
     def _hold(self, instruction: Instruction, values: Tensors) -> None:

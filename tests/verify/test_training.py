@@ -133,6 +133,59 @@ def test_recipes_match_the_unsharded_model_and_learn(two, model, layout, recipe)
     assert losses[2] < losses[1] < losses[0]
 
 
+def deferred_weights(task, seat):
+    """The weights that get a gradient in one of this rank's weight-gradient passes."""
+    shards = Shards(task.sharded, Values(task.whole, "cpu"))
+    trainer, arrived, deferred = Trainer(task, seat, seat.rank, shards.weight), set(), set()
+    for bucket, weights in trainer.weights.buckets.items():
+        for leaf, (weight, _) in zip(bucket.leaves, weights, strict=True):
+            if bucket.trained:
+                leaf.register_hook(lambda _, name=weight.name: arrived.add(name))
+    weights_backward = trainer._weights_backward
+
+    def watched(*args):
+        arrived.clear()
+        weights_backward(*args)
+        deferred.update(arrived)
+
+    trainer._weights_backward = watched
+    trainer.use(lambda instruction: instruction)
+    trainer.compute_gradients(shards)
+    return deferred
+
+
+@pytest.mark.parametrize(
+    ("model", "recipe", "deferred", "not_deferred"),
+    [
+        (MOE, {}, "experts", "norm"),
+        (MOE | {"ffn": 32}, {"matmul_dtype": "fp8"}, "experts", "norm"),
+        (MOE, LORA | {"base_dtype": "nf4"}, "lora_A", "absmax"),
+        ({}, {"loss": "fused"}, "o_proj", "lm_head"),
+        (GPT, {"frozen": ["c_fc.weight"]}, "c_attn.weight", "c_fc"),
+    ],
+    ids=["experts", "FP8", "LoRA on NF4", "fused loss", "only the bias is trained"],
+)
+def test_zero_bubble_defers_the_planned_gradients(
+    two, monkeypatch, model, recipe, deferred, not_deferred
+):
+    for module in ("api", "search"):  # no FP8 is planned for a CPU, though one can emulate it
+        monkeypatch.setattr(f"harness.{module}.planning.check_recipes", lambda *_: None)
+    layout = HALVES | {"schedule": "zero_bubble", "recompute": "full"}
+    if "matmul_dtype" in recipe:
+        layout["micro_batch"] = 8  # the whole batch, so that FP8's scales are the unsharded model's
+    run, plan = planned(transformer(model, layout, **recipe), two)
+    graph = plan.program.graph
+    ops = {work.name for work in plan.step.work.estimates.work if work.weight_gradient_share}
+    inputs = {name for node in graph.nodes if node.name in ops for name in node.inputs}
+    expected = {name for name in inputs & graph.trained_weights if not name.endswith("bias")}
+    assert set().union(*two.run(partial(deferred_weights, run.task(plan)), 120)) == expected
+    assert any(deferred in name for name in expected)
+    assert not any(not_deferred in name for name in ops | expected)
+    verdict = run.verdict(plan, {}, 0)
+    assert verdict.failures == []
+    assert verdict.worst_gradient.error < (0.15 if "matmul_dtype" in recipe else 1e-4)
+
+
 def conv_net(channels):
     layers = [
         op("a", "nn.Conv2d", "x", in_channels=channels, out_channels=channels, kernel_size=3),

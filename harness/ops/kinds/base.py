@@ -15,6 +15,13 @@ class Workload(NamedTuple):
     bytes: float
 
 
+class Factors(NamedTuple):
+    """The positions, among an op's operands, of the two that it multiplies."""
+
+    input: int
+    weight: int
+
+
 class OpKind:
     role: Literal["matmul", "mixer", "other"] = "other"  # of its nodes, unless the graph says
     # Context parallelism passes these operands round a ring. With none, it cannot split the op.
@@ -62,6 +69,13 @@ class OpKind:
     def ring_step(self, shard: Call, seq: int, ranks: int) -> tuple[Call, int]:
         """The call that a rank makes on its shard of the sequence, and how often."""
         return shard, 1
+
+    def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
+        """Each operand that may be a weight whose gradient is computed apart, with its input.
+
+        `verify/deferred_matmul.py` must be able to compute that gradient.
+        """
+        return ()
 
     def _backward_bytes(self, instance: Instance) -> float:
         op, outputs = instance.call.op, instance.outputs

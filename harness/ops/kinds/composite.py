@@ -5,7 +5,7 @@ from math import prod
 from harness.ops.call import Call, short_dtype
 from harness.ops.composite_parts import MatmulSizes, UpdateSizes, chunk_rows, parts_of
 from harness.ops.instance import Instance
-from harness.ops.kinds.base import CostShape, OpKind, Workload
+from harness.ops.kinds.base import CostShape, Factors, OpKind, Workload
 from harness.ops.optimizers import state_of
 
 
@@ -44,6 +44,10 @@ class Composite(OpKind):
 
     def cost_shape(self, instance: Instance) -> CostShape:
         return "composite", _name(instance.call), tuple(_sizes(instance.call))
+
+    def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
+        """The fused loss takes its weight's gradient in forward, and a packed weight is frozen."""
+        return (Factors(0, 1),) if _name(instance.call) == "fp8_matmul" else ()
 
 
 def _name(call: Call) -> str:

@@ -3,7 +3,7 @@
 from math import prod
 
 from harness.ops.instance import Instance
-from harness.ops.kinds.base import CostShape, OpKind
+from harness.ops.kinds.base import CostShape, Factors, OpKind
 
 
 class Matmul(OpKind):
@@ -25,6 +25,13 @@ class Matmul(OpKind):
         k = max(self.flops(instance) // (2 * out.numel), 1)
         return "gemm", "matmul", (batch, max(out.numel // (batch * n), 1), n, k)
 
+    def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
+        call = instance.call
+        if call.op.rule == "matmul":  # any bias comes first, and either side may be the weight
+            left, right = len(call.operands) - 2, len(call.operands) - 1
+            return Factors(left, right), Factors(right, left)
+        return (Factors(0, 1),) if call.op.rule in ("linear", "expert_matmul", "grouped_mm") else ()
+
 
 class Convolution(OpKind):
     role = "matmul"
@@ -41,3 +48,6 @@ class Convolution(OpKind):
         groups, channels = call.get("groups", 1), out.shape[1 - call.get("weight").ndim]
         k = max(self.flops(instance) // (2 * out.numel), 1)
         return "gemm", "conv", (groups, out.numel // channels, channels // groups, k)
+
+    def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
+        return (Factors(0, 1),)
