@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from tabulate import tabulate
 
 import harness
-from harness.api.verifying import Verification, team_for
+from harness.api.verifying import Verification, ranks_for
 from harness.costs.table import CostTable
 from harness.spec.schema import Spec
 from harness.verify.verdict import Verdict
@@ -134,9 +134,9 @@ def verdicts(pairs: dict[str, Any], timed: bool, folder: Path) -> Iterator[tuple
         }
         if not specs:
             continue
-        with team_for(next(iter(specs.values())), ranks, patience_s=600) as team:
+        with ranks_for(next(iter(specs.values())), ranks, hang_timeout_s=600) as processes:
             for name, spec in specs.items():
-                run = Verification(spec, team, CostTable(folder / f"{name}.sqlite"))
+                run = Verification(spec, processes, CostTable(folder / f"{name}.sqlite"))
                 ranking, rows = run.measure(1)[:2] if timed else (run.rank({}, 1), {})
                 yield name, run.verdict(ranking.plans[0], rows, STEPS if timed else 1)
 

@@ -13,8 +13,8 @@ from harness.ops.samples import sample, sample_operands
 from harness.shard.placement import WHOLE, gradient_of
 from harness.verify.channels import ProcessGroup
 from harness.verify.interpreter import Interpreter
-from harness.verify.links import Links
-from harness.verify.ring import folded_axis
+from harness.verify.links import MeshComm
+from harness.verify.ring import zigzag_axis_of
 
 
 class ThreadChannel:
@@ -48,7 +48,7 @@ class ThreadChannel:
 
 def gloo_links(mesh):
     channel = ProcessGroup()
-    return Links(mesh, (channel.index,), {0: channel})
+    return MeshComm(mesh, (channel.index,), {0: channel})
 
 
 def random_inputs(graph):
@@ -103,29 +103,29 @@ def whole_result(sharded, inputs):
     return outputs, weights, _gradients(outputs, weights, inputs)
 
 
-def check_rank(sharded, inputs, expected, links, tolerance=1e-4):
+def check_rank(sharded, inputs, expected, comm, tolerance=1e-4):
     """Assert that this rank's shards join to the whole result. Returns the collectives it ran."""
-    at, whole = sharded.placements, (WHOLE,) * len(links.at)
+    at, whole = sharded.placements, (WHOLE,) * len(comm.coordinate)
     local = _each(
         inputs,
         lambda name, each: (
-            links.reshard(each.detach(), whole, at[name])
+            comm.reshard(each.detach(), whole, at[name])
             .clone(memory_format=torch.contiguous_format)
             .requires_grad_(each.requires_grad)
         ),
     )
-    links.log.clear()
-    values = Interpreter(sharded).forward(_each(local, lambda _, each: each.clone()), links)
+    comm.log.clear()
+    values = Interpreter(sharded).forward(_each(local, lambda _, each: each.clone()), comm)
     for name in (name for instruction in sharded.instructions for name in instruction.outputs):
         assert values[name].shape == sharded.types[name].shape, name
     names = sharded.graph.nodes[-1].outputs
     weights = [
-        links.reshard(w, whole, gradient_of(at[n])) for n, w in zip(names, expected[1], strict=True)
+        comm.reshard(w, whole, gradient_of(at[n])) for n, w in zip(names, expected[1], strict=True)
     ]
     gradients = _gradients([values[name] for name in names], weights, local) if expected[2] else []
     found = [(name, values[name].detach()) for name in names] + gradients
-    log = list(links.log)
-    joined = [links.reshard(each.detach(), at[name], whole) for name, each in found]
+    log = list(comm.log)
+    joined = [comm.reshard(each.detach(), at[name], whole) for name, each in found]
     wanted = [*expected[0], *(gradient for _, gradient in expected[2])]
     for (name, _), actual, each in zip(found, joined, wanted, strict=True):
         scale = float(each.detach().double().abs().max()) if each.numel() else 0
@@ -144,8 +144,8 @@ def check_in_threads(sharded, tolerance=1e-4):
             axis: ThreadChannel(at, axis, size, board, barrier) for axis, size in enumerate(sizes)
         }
         try:
-            links = Links(sharded.mesh, at, channels, folded=folded_axis(sharded))
-            return check_rank(sharded, inputs, expected, links, tolerance)
+            comm = MeshComm(sharded.mesh, at, channels, zigzag_axis=zigzag_axis_of(sharded))
+            return check_rank(sharded, inputs, expected, comm, tolerance)
         except threading.BrokenBarrierError:
             return None  # another rank says why
         except BaseException:

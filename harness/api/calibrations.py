@@ -1,4 +1,4 @@
-"""The two calibrations that need no plan: a stored set taken again, and collectives."""
+"""The calibrations that need no plan: measuring a stored set again, and measuring collectives."""
 
 import logging
 from dataclasses import replace
@@ -36,14 +36,19 @@ def calibrate_like(
     progress: Progress | None,
     own_spec: bool,
 ) -> Result:
-    """Measure afresh what the sets tagged `like` hold. The user's own spec supplies its code."""
+    """Measure again what the sets tagged `like` hold.
+
+    With `own_spec`, the spec is the user's, and supplies the code of its model and kernels.
+    """
     sets = table.sets()
-    if not (chosen := [each for each in sets if each.tag == like]):
-        remedy = suggest(like, {each.tag for each in sets if each.tag})
+    if not (chosen := [stored for stored in sets if stored.tag == like]):
+        remedy = suggest(like, {stored.tag for stored in sets if stored.tag})
         raise InputError(f"--like: {table.path} has no set tagged {like!r}.\n  {remedy}")
     if tag == like:
         raise InputError(f"--tag {tag} would overwrite the set that it repeats.\n  Use a new tag.")
-    rows = {key: row for each in chosen[::-1] for key, row in table.measurements(each.id).items()}
+    rows = {
+        key: row for stored in chosen[::-1] for key, row in table.measurements(stored.id).items()
+    }
     registry, known = registry_of(spec), benchmark_jobs(spec) if own_spec else []
     # A kernel of the user's goes by its name, so that an edited one is compared with the old one.
     by_key = {job.key._replace(impl=job.impl.partition("@")[0]): job for job in known}
@@ -52,17 +57,18 @@ def calibrate_like(
         job = by_key.get(key._replace(impl=key.impl.partition("@")[0])) or job_of(row, registry)
         if job:
             jobs.append(replace(job, known_us=row.time_us if row.status == "measured" else None))
-        lost += not job and row.shape.kind != "sustained"
-    notes = [
-        f"{lost} of the {len(rows)} rows tagged {like!r} cannot be measured from the table alone. "
-        "For an imported model or your own kernels, name their spec too; for collectives, use "
-        "--collectives."
-    ] * bool(lost)
-    for each in notes:
-        log.warning("warning: %s", each)
-    if (
-        "budget_s" not in spec.calibrate.model_fields_set
-    ):  # a gate must not miss ops for lack of time
+        elif row.shape.kind != "sustained":
+            lost += 1
+    notes = []
+    if lost:
+        notes.append(
+            f"{lost} of the {len(rows)} rows tagged {like!r} cannot be measured from the table "
+            "alone. For an imported model or your own kernels, name their spec too; for "
+            "collectives, use --collectives."
+        )
+        log.warning("warning: %s", notes[0])
+    # A regression gate must not miss ops for lack of time.
+    if "budget_s" not in spec.calibrate.model_fields_set:
         spec = spec.with_budget(max(60.0, *(3 * row.budget_s for row in rows.values())))
     with Calibration(spec, table, machines(devices), tag, progress) as calibration:
         calibration.measure(jobs)
@@ -74,16 +80,16 @@ def calibrate_like(
 def calibrate_collectives(
     spec: Spec, table: CostTable, tag: str, progress: Progress | None
 ) -> Result | None:
-    """Every rank calls this. The first writes the table and gets the result."""
+    """Measure collectives. Every rank calls this; rank 0 writes the table and gets the result."""
     with joined() as world:
-        timed = measure_collectives(world, world.points, spec.calibrate.budget_s)
+        timings = measure_collectives(world, world.points, spec.calibrate.budget_s)
         if world.rank:
-            list(timed)
+            list(timings)
             return None
         total = len(world.points)
         with links_calibration(spec, table, world.machine, tag) as calibration:
-            for done, each in enumerate(timed):
-                calibration.record(timed_row(each))
+            for done, timed in enumerate(timings):
+                calibration.record(timed_row(timed))
                 if progress:
                     progress(done + 1, total, max(calibration.left_s, 0))
             return Result(spec, table.path, measured=calibration.summary())

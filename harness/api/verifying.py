@@ -28,10 +28,16 @@ from harness.simulate.plan import Plan, Ranking, Solved
 from harness.simulate.schedule import by_rank
 from harness.simulate.simulator import Simulator
 from harness.spec.schema import Spec
-from harness.verify.channels import Seat
-from harness.verify.lowering import listed, task_of
-from harness.verify.preflight import Check, Room, check_of, require_memory, require_time
-from harness.verify.ranks import LaunchedTeam, LocalTeam, Team
+from harness.verify.channels import RankProcess
+from harness.verify.lowering import listed_collectives, task_of
+from harness.verify.preflight import (
+    Limits,
+    ReferenceCheck,
+    reference_check,
+    require_memory,
+    require_time,
+)
+from harness.verify.ranks import LocalRanks, Ranks, TorchrunRanks
 from harness.verify.task import Task
 from harness.verify.trial import RankTrial, run_trial
 from harness.verify.verdict import Verdict, Verified
@@ -39,9 +45,9 @@ from harness_kernels.check import unusable
 
 Rows = dict[CostKey, Measurement]
 MOST_RANKS = 64  # on one CPU: each is a process with torch in it
-_ROUNDS = 3  # of measuring the leaders' ops, which may change who leads
-_LINKS_SHARE = 0.3  # of the budget
-_PATIENCE = 3  # times the time limit, before a rank counts as hung
+_ROUNDS = 3  # of measuring the leading plans' ops, which may change the ranking
+_LINKS_SHARE = 0.3  # of the budget, for measuring collectives
+_HANG_FACTOR = 3  # times the time limit, before a rank counts as hung
 
 
 def verify_plans(
@@ -66,18 +72,22 @@ def verify_plans(
         raise InputError(
             "ranks, top, steps and the time limit must be positive.\n  The limit is at most 1e7 s."
         )
-    table, team = CostTable(costs), team_for(spec, ranks, _PATIENCE * max(time_limit_s, 20))
-    if isinstance(team, LaunchedTeam) and int(os.environ["RANK"]):
-        with team:
-            team.follow()
+    table, processes = (
+        CostTable(costs),
+        ranks_for(spec, ranks, _HANG_FACTOR * max(time_limit_s, 20)),
+    )
+    if isinstance(processes, TorchrunRanks) and int(os.environ["RANK"]):
+        with processes:
+            processes.follow()
         return None
-    verification = Verification(spec, team, table, device, profile, time_limit_s)
-    with team:  # whose ranks start while ops are measured
+    verification = Verification(spec, processes, table, device, profile, time_limit_s)
+    with processes:  # the ranks start up while ops are measured
         return verification.run(top, steps, progress)
 
 
-def team_for(spec: Spec, ranks: int | None, patience_s: float) -> Team:
-    sized = bool(spec.mesh.model_fields_set & {"nodes", "devices_per_node", "axes"})
+def ranks_for(spec: Spec, ranks: int | None, hang_timeout_s: float) -> Ranks:
+    """The ranks to run on: those that torchrun started, or else new local processes."""
+    mesh_is_given = bool(spec.mesh.model_fields_set & {"nodes", "devices_per_node", "axes"})
     devices, gpus = spec.mesh.devices, torch.cuda.device_count()
     if launched := "TORCHELASTIC_RUN_ID" in os.environ:
         size, node_size = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
@@ -92,34 +102,39 @@ def team_for(spec: Spec, ranks: int | None, patience_s: float) -> Team:
             f"{node_size} ranks were asked for, and this machine {has}.\n"
             "  Use fewer, or --ranks 1 to run one rank's share of the mesh."
         )
-    if sized and size not in (1, devices):
+    if mesh_is_given and size not in (1, devices):
+        noun = "devices" if devices > 1 else "device"
         raise spec.error(
             ("mesh",),
-            f"it has {devices:,} device{'s' * (devices > 1)}, and the run has {size} ranks.",
+            f"it has {devices:,} {noun}, and the run has {size} ranks.",
             "Start a rank for each device, or one rank to run a single device's share.",
         )
     if launched:
         machine = this_machine(int(os.environ["LOCAL_RANK"]) if gpus else None)
-        return LaunchedTeam(machine, size, node_size, patience_s)
+        return TorchrunRanks(machine, size, node_size, hang_timeout_s)
     machine = this_machine(0, max(1, torch.get_num_threads() // size))
-    return LocalTeam(machine, size, size, patience_s)
+    return LocalRanks(machine, size, size, hang_timeout_s)
 
 
 class Verification:
-    """One spec on one team. Making it raises if the spec has no plan."""
+    """One spec on one set of ranks. The constructor raises if the spec has no plan.
+
+    `leading` is the planning that chooses the layouts, and `running` the one that estimates them as
+    they run here. They differ if the spec names another device or framework.
+    """
 
     def __init__(
         self,
         spec: Spec,
-        team: Team,
+        ranks: Ranks,
         table: CostTable,
         device: str | None = None,
         profile: bool = True,
         time_limit_s: float = 600.0,
     ) -> None:
-        self.team, self.table, self.machine = team, table, team.machine
-        self.alone = spec.mesh.devices > team.size
-        self.spec = spec if self.alone else _on_ranks(spec, team)
+        self.ranks, self.table, self.machine = ranks, table, ranks.machine
+        self.alone = spec.mesh.devices > ranks.size
+        self.spec = spec if self.alone else _on_ranks(spec, ranks)
         here = self.machine
         running = planning_of(_as_run(self.spec), LOCAL, profile, here)
         require_usable(here)
@@ -133,13 +148,13 @@ class Verification:
             self.leading = with_usable_kernels(
                 planning_of(self.spec, device or LOCAL, profile, here)
             )
-        free = here.memory_bytes if here.gpu else free_bytes(here) / team.node_size
-        self.room = Room(free, time_limit_s)
+        free = here.memory_bytes if here.gpu else free_bytes(here) / ranks.node_size
+        self.limits = Limits(free, time_limit_s)
         self.notes = tuple(self._notes(spec, device))
-        for each in self.notes:
-            log.info(each)
+        for note in self.notes:
+            log.info(note)
         first = self.rank({}, 1).plans[0]
-        require_memory(first, first.memory, self.room)
+        require_memory(first, first.memory, self.limits)
 
     def run(self, top: int, steps: int, progress: Progress | None = None) -> Verified:
         ranking, rows, measured = self.measure(top, progress)
@@ -154,76 +169,100 @@ class Verification:
                 break
         spec, assumed = self.running.spec, self.running.assumed
         notes = self.notes + self.running.graph.warnings
-        about = spec, measured.device, ranking.searched, assumed, measured
-        return Verified(*about, tuple(verdicts), notes, stopped)
+        return Verified(
+            spec=spec,
+            device=measured.device,
+            searched=ranking.searched,
+            assumed=assumed,
+            measured=measured,
+            verdicts=tuple(verdicts),
+            notes=notes,
+            stopped=stopped,
+        )
 
     def measure(self, top: int, progress: Progress | None = None) -> tuple[Ranking, Rows, Measured]:
-        """What the table lacks for the leading plans. Ranks that share a CPU measure at once."""
-        ranks = 1 if self.machine.gpu else min(self.team.node_size, len(cores()))
-        spec, machines = self.running.spec, [self.machine] * ranks
-        with Calibration(spec, self.table, machines, "", progress, ranks > 1) as calibration:
+        """Measure what the table lacks for the leading plans, and rank them again.
+
+        If the ranks share a CPU, as many workers measure each op at once.
+        """
+        workers = 1 if self.machine.gpu else min(self.ranks.node_size, len(cores()))
+        spec, machines = self.running.spec, [self.machine] * workers
+        with Calibration(spec, self.table, machines, "", progress, workers > 1) as calibration:
             calibration.ensure_sustained()
             links: Rows = {}
             settled = None
-            for turn in range(_ROUNDS + 1):
+            for round_number in range(_ROUNDS + 1):
                 ranking = self.rank(links | calibration.rows, top, settled)
                 jobs = [job for plan in ranking.plans for job in self.running.jobs(plan.layout)]
-                if turn == _ROUNDS or (turn and not any(map(calibration.lacks, jobs))):
+                if round_number == _ROUNDS or (
+                    round_number and not any(map(calibration.lacks, jobs))
+                ):
                     break
                 calibration.ensure(jobs, 1.0 if len(self.leading.space) == 1 else 0.7)
-                links = self._links(ranking)
-                settled = ranking.solved if turn else None  # so it is solved twice at most
+                links = self._measure_links(ranking)
+                settled = ranking.solved if round_number else None  # so per-op solves twice at most
             calibration.ensure(jobs, 0.0)
             return ranking, links | calibration.rows, calibration.summary()
 
     def verdict(self, plan: Plan, rows: Rows, steps: int) -> Verdict:
+        """Run one plan on the ranks, and compare the outcome with the predictions."""
         task, stage, step_s = self.task(plan), plan.stage_memory.index(plan.memory), plan.step_s
-        check, memory = Check(refusal="one rank ran alone"), plan.memory
+        check, memory = ReferenceCheck(refusal="one rank ran alone"), plan.memory
         if self.alone:
-            step_s, memory = self._share(plan, rows, stage)
-        require_memory(plan, memory, self.room)
-        require_time(plan, step_s, steps, self.room)
+            step_s, memory = self._lone_rank_prediction(plan, rows, stage)
+        require_memory(plan, memory, self.limits)
+        require_time(plan, step_s, steps, self.limits)
         if not self.alone:
-            slices = partial(self._in_slices, task)
-            check = check_of(plan, task.whole, slices, self.team.size, self.room)
+            slices = partial(self._sliced, task)
+            check = reference_check(plan, task.whole, slices, self.ranks.size, self.limits)
         log.info("Running %s: about %s a step.", plan.layout, duration(step_s))
         rank = stage * task.grid.stride("pp") if self.alone else None
         trial = RankTrial(task, steps, not check.refusal, check.sliced, rank)
-        outcomes = self.team.run(partial(run_trial, trial), self.team.patience_s)
-        lists = [listed(plan, task, task.grid.index(each.rank, "pp")) for each in outcomes]
+        outcomes = self.ranks.run(partial(run_trial, trial), self.ranks.hang_timeout_s)
+        planned = [
+            listed_collectives(plan, task, task.grid.index(outcome.rank, "pp"))
+            for outcome in outcomes
+        ]
         refusal = "the dry GPU computes no values" if self.machine.dry else check.refusal
-        verdict = Verdict(plan, self.alone, step_s, memory, outcomes, lists, refusal)
+        verdict = Verdict(plan, self.alone, step_s, memory, outcomes, planned, refusal)
         if verdict.unchecked and not self.alone:
             log.warning("warning: loss and gradients were not checked: %s.", verdict.unchecked)
         return verdict
 
     def rank(self, rows: Rows, top: int, settled: Solved | None = None) -> Ranking:
+        """The leading layouts, each with its estimates for this machine."""
         if self.leading is self.running:
             return self.running.rank(rows, top, settled)
         target, known = self.leading.cluster.device.name, rows
         if target != device_of(self.machine).name:
             known = dict(self.table.known(target, None, self.spec.mesh.fabric)[1])
         ranking, planner = self.leading.rank(known, top, settled), self.running.planner(rows)
-        plans = tuple(planner.plan(each.layout) for each in ranking.plans)
+        plans = tuple(planner.plan(plan.layout) for plan in ranking.plans)
         return replace(ranking, plans=plans, limit_bytes=planner.limit_bytes, fusions=())
 
-    def _links(self, ranking: Ranking) -> Rows:
-        """The collectives of these ranks, up to the largest that the plans issue."""
-        if self.team.size == 1:
+    def _measure_links(self, ranking: Ranking) -> Rows:
+        """Measure these ranks' collectives, at sizes up to the largest that the plans issue."""
+        if self.ranks.size == 1:
             return {}
-        team, seconds = self.team, _LINKS_SHARE * self.spec.calibrate.budget_s
-        issued = [each for plan in ranking.plans for each in listed(plan, self.task(plan), 0)]
-        largest = max((each.bytes for each in issued), default=0)
+        ranks, seconds = self.ranks, _LINKS_SHARE * self.spec.calibrate.budget_s
+        issued = [
+            collective
+            for plan in ranking.plans
+            for collective in listed_collectives(plan, self.task(plan), 0)
+        ]
+        largest = max((collective.bytes for collective in issued), default=0)
         with links_calibration(self.spec, self.table, self.machine) as calibration:
-            points = World(0, team.size, team.node_size, self.machine).points
+            points = World(0, ranks.size, ranks.node_size, self.machine).points
             lacking = [
                 point
                 for point in points
-                if point[0] < 4 * max(largest, 1024)
+                if point[0] < 4 * max(largest, 1024)  # its size in bytes
                 and point_row(*point).key not in calibration.rows
             ]
             if lacking:
-                for timed in team.run(partial(_timed_links, lacking, seconds), team.patience_s)[0]:
+                for timed in ranks.run(
+                    partial(_time_collectives, lacking, seconds), ranks.hang_timeout_s
+                )[0]:
                     calibration.record(timed_row(timed))
             return calibration.stored()
 
@@ -231,60 +270,63 @@ class Verification:
         whole = self.running.programs.get(plan.layout).graph
         return task_of(plan, whole, self.machine.gpu and plan.step.work.overlaps_data)
 
-    def _in_slices(self, task: Task, count: int) -> Sharded:
+    def _sliced(self, task: Task, count: int) -> Sharded:
         graph = self.running.programs.get(task.layout).graph
         return shard(self.running.spec, graph, Layout(micro_batch=graph.batch // count))
 
-    def _share(self, plan: Plan, rows: Rows, stage: int) -> tuple[float, Memory]:
-        """What one rank of that stage takes if it waits for no other."""
+    def _lone_rank_prediction(self, plan: Plan, rows: Rows, stage: int) -> tuple[float, Memory]:
+        """The step time and the memory of one rank of that stage, if it waits for no other."""
         planning, layout = self.running, plan.layout
-        prices = _WithoutTraffic(planning.cluster, rows, planning.profile, as_timed=True)
-        step = Simulator(planning.programs, prices, planning.impls, planning.refused).step(layout)
+        cost_model = _FreeCollectives(planning.cluster, rows, planning.profile, as_timed=True)
+        step = Simulator(planning.programs, cost_model, planning.impls, planning.refused).step(
+            layout
+        )
         passes_us = by_rank(layout, step.times)[stage].sum() * step.work.micro_batches
         return float(passes_us + step.finish[stage]) / 1e6, plan.stage_memory[stage]
 
     def _notes(self, spec: Spec, device: str | None) -> list[str]:
-        here, ranks = device_of(self.machine).name, self.team.size
-        other = not device and target_of(spec, None, self.machine).name != here
+        here, rank_count = device_of(self.machine).name, self.ranks.size
+        is_for_other_device = not device and target_of(spec, None, self.machine).name != here
         notes = {
             f"The plans are for this machine's {here}, not for {spec.mesh.device}. "
-            f"--device {spec.mesh.device} runs the layouts that lead there.": other,
+            f"--device {spec.mesh.device} runs the layouts that lead there.": is_for_other_device,
             f"One rank runs its share of {spec.mesh.devices:,} devices, with a fake process group. "
-            "That checks memory and compute time, but no traffic, loss or gradient.": self.alone,
-            f"The layouts are those of {spec.framework.name}. They run, and are priced, as the "
+            "That checks memory and compute time, "
+            "but no communication, loss or gradient.": self.alone,
+            f"The layouts are those of {spec.framework.name}. They run, and are estimated, as the "
             'framework "other" runs them.': spec.framework != self.running.spec.framework,
-            'Only the weights\' traffic overlaps compute here, as with overlap = "dp".': (
+            'Only data-parallel communication overlaps compute here, as with overlap = "dp".': (
                 spec.train.overlap == "all" and self.machine.gpu
             ),
             f"The plans use no fused kernels: {self.no_kernels}.": bool(self.no_kernels),
             "This is the dry GPU. Memory is what torch's allocator took, and nothing is timed.": (
                 self.machine.dry
             ),
-            f"{ranks} ranks share {len(cores())} cores, so their times say little.": (
-                not self.machine.gpu and self.team.node_size > len(cores())
+            f"{rank_count} ranks share {len(cores())} cores, so their times say little.": (
+                not self.machine.gpu and self.ranks.node_size > len(cores())
             ),
         }
         return [note for note, holds in notes.items() if holds]
 
 
-class _WithoutTraffic(CostModel):
+class _FreeCollectives(CostModel):
     def collective(self, kind: str, group: Group, size: float) -> Estimate:
         return Estimate(0.0, "datasheet", 0.0)
 
 
-def _timed_links(points: list[Point], seconds: float, seat: Seat) -> list[Timed]:
-    return list(measure_collectives(seat, points, seconds))
+def _time_collectives(points: list[Point], seconds: float, process: RankProcess) -> list[Timed]:
+    return list(measure_collectives(process, points, seconds))
 
 
-def _on_ranks(spec: Spec, team: Team) -> Spec:
-    """The mesh has the nodes that the ranks are on."""
-    nodes = {} if spec.mesh.axes else {"nodes": team.size // team.node_size}
-    mesh = spec.mesh.model_copy(update=nodes | {"devices_per_node": team.node_size})
+def _on_ranks(spec: Spec, ranks: Ranks) -> Spec:
+    """The spec, with a mesh of the nodes that the ranks are on."""
+    nodes = {} if spec.mesh.axes else {"nodes": ranks.size // ranks.node_size}
+    mesh = spec.mesh.model_copy(update=nodes | {"devices_per_node": ranks.node_size})
     return spec.model_copy(update={"mesh": mesh})
 
 
 def _as_run(spec: Spec) -> Spec:
-    """The interpreter is the framework `other`, on this machine's own links."""
+    """The spec as `verify` runs it: under the framework `other`, on this machine's links."""
     train = {"framework": "other"} if spec.train.framework != "other" else {}
     train |= {"overlap": "dp"} if spec.train.overlap == "all" else {}
     mesh: dict[str, object] = {} if is_local(spec.mesh.device) else {"device": LOCAL}

@@ -1,4 +1,4 @@
-"""Groups of ranks: real ones of `torch.distributed`, and fake ones for a rank that runs alone."""
+"""Process groups: real ones of `torch.distributed`, and fake ones for a rank that runs alone."""
 
 import time
 from collections.abc import Callable
@@ -15,8 +15,8 @@ from harness.measure.collectives import World, collective
 Wait = Callable[[], None]
 
 
-class Group:
-    """A channel whose collectives can also be started now and waited for later."""
+class AsyncGroup:
+    """A process group whose collectives can be started now and waited for later."""
 
     size: int
     index: int
@@ -37,11 +37,12 @@ class Group:
         self.start("all_to_all", received, sent)()
 
 
-class ProcessGroup(Group):
-    """By default, of all ranks."""
+class ProcessGroup(AsyncGroup):
+    """A group of `torch.distributed`, by default that of all ranks."""
 
     # Gloo's threads hold a finished collective's tensors a moment longer. While memory is being
-    # counted, the rank lingers so that it is the one to free them: it cannot see another do so.
+    # counted, the rank waits this long so that its own thread frees them: the count does not
+    # see what another thread frees.
     linger_s = 0.0
 
     def __init__(self, group: Any = None) -> None:
@@ -53,8 +54,8 @@ class ProcessGroup(Group):
         works = self._issue(kind, *tensors)
 
         def wait() -> None:
-            for each in works:
-                each.wait()
+            for work in works:
+                work.wait()
             if works and self.linger_s:
                 time.sleep(self.linger_s)
             works.clear()
@@ -62,46 +63,47 @@ class ProcessGroup(Group):
         return wait
 
     def _issue(self, kind: str, *tensors: Tensor) -> list[Any]:
-        how: dict[str, Any] = {"group": self.group, "async_op": True}
+        options: dict[str, Any] = {"group": self.group, "async_op": True}
         if kind == "maximum":
-            kind, how["op"] = "all_reduce", dist.ReduceOp.MAX
-        return [collective(kind)(*tensors, **how)]
+            kind, options["op"] = "all_reduce", dist.ReduceOp.MAX
+        return [collective(kind)(*tensors, **options)]
 
 
-class FakeGroup(Group):
-    """Every peer is taken to hold what this rank does, so results have the right size and scale."""
+class FakeGroup(AsyncGroup):
+    """Acts as if every peer held this rank's values, so results have the right size and scale."""
 
     def __init__(self, size: int, index: int) -> None:
         self.size, self.index = size, index
 
     def start(self, kind: str, *tensors: Tensor) -> Wait:
-        result, given = tensors[0], tensors[-1]
+        result, source = tensors[0], tensors[-1]
         if kind == "all_gather":
             for part in result.chunk(self.size):
-                part.copy_(given)
+                part.copy_(source)
         elif kind == "reduce_scatter":
-            result.copy_(given.chunk(self.size)[self.index])
+            result.copy_(source.chunk(self.size)[self.index])
         else:
-            result.copy_(given)
+            result.copy_(source)
         return lambda: None
 
 
 @dataclass(frozen=True)
-class Seat(World):
-    """One process among those of a run, with the groups that it has made."""
+class RankProcess(World):
+    """One process of a run, with the process groups that it has made."""
 
     _groups: dict[object, Any] = field(default_factory=dict, repr=False)
 
-    def group(self, members: NDArray, rank: int, purpose: str = "") -> Group | None:
-        """The row of `members` that holds `rank`. Every process has to ask, in the same order.
+    def group(self, members: NDArray, rank: int, purpose: str = "") -> AsyncGroup | None:
+        """The group of the row of `members` that holds `rank`. None if there is no peer.
 
-        Groups with different purposes do not wait for each other's collectives.
+        Every process has to call this, in the same order. Groups with different purposes do not
+        wait for each other's collectives.
         """
-        places = np.argwhere(members == rank)
+        positions = np.argwhere(members == rank)
         if members.shape[1] == 1:
             return None
         if self.size == 1:
-            return FakeGroup(members.shape[1], int(places[0, 1])) if len(places) else None
+            return FakeGroup(members.shape[1], int(positions[0, 1])) if len(positions) else None
         if (key := (members.shape, members.tobytes(), purpose)) not in self._groups:
             self._groups[key] = dist.new_subgroups_by_enumeration(members.tolist())[0]
-        return ProcessGroup(self._groups[key]) if len(places) else None
+        return ProcessGroup(self._groups[key]) if len(positions) else None

@@ -1,4 +1,4 @@
-"""Ops without their randomness: shards and the whole model would not draw the same numbers."""
+"""Random ops made deterministic, since shards and the whole model would draw different numbers."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from harness.graph.graph import Node
 from harness.ops.instance import Instance
 from harness.shard.sharded import Compute
 
-# By the start or the end of a function's name.
+# A key matches the start or the end of a torch function's name.
 _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
     "dropout": lambda x, *_, **__: x.clone(),
     "rrelu": lambda x, *_, **__: torch.nn.functional.leaky_relu(x, 0.25),
@@ -22,26 +22,30 @@ _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
 }
 
 
-def steady_step(instruction: Compute) -> Compute:
+def deterministic_instruction(instruction: Compute) -> Compute:
     return replace(
-        instruction, node=steady_node(instruction.node), instance=_steady(instruction.instance)
+        instruction,
+        node=deterministic_node(instruction.node),
+        instance=_deterministic(instruction.instance),
     )
 
 
-def steady_node(node: Node) -> Node:
-    return replace(node, instance=_steady(node.instance))
+def deterministic_node(node: Node) -> Node:
+    return replace(node, instance=_deterministic(node.instance))
 
 
-def _steady(instance: Instance) -> Instance:
+def _deterministic(instance: Instance) -> Instance:
     call = instance.call
     if call.get("dropout_p"):
         call = call.with_args(dropout_p=0.0)
     elif call.op.random:
-        call = replace(call, op=replace(call.op, function=partial(_steadied, call.op.function)))
+        call = replace(
+            call, op=replace(call.op, function=partial(_with_stand_ins, call.op.function))
+        )
     return replace(instance, call=call)
 
 
-def _steadied(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_stand_ins(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     with _StandIns():  # which reaches inside a fused region too
         return function(*args, **kwargs)
 
@@ -49,7 +53,9 @@ def _steadied(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 class _StandIns(TorchFunctionMode):
     def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "")
-        found = (
-            each for key, each in _STAND_INS.items() if name.startswith(key) or name.endswith(key)
+        matches = (
+            stand_in
+            for key, stand_in in _STAND_INS.items()
+            if name.startswith(key) or name.endswith(key)
         )
-        return next(found, func)(*args, **(kwargs or {}))
+        return next(matches, func)(*args, **(kwargs or {}))

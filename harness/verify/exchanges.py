@@ -1,7 +1,7 @@
-"""Ops whose shards are not the op at a smaller size: they mask rows, or talk while they run.
+"""Ops whose shards are not just the op at a smaller size: they mask rows, or communicate.
 
-Each is called with its instruction, the function that computes that instruction's own call, the
-local operands and the rank's links. It issues the collectives that the instruction lists.
+Each `Exchange` takes its instruction, the function that computes that instruction's local call, the
+local operands and the rank's collectives. It issues the collectives that the instruction lists.
 """
 
 from collections.abc import Callable
@@ -13,14 +13,15 @@ from torch import Tensor
 
 from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute
-from harness.verify.links import Links
+from harness.verify.links import MeshComm
 from harness.verify.ring import ring_attention
 
 Function = Callable[..., Any]
-Exchange = Callable[[Compute, Function, list[Tensor], Links], list[Tensor]]
+Exchange = Callable[[Compute, Function, list[Tensor], MeshComm], list[Tensor]]
 
 
 def exchange_for(instruction: Compute) -> Exchange | None:
+    """How to run an instruction that needs more than its local call, else None."""
     op = instruction.instance.call.op
     if op.rule == "embedding" and instruction.axes_splitting(["v"]):
         return _embedding
@@ -33,51 +34,58 @@ def exchange_for(instruction: Compute) -> Exchange | None:
     return None
 
 
-def _own(indices: Tensor, size: int, axes: list[int], links: Links) -> tuple[Tensor, Tensor]:
-    """Global indices as local ones, and which of them are another rank's."""
-    local = indices - _shard_number(axes, links) * size
+def _local_indices(
+    indices: Tensor, size: int, axes: list[int], comm: MeshComm
+) -> tuple[Tensor, Tensor]:
+    """Global indices as local ones, and a mask of those that belong to another rank."""
+    local = indices - _shard_number(axes, comm) * size
     return local.clamp(0, size - 1), (local < 0) | (local >= size)
 
 
-def _shard_number(axes: list[int], links: Links) -> int:
+def _shard_number(axes: list[int], comm: MeshComm) -> int:
     number = 0
     for axis in axes:
-        number = number * links.mesh.sizes[axis] + links.at[axis]
+        number = number * comm.mesh.sizes[axis] + comm.coordinate[axis]
     return number
 
 
-def _total(tensor: Tensor, axes: list[int], links: Links, maximum: bool = False) -> Tensor:
+def _all_reduce(tensor: Tensor, axes: list[int], comm: MeshComm, maximum: bool = False) -> Tensor:
     for axis in axes:
-        tensor = links.all_reduce(tensor, axis, maximum)
+        tensor = comm.all_reduce(tensor, axis, maximum)
     return tensor
 
 
 def _embedding(
-    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    local, foreign = _own(tensors[0], len(tensors[1]), instruction.axes_splitting(["v"]), links)
+    local, remote = _local_indices(
+        tensors[0], len(tensors[1]), instruction.axes_splitting(["v"]), comm
+    )
     args, kwargs = instruction.instance.call.fill([local, tensors[1]])
-    return [function(*args, **kwargs).masked_fill_(foreign[..., None], 0)]
+    return [function(*args, **kwargs).masked_fill_(remote[..., None], 0)]
 
 
 def _class_loss(
-    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    """The op itself, over this rank's classes, gives each row's log of summed exponentials."""
+    """A loss whose classes are sharded.
+
+    The op itself, run on this rank's classes, gives each row's local log-sum-exp.
+    """
     call, labels = instruction.instance.call, instruction.instance.labels
     axes, (logits, target) = instruction.axes_splitting(labels.exchanges), tensors
     dim = labels.operands[0].index(instruction.strategies[axes[0]].label)
-    local, foreign = _own(target, logits.shape[dim], axes, links)
-    logits, picked = _Pick.apply(logits, dim, local.unsqueeze(dim))
+    local, remote = _local_indices(target, logits.shape[dim], axes, comm)
+    logits, picked = _PickTargets.apply(logits, dim, local.unsqueeze(dim))
     picked = picked.view(target.shape).float()
     args, kwargs = call.with_args(reduction="none", ignore_index=-100).fill([logits, local])
-    own = function(*args, **kwargs).view(target.shape) + picked
-    top = _total(own.detach(), axes, links, maximum=True)
-    terms = torch.stack([(own - top).exp(), picked.masked_fill(foreign, 0)])
+    log_sum_exp = function(*args, **kwargs).view(target.shape) + picked
+    maximum = _all_reduce(log_sum_exp.detach(), axes, comm, maximum=True)
+    terms = torch.stack([(log_sum_exp - maximum).exp(), picked.masked_fill(remote, 0)])
     # Every rank goes on with the same sums, so their gradient needs no exchange.
-    summed, picked = terms + (_total(terms.detach(), axes, links) - terms.detach())
+    summed, picked = terms + (_all_reduce(terms.detach(), axes, comm) - terms.detach())
     ignored = target == call.get("ignore_index", -100)
-    losses = (top + summed.log() - picked).masked_fill(ignored, 0)
+    losses = (maximum + summed.log() - picked).masked_fill(ignored, 0)
     reduction = call.get("reduction", "mean")
     if reduction != "none":
         losses = losses.sum() / ((~ignored).sum() if reduction == "mean" else 1)
@@ -85,22 +93,20 @@ def _class_loss(
 
 
 def _linear_loss(
-    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    axes, (args, kwargs) = (
-        instruction.axes_splitting(["classes"]),
-        instruction.instance.call.fill(tensors),
-    )
+    axes = instruction.axes_splitting(["classes"])
+    args, kwargs = instruction.instance.call.fill(tensors)
 
-    def reduce(tensor: Tensor, how: str) -> Tensor:
-        return _total(tensor, axes, links, maximum=how == "max")
+    def reduce(tensor: Tensor, reduction: str) -> Tensor:
+        return _all_reduce(tensor, axes, comm, maximum=reduction == "max")
 
-    first = _shard_number(axes, links) * len(tensors[1])
+    first = _shard_number(axes, comm) * len(tensors[1])
     return [function(*args, **kwargs, first_class=first, reduce=reduce)]
 
 
-class _Pick(torch.autograd.Function):
-    """The logits, and one of each row. Backward makes no second tensor of the logits' size."""
+class _PickTargets(torch.autograd.Function):
+    """The logits, and each row's target logit. Backward makes no second logits-sized tensor."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, dim: int, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -108,25 +114,23 @@ class _Pick(torch.autograd.Function):
         return logits.view_as(logits), logits.gather(dim, index)
 
     @staticmethod
-    def backward(ctx: Any, of_all: Tensor, of_picked: Tensor) -> tuple[Tensor, None, None]:
-        return of_all.scatter_add_(ctx.dim, ctx.index, of_picked), None, None
+    def backward(ctx: Any, logits_grad: Tensor, picked_grad: Tensor) -> tuple[Tensor, None, None]:
+        return logits_grad.scatter_add_(ctx.dim, ctx.index, picked_grad), None, None
 
 
 def _batch_norm(
-    instruction: Compute, function: Function, tensors: list[Tensor], links: Links
+    instruction: Compute, function: Function, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    call, axes = (
-        instruction.instance.call,
-        instruction.axes_splitting(instruction.instance.labels.exchanges),
-    )
+    call = instruction.instance.call
+    axes = instruction.axes_splitting(instruction.instance.labels.exchanges)
     named = dict(zip(call.operand_names, tensors, strict=True))
-    x, ranks = tensors[0], torch.Size(map(links.ranks, axes)).numel()
+    x, ranks = tensors[0], torch.Size(map(comm.ranks, axes)).numel()
 
     if ranks == 1:  # the axes count only micro-batches
         return [call.run(tensors)]
 
     def mean(values: list[Tensor]) -> Tensor:
-        return _total(torch.stack(values).float(), axes, links) / ranks
+        return _all_reduce(torch.stack(values).float(), axes, comm) / ranks
 
     with torch.no_grad():
         centre, variance = torch.batch_norm_update_stats(x, None, None, 0.0)
@@ -137,16 +141,16 @@ def _batch_norm(
             if name in named:
                 named[name].lerp_(value.to(named[name].dtype), call.get("momentum", 0.1))
     weights = named.get("weight"), named.get("bias")
-    return [_Normalise.apply(x, *weights, centre, variance, call.get("eps", 1e-5), mean)]
+    return [_SyncBatchNorm.apply(x, *weights, centre, variance, call.get("eps", 1e-5), mean)]
 
 
-class _Normalise(torch.autograd.Function):
-    """Batch norm by statistics of the whole batch. `mean` averages over the ranks that share it."""
+class _SyncBatchNorm(torch.autograd.Function):
+    """Batch norm with the whole batch's statistics. `mean` averages over the batch's ranks."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, *statistics: Any) -> Tensor:
         centre, variance, ctx.eps, ctx.mean = statistics
-        weight, bias = (each if each is None else each.float() for each in (weight, bias))
+        weight, bias = (tensor if tensor is None else tensor.float() for tensor in (weight, bias))
         ctx.save_for_backward(x, torch.ones_like(centre) if weight is None else weight)
         ctx.statistics = centre, variance
         return F.batch_norm(x, centre, variance, weight, bias, eps=ctx.eps)
@@ -155,12 +159,16 @@ class _Normalise(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
         (x, weight), (centre, variance) = ctx.saved_tensors, ctx.statistics
         scale = (variance + ctx.eps).rsqrt()
-        of_x, of_weight, of_bias = torch.ops.aten.native_batch_norm_backward(
+        x_grad, weight_grad, bias_grad = torch.ops.aten.native_batch_norm_backward(
             gradient, x, weight, centre, variance, centre, scale, False, ctx.eps, [True] * 3
         )
-        # That held the statistics fixed. Through them, each element also loses a line in x.
-        slope, level = ctx.mean([of_weight, of_bias]) * weight * scale * x.shape[1] / x.numel()
-        slope, along = slope * scale, (-1, *[1] * (x.ndim - 2))
-        of_x.addcmul_(x, slope.view(along), value=-1).add_((slope * centre - level).view(along))
-        found = zip((of_x, of_weight, of_bias), ctx.needs_input_grad, strict=False)
-        return *(each if needed else None for each, needed in found), None, None, None, None
+        # That call held the statistics fixed. Their own gradient subtracts a term linear in x.
+        slope, intercept = (
+            ctx.mean([weight_grad, bias_grad]) * weight * scale * x.shape[1] / x.numel()
+        )
+        slope, per_channel = slope * scale, (-1, *[1] * (x.ndim - 2))
+        x_grad.addcmul_(x, slope.view(per_channel), value=-1).add_(
+            (slope * centre - intercept).view(per_channel)
+        )
+        grads = zip((x_grad, weight_grad, bias_grad), ctx.needs_input_grad, strict=False)
+        return *(grad if needed else None for grad, needed in grads), None, None, None, None

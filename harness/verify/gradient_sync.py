@@ -1,7 +1,7 @@
-"""Which sums of gradients wait for the end of the step, and what backward does in their place.
+"""Which gradient all-reduces wait for the end of the step, and what backward does instead.
 
-On an axis that splits the batch, a tensor that no sample has reached keeps a partial gradient:
-backward is linear, so the sum can be taken at the weights, once for all micro-batches.
+On an axis that splits the batch, a tensor that depends on no sample keeps a partial gradient.
+Backward is linear, so the sum can be taken at the weights, once for all micro-batches.
 """
 
 from collections import defaultdict
@@ -12,8 +12,8 @@ from harness.shard.placement import PARTIAL, WHOLE, Placement, gradient_of
 from harness.shard.sharded import Compute, Instruction, Move, Sharded
 
 
-class Route(NamedTuple):
-    """A gradient is resharded, padded with zeros along some axes, and divided."""
+class GradientReshard(NamedTuple):
+    """A move's backward: reshard the gradient, pad it with zeros along some axes, and divide."""
 
     source: Placement
     target: Placement
@@ -22,19 +22,23 @@ class Route(NamedTuple):
 
     @property
     def is_empty(self) -> bool:
-        return self == Route(self.source, self.source)
+        return self == GradientReshard(self.source, self.source)
 
 
-class Summing:
-    """If `accumulates`, weights wait on the other axes too, as a norm's does under sp."""
+class GradientSync:
+    """Where a sharded graph's gradients are summed.
+
+    If gradients accumulate over micro-batches (`accumulates`), a weight's sum waits on other axes
+    than the data axes too, as a norm's does under sp. `late_axes` gives those axes for each weight.
+    """
 
     def __init__(
         self, sharded: Sharded, data_axes: Collection[str] = (), accumulates: bool = False
     ) -> None:
         self.sharded, self.sizes = sharded, sharded.mesh.sizes
-        self.axes = [at for at, axis in enumerate(sharded.mesh.axes) if axis in data_axes]
-        self._unreached = {axis: self._before_samples(axis) for axis in self.axes}
-        self._makers = {
+        self.axes = [index for index, axis in enumerate(sharded.mesh.axes) if axis in data_axes]
+        self._sample_free = {axis: self._sample_free_tensors(axis) for axis in self.axes}
+        self._producers = {
             name: instruction
             for instruction in sharded.instructions
             for name in instruction.outputs
@@ -43,62 +47,79 @@ class Summing:
         for instruction in sharded.instructions:
             for name in instruction.inputs:
                 readers[name].append(instruction)
-        self.late = {
-            each.name: self._summed_by_all(each.name, readers[each.name]) if accumulates else ()
-            for each in sharded.graph.parameters
+        self.late_axes = {
+            weight.name: self._axes_all_readers_sum(weight.name, readers[weight.name])
+            if accumulates
+            else ()
+            for weight in sharded.graph.parameters
         }
 
-    def waiting(self, name: str) -> list[int]:
+    def partial_axes(self, name: str) -> list[int]:
         """The axes on which that tensor's gradient is left partial."""
-        unreached = [axis for axis in self.axes if name in self._unreached[axis]]
-        return [*unreached, *self.late.get(name, ())]
+        sample_free = [axis for axis in self.axes if name in self._sample_free[axis]]
+        return [*sample_free, *self.late_axes.get(name, ())]
 
-    def route(self, instruction: Move) -> Route:
+    def gradient_reshard(self, instruction: Move) -> GradientReshard:
         before, after = (
             self.sharded.placements[name] for name in (*instruction.inputs, *instruction.outputs)
         )
         target, padded, divisor = list(gradient_of(before)), [], 1
-        for axis in self.waiting(instruction.inputs[0]):
+        for axis in self.partial_axes(instruction.inputs[0]):
             target[axis] = instruction.gradient[axis]
             padded += [axis] * (after[axis] >= 0)
             divisor *= self.sizes[axis] if after[axis] == PARTIAL else 1
-        return Route(
+        return GradientReshard(
             instruction.gradient, tuple(target), tuple(sorted(padded, reverse=True)), divisor
         )
 
     def copies(self, instruction: Compute, operand: int) -> int:
-        """How many ranks and micro-batches each compute all of a gradient that will be summed."""
-        name, found = instruction.inputs[operand], 1
-        maker = self._makers.get(name)
+        """How many ranks and micro-batches each compute an operand's whole gradient.
+
+        Those copies will be summed, so backward divides by their number.
+        """
+        name, copies = instruction.inputs[operand], 1
+        producer = self._producers.get(name)
         for axis in self.axes:
-            if name in self._unreached[axis] and self._unreached[axis].isdisjoint(
+            if name in self._sample_free[axis] and self._sample_free[axis].isdisjoint(
                 instruction.outputs
             ):
                 # An op that passes partial gradients on was given them unsummed by its readers.
-                passes = isinstance(maker, Compute) and PARTIAL in maker.strategies[axis].gradients
+                passes = (
+                    isinstance(producer, Compute) and PARTIAL in producer.strategies[axis].gradients
+                )
                 states = instruction.strategies[axis].gradients
                 if states[operand] == WHOLE and not passes:
-                    found *= self.sizes[axis]
-        return found
+                    copies *= self.sizes[axis]
+        return copies
 
-    def _before_samples(self, axis: int) -> set[str]:
-        at = self.sharded.placements
-        found = {each.name for each in self.sharded.graph.inputs if at[each.name][axis] == WHOLE}
+    def _sample_free_tensors(self, axis: int) -> set[str]:
+        """The tensors that are replicated on this axis and depend on no sample."""
+        placements = self.sharded.placements
+        names = {
+            tensor.name
+            for tensor in self.sharded.graph.inputs
+            if placements[tensor.name][axis] == WHOLE
+        }
         for segment in self.sharded.segments:
             block = segment.block
-            if block and segment.input in found:
-                found.add(block.carry)
+            if block and segment.input in names:
+                names.add(block.carry)
             for instruction in segment.instructions:
-                if found.issuperset(instruction.inputs):
-                    found.update(name for name in instruction.outputs if at[name][axis] == WHOLE)
-            if block and segment.output in found:
-                found.add(block.name)
-        return found
+                if names.issuperset(instruction.inputs):
+                    names.update(
+                        name for name in instruction.outputs if placements[name][axis] == WHOLE
+                    )
+            if block and segment.output in names:
+                names.add(block.name)
+        return names
 
-    def _summed_by_all(self, name: str, readers: list[Instruction]) -> tuple[int, ...]:
+    def _axes_all_readers_sum(self, name: str, readers: list[Instruction]) -> tuple[int, ...]:
+        """The axes, other than data axes, on which every reader all-reduces a weight's gradient."""
         return tuple(
             axis
             for axis, state in enumerate(self.sharded.placements[name])
             if state == WHOLE and axis not in self.axes and readers
-            if all(isinstance(each, Move) and each.gradient[axis] == PARTIAL for each in readers)
+            if all(
+                isinstance(reader, Move) and reader.gradient[axis] == PARTIAL for reader in readers
+            )
         )

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 
 @dataclass(frozen=True)
-class Grid:
-    """The ranks of each axis, outermost first. An axis that it lacks has one."""
+class RankGrid:
+    """The size of each axis, outermost first. An axis that is not listed has size 1."""
 
     sizes: dict[str, int]
 

@@ -11,41 +11,52 @@ from torch import Tensor
 from harness.ops.call import Call, TensorType, leaves
 from harness.shard.sharded import Compute, Instruction, Move, Sharded
 from harness.verify.exchanges import Function, exchange_for
-from harness.verify.gradient_sync import Summing
-from harness.verify.links import Links
+from harness.verify.gradient_sync import GradientSync
+from harness.verify.links import MeshComm
 
-Action = Callable[[list[Tensor], Links], list[Tensor]]
+Action = Callable[[list[Tensor], MeshComm], list[Tensor]]
 
 
 class Interpreter:
-    """`prepare` may change an instruction's function or arguments. By default, no sum waits."""
+    """Turns each instruction into a function of one rank's tensors.
+
+    `prepare` may change an instruction's function or arguments. Without a `gradient_sync`, every
+    gradient is summed where backward produces it.
+    """
 
     def __init__(
         self,
         sharded: Sharded,
         device: str = "cpu",
         prepare: Callable[[Compute], Compute] = lambda instruction: instruction,
-        summing: Summing | None = None,
+        gradient_sync: GradientSync | None = None,
     ) -> None:
         self.sharded, self.device, self.prepare = sharded, device, prepare
-        self.summing = summing or Summing(sharded)
+        self.gradient_sync = gradient_sync or GradientSync(sharded)
         self.actions = {
             instruction: self._action(instruction) for instruction in sharded.instructions
         }
 
-    def forward(self, inputs: Mapping[str, Any], links: Links) -> dict[str, Tensor]:
-        """Every tensor by name. An input that belongs to a block is a list, one for each repeat."""
+    def forward(self, inputs: Mapping[str, Any], comm: MeshComm) -> dict[str, Tensor]:
+        """Run the graph, and return every tensor by name.
+
+        An input that belongs to a block is a list, with a tensor for each repeat.
+        """
         values = dict(inputs)
         for segment in self.sharded.segments:
             block = segment.block
-            own = [each.name for each in self.sharded.graph.inputs if block and each.block is block]
+            block_inputs = [
+                tensor.name
+                for tensor in self.sharded.graph.inputs
+                if block and tensor.block is block
+            ]
             for repeat in range(segment.count):
                 if block:
                     values[block.carry] = values[segment.output if repeat else segment.input]
-                values |= {name: inputs[name][repeat] for name in own}
+                values |= {name: inputs[name][repeat] for name in block_inputs}
                 for instruction in segment.instructions:
                     outputs = self.actions[instruction](
-                        [values[name] for name in instruction.inputs], links
+                        [values[name] for name in instruction.inputs], comm
                     )
                     values.update(zip(instruction.outputs, outputs, strict=True))
             if block:
@@ -58,13 +69,12 @@ class Interpreter:
         assert isinstance(instruction, Compute)
         action = self._compute(self.prepare(instruction))
         copies = [
-            self.summing.copies(instruction, index) for index in range(len(instruction.inputs))
+            self.gradient_sync.copies(instruction, index)
+            for index in range(len(instruction.inputs))
         ]
         if max(copies, default=1) == 1:
             return action
-        return lambda tensors, links: action(
-            list(map(with_gradient_divided, tensors, copies)), links
-        )
+        return lambda tensors, comm: action(list(map(with_gradient_divided, tensors, copies)), comm)
 
     def _compute(self, instruction: Compute) -> Action:
         call, labels = instruction.instance.call, instruction.instance.labels
@@ -72,80 +82,85 @@ class Interpreter:
         if call.op.factory:
             function = partial(function, device=self.device)
         exchange = exchange_for(instruction)
-        action = partial(exchange, instruction, function) if exchange else _plain(call, function)
+        action = (
+            partial(exchange, instruction, function) if exchange else _local_action(call, function)
+        )
         if "squeeze" in call.op.name:  # a shard of size one must stay
             shape = instruction.instance.outputs[0].shape
-            return lambda tensors, links: [action(tensors, links)[0].view(shape)]
-        shares = prod(
-            self.sharded.mesh.sizes[a] for a in instruction.axes_splitting(labels.averaged)
+            return lambda tensors, comm: [action(tensors, comm)[0].view(shape)]
+        shards = prod(
+            self.sharded.mesh.sizes[axis] for axis in instruction.axes_splitting(labels.averaged)
         )
-        if shares > 1:
-            return lambda tensors, links: [each / shares for each in action(tensors, links)]
+        if shards > 1:
+            return lambda tensors, comm: [output / shards for output in action(tensors, comm)]
         return action
 
     def _move(self, instruction: Move) -> Action:
         source, target = (
             self.sharded.placements[name] for name in (*instruction.inputs, *instruction.outputs)
         )
-        kind, route = self.sharded.types[instruction.outputs[0]], self.summing.route(instruction)
-        if source == target and route.is_empty:
+        output_type, reshard = (
+            self.sharded.types[instruction.outputs[0]],
+            self.gradient_sync.gradient_reshard(instruction),
+        )
+        if source == target and reshard.is_empty:
             return lambda tensors, _: tensors
 
-        def forward(links: Links, value: Tensor) -> Tensor:
+        def forward(comm: MeshComm, value: Tensor) -> Tensor:
             if source == target:
                 return value.detach()
-            return laid_out(links.reshard(value, source, target), kind)
+            return laid_out(comm.reshard(value, source, target), output_type)
 
-        def backward(links: Links, gradient: Tensor) -> Tensor:
-            gradient = links.reshard(gradient, route.source, route.target)
-            for axis in route.padded:
-                parts = gradient.new_zeros(links.mesh.sizes[axis], *gradient.shape)
-                parts[links.at[axis]] = gradient
-                gradient = links.joined(parts, axis, route.target[axis])
-            return gradient / route.divisor if route.divisor > 1 else gradient
+        def backward(comm: MeshComm, gradient: Tensor) -> Tensor:
+            gradient = comm.reshard(gradient, reshard.source, reshard.target)
+            for axis in reshard.padded:
+                parts = gradient.new_zeros(comm.mesh.sizes[axis], *gradient.shape)
+                parts[comm.coordinate[axis]] = gradient
+                gradient = comm.joined(parts, axis, reshard.target[axis])
+            return gradient / reshard.divisor if reshard.divisor > 1 else gradient
 
-        return lambda tensors, links: [
-            Passage.apply(tensors[0], partial(forward, links), partial(backward, links))
+        return lambda tensors, comm: [
+            CustomBackward.apply(tensors[0], partial(forward, comm), partial(backward, comm))
         ]
 
 
-class Passage(torch.autograd.Function):
-    """One function forward and another backward."""
+class CustomBackward(torch.autograd.Function):
+    """Applies one given function in forward, and another to the gradient in backward."""
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, forward: Function, backward: Function) -> Any:
-        ctx.way_back = backward
+        ctx.backward_function = backward
         return forward(tensor)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Any, None, None]:
-        return ctx.way_back(gradient), None, None
+        return ctx.backward_function(gradient), None, None
 
 
-def laid_out(tensor: Tensor, kind: TensorType) -> Tensor:
-    """In memory of its own size, in the order that the views after it were checked against."""
-    if tensor.stride() == kind.layout and tensor.untyped_storage().nbytes() == tensor.nbytes:
+def laid_out(tensor: Tensor, tensor_type: TensorType) -> Tensor:
+    """The tensor in storage of its own size, with the strides that later views rely on."""
+    if tensor.stride() == tensor_type.layout and tensor.untyped_storage().nbytes() == tensor.nbytes:
         return tensor.detach()
-    order = sorted(range(kind.ndim), key=lambda dim: -kind.layout[dim])
+    order = sorted(range(tensor_type.ndim), key=lambda dim: -tensor_type.layout[dim])
     dense = tensor.permute(order).contiguous()
     if dense.untyped_storage().nbytes() > dense.nbytes:
         dense = dense.clone()
-    return dense.permute([order.index(dim) for dim in range(kind.ndim)]).detach()
+    return dense.permute([order.index(dim) for dim in range(tensor_type.ndim)]).detach()
 
 
 def with_gradient_divided(tensor: Tensor, copies: int) -> Tensor:
     if copies == 1 or not tensor.requires_grad:
         return tensor
-    return Passage.apply(tensor, Tensor.detach, lambda gradient: gradient / copies)
+    return CustomBackward.apply(tensor, Tensor.detach, lambda gradient: gradient / copies)
 
 
-def _plain(call: Call, function: Function) -> Action:
-    """Most calls take their tensors first, and so need no walk through their arguments."""
+def _local_action(call: Call, function: Function) -> Action:
+    """Run a call as it is. Most take their tensors first, and need no search of the arguments."""
     leading, rest = call.args[: len(call.operands)], call.args[len(call.operands) :]
-    simple = leading == call.operands
+    tensors_first = leading == call.operands
 
-    def run(tensors: list[Tensor], _: Links) -> list[Tensor]:
-        args, kwargs = ((*tensors, *rest), call.kwargs) if simple else call.fill(tensors)
+    def run(tensors: list[Tensor], _: MeshComm) -> list[Tensor]:
+        args, kwargs = ((*tensors, *rest), call.kwargs) if tensors_first else call.fill(tensors)
         result = function(*args, **kwargs)
         return [result] if isinstance(result, Tensor) else list(leaves(result, Tensor))
 

@@ -1,7 +1,7 @@
-"""One unit's forward and backward, each tensor freed after its last use.
+"""One layer's forward and backward, with each tensor freed after its last use.
 
-Every unit has an autograd graph of its own, so that weights can be gathered, activations
-recomputed and gradients reduced between one unit's backward and the next.
+Every layer has an autograd graph of its own, so that weights can be gathered, activations
+recomputed and gradients reduced between one layer's backward and the next.
 """
 
 import zlib
@@ -18,13 +18,16 @@ from harness.program.deferral import deferred_factors
 from harness.shard.sharded import Compute, Instruction, Segment
 from harness.verify.deferred_matmul import PendingGradient, run_deferring
 from harness.verify.interpreter import Interpreter, with_gradient_divided
-from harness.verify.links import Links
+from harness.verify.links import MeshComm
 
 Tensors = dict[str, Tensor]
 
 
-class Routine:
-    """The instructions of a segment. `kept` are the tensors that outlast it."""
+class LayerAutograd:
+    """What every pass through a segment shares: its instructions, and which are recomputed.
+
+    `kept` names the tensors that outlive the segment.
+    """
 
     def __init__(
         self,
@@ -33,23 +36,28 @@ class Routine:
         rerun: Collection[Instruction],
         kept: Collection[str],
     ) -> None:
-        self.interpreter, self.instructions = interpreter, _lines(segment.instructions, kept)
-        self.remade: set[str] = set()
-        again, rerun = [], set(rerun)
+        self.interpreter = interpreter
+        self.instructions = _with_last_uses(segment.instructions, kept)
+        self.recomputed: set[str] = set()
+        rerun_instructions, rerun = [], set(rerun)
         for instruction in segment.instructions:
             if instruction in rerun or (
-                self._is_view(instruction) and instruction.inputs[0] in self.remade
+                self._is_view(instruction) and instruction.inputs[0] in self.recomputed
             ):
-                again.append(instruction)
-                self.remade.update(instruction.outputs)
-        self.again = dict(_lines(again, ()))
-        self.held = {name for instruction in again for name in instruction.inputs} - self.remade
-        changed = (s for s in again if isinstance(s, Compute) and s.instance.call.in_place)
-        self.overwritten = {instruction.inputs[0] for instruction in changed} & self.held
+                rerun_instructions.append(instruction)
+                self.recomputed.update(instruction.outputs)
+        self.rerun_instructions = dict(_with_last_uses(rerun_instructions, ()))
+        self.checkpointed = {
+            name for instruction in rerun_instructions for name in instruction.inputs
+        } - self.recomputed
+        in_place = (
+            op for op in rerun_instructions if isinstance(op, Compute) and op.instance.call.in_place
+        )
+        self.overwritten = {instruction.inputs[0] for instruction in in_place} & self.checkpointed
         self.seeds = {
             instruction: zlib.crc32(instruction.node.name.encode())
             for instruction in segment.instructions
-            if isinstance(instruction, Compute) and _draws(instruction)
+            if isinstance(instruction, Compute) and _is_random(instruction)
         }
         self.deferred = {
             instruction: factors
@@ -61,63 +69,64 @@ class Routine:
         on_cpu = device.type == "cpu"
         self.generator = torch.default_generator if on_cpu else _cuda_generator(device)
 
-    def seed(self, instruction: Instruction, links: Links, seed: int) -> None:
-        """An op draws the same numbers when it is rerun, and on ranks with the same values."""
+    def seed(self, instruction: Instruction, comm: MeshComm, seed: int) -> None:
+        """Seed a random op, so that it draws the same numbers when rerun, and on its replicas."""
         assert isinstance(instruction, Compute)
-        places = zip(links.mesh.axes, links.at, strict=True)
-        own = (at for axis, at in places if axis not in instruction.same_seed)
-        self.generator.manual_seed(hash((self.seeds[instruction], seed, *own)) % 2**63)
+        coordinates = zip(comm.mesh.axes, comm.coordinate, strict=True)
+        distinct = (index for axis, index in coordinates if axis not in instruction.same_seed)
+        self.generator.manual_seed(hash((self.seeds[instruction], seed, *distinct)) % 2**63)
 
     def _is_view(self, instruction: Instruction) -> bool:
         if isinstance(instruction, Compute):
             return instruction.instance.is_view and bool(instruction.outputs)
-        at = self.interpreter.sharded.placements
-        return at[instruction.inputs[0]] == at[instruction.outputs[0]]
+        placements = self.interpreter.sharded.placements
+        return placements[instruction.inputs[0]] == placements[instruction.outputs[0]]
 
 
 @dataclass(eq=False)
-class _Box:
-    """Holds what autograd saved, once it has been made again."""
+class _SavedTensor:
+    """A tensor that autograd saved. One that is recomputed is None until then."""
 
     tensor: Tensor | None = None
 
 
 @dataclass(eq=False)
-class Pass:
-    """One micro-batch through one unit."""
+class LayerPass:
+    """One micro-batch's forward and backward through one layer."""
 
-    routine: Routine
-    links: Links
+    autograd: LayerAutograd
+    comm: MeshComm
     seed: int
-    gradients: Tensors  # between units, by their tensors' keys
-    anchor: Tensor  # what the unit's inputs hang from
-    splits: bool  # whether the weights' gradients come in a pass of their own
+    gradients: Tensors  # of the tensors that pass between layers, by key
+    anchor: Tensor  # an empty leaf, through which the layer's inputs require gradients
+    defers: bool  # whether the weights' gradients come in a pass of their own
     _end: Tensor | None = None
-    _held: Tensors = field(default_factory=dict)
-    _boxes: dict[Instruction, list[_Box]] = field(default_factory=dict)
-    _views: dict[str, list[tuple[_Box, tuple[Any, ...]]]] = field(default_factory=dict)
+    _checkpoints: Tensors = field(default_factory=dict)
+    _saved: dict[Instruction, list[_SavedTensor]] = field(default_factory=dict)
+    _views: dict[str, list[tuple[_SavedTensor, tuple[Any, ...]]]] = field(default_factory=dict)
     _pending: list[PendingGradient] = field(default_factory=list)
 
     def enter(self, tensor: Tensor, key: str) -> Tensor:
+        """Make a tensor an input of this layer. Backward adds its gradient to `gradients[key]`."""
         return _Enter.apply(self.anchor, tensor, self.gradients, key)
 
-    def forward(self, values: Tensors, leaving: Mapping[str, str]) -> Tensors:
-        """Uses up `values`. Returns the tensors that are `leaving`, by their keys."""
-        routine = self.routine
-        for instruction, dropped in routine.instructions:
-            if routine.again:
-                self._hold(instruction, values)
-                with saved_tensors_hooks(self._packer(instruction, values), _unpack):
+    def forward(self, values: Tensors, outputs_by_key: Mapping[str, str]) -> Tensors:
+        """Run the layer, emptying `values`. Returns the tensors that `outputs_by_key` names."""
+        autograd = self.autograd
+        for instruction, dropped in autograd.instructions:
+            if autograd.rerun_instructions:
+                self._checkpoint(instruction, values)
+                with saved_tensors_hooks(self._pack_hook(instruction, values), _unpack):
                     self._run(instruction, values)
             else:
                 self._run(instruction, values)
             for name in dropped:
                 del values[name]
-        results = {key: values[name] for key, name in leaving.items()}
-        if trained := {key: each for key, each in results.items() if each.requires_grad}:
+        results = {key: values[name] for key, name in outputs_by_key.items()}
+        if trained := {key: tensor for key, tensor in results.items() if tensor.requires_grad}:
             self._end = _Leave.apply(self.gradients, tuple(trained), *trained.values())
         values.clear()
-        return {key: each.detach() for key, each in results.items()}
+        return {key: tensor.detach() for key, tensor in results.items()}
 
     def backward(self) -> None:
         if (end := self._end) is not None:
@@ -131,20 +140,20 @@ class Pass:
 
     def _run(self, instruction: Instruction, values: Tensors) -> None:
         tensors = [values[name] for name in instruction.inputs]
-        if instruction in self.routine.seeds:
-            self.routine.seed(instruction, self.links, self.seed)
-        interpreter = self.routine.interpreter
+        if instruction in self.autograd.seeds:
+            self.autograd.seed(instruction, self.comm, self.seed)
+        interpreter = self.autograd.interpreter
         if (
-            self.splits
+            self.defers
             and isinstance(instruction, Compute)
-            and instruction in self.routine.deferred
+            and instruction in self.autograd.deferred
         ):
-            action, factors = interpreter.actions[instruction], self.routine.deferred[instruction]
+            action, factors = interpreter.actions[instruction], self.autograd.deferred[instruction]
             # The action sees the weight detached, so it cannot scale that gradient itself.
-            copies = interpreter.summing.copies(instruction, factors.weight)
+            copies = interpreter.gradient_sync.copies(instruction, factors.weight)
             tensors[factors.weight] = with_gradient_divided(tensors[factors.weight], copies)
             output = run_deferring(
-                lambda operands: action(operands, self.links)[0],
+                lambda operands: action(operands, self.comm)[0],
                 instruction.instance.call,
                 factors,
                 tensors,
@@ -153,45 +162,52 @@ class Pass:
             )
             outputs = [output]
         else:
-            outputs = interpreter.actions[instruction](tensors, self.links)
+            outputs = interpreter.actions[instruction](tensors, self.comm)
         values.update(zip(instruction.outputs, outputs, strict=True))
 
-    def _hold(self, instruction: Instruction, values: Tensors) -> None:
-        routine = self.routine
-        for name in routine.held.intersection(instruction.inputs).difference(self._held):
-            self._held[name] = values[name].clone() if name in routine.overwritten else values[name]
+    def _checkpoint(self, instruction: Instruction, values: Tensors) -> None:
+        needed = self.autograd.checkpointed.intersection(instruction.inputs)
+        for name in needed.difference(self._checkpoints):
+            overwritten = name in self.autograd.overwritten
+            self._checkpoints[name] = values[name].clone() if overwritten else values[name]
 
-    def _packer(self, instruction: Instruction, values: Tensors) -> Callable[[Tensor], _Box]:
-        """Autograd keeps this function, so it must hold no tensor."""
-        if instruction in self.routine.again:
-            boxes = self._boxes[instruction] = list[_Box]()
-            return lambda _: _listed(boxes, _Box())
-        remade = {_memory(values[n]): n for n in instruction.inputs if n in self.routine.remade}
-        views = {name: self._views.setdefault(name, []) for name in remade.values()}
+    def _pack_hook(
+        self, instruction: Instruction, values: Tensors
+    ) -> Callable[[Tensor], _SavedTensor]:
+        """The instruction's pack hook. Autograd keeps the hook, so it must hold no tensor."""
+        if instruction in self.autograd.rerun_instructions:
+            slots = self._saved[instruction] = list[_SavedTensor]()
+            return lambda _: _appended(slots, _SavedTensor())
+        recomputed = {
+            _storage_address(values[name]): name
+            for name in instruction.inputs
+            if name in self.autograd.recomputed
+        }
+        views = {name: self._views.setdefault(name, []) for name in recomputed.values()}
 
-        def pack(tensor: Tensor) -> _Box:
-            if (name := remade.get(_memory(tensor))) is None:
-                return _Box(tensor.detach())
-            place = tensor.shape, tensor.stride(), tensor.storage_offset()
-            return _listed(views[name], (_Box(), place))[0]
+        def pack(tensor: Tensor) -> _SavedTensor:
+            if (name := recomputed.get(_storage_address(tensor))) is None:
+                return _SavedTensor(tensor.detach())
+            geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
+            return _appended(views[name], (_SavedTensor(), geometry))[0]
 
         return pack
 
     def _recompute(self) -> None:
-        values, self._held = self._held, {}
-        for instruction, dropped in self.routine.again.items():
-            boxes = self._boxes.pop(instruction)
+        values, self._checkpoints = self._checkpoints, {}
+        for instruction, dropped in self.autograd.rerun_instructions.items():
+            slots = self._saved.pop(instruction)
 
-            def pack(tensor: Tensor, boxes: list[_Box] = boxes) -> None:
-                boxes.pop(0).tensor = tensor.detach()
+            def pack(tensor: Tensor, slots: list[_SavedTensor] = slots) -> None:
+                slots.pop(0).tensor = tensor.detach()
 
-            with saved_tensors_hooks(pack, _unpack) if boxes else nullcontext():
+            with saved_tensors_hooks(pack, _unpack) if slots else nullcontext():
                 self._run(instruction, values)
             for name in instruction.outputs:
                 views = self._views.pop(name, [])
                 while views:
-                    box, place = views.pop()
-                    box.tensor = values[name].detach().as_strided(*place)
+                    slot, geometry = views.pop()
+                    slot.tensor = values[name].detach().as_strided(*geometry)
             for name in dropped:
                 del values[name]
 
@@ -210,7 +226,10 @@ class _Enter(torch.autograd.Function):
 
 
 class _Leave(torch.autograd.Function):
-    """Backward starts here, and so no caller holds the gradients for as long as it runs."""
+    """A layer's end, where backward starts.
+
+    It takes the outputs' gradients out of `gradients`, so no caller holds them while backward runs.
+    """
 
     @staticmethod
     def forward(ctx: Any, gradients: Tensors, keys: tuple[str, ...], *tensors: Tensor) -> Tensor:
@@ -222,10 +241,10 @@ class _Leave(torch.autograd.Function):
         return None, None, *(ctx.gradients.pop(key, None) for key in ctx.keys)
 
 
-def _lines(
+def _with_last_uses(
     instructions: Collection[Instruction], kept: Collection[str]
 ) -> list[tuple[Instruction, list[str]]]:
-    """Each instruction, with the tensors that nothing after it needs."""
+    """Each instruction, with the tensors that no later instruction needs."""
     last = {
         name: instruction
         for instruction in instructions
@@ -237,7 +256,7 @@ def _lines(
     return list(dropped.items())
 
 
-def _draws(instruction: Compute) -> bool:
+def _is_random(instruction: Compute) -> bool:
     return instruction.instance.call.op.random or bool(
         instruction.node.instance.call.get("dropout_p")
     )
@@ -248,15 +267,15 @@ def _cuda_generator(device: torch.device) -> torch.Generator:
     return torch.cuda.default_generators[device.index]
 
 
-def _memory(tensor: Tensor) -> int:
+def _storage_address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _listed(items: list[Any], item: Any) -> Any:
+def _appended(items: list[Any], item: Any) -> Any:
     items.append(item)
     return item
 
 
-def _unpack(box: _Box) -> Tensor:
-    assert box.tensor is not None
-    return box.tensor
+def _unpack(slot: _SavedTensor) -> Tensor:
+    assert slot.tensor is not None
+    return slot.tensor

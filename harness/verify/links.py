@@ -13,7 +13,7 @@ from harness.shard.placement import PARTIAL, WHOLE, Collective, Mesh, Placement,
 
 
 class Channel(Protocol):
-    """The ranks along one axis. Every tensor is flat and contiguous, and results come first."""
+    """The process group along one axis. Tensors are flat and contiguous, and results come first."""
 
     size: int
     index: int
@@ -25,18 +25,19 @@ class Channel(Protocol):
 
 
 @dataclass(frozen=True)
-class Links:
-    """An axis is given by its position in the mesh. Without a channel, it has one rank.
+class MeshComm:
+    """One rank's collectives on a mesh. Axes go by position, and `coordinate` is the rank's own.
 
-    An axis that also counts micro-batches is longer than its channel. On the `folded` axis a shard
-    is two slices, as far from the start as from the end, which evens out causal attention.
+    An axis without a channel has one rank, and one that also counts micro-batches is longer than
+    its channel. On the `zigzag_axis` a shard is two slices, equally far from the start and from the
+    end, which balances causal attention.
     """
 
     mesh: Mesh
-    at: tuple[int, ...]
+    coordinate: tuple[int, ...]
     channels: Mapping[int, Channel]
     log: list[Collective] = field(default_factory=list)
-    folded: int | None = None
+    zigzag_axis: int | None = None
 
     def ranks(self, axis: int) -> int:
         return self.channels[axis].size if axis in self.channels else 1
@@ -54,28 +55,28 @@ class Links:
         return self.joined(parts, axis, dim)
 
     def reduce_scatter(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
-        parts = self._parted(tensor, axis, dim)
+        parts = self._stacked_shards(tensor, axis, dim)
         part = tensor.new_empty(parts.shape[1:])
         self._issue("reduce_scatter", axis, parts).reduce_scatter(part.view(-1), _flat(parts))
         return part
 
     def all_to_all(self, tensor: Tensor, axis: int, join: int, split: int) -> Tensor:
         """Shards of dimension `join` become shards of dimension `split`."""
-        parts = self._parted(tensor, axis, split)
+        parts = self._stacked_shards(tensor, axis, split)
         received = tensor.new_empty(parts.shape)
         self._issue("all_to_all", axis, parts).all_to_all(received.view(-1), _flat(parts))
         return self.joined(received, axis, join)
 
     def reshard(self, tensor: Tensor, source: Placement, target: Placement) -> Tensor:
         """The same value in another placement. The result may be a view of the tensor."""
-        way = changes(source, target)
-        for index, (axis, before, after) in enumerate(way):
+        axis_changes = changes(source, target)
+        for index, (axis, before, after) in enumerate(axis_changes):
             if self.mesh.sizes[axis] == 1:
                 continue
             if before == WHOLE and after == PARTIAL:
-                tensor = torch.zeros_like(tensor) if self.at[axis] else tensor
+                tensor = torch.zeros_like(tensor) if self.coordinate[axis] else tensor
             elif before == WHOLE:
-                tensor = self._shard(tensor, axis, after, self.at[axis])
+                tensor = self._shard(tensor, axis, after, self.coordinate[axis])
             elif before == PARTIAL and after == WHOLE:
                 tensor = self.all_reduce(tensor, axis)
             elif before == PARTIAL:
@@ -83,28 +84,28 @@ class Links:
             elif after == WHOLE:
                 tensor = self.all_gather(tensor, axis, before)
             else:
-                later = (each.axis for each in way[index:] if each.after == after)
-                coarser = prod(self.mesh.sizes[each] for each in later if each < axis)
+                later = (change.axis for change in axis_changes[index:] if change.after == after)
+                coarser = prod(self.mesh.sizes[other] for other in later if other < axis)
                 shards = tensor.unflatten(after, (coarser, tensor.shape[after] // coarser))
                 shards = self.all_to_all(shards, axis, before + (before > after), after + 1)
                 tensor = shards.flatten(after, after + 1)
         return tensor
 
     def joined(self, parts: Tensor, axis: int, dim: int) -> Tensor:
-        """From every rank's shard, stacked."""
-        if axis != self.folded:
+        """The whole tensor, from every rank's shard stacked along a new first dimension."""
+        if axis != self.zigzag_axis:
             return parts.movedim(0, dim).flatten(dim, dim + 1)
-        early, late = (each.unbind() for each in parts.chunk(2, dim + 1))
+        early, late = (half.unbind() for half in parts.chunk(2, dim + 1))
         return torch.cat([*early, *reversed(late)], dim)
 
-    def _parted(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
+    def _stacked_shards(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
         ranks = self.ranks(axis)
-        if axis != self.folded:
+        if axis != self.zigzag_axis:
             return tensor.unflatten(dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
-        return torch.stack([self._shard(tensor, axis, dim, each) for each in range(ranks)])
+        return torch.stack([self._shard(tensor, axis, dim, rank) for rank in range(ranks)])
 
     def _shard(self, tensor: Tensor, axis: int, dim: int, index: int) -> Tensor:
-        if axis != self.folded:
+        if axis != self.zigzag_axis:
             return tensor.chunk(self.mesh.sizes[axis], dim)[index]
         slices = tensor.chunk(2 * self.mesh.sizes[axis], dim)
         return torch.cat([slices[index], slices[-1 - index]], dim)
@@ -115,11 +116,11 @@ class Links:
 
 
 def volumes(collectives: Iterable[Collective]) -> Counter[tuple[str, str]]:
-    """The bytes of each kind on each axis."""
-    found: Counter[tuple[str, str]] = Counter()
+    """The total bytes of each kind of collective on each axis."""
+    totals: Counter[tuple[str, str]] = Counter()
     for kind, axis, size in collectives:
-        found[kind, axis] += size
-    return found
+        totals[kind, axis] += size
+    return totals
 
 
 def _flat(tensor: Tensor) -> Tensor:

@@ -12,59 +12,66 @@ from harness.program.zero import WEIGHTS
 from harness.shard.placement import Collective
 from harness.simulate.plan import Plan
 from harness.simulate.schedule import actions, by_rank
-from harness.verify.grid import Grid
-from harness.verify.task import Task, Unit
+from harness.verify.dataflow import Dataflow
+from harness.verify.grid import RankGrid
+from harness.verify.task import StageLayer, Task
 from harness.verify.values import results_of
-from harness.verify.wiring import Wiring
 
 
 def task_of(plan: Plan, whole: Graph, overlaps: bool) -> Task:
+    """What the ranks need to run a plan. `whole` is its model's unfused graph."""
     layout, program = plan.layout, plan.program
-    sharded, count = program.sharded, layout.micro_batches(program.graph)
+    sharded, micro_batches = program.sharded, layout.micro_batches(program.graph)
     mesh = dict(zip(sharded.mesh.axes, sharded.mesh.sizes, strict=True))
     data_axes: tuple[str, ...] = (MICRO,)
     sizes = {axis: size for axis, size in mesh.items() if axis != MICRO}
     if not sharded.graph.placed:
-        data_axes, sizes = ("dp", *(a for a in mesh if a != "dp" and splits_data(a))), {}
+        data_axes = ("dp", *(axis for axis in mesh if axis != "dp" and splits_data(axis)))
+        sizes = {}
         for dimension in reversed(layout.order):
-            inner = {a.name: a.ranks for a in axes_of(layout) if dimension_of(a.name) == dimension}
+            inner = {
+                axis.name: axis.ranks
+                for axis in axes_of(layout)
+                if dimension_of(axis.name) == dimension
+            }
             sizes |= {dimension: getattr(layout, dimension) // prod(inner.values())} | inner
     impls = {
-        s: program.impls[name]
-        for s in sharded.computes
-        if (name := s.node.kernel_name or "") in program.impls
+        compute: program.impls[name]
+        for compute in sharded.computes
+        if (name := compute.node.kernel_name or "") in program.impls
     }
     return Task(
         layout,
         sharded,
         whole,
-        Grid(sizes),
+        RankGrid(sizes),
         data_axes,
-        count,
+        micro_batches,
         tuple(_chunks(plan)),
-        actions(layout, count),
+        actions(layout, micro_batches),
         impls,
         program.optimizer,
         overlaps,
     )
 
 
-def _chunks(plan: Plan) -> Iterator[tuple[Unit, ...]]:
+def _chunks(plan: Plan) -> Iterator[tuple[StageLayer, ...]]:
+    """The layers of each pipeline chunk, with what each recomputes."""
     program, done = plan.program, [0] * len(plan.program.sharded.segments)
     rerun = cache(program.rerun)
     for chunk in plan.chunks:
-        units = []
+        layers = []
         for index, segment in enumerate(program.sharded.segments):
-            for turn in range(chunk.repeats[index]):
-                mode = plan.layout.recompute if turn < chunk.recomputed[index] else "none"
-                units.append(Unit(segment, done[index] + turn, rerun(index, mode)))
+            for repeat in range(chunk.repeats[index]):
+                mode = plan.layout.recompute if repeat < chunk.recomputed[index] else "none"
+                layers.append(StageLayer(segment, done[index] + repeat, rerun(index, mode)))
             done[index] += chunk.repeats[index]
-        yield tuple(units)
+        yield tuple(layers)
 
 
-def listed(plan: Plan, task: Task, stage: int) -> list[Collective]:
+def listed_collectives(plan: Plan, task: Task, stage: int) -> list[Collective]:
     """The collectives in the work that the plan timed, for one step of a rank in that stage."""
-    timed, found = plan.step.work, []
+    timed, collectives = plan.step.work, []
     counts = by_rank(plan.layout, timed.counts)[stage].astype(int).tolist()
     for work in timed.estimates.work:
         if isinstance(work.task, Communication | Message):
@@ -74,19 +81,25 @@ def listed(plan: Plan, task: Task, stage: int) -> list[Collective]:
                 else counts[work.owner]
             )
             runs *= task.micro_batches if work.phase < Phase.STEP_START else 1
-            found += work.task.collectives(plan.program.sizes) * runs
-    return [one for one in found if one.axis == WEIGHTS or task.grid.ranks(one.axis) > 1]
+            collectives += work.task.collectives(plan.program.sizes) * runs
+    return [
+        collective
+        for collective in collectives
+        if collective.axis == WEIGHTS or task.grid.ranks(collective.axis) > 1
+    ]
 
 
 def _sends(plan: Plan, task: Task, stage: int, work: Work) -> int:
-    """How often the rank sends. Its chunks at the pipeline's ends only wait to receive."""
+    """How many sends the rank makes for this work. A pipeline's end chunks only receive."""
     layout = plan.layout
     chunks = range(stage, layout.chunks, layout.pp)
     if work.phase == Phase.FORWARD:
         return sum(chunk + 1 < layout.chunks for chunk in chunks)
     if work.phase == Phase.BACKWARD:
-        received = Wiring(task, results_of(task.whole)).cuts
+        received = Dataflow(task, results_of(task.whole)).received
         return sum(
-            any(t.requires_grad for t in received[chunk].values()) for chunk in chunks if chunk
+            any(tensor.requires_grad for tensor in received[chunk].values())
+            for chunk in chunks
+            if chunk
         )
-    return stage in (0, layout.pp - 1)  # which sum their tied weights' gradients
+    return stage in (0, layout.pp - 1)  # the stages that sum their tied weights' gradients

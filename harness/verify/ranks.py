@@ -23,11 +23,11 @@ from harness.errors import HarnessError, first_line
 from harness.measure.child import ENDED, START_S, Child, Parent, pickled, settle_on
 from harness.measure.collectives import connect
 from harness.measure.record import Machine
-from harness.verify.channels import Seat
+from harness.verify.channels import RankProcess
 
 T = TypeVar("T")
 _BLAME_S = 1.0  # a rank that dies makes its peers fail too, and they may report first
-_OPEN_S = 5.0  # for the file that the ranks meet through
+_OPEN_S = 5.0  # to open the file store
 _IDLE = timedelta(days=30)  # ranks wait for as long as the first one measures and plans
 
 
@@ -35,12 +35,12 @@ class _Failure(NamedTuple):
     cause: str
 
 
-class Team:
-    """A context manager: its ranks end with it."""
+class Ranks:
+    """The processes of a run. A context manager: they end when it exits."""
 
-    def __init__(self, machine: Machine, size: int, node_size: int, patience_s: float) -> None:
+    def __init__(self, machine: Machine, size: int, node_size: int, hang_timeout_s: float) -> None:
         self.machine, self.size, self.node_size = machine, size, node_size
-        self.patience_s = patience_s  # for any one collective
+        self.hang_timeout_s = hang_timeout_s  # for any one collective
 
     def __enter__(self) -> Self:
         return self
@@ -48,13 +48,13 @@ class Team:
     def __exit__(self, *_: object) -> None:
         pass
 
-    def run(self, function: Callable[[Seat], T], timeout_s: float) -> list[T]:
-        """Each rank's result."""
+    def run(self, function: Callable[[RankProcess], T], timeout_s: float) -> list[T]:
+        """Run the function on every rank, and return each rank's result."""
         raise NotImplementedError
 
 
-class LocalTeam(Team):
-    """Children of this process, which meet through a file and talk on loopback."""
+class LocalRanks(Ranks):
+    """Child processes, which meet through a file store and communicate on loopback."""
 
     def __enter__(self) -> Self:
         self._folder, self._children = tempfile.mkdtemp(prefix="harness-"), list[Child]()
@@ -68,8 +68,10 @@ class LocalTeam(Team):
         for rank in range(self.size):
             self._children.append(child := Child(__name__, partial(self._deliver, rank), env))
             device = f"cuda:{rank}" if self.machine.gpu else "cpu"
-            seat = Seat(rank, self.size, self.size, replace(self.machine, torch_device=device))
-            child.send(pickled((seat, self.patience_s)))
+            process = RankProcess(
+                rank, self.size, self.size, replace(self.machine, torch_device=device)
+            )
+            child.send(pickled((process, self.hang_timeout_s)))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -77,7 +79,7 @@ class LocalTeam(Team):
             child.close()
         shutil.rmtree(self._folder, ignore_errors=True)
 
-    def run(self, function: Callable[[Seat], T], timeout_s: float) -> list[T]:
+    def run(self, function: Callable[[RankProcess], T], timeout_s: float) -> list[T]:
         message, results = pickled(function), dict[int, T]()
         for child in self._children:  # a stopped rank would block the pipe
             threading.Thread(target=child.send, args=(message,), daemon=True).start()
@@ -97,6 +99,7 @@ class LocalTeam(Team):
         self._replies.put((rank, reply))
 
     def _blame(self, rank: int, reply: Any) -> HarnessError:
+        """The error to report: a rank that has died, in preference to a peer that then failed."""
         with suppress(queue.Empty):
             while reply is not ENDED:
                 if (other := self._replies.get(timeout=_BLAME_S))[1] is ENDED:
@@ -104,49 +107,49 @@ class LocalTeam(Team):
         return _stopped(rank, self._children[rank].fate() if reply is ENDED else reply.cause)
 
 
-class LaunchedTeam(Team):
-    """The processes that torchrun started. The first directs, and the others `follow`."""
+class TorchrunRanks(Ranks):
+    """The processes that torchrun started. Rank 0 directs, and the others call `follow`."""
 
     def __enter__(self) -> Self:
-        threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_with_parent, args=(os.getppid(),), daemon=True).start()
         self._rank = int(os.environ["RANK"])
-        self._seat = Seat(self._rank, self.size, self.node_size, self.machine)
-        self._guarded(partial(_join, self._seat, self.patience_s))
+        self._seat = RankProcess(self._rank, self.size, self.node_size, self.machine)
+        self._guarded(partial(_join, self._seat, self.hang_timeout_s))
         if self.size > 1:
-            self._orders: Any = self._guarded(
+            self._control_group: Any = self._guarded(
                 partial(dist.new_group, backend="gloo", timeout=_IDLE)
             )
-        self._between_orders = True
+        self._idle = True
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.size > 1 and self._between_orders:
+        if self.size > 1 and self._idle:
             with suppress(HarnessError):
                 if not self._rank:
-                    self._order(None)
+                    self._broadcast(None)
                 dist.destroy_process_group()
 
-    def run(self, function: Callable[[Seat], T], timeout_s: float) -> list[T]:
-        self._order(pickled(function))
-        return self._obey(function)
+    def run(self, function: Callable[[RankProcess], T], timeout_s: float) -> list[T]:
+        self._broadcast(pickled(function))
+        return self._run_and_gather(function)
 
     def follow(self) -> None:
-        while message := self._order(None):
-            self._obey(pickle.loads(message))
+        while message := self._broadcast(None):
+            self._run_and_gather(pickle.loads(message))
 
-    def _order(self, message: bytes | None) -> bytes | None:
-        box = [message]
+    def _broadcast(self, message: bytes | None) -> bytes | None:
+        objects = [message]
         if self.size > 1:
-            self._guarded(partial(dist.broadcast_object_list, box, 0, self._orders))
-        return box[0]
+            self._guarded(partial(dist.broadcast_object_list, objects, 0, self._control_group))
+        return objects[0]
 
-    def _obey(self, function: Callable[[Seat], T]) -> list[T]:
-        self._between_orders = False
+    def _run_and_gather(self, function: Callable[[RankProcess], T]) -> list[T]:
+        self._idle = False
         results = [self._guarded(partial(function, self._seat))] * self.size
         if self.size > 1:
             gathered = None if self._rank else results
-            self._guarded(partial(dist.gather_object, results[0], gathered, 0, self._orders))
-        self._between_orders = True
+            self._guarded(partial(dist.gather_object, results[0], gathered, 0, self._control_group))
+        self._idle = True
         return results
 
     def _guarded(self, action: Callable[[], T]) -> T:
@@ -170,21 +173,24 @@ def _cause(error: Exception) -> str:
     return f"failed: {text}"
 
 
-def _join(seat: Seat, patience_s: float, **where: Any) -> None:
-    settle_on(seat.machine)
-    if seat.size > 1:
-        connect(seat.machine, timedelta(seconds=patience_s), **where)
+def _join(process: RankProcess, hang_timeout_s: float, **rendezvous: Any) -> None:
+    settle_on(process.machine)
+    if process.size > 1:
+        connect(process.machine, timedelta(seconds=hang_timeout_s), **rendezvous)
 
 
-def _end_with(parent: int) -> None:
-    """A torchrun that is killed outright leaves its ranks running."""
+def _exit_with_parent(parent: int) -> None:
+    """Exit when the parent has: a torchrun that is killed outright leaves its ranks running."""
     while os.getppid() == parent:
         time.sleep(0.5)
     os._exit(1)
 
 
 def _store(folder: str, size: int) -> dist.Store:
-    """If the run is over and its folder gone, torch waits for minutes and lets no thread run."""
+    """Open the ranks' file store, or exit if that hangs.
+
+    If the run is over and its folder gone, torch waits for minutes and lets no thread run.
+    """
     with open(os.devnull, "w") as nowhere:
         faulthandler.dump_traceback_later(_OPEN_S, exit=True, file=nowhere)
         try:
@@ -196,23 +202,26 @@ def _store(folder: str, size: int) -> dist.Store:
 
 
 def _remove(folder: str) -> None:
-    """Under another name, since ranks may still be making the store in it."""
+    """Remove the folder. It is renamed first, since ranks may still be making the store in it."""
     with suppress(OSError):
         shutil.rmtree(Path(folder).rename(f"{folder}-ended"))
 
 
 def _serve() -> None:
+    """A local rank's main loop: run each function that the parent sends, and reply."""
     folder, joined = os.environ[_FOLDER], False
     parent = Parent(partial(_remove, folder))
-    seat, patience_s = parent.request()
+    process, hang_timeout_s = parent.request()
     while True:
         try:
             function = parent.request()
             if not joined:
-                store = _store(folder, seat.size)
-                _join(seat, patience_s, store=store, rank=seat.rank, world_size=seat.size)
+                store = _store(folder, process.size)
+                _join(
+                    process, hang_timeout_s, store=store, rank=process.rank, world_size=process.size
+                )
                 joined = True
-            parent.reply(function(seat))
+            parent.reply(function(process))
         except Exception as error:
             parent.reply(_Failure(_cause(error)))
 

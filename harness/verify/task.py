@@ -12,12 +12,12 @@ from harness.program.parameters import running_statistics
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute, Instruction, Segment, Sharded
 from harness.simulate.schedule import Action
-from harness.verify.gradient_sync import Summing
-from harness.verify.grid import Grid
+from harness.verify.gradient_sync import GradientSync
+from harness.verify.grid import RankGrid
 
 
-class Unit(NamedTuple):
-    """One repeat of a segment: a layer, or what lies before or after the layers."""
+class StageLayer(NamedTuple):
+    """One repeat of a segment: a model's layer, or the ops before or after its layers."""
 
     segment: Segment
     repeat: int
@@ -29,21 +29,21 @@ class Task:
     layout: Layout
     sharded: Sharded
     whole: Graph  # the same model, unfused
-    grid: Grid
+    grid: RankGrid
     data_axes: tuple[str, ...]  # of the mesh; the first also counts the micro-batches
     micro_batches: int
-    chunks: tuple[tuple[Unit, ...], ...]
+    chunks: tuple[tuple[StageLayer, ...], ...]
     actions: list[list[Action]]  # of each pipeline stage
     impls: Mapping[Compute, str]  # of the fused instructions
     optimizer: Optimizer
-    overlaps: bool  # whether the weights' traffic runs beside compute
+    overlaps: bool  # whether data-parallel communication overlaps compute
 
     @cached_property
-    def summing(self) -> Summing:
-        return Summing(self.sharded, self.data_axes, self.micro_batches > 1)
+    def gradient_sync(self) -> GradientSync:
+        return GradientSync(self.sharded, self.data_axes, self.micro_batches > 1)
 
     @cached_property
-    def _running(self) -> set[str]:
+    def _running_statistics(self) -> set[str]:
         return running_statistics(self.sharded.graph)
 
     def weights_of(self, segment: Segment) -> list[Input]:
@@ -52,11 +52,11 @@ class Task:
             *(name for instruction in segment.instructions for name in instruction.inputs),
         }
         inputs = self.sharded.graph.inputs
-        return [each for each in inputs if each.usage != "data" and each.name in read]
+        return [weight for weight in inputs if weight.usage != "data" and weight.name in read]
 
     def replica_axes(self, weight: Input) -> tuple[str, ...]:
-        """Those along which ranks hold this weight's same shard, and see other samples."""
-        if weight.name in self._running:
+        """The axes along which ranks hold the same shard of this weight, and see other samples."""
+        if weight.name in self._running_statistics:
             return ()
         states = zip(self.sharded.mesh.axes, self.sharded.placements[weight.name], strict=True)
         return tuple(axis for axis, state in states if axis in self.data_axes and state == WHOLE)

@@ -12,175 +12,203 @@ from harness.graph.graph import Input
 from harness.ops.call import TensorType
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute
-from harness.verify.channels import Seat
+from harness.verify.channels import RankProcess
+from harness.verify.dataflow import Dataflow
 from harness.verify.interpreter import Interpreter
-from harness.verify.layer_autograd import Pass, Routine, Tensors
-from harness.verify.links import Links
-from harness.verify.ring import folded_axis
+from harness.verify.layer_autograd import LayerAutograd, LayerPass, Tensors
+from harness.verify.links import MeshComm
+from harness.verify.ring import zigzag_axis_of
 from harness.verify.sends import BACKWARD, FORWARD, Sends
-from harness.verify.task import Task, Unit
+from harness.verify.task import StageLayer, Task
 from harness.verify.values import results_of
 from harness.verify.weights import Weights
-from harness.verify.wiring import Wiring
 
 
-class Feed(Protocol):
+class DataSource(Protocol):
     """A micro-batch's data, and the loss's gradient for each of the graph's results."""
 
-    def data(self, each: Input, links: Links) -> Tensor: ...
-    def slope(self, name: str, links: Links) -> Tensor: ...
-    def returned(self, each: Input, gradient: Tensor, links: Links) -> None: ...
+    def data(self, graph_input: Input, comm: MeshComm) -> Tensor: ...
+    def loss_gradient(self, name: str, comm: MeshComm) -> Tensor: ...
+    def add_data_gradient(self, graph_input: Input, gradient: Tensor, comm: MeshComm) -> None: ...
 
 
-class _Flight(NamedTuple):
+class _InFlight(NamedTuple):
     """A micro-batch in one chunk, from its forward until its backward."""
 
-    links: Links
+    comm: MeshComm
     gradients: Tensors
-    passes: dict[Unit, Pass]
+    passes: dict[StageLayer, LayerPass]
 
 
 @dataclass(eq=False)
 class Trainer:
+    """One rank's weights and training step. `draw` gives a weight's initial shard."""
+
     task: Task
-    seat: Seat
-    rank: int  # in the plan, which for a rank that runs alone need not be its seat's
-    draw: Callable[[Input, int, Links], Tensor]
-    _flights: dict[tuple[int, int], _Flight] = field(default_factory=dict)
+    process: RankProcess
+    rank: int  # in the plan; for a rank that runs alone, this need not be its process's rank
+    draw: Callable[[Input, int, MeshComm], Tensor]
+    _in_flight: dict[tuple[int, int], _InFlight] = field(default_factory=dict)
     _steps: int = 0
 
     def __post_init__(self) -> None:
         task, rank, mesh = self.task, self.rank, self.task.sharded.mesh
-        groups = (self.seat.group(task.grid.members(axis), rank) for axis in mesh.axes)
+        groups = (self.process.group(task.grid.members(axis), rank) for axis in mesh.axes)
         channels = {axis: group for axis, group in enumerate(groups) if group}
-        at = tuple(task.grid.index(rank, axis) for axis in mesh.axes)
-        self.links = Links(mesh, at, channels, folded=folded_axis(task.sharded))
-        self.log, self.device = self.links.log, self.seat.machine.torch_device
-        self.sends = Sends(task.grid, self.seat, rank, self.log)
-        links, draw = self.links, self.draw
+        coordinate = tuple(task.grid.index(rank, axis) for axis in mesh.axes)
+        self.comm = MeshComm(mesh, coordinate, channels, zigzag_axis=zigzag_axis_of(task.sharded))
+        self.log, self.device = self.comm.log, self.process.machine.torch_device
+        self.sends = Sends(task.grid, self.process, rank, self.log)
+        comm, draw = self.comm, self.draw
         self.weights = Weights(
-            task, self.seat, rank, channels, lambda each, at: draw(each, at, links), self.log
+            task,
+            self.process,
+            rank,
+            channels,
+            lambda weight, repeat: draw(weight, repeat, comm),
+            self.log,
         )
         self.stage = task.grid.index(rank, "pp")
         self.results = results_of(task.whole)
-        self.wiring = Wiring(task, self.results)
+        self.dataflow = Dataflow(task, self.results)
         self._anchor = torch.empty(0, device=self.device, requires_grad=True)
-        self._routines: dict[tuple[object, ...], Routine] = {}
+        self._autograds: dict[tuple[object, ...], LayerAutograd] = {}
 
     def use(self, prepare: Callable[[Compute], Compute]) -> None:
-        """Before the first step, and to change how the instructions compute."""
-        self._interpreter = Interpreter(self.task.sharded, self.device, prepare, self.task.summing)
-        self._routines.clear()
+        """Set how the instructions compute. Call this before the first step, and to change it."""
+        self._interpreter = Interpreter(
+            self.task.sharded, self.device, prepare, self.task.gradient_sync
+        )
+        self._autograds.clear()
 
-    def compute_gradients(self, feed: Feed) -> Tensor:
-        """Returns this rank's term of the loss. `weights.update()` completes the step."""
+    def compute_gradients(self, source: DataSource) -> Tensor:
+        """Run a step's passes, and return this rank's term of the loss.
+
+        `weights.update()` completes the step.
+        """
         self._steps += 1
         loss = torch.zeros((), device=self.device)
         self.weights.begin_step()
         for kind, chunk, micro in self.task.actions[self.stage]:
             if kind == "F":
-                self._forward(chunk, micro, feed, loss)
+                self._forward(chunk, micro, source, loss)
             elif kind == "B":
-                self._backward(chunk, micro, feed)
+                self._backward(chunk, micro, source)
             else:
                 self._weights_backward(chunk, micro)
-        self.sends.settle(everything=True)
+        self.sends.release_finished(wait=True)
         self.weights.finish_gradients()
         return loss
 
-    def _forward(self, chunk: int, micro: int, feed: Feed, loss: Tensor) -> None:
-        links, wiring = self._links(micro), self.wiring
-        flight = self._flights[chunk, micro] = _Flight(links, {}, {})
-        known = {each.name: feed.data(each, links) for each in wiring.data[chunk]}
-        known |= {
-            key: self.sends.receive(kind, FORWARD) for key, kind in wiring.cuts[chunk].items()
+    def _forward(self, chunk: int, micro: int, source: DataSource, loss: Tensor) -> None:
+        comm, dataflow = self._comm_for(micro), self.dataflow
+        in_flight = self._in_flight[chunk, micro] = _InFlight(comm, {}, {})
+        tensors = {
+            graph_input.name: source.data(graph_input, comm) for graph_input in dataflow.data[chunk]
         }
-        for unit, following in _with_next(self.task.chunks[chunk]):
-            self.sends.settle()
-            self.weights.gather(unit, following)
-            wires, seed = wiring.units[unit], hash((self._steps, unit.repeat))
-            how = seed, flight.gradients, self._anchor, self.task.layout.schedule == "zero_bubble"
-            flight.passes[unit] = run = Pass(self._routine(unit), links, *how)
-            values = self.weights.leaves(unit)
-            for name, key in wires.reads.items():
+        tensors |= {
+            key: self.sends.receive(tensor_type, FORWARD)
+            for key, tensor_type in dataflow.received[chunk].items()
+        }
+        for layer, next_layer in _with_next(self.task.chunks[chunk]):
+            self.sends.release_finished()
+            self.weights.gather(layer, next_layer)
+            layer_io, seed = dataflow.layers[layer], hash((self._steps, layer.repeat))
+            defers = self.task.layout.schedule == "zero_bubble"
+            in_flight.passes[layer] = layer_pass = LayerPass(
+                self._autograd(layer), comm, seed, in_flight.gradients, self._anchor, defers
+            )
+            values = self.weights.leaves(layer)
+            for name, key in layer_io.reads.items():
                 if key in values:
                     values[name] = values[key]
                 else:
                     trained = self.task.sharded.types[name].requires_grad
-                    values[name] = run.enter(known[key], key) if trained else known[key]
-            for key in wires.last_reads:
-                known.pop(key, None)
-            known |= run.forward(values, wires.writes)
-            self.weights.release(unit)
-        for key in wiring.cuts[chunk + 1] if chunk + 1 < len(self.task.chunks) else ():
-            self.sends.send(known[key], FORWARD)
-        for name in self.results if chunk + 1 == len(self.task.chunks) else ():
-            loss += (known[name] * feed.slope(name, links)).sum() / self._copies(name)
-
-    def _backward(self, chunk: int, micro: int, feed: Feed) -> None:
-        links, gradients, passes = self._flights[chunk, micro]
+                    values[name] = layer_pass.enter(tensors[key], key) if trained else tensors[key]
+            for key in layer_io.last_reads:
+                tensors.pop(key, None)
+            tensors |= layer_pass.forward(values, layer_io.writes)
+            self.weights.release(layer)
         if chunk + 1 < len(self.task.chunks):
-            for key, kind in _trained(self.wiring.cuts[chunk + 1]).items():
-                gradients[key] = self.sends.receive(kind, BACKWARD)
+            for key in dataflow.received[chunk + 1]:
+                self.sends.send(tensors[key], FORWARD)
         else:
             for name in self.results:
-                shares = prod(links.mesh.sizes[a] for a in self.task.summing.waiting(name))
-                gradients[name] = feed.slope(name, links) / shares
-        splits = self.task.layout.schedule == "zero_bubble"
+                term = (tensors[name] * source.loss_gradient(name, comm)).sum()
+                loss += term / self._replicas(name)
+
+    def _backward(self, chunk: int, micro: int, source: DataSource) -> None:
+        comm, gradients, passes = self._in_flight[chunk, micro]
+        if chunk + 1 < len(self.task.chunks):
+            for key, tensor_type in _trained(self.dataflow.received[chunk + 1]).items():
+                gradients[key] = self.sends.receive(tensor_type, BACKWARD)
+        else:
+            for name in self.results:
+                shares = prod(
+                    comm.mesh.sizes[axis] for axis in self.task.gradient_sync.partial_axes(name)
+                )
+                gradients[name] = source.loss_gradient(name, comm) / shares
+        defers = self.task.layout.schedule == "zero_bubble"
         types = self.task.sharded.types
-        for ran in list(passes):  # frozen layers at the start have no backward
+        for layer in list(passes):  # frozen layers at the start have no backward
             if not any(
-                types[n].requires_grad
-                for instruction in ran.segment.instructions
-                for n in instruction.outputs
+                types[name].requires_grad
+                for instruction in layer.segment.instructions
+                for name in instruction.outputs
             ):
-                del passes[ran]
-        for unit, following in _with_next([*reversed(passes)]):
-            self.sends.settle()
-            self.weights.gather(unit, following)
-            if not splits:
-                self.weights.expect(unit)
-            (passes[unit] if splits else passes.pop(unit)).backward()
-            self.weights.release(unit)
-            if not splits:
-                self.weights.reduce(unit)
-        for key in _trained(self.wiring.cuts[chunk]):
+                del passes[layer]
+        for layer, next_layer in _with_next([*reversed(passes)]):
+            self.sends.release_finished()
+            self.weights.gather(layer, next_layer)
+            if not defers:
+                self.weights.prepare_for_gradients(layer)
+            (passes[layer] if defers else passes.pop(layer)).backward()
+            self.weights.release(layer)
+            if not defers:
+                self.weights.reduce(layer)
+        for key in _trained(self.dataflow.received[chunk]):
             self.sends.send(gradients.pop(key), BACKWARD)
-        for each in self.wiring.data[chunk]:
-            if each.name in gradients:
-                feed.returned(each, gradients.pop(each.name), links)
-        if not splits:
-            del self._flights[chunk, micro]
+        for graph_input in self.dataflow.data[chunk]:
+            if graph_input.name in gradients:
+                source.add_data_gradient(graph_input, gradients.pop(graph_input.name), comm)
+        if not defers:
+            del self._in_flight[chunk, micro]
 
     def _weights_backward(self, chunk: int, micro: int) -> None:
-        passes = self._flights.pop((chunk, micro)).passes
-        for unit in list(reversed(passes)):
-            self.weights.expect(unit)
-            passes.pop(unit).weights_backward()
-            self.weights.reduce(unit)
+        passes = self._in_flight.pop((chunk, micro)).passes
+        for layer in list(reversed(passes)):
+            self.weights.prepare_for_gradients(layer)
+            passes.pop(layer).weights_backward()
+            self.weights.reduce(layer)
 
-    def _links(self, micro: int) -> Links:
-        """The samples of one micro-batch on all ranks lie side by side in the batch."""
+    def _comm_for(self, micro: int) -> MeshComm:
+        """The rank's collectives, with its coordinate moved to that micro-batch.
+
+        The samples of one micro-batch on all ranks lie side by side in the batch.
+        """
         if not micro:
-            return self.links
-        at, axis = list(self.links.at), self.links.mesh.axes.index(self.task.data_axes[0])
-        at[axis] += micro * self.links.ranks(axis)
-        return replace(self.links, at=tuple(at))
+            return self.comm
+        coordinate = list(self.comm.coordinate)
+        axis = self.comm.mesh.axes.index(self.task.data_axes[0])
+        coordinate[axis] += micro * self.comm.ranks(axis)
+        return replace(self.comm, coordinate=tuple(coordinate))
 
-    def _routine(self, unit: Unit) -> Routine:
-        if (key := (unit.segment, unit.rerun)) not in self._routines:
-            kept = self.wiring.kept[unit.segment]
-            self._routines[key] = Routine(self._interpreter, unit.segment, unit.rerun, kept)
-        return self._routines[key]
+    def _autograd(self, layer: StageLayer) -> LayerAutograd:
+        if (key := (layer.segment, layer.rerun)) not in self._autograds:
+            kept = self.dataflow.kept[layer.segment]
+            self._autograds[key] = LayerAutograd(
+                self._interpreter, layer.segment, layer.rerun, kept
+            )
+        return self._autograds[key]
 
-    def _copies(self, name: str) -> int:
-        states = zip(self.links.mesh.sizes, self.task.sharded.placements[name], strict=True)
+    def _replicas(self, name: str) -> int:
+        states = zip(self.comm.mesh.sizes, self.task.sharded.placements[name], strict=True)
         return prod(size for size, state in states if state == WHOLE)
 
 
-def _with_next(units: Sequence[Unit]) -> Iterator[tuple[Unit, Unit | None]]:
-    return zip(units, [*units[1:], None], strict=False)
+def _with_next(layers: Sequence[StageLayer]) -> Iterator[tuple[StageLayer, StageLayer | None]]:
+    return zip(layers, [*layers[1:], None], strict=False)
 
 
-def _trained(kinds: Mapping[str, TensorType]) -> dict[str, TensorType]:
-    return {key: kind for key, kind in kinds.items() if kind.requires_grad}
+def _trained(types: Mapping[str, TensorType]) -> dict[str, TensorType]:
+    return {key: tensor_type for key, tensor_type in types.items() if tensor_type.requires_grad}

@@ -15,38 +15,44 @@ from harness.graph.graph import Input
 from harness.measure.peak import host_changes
 from harness.shard.placement import Collective
 from harness.shard.sharded import Compute, Sharded
-from harness.verify.channels import ProcessGroup, Seat
-from harness.verify.deterministic import steady_step
-from harness.verify.links import Links
-from harness.verify.reference import Difference, Reference, Shards
+from harness.verify.channels import ProcessGroup, RankProcess
+from harness.verify.deterministic import deterministic_instruction
+from harness.verify.links import MeshComm
+from harness.verify.reference import Difference, InputShards, Reference
 from harness.verify.task import Task
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values
 
 _LINGER_S = 0.002
-_COUNTS = 3  # tries at counting the host's memory
+_COUNT_ATTEMPTS = 3  # tries at counting the host's memory
 
 
 @dataclass(frozen=True)
 class RankTrial:
+    """What each rank is asked to do with a plan."""
+
     task: Task
-    steps: int  # to time; with none, it only checks
+    steps: int  # how many to time; with 0, the rank only checks
     checks: bool
     sliced: Sharded | None = None  # how the unsharded model takes the batch, if not at once
-    rank: int | None = None  # the one to play, when it runs alone
+    rank: int | None = None  # the plan's rank that a lone process stands for
 
 
 @dataclass(frozen=True)
 class Checked:
-    loss: float  # this rank's term of it
+    """One rank's checked step, beside the unsharded model's."""
+
+    loss: float  # this rank's term of the loss
     unsharded_loss: float
-    scale: float  # of its terms; NaN if the unsharded model's results are not finite
+    scale: float  # of the loss's terms; NaN if the unsharded model's results are not finite
     tolerance: float
-    worst: Difference | None  # of its gradients, against their tolerances
+    worst: Difference | None  # the gradient with the largest error for its tolerance
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What one rank measured in a trial."""
+
     rank: int
     checked: Checked | None
     issued: list[Collective]  # in one step
@@ -56,87 +62,94 @@ class Outcome:
     inherited_bytes: int = 0  # on a GPU, what was still allocated when the trial began
 
 
-class _Repeated:
+class _RepeatedBatch:
     """One micro-batch of data, which stands for all those of a step."""
 
     def __init__(self, trainer: Trainer, values: Values) -> None:
         self.types, self.values, self.device = trainer.task.sharded.types, values, values.device
-        chunks = trainer.wiring.data[trainer.stage :: trainer.task.layout.pp]
-        self.held = {e: values.draw(e, 0, self.types[e.name]) for each in chunks for e in each}
+        chunks = trainer.dataflow.data[trainer.stage :: trainer.task.layout.pp]
+        self.held = {
+            graph_input: values.draw(graph_input, 0, self.types[graph_input.name])
+            for chunk in chunks
+            for graph_input in chunk
+        }
 
-    def renew(self, turn: int) -> None:
-        """A model soon learns one batch by heart, and then computes with slow, denormal numbers."""
-        for each, held in self.held.items():
-            drawn = self.values.draw(each, turn, self.types[each.name])
+    def renew(self, seed: int) -> None:
+        """Draw new data: a model soon memorises a batch, and then meets slow denormal numbers."""
+        for graph_input, held in self.held.items():
+            drawn = self.values.draw(graph_input, seed, self.types[graph_input.name])
             held.untyped_storage().copy_(drawn.untyped_storage())
 
-    def data(self, each: Input, _: Links) -> Tensor:
-        return self.held[each]
+    def data(self, graph_input: Input, _: MeshComm) -> Tensor:
+        return self.held[graph_input]
 
-    def slope(self, name: str, _: Links) -> Tensor:
-        kind = self.types[name]
-        return torch.full(kind.shape, 1 / max(kind.numel, 1), dtype=kind.dtype, device=self.device)
+    def loss_gradient(self, name: str, _: MeshComm) -> Tensor:
+        result = self.types[name]
+        return torch.full(
+            result.shape, 1 / max(result.numel, 1), dtype=result.dtype, device=self.device
+        )
 
-    def returned(self, *_: object) -> None:
+    def add_data_gradient(self, *_: object) -> None:
         pass
 
 
-def run_trial(trial: RankTrial, seat: Seat) -> Outcome:
-    task, device = trial.task, seat.machine.torch_device
-    values, rank = Values(task.whole, device), seat.rank if trial.rank is None else trial.rank
-    shards = Shards(task.sharded, values)
-    inherited = _release_last_plan(seat)
+def run_trial(trial: RankTrial, process: RankProcess) -> Outcome:
+    task, device = trial.task, process.machine.torch_device
+    values, rank = Values(task.whole, device), process.rank if trial.rank is None else trial.rank
+    shards = InputShards(task.sharded, values)
+    inherited = _release_last_plan(process)
 
-    def draw_shard(each: Input, repeat: int, _: Links) -> Tensor:
-        return values.draw(each, repeat, task.sharded.types[each.name])
+    def draw_shard(graph_input: Input, repeat: int, _: MeshComm) -> Tensor:
+        return values.draw(graph_input, repeat, task.sharded.types[graph_input.name])
 
-    # Drawing ends in tensors that stay, which only this count will see on the host.
+    # On the host, the tensors made here stay alive, and the count of a step would miss them.
     with host_changes(device) as built:
-        trainer = Trainer(task, seat, rank, shards.weight if trial.checks else draw_shard)
-        feed = _Repeated(trainer, values)
+        trainer = Trainer(task, process, rank, shards.weight if trial.checks else draw_shard)
+        source = _RepeatedBatch(trainer, values)
     checked = (
         _check(trainer, shards, Reference(task.whole, trial.sliced, values))
         if trial.checks
         else None
     )
-    shards.forget()
+    shards.clear()
     if not trial.steps:
         return Outcome(rank, checked, trainer.log, [], 0, 0)
 
     def step() -> None:
         trainer.log.clear()
-        trainer.compute_gradients(feed)
+        trainer.compute_gradients(source)
         trainer.weights.update()
 
     trainer.use(partial(_with_kernel, task))
     step()  # which compiles, tunes and connects
     issued = list(trainer.log)
-    if seat.machine.gpu:
+    if process.machine.gpu:
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         step()
     steps_s = []
-    with seat.apart():
-        for turn in range(trial.steps):
-            feed.renew(turn + 1)
-            steps_s.append(_timed(step, seat))
-    if seat.machine.gpu:
+    with process.apart():
+        for seed in range(trial.steps):
+            source.renew(seed + 1)
+            steps_s.append(_timed(step, process))
+    if process.machine.gpu:
         peaks = torch.cuda.max_memory_allocated(), torch.cuda.max_memory_reserved()
     else:
-        peaks = (sum(built) + _host_peak(step, seat),) * 2
-    return Outcome(rank, checked, issued, [] if seat.machine.dry else steps_s, *peaks, inherited)
+        peaks = (sum(built) + _host_peak(step, process),) * 2
+    return Outcome(rank, checked, issued, [] if process.machine.dry else steps_s, *peaks, inherited)
 
 
-def _release_last_plan(seat: Seat) -> int:
-    """Gives the bytes that are still allocated on a GPU."""
+def _release_last_plan(process: RankProcess) -> int:
+    """Free the previous plan's tensors, and return the bytes still allocated on a GPU."""
     gc.collect()
-    if not seat.machine.gpu:
+    if not process.machine.gpu:
         return 0
     torch.cuda.empty_cache()
     return torch.cuda.memory_allocated()
 
 
 def _with_kernel(task: Task, instruction: Compute) -> Compute:
+    """The instruction with the implementation that the plan chose for it."""
     call, impl = instruction.instance.call, task.impls.get(instruction, "eager")
     if impl == "eager":
         return instruction
@@ -150,9 +163,16 @@ def _with_kernel(task: Task, instruction: Compute) -> Compute:
     return replace(instruction, instance=replace(instruction.instance, call=call))
 
 
-def _check(trainer: Trainer, shards: Shards, reference: Reference) -> Checked:
+def _check(trainer: Trainer, shards: InputShards, reference: Reference) -> Checked:
     task = trainer.task
-    trainer.use(lambda s: steady_step(s if s.instance.call.op.random else _with_kernel(task, s)))
+
+    def prepare(instruction: Compute) -> Compute:
+        is_random = instruction.instance.call.op.random
+        return deterministic_instruction(
+            instruction if is_random else _with_kernel(task, instruction)
+        )
+
+    trainer.use(prepare)
     loss = float(trainer.compute_gradients(shards))
     differences = _differences(trainer, shards, reference)
     worst = max(differences, key=Difference.excess, default=None)
@@ -160,51 +180,62 @@ def _check(trainer: Trainer, shards: Shards, reference: Reference) -> Checked:
     return Checked(loss, reference.exact.loss, scale, reference.tolerance, worst)
 
 
-def _differences(trainer: Trainer, shards: Shards, reference: Reference) -> Iterator[Difference]:
+def _differences(
+    trainer: Trainer, shards: InputShards, reference: Reference
+) -> Iterator[Difference]:
+    """Compare each gradient that this rank holds with the unsharded model's."""
     whole = reference.exact.gradients
     for bucket, weights in trainer.weights.buckets.items():
-        for index, (each, repeat) in enumerate(weights if bucket.trained else ()):
-            kind, (own, within) = bucket.kinds[index], bucket.own_part(index)
-            wanted = shards.cut(each.name, whole[each.name, repeat], trainer.links)
-            memory = wanted.new_empty(kind.extent)
-            memory.as_strided(kind.shape, kind.layout).copy_(wanted)
-            yield reference.judge((each.name, repeat), bucket.gradient[own], memory[within])
-    for each, found, links in shards.gradients:
-        if not trainer.task.summing.waiting(each.name):  # nothing would sum that one
-            wanted = shards.cut(each.name, whole[each.name, 0], links)
-            yield reference.judge((each.name, 0), found, wanted)
+        for index, (graph_input, repeat) in enumerate(weights if bucket.trained else ()):
+            weight_type, (in_shard, in_weight) = bucket.types[index], bucket.shard_overlap(index)
+            expected = shards.cut(graph_input.name, whole[graph_input.name, repeat], trainer.comm)
+            memory = expected.new_empty(weight_type.extent)
+            memory.as_strided(weight_type.shape, weight_type.layout).copy_(expected)
+            yield reference.judge(
+                (graph_input.name, repeat), bucket.gradient[in_shard], memory[in_weight]
+            )
+    for graph_input, gradient, comm in shards.gradients:
+        if not trainer.task.gradient_sync.partial_axes(
+            graph_input.name
+        ):  # nothing sums a partial one
+            expected = shards.cut(graph_input.name, whole[graph_input.name, 0], comm)
+            yield reference.judge((graph_input.name, 0), gradient, expected)
 
 
-def _timed(step: Callable[[], None], seat: Seat) -> float:
-    _agreed(False, seat)  # start together
+def _timed(step: Callable[[], None], process: RankProcess) -> float:
+    _any_rank(False, process)  # start together
     gc.disable()  # as trainers do: each rank would stop for it at another time
     try:
         start = time.perf_counter()
         step()
-        if seat.machine.gpu:
+        if process.machine.gpu:
             torch.cuda.synchronize()
         return time.perf_counter() - start
     finally:
         gc.enable()
 
 
-def _host_peak(step: Callable[[], None], seat: Seat) -> int:
-    """A step frees all that it takes. If it seems not to, another thread has freed something."""
+def _host_peak(step: Callable[[], None], process: RankProcess) -> int:
+    """A step's peak bytes on the host.
+
+    A step frees all that it allocates. If it seems not to, another thread has freed something, and
+    the count is repeated.
+    """
     peaks = []
-    for attempt in range(_COUNTS):
+    for attempt in range(_COUNT_ATTEMPTS):
         ProcessGroup.linger_s = _LINGER_S * 4**attempt
         with host_changes("cpu") as changes:
             step()
         ProcessGroup.linger_s = 0.0
         peaks.append(changes.peak)
-        if not _agreed(sum(changes) > changes.peak / 1000, seat):
+        if not _any_rank(sum(changes) > changes.peak / 1000, process):
             break
     return min(peaks)
 
 
-def _agreed(flag: bool, seat: Seat) -> bool:
-    """Whether any rank raises it."""
-    flags = torch.tensor([float(flag)], device=seat.machine.torch_device)
-    if seat.size > 1:
+def _any_rank(flag: bool, process: RankProcess) -> bool:
+    """Whether the flag is true on any rank."""
+    flags = torch.tensor([float(flag)], device=process.machine.torch_device)
+    if process.size > 1:
         dist.all_reduce(flags)
     return bool(flags)

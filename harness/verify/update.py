@@ -1,4 +1,4 @@
-"""The optimizer's update of a rank's share of a bucket, by the ops that the plan priced."""
+"""The optimizer's update of a rank's share of a bucket, by the ops that the plan timed."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -12,9 +12,9 @@ from harness.verify.buckets import Bucket
 
 
 def updater(optimizer: Optimizer, bucket: Bucket, weights: Sequence[Input]) -> Callable[[], None]:
-    """Makes the optimizer's state, and returns its step."""
+    """Make the optimizer's state, and return the function that updates the bucket."""
     calls = []
-    for name, weight, gradient in _pieces(optimizer, bucket, weights):
+    for name, weight, gradient in _update_slices(optimizer, bucket, weights):
         state = optimizers.new_state(name, weight, optimizer.on_host)
         if optimizer.on_host:
             calls.append(partial(optimizers.offloaded, weight, gradient, name, state))
@@ -28,22 +28,29 @@ def updater(optimizer: Optimizer, bucket: Bucket, weights: Sequence[Input]) -> C
     return update
 
 
-def _pieces(
+def _update_slices(
     optimizer: Optimizer, bucket: Bucket, weights: Sequence[Input]
 ) -> Iterator[tuple[str, Tensor, Tensor]]:
-    """What each call updates. Of a matrix that ZeRO cuts, Muon takes the rows that are here."""
-    names = [optimizer.name_for(optimizer.held(each.name, each.type)) for each in weights]
+    """Each optimizer call's op, weights and gradients.
+
+    Of a matrix that ZeRO cuts, Muon takes the rows that this rank holds.
+    """
+    names = [optimizer.name_for(optimizer.held(tensor.name, tensor.type)) for tensor in weights]
     spans = [slice(None)]
     if "muon" in names:
-        spans = [bucket.own_part(index)[0] for index in range(len(weights))]
-    for name, span, kind in zip(names, spans, bucket.kinds, strict=False):
-        size = kind.shape[-2] * kind.shape[-1] if name == "muon" else BUCKET
-        both = (each[span].split(size) for each in (bucket.own, bucket.gradient))
+        spans = [bucket.shard_overlap(index)[0] for index in range(len(weights))]
+    for name, span, weight_type in zip(names, spans, bucket.types, strict=False):
+        size = weight_type.shape[-2] * weight_type.shape[-1] if name == "muon" else BUCKET
+        both = (flat[span].split(size) for flat in (bucket.shard, bucket.gradient))
         for weight, gradient in zip(*both, strict=True):
             if name == "muon":
-                width = kind.shape[-1] if len(weight) % kind.shape[-1] == 0 else len(weight)
+                width = (
+                    weight_type.shape[-1]
+                    if len(weight) % weight_type.shape[-1] == 0
+                    else len(weight)
+                )
                 weight, gradient = (
-                    each.view(len(each) // width, width) for each in (weight, gradient)
+                    flat.view(len(flat) // width, width) for flat in (weight, gradient)
                 )
             if weight.numel():
                 yield name, weight, gradient

@@ -1,4 +1,4 @@
-"""What the ranks found, beside what the plan said."""
+"""What the ranks measured, beside what the plan predicted."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,14 +21,17 @@ _LOSS_SHARE = 0.1  # of the gradients' tolerance, since a loss averages over man
 
 @dataclass(frozen=True)
 class Verdict:
-    """If `alone`, one rank ran its share of the plan, and the predictions are for that share."""
+    """One plan's measurements, predictions and checks.
+
+    If `alone`, one rank ran its share of the plan, and the predictions are for that share.
+    """
 
     plan: Plan
     alone: bool
     predicted_step_s: float
     predicted: Memory
     outcomes: Sequence[Outcome]
-    listed: Sequence[list[Collective]]  # for each of them
+    listed: Sequence[list[Collective]]  # the plan's collectives, for each outcome
     refusal: str | None = None  # why the unsharded model was not run
 
     @property
@@ -40,26 +43,29 @@ class Verdict:
 
     @property
     def steps_s(self) -> list[float]:
-        """A step ends with its slowest rank."""
-        return [max(times) for times in zip(*(each.steps_s for each in self.outcomes), strict=True)]
+        """Each timed step's duration, which is that of its slowest rank."""
+        return [
+            max(times)
+            for times in zip(*(outcome.steps_s for outcome in self.outcomes), strict=True)
+        ]
 
     @property
     def measured_step_s(self) -> float | None:
-        """None on the dry GPU."""
+        """The median step. None on the dry GPU."""
         return median(self.steps_s) if self.steps_s else None
 
     @property
     def measured_peak_gib(self) -> float:
         """What the allocator reserved, on the fullest rank."""
-        return max(each.reserved_bytes for each in self.outcomes) / 2**30
+        return max(outcome.reserved_bytes for outcome in self.outcomes) / 2**30
 
     @property
     def measured_allocated_gib(self) -> float:
-        return max(each.allocated_bytes for each in self.outcomes) / 2**30
+        return max(outcome.allocated_bytes for outcome in self.outcomes) / 2**30
 
     @property
     def loss(self) -> float | None:
-        terms = [each.checked.loss for each in self.outcomes if each.checked]
+        terms = [outcome.checked.loss for outcome in self.outcomes if outcome.checked]
         return sum(terms) if terms and not self.unchecked else None
 
     @property
@@ -70,33 +76,33 @@ class Verdict:
 
     @property
     def worst_gradient(self) -> Difference | None:
-        found = (each.checked.worst for each in self.outcomes if each.checked)
+        worst = (outcome.checked.worst for outcome in self.outcomes if outcome.checked)
         return (
             None
             if self.unchecked
-            else max(filter(None, found), key=Difference.excess, default=None)
+            else max(filter(None, worst), key=Difference.excess, default=None)
         )
 
     @property
     def stray_collectives(self) -> list[str]:
-        """How the first rank that strays does so."""
-        found = ([*_strays(*pair)] for pair in zip(self.outcomes, self.listed, strict=True))
-        return next(filter(None, found), [])
+        """How the collectives differ from the plan's, on the first rank where they do."""
+        by_rank = ([*_mismatches(*pair)] for pair in zip(self.outcomes, self.listed, strict=True))
+        return next(filter(None, by_rank), [])
 
     @property
     def failures(self) -> list[str]:
-        found, first, worst = [], self.outcomes[0].checked, self.worst_gradient
+        failures, first, worst = [], self.outcomes[0].checked, self.worst_gradient
         error = self.loss_error
         if first and error is not None and not error <= _LOSS_SHARE * first.tolerance:  # or NaN
-            found.append(
+            failures.append(
                 f"the loss is {self.loss:.7g}, and unsharded it is {first.unsharded_loss:.7g}"
             )
         if worst and worst.excess() > 1:
-            found.append(
+            failures.append(
                 f"the gradient of {worst.name} differs from the unsharded one by "
                 f"{worst.error:.2g} of its size, and rounding explains {worst.tolerance:.2g}"
             )
-        return found + self.stray_collectives
+        return failures + self.stray_collectives
 
 
 @dataclass(frozen=True)
@@ -114,18 +120,19 @@ class Verified:
 
     @property
     def failures(self) -> list[str]:
-        found = [f"{each.plan.layout}: {why}" for each in self.verdicts for why in each.failures]
-        return [*found, str(self.stopped)] if self.stopped else found
+        failures = [
+            f"{verdict.plan.layout}: {why}" for verdict in self.verdicts for why in verdict.failures
+        ]
+        return [*failures, str(self.stopped)] if self.stopped else failures
 
 
-def _strays(outcome: Outcome, listed: list[Collective]) -> Iterator[str]:
-    issued, wanted = volumes(outcome.issued), volumes(listed)
-    for kind, axis in sorted(issued.keys() | wanted.keys()):
-        # A shard's bytes need not be whole, and each is rounded.
-        if abs(issued[kind, axis] - wanted[kind, axis]) > sum(
-            e[:2] == (kind, axis) for e in listed
-        ):
+def _mismatches(outcome: Outcome, listed: list[Collective]) -> Iterator[str]:
+    issued, planned = volumes(outcome.issued), volumes(listed)
+    for kind, axis in sorted(issued.keys() | planned.keys()):
+        # A shard's size need not be a whole number of bytes, so each collective may be off by one.
+        allowed = sum(collective[:2] == (kind, axis) for collective in listed)
+        if abs(issued[kind, axis] - planned[kind, axis]) > allowed:
             yield (
                 f"rank {outcome.rank} issued {issued[kind, axis]:,} B of {kind} on {axis}, "
-                f"and the plan lists {wanted[kind, axis]:,} B"
+                f"and the plan lists {planned[kind, axis]:,} B"
             )

@@ -19,8 +19,8 @@ from harness.measure.machine import this_machine
 from harness.ops.call import TensorType
 from harness.report.verify_view import job_key
 from harness.runs.table import read_runs
-from harness.verify.buckets import Bucket, Sharing
-from harness.verify.ranks import LocalTeam
+from harness.verify.buckets import Bucket, ZeroGroups
+from harness.verify.ranks import LocalRanks
 from support import LLAMA_7B, command, small_llama, spec_of, write_spec
 
 PLAN = {"dp": 2, "zero": 3, "micro_batch": 2, "recompute": "none"}
@@ -50,14 +50,14 @@ def test_two_local_ranks_and_their_rows(quick, monkeypatch):
 
 
 def test_a_plan_that_fails_does_not_lose_those_before_it(quick, monkeypatch):
-    run, calls = LocalTeam.run, []
+    run, calls = LocalRanks.run, []
 
-    def second_fails(team, *args):
+    def second_fails(ranks, *args):
         if calls.append(args) or len(calls) > 1:
             raise HarnessError("rank 0 failed: CUDA out of memory.")
-        return run(team, *args)
+        return run(ranks, *args)
 
-    monkeypatch.setattr(LocalTeam, "run", second_fails)
+    monkeypatch.setattr(LocalRanks, "run", second_fails)
     path = write_spec(**small_llama({"layers": 1}, {"seq": 16}, plan={"recompute": "none"}))
     status, out, err = command("verify", path, "--steps", 1, "--json", "--budget", 1)
     data = json.loads(out)
@@ -67,11 +67,11 @@ def test_a_plan_that_fails_does_not_lose_those_before_it(quick, monkeypatch):
 
 
 def test_nothing_keeps_a_plans_weights_alive():
-    kinds, sharing = [TensorType((4,), torch.float32)], Sharing(0, None, None)
+    kinds, sharing = [TensorType((4,), torch.float32)], ZeroGroups(0, None, None)
     bucket = Bucket(kinds, lambda _: torch.ones(4), torch.float32, sharing, "cpu", [])
     bucket.leaves[0].sum().backward()
     assert bucket.gradient[:4].tolist() == [1] * 4
-    weights = weakref.ref(bucket.whole)
+    weights = weakref.ref(bucket.flat)
     del bucket
     gc.collect()
     assert weights() is None
@@ -128,8 +128,8 @@ def test_ranks_end_with_a_parent_that_is_killed():
     def waits(_):
         signal.pause()
 
-    with LocalTeam(this_machine(0, 1), 1, 1, 120) as team:
-        [child], folder = team._children, Path(team._folder)
+    with LocalRanks(this_machine(0, 1), 1, 1, 120) as ranks:
+        [child], folder = ranks._children, Path(ranks._folder)
         child.send(pickled(waits))
         child.process.stdin.close()
         assert child.process.wait(120) in (-signal.SIGKILL, 1)
@@ -137,8 +137,8 @@ def test_ranks_end_with_a_parent_that_is_killed():
 
 
 def test_a_rank_that_starts_after_the_run_has_ended_does_not_wait():
-    with LocalTeam(this_machine(0, 1), 1, 1, 120) as team:
-        [child] = team._children
-        Path(team._folder).rmdir()
+    with LocalRanks(this_machine(0, 1), 1, 1, 120) as ranks:
+        [child] = ranks._children
+        Path(ranks._folder).rmdir()
         child.send(pickled(repr))
         assert child.process.wait(120) == 1

@@ -24,7 +24,7 @@ def test_only_a_relu_at_its_corner_may_take_the_other_branch(monkeypatch, gap, p
     reference = Reference(graph, None, values := Values(graph, "cpu"))
     exact = reference.exact.gradients["w", 0]
     turned = exact.clone()
-    turned[0] = values.slope("y")[0, 0] - exact[0]
+    turned[0] = values.loss_gradient("y")[0, 0] - exact[0]
     difference = reference.judge(("w", 0), turned, exact)
     assert difference.error > 0.01
     assert (difference.excess() <= 1) == passes

@@ -16,9 +16,9 @@ from harness.graph.execute import execute
 from harness.measure.machine import this_machine
 from harness.ops.optimizers import adamw
 from harness.verify.buckets import Bucket
-from harness.verify.channels import Seat
-from harness.verify.ranks import LocalTeam, Team
-from harness.verify.reference import Shards
+from harness.verify.channels import RankProcess
+from harness.verify.ranks import LocalRanks, Ranks
+from harness.verify.reference import InputShards
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values
 from support import op, small_llama, spec_of, tensor
@@ -30,11 +30,11 @@ GPT, MOE, TIED = {"family": "gpt"}, {"family": "moe", "experts": 4}, {"tied_embe
 HALVES = {"pp": 2, "stage_layers": [1, 1], "schedule": "1f1b"}
 
 
-class OneRank(Team):
+class OneRank(Ranks):
     """This process."""
 
     def run(self, function, timeout_s):
-        return [function(Seat(0, 1, 1, self.machine))]
+        return [function(RankProcess(0, 1, 1, self.machine))]
 
 
 @pytest.fixture
@@ -44,8 +44,8 @@ def one():
 
 @pytest.fixture(scope="module")
 def two():
-    with LocalTeam(this_machine(0, 1), 2, 2, 120) as team:
-        yield team
+    with LocalRanks(this_machine(0, 1), 2, 2, 120) as ranks:
+        yield ranks
 
 
 def transformer(model, layout, **train):
@@ -54,14 +54,14 @@ def transformer(model, layout, **train):
     return spec_of(**small_llama(TINY | model, {"seq": 8} | train, plan=plan, mesh=mesh))
 
 
-def planned(spec, team):
-    run = Verification(spec, team, CostTable())
+def planned(spec, ranks):
+    run = Verification(spec, ranks, CostTable())
     return run, run.rank({}, 1).plans[0]
 
 
-def checked(spec, team, steps=0):
+def checked(spec, ranks, steps=0):
 
-    run, plan = planned(spec, team)
+    run, plan = planned(spec, ranks)
     verdict = run.verdict(plan, {}, steps)
     assert verdict.failures == []
     assert verdict.loss_error < 1e-5
@@ -133,10 +133,10 @@ def test_recipes_match_the_unsharded_model_and_learn(two, model, layout, recipe)
     assert losses[2] < losses[1] < losses[0]
 
 
-def deferred_weights(task, seat):
+def deferred_weights(task, process):
     """The weights that get a gradient in one of this rank's weight-gradient passes."""
-    shards = Shards(task.sharded, Values(task.whole, "cpu"))
-    trainer, arrived, deferred = Trainer(task, seat, seat.rank, shards.weight), set(), set()
+    shards = InputShards(task.sharded, Values(task.whole, "cpu"))
+    trainer, arrived, deferred = Trainer(task, process, process.rank, shards.weight), set(), set()
     for bucket, weights in trainer.weights.buckets.items():
         for leaf, (weight, _) in zip(bucket.leaves, weights, strict=True):
             if bucket.trained:
@@ -214,10 +214,10 @@ def test_batch_norm_sees_one_micro_batch_of_all_ranks(two):
 
 
 def test_four_ranks_combine_the_axes_until_one_dies():
-    def third_dies(seat):
-        os.kill(os.getpid(), signal.SIGKILL) if seat.rank == 2 else torch.distributed.barrier()
+    def third_dies(process):
+        os.kill(os.getpid(), signal.SIGKILL) if process.rank == 2 else torch.distributed.barrier()
 
-    with LocalTeam(this_machine(0, 1), 4, 4, 120) as four:
+    with LocalRanks(this_machine(0, 1), 4, 4, 120) as four:
         hybrid = transformer(GPT, {"dp": 2, "cp": 2, "zero": 3, "zero_group": 2})
         assert issued(checked(hybrid, four)) >= SHARDS | {"all_reduce weights"}
         piped = transformer(GPT, HALVES | {"dp": 2, "zero": 2, "schedule": "zero_bubble"})
@@ -229,24 +229,24 @@ def test_four_ranks_combine_the_axes_until_one_dies():
     assert not any(psutil.pid_exists(each.process.pid) for each in four._children)
 
 
-def train(task, seat, steps=3):
+def train(task, process, steps=3):
     """Each step's term of the loss, and the weights that it ends with."""
-    shards = Shards(task.sharded, Values(task.whole, "cpu"))
-    trainer, losses = Trainer(task, seat, seat.rank, shards.weight), []
-    trainer.use(lambda step: step)
+    shards = InputShards(task.sharded, Values(task.whole, "cpu"))
+    trainer, losses = Trainer(task, process, process.rank, shards.weight), []
+    trainer.use(lambda instruction: instruction)
     for _ in range(steps):
         losses.append(float(trainer.compute_gradients(shards)))
         trainer.weights.update()
-    return losses, [bucket.own.tolist() for bucket in trainer.weights.buckets]
+    return losses, [bucket.shard.tolist() for bucket in trainer.weights.buckets]
 
 
-def trained(spec, team, **changes):
-    run, plan = planned(spec, team)
-    return team.run(partial(train, replace(run.task(plan), **changes)), 120)
+def trained(spec, ranks, **changes):
+    run, plan = planned(spec, ranks)
+    return ranks.run(partial(train, replace(run.task(plan), **changes)), 120)
 
 
 @pytest.mark.parametrize("zero", [1, 3])
-def test_steps_with_overlapped_traffic_follow_plain_training(two, zero):
+def test_steps_with_overlapped_communication_follow_plain_training(two, zero):
     spec = transformer(TIED, {"dp": 2, "zero": zero})
     graph = planned(spec, two)[1].program.graph
     values, wanted = Values(graph, "cpu"), []
@@ -320,7 +320,7 @@ def test_a_wrong_loss_and_a_missing_collective_fail_it_too(two):
         ({}, HALVES | {"schedule": "zero_bubble", "recompute": "full"}),
         ({}, {"cp": 4, "micro_batch": 4}),
     ],
-    ids=["dropout", "partial recompute", "one rank of eight", "put-off gradients", "ring"],
+    ids=["dropout", "partial recompute", "one rank of eight", "deferred gradients", "ring"],
 )
 def test_the_counted_peak_is_the_predicted_one(one, model, layout):
     sizes = {"hidden": 64, "ffn": 128, "vocab": 512}
