@@ -14,7 +14,7 @@ from harness.shard.placement import WHOLE, gradient_of
 from harness.verify.channels import ProcessGroup
 from harness.verify.interpreter import Interpreter
 from harness.verify.links import MeshComm
-from harness.verify.ring import zigzag_axis_of
+from harness.verify.ring import zigzag_axes_of
 
 
 class ThreadChannel:
@@ -144,7 +144,7 @@ def check_in_threads(sharded, tolerance=1e-4):
             axis: ThreadChannel(at, axis, size, board, barrier) for axis, size in enumerate(sizes)
         }
         try:
-            comm = MeshComm(sharded.mesh, at, channels, zigzag_axis=zigzag_axis_of(sharded))
+            comm = MeshComm(sharded.mesh, at, channels, zigzag_axes=zigzag_axes_of(sharded))
             return check_rank(sharded, inputs, expected, comm, tolerance)
         except threading.BrokenBarrierError:
             return None  # another rank says why

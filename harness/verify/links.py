@@ -29,7 +29,7 @@ class MeshComm:
     """One rank's collectives on a mesh. Axes go by position, and `coordinate` is the rank's own.
 
     An axis without a channel has one rank, and one that also counts micro-batches is longer than
-    its channel. On the `zigzag_axis` a shard is two slices, equally far from the start and from the
+    its channel. On the `zigzag_axes` a shard is two slices, equally far from the start and from the
     end, which balances causal attention.
     """
 
@@ -37,7 +37,7 @@ class MeshComm:
     coordinate: tuple[int, ...]
     channels: Mapping[int, Channel]
     log: list[Collective] = field(default_factory=list)
-    zigzag_axis: int | None = None
+    zigzag_axes: frozenset[int] = frozenset()
 
     def ranks(self, axis: int) -> int:
         return self.channels[axis].size if axis in self.channels else 1
@@ -93,19 +93,19 @@ class MeshComm:
 
     def joined(self, parts: Tensor, axis: int, dim: int) -> Tensor:
         """The whole tensor, from every rank's shard stacked along a new first dimension."""
-        if axis != self.zigzag_axis:
+        if axis not in self.zigzag_axes:
             return parts.movedim(0, dim).flatten(dim, dim + 1)
         early, late = (half.unbind() for half in parts.chunk(2, dim + 1))
         return torch.cat([*early, *reversed(late)], dim)
 
     def _stacked_shards(self, tensor: Tensor, axis: int, dim: int) -> Tensor:
         ranks = self.ranks(axis)
-        if axis != self.zigzag_axis:
+        if axis not in self.zigzag_axes:
             return tensor.unflatten(dim, (ranks, tensor.shape[dim] // ranks)).movedim(dim, 0)
         return torch.stack([self._shard(tensor, axis, dim, rank) for rank in range(ranks)])
 
     def _shard(self, tensor: Tensor, axis: int, dim: int, index: int) -> Tensor:
-        if axis != self.zigzag_axis:
+        if axis not in self.zigzag_axes:
             return tensor.chunk(self.mesh.sizes[axis], dim)[index]
         slices = tensor.chunk(2 * self.mesh.sizes[axis], dim)
         return torch.cat([slices[index], slices[-1 - index]], dim)

@@ -26,8 +26,8 @@ class _QueryBlock(NamedTuple):
     keys: range
 
 
-def zigzag_axis_of(sharded: Sharded) -> int | None:
-    """The axis that splits causal attention, if every shard on it can be halved for zigzag."""
+def zigzag_axes_of(sharded: Sharded) -> frozenset[int]:
+    """The axes that split causal attention, if every shard on them can be halved for zigzag."""
     attentions = (
         instruction
         for instruction in sharded.computes
@@ -38,23 +38,22 @@ def zigzag_axis_of(sharded: Sharded) -> int | None:
         for instruction in attentions
         if Span.of(instruction.node.instance.call).is_causal
     )
-    axes = (axis for instruction in causal for axis in instruction.axes_splitting([TOKENS]))
-    if (axis := next(axes, None)) is None:
-        return None
-    dims = (
-        (name, placement[axis])
+    axes = frozenset(axis for attention in causal for axis in attention.axes_splitting([TOKENS]))
+    sizes = (
+        sharded.types[name].shape[placement[axis]]
         for name, placement in sharded.placements.items()
+        for axis in axes
         if placement[axis] >= 0
     )
-    return None if any(sharded.types[name].shape[dim] % 2 for name, dim in dims) else axis
+    return frozenset() if any(size % 2 for size in sizes) else axes
 
 
 def ring_attention(
     instruction: Compute, _: Any, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
     call, (query, key, value) = instruction.node.instance.call, tensors
-    span, [axis] = Span.of(call), instruction.axes_splitting([TOKENS])
-    blocks = list(_query_blocks(span, query.shape[-2], axis, comm))
+    span, axes = Span.of(call), instruction.axes_splitting([TOKENS])
+    blocks = list(_query_blocks(span, query.shape[-2], axes, comm))
     named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
     options = {name: value for name, value in named.items() if value is not None}
     implied = [_mask_free_arguments(span, block, query) for block in blocks]
@@ -64,12 +63,14 @@ def ring_attention(
         masked = (
             block for block, arguments in zip(blocks, implied, strict=True) if arguments is None
         )
-        keys_values = comm.all_gather(torch.cat([key, value], -1), axis, key.ndim - 2)
+        keys_values = torch.cat([key, value], -1)
+        for axis in reversed(axes):
+            keys_values = comm.all_gather(keys_values, axis, key.ndim - 2)
         return [keys_values, *(_mask(span, block, key.dtype, key.device) for block in masked)]
 
     parts = []
     keys_values, *masks = gathered = gather(key.detach(), value.detach())
-    visible = iter(_VisibleKeys.apply(key, value, keys_values, blocks, axis, comm))
+    visible = iter(_VisibleKeys.apply(key, value, keys_values, blocks, axes, comm))
     for queries, masking in zip(query.chunk(len(blocks), -2), implied, strict=True):
         masking = {"attn_mask": masks.pop(0)} if masking is None else masking
         parts.append(
@@ -82,9 +83,11 @@ def ring_attention(
     ]
 
 
-def _query_blocks(span: Span, shard: int, axis: int, comm: MeshComm) -> Iterator[_QueryBlock]:
-    ranks, rank = comm.ranks(axis), comm.coordinate[axis]
-    positions = (rank, 2 * ranks - 1 - rank) if axis == comm.zigzag_axis else (rank,)
+def _query_blocks(span: Span, shard: int, axes: list[int], comm: MeshComm) -> Iterator[_QueryBlock]:
+    ranks, rank = 1, 0
+    for axis in axes:
+        ranks, rank = ranks * comm.ranks(axis), rank * comm.ranks(axis) + comm.coordinate[axis]
+    positions = (rank, 2 * ranks - 1 - rank) if comm.zigzag_axes else (rank,)
     length = shard // len(positions)
     for position in positions:
         queries = range(position * length, (position + 1) * length)
@@ -117,7 +120,7 @@ class _VisibleKeys(torch.autograd.Function):
     def forward(
         ctx: Any, key: Tensor, value: Tensor, keys_values: Tensor, *settings: Any
     ) -> tuple[Tensor, ...]:
-        ctx.blocks, ctx.axis, ctx.comm = settings
+        ctx.blocks, ctx.axes, ctx.comm = settings
         ctx.rows, ctx.widths = keys_values.shape[:-1], [key.shape[-1], value.shape[-1]]
         pair = keys_values.split(ctx.widths, -1)
         return tuple(_rows(tensor, block.keys).detach() for block in ctx.blocks for tensor in pair)
@@ -130,8 +133,9 @@ class _VisibleKeys(torch.autograd.Function):
         for index, summed in zip(needed, total.split(widths, -1), strict=True):
             for block, gradient in zip(ctx.blocks, gradients[index::2], strict=True):
                 _rows(summed, block.keys).add_(gradient)
-        shard = ctx.comm.reduce_scatter(total, ctx.axis, total.ndim - 2)
-        grads = dict(zip(needed, shard.split(widths, -1), strict=True))
+        for axis in ctx.axes:
+            total = ctx.comm.reduce_scatter(total, axis, total.ndim - 2)
+        grads = dict(zip(needed, total.split(widths, -1), strict=True))
         return tuple(map(grads.get, range(6)))
 
 

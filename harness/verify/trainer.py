@@ -17,7 +17,7 @@ from harness.verify.dataflow import Dataflow
 from harness.verify.interpreter import Interpreter
 from harness.verify.layer_autograd import LayerAutograd, LayerPass, Tensors
 from harness.verify.links import MeshComm
-from harness.verify.ring import zigzag_axis_of
+from harness.verify.ring import zigzag_axes_of
 from harness.verify.sends import BACKWARD, FORWARD, Sends
 from harness.verify.task import StageLayer, Task
 from harness.verify.values import results_of
@@ -56,7 +56,7 @@ class Trainer:
         groups = (self.process.group(task.grid.members(axis), rank) for axis in mesh.axes)
         channels = {axis: group for axis, group in enumerate(groups) if group}
         coordinate = tuple(task.grid.index(rank, axis) for axis in mesh.axes)
-        self.comm = MeshComm(mesh, coordinate, channels, zigzag_axis=zigzag_axis_of(task.sharded))
+        self.comm = MeshComm(mesh, coordinate, channels, zigzag_axes=zigzag_axes_of(task.sharded))
         self.log, self.device = self.comm.log, self.process.machine.torch_device
         self.sends = Sends(task.grid, self.process, rank, self.log)
         comm, draw = self.comm, self.draw

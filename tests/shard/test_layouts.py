@@ -108,6 +108,8 @@ def summed_over(sharded, weight):
         ("moe", {}, {"ep": 4, "tp": 2, "sp": True, "fused": True}),
         ("moe", {}, {"ep": 4, "cp": 2}),
         ("moe", {}, {"ep": 4, "cp": 2, "tp": 2, "sp": True}),
+        ("moe", {}, {"ep": 2, "cp": 4}),
+        ("moe", {}, {"ep": 4, "cp": 4, "tp": 2, "sp": True, "fused": True}),
         ("deepseek", {}, {"ep": 2, "cp": 2, "tp": 2, "sp": True}),
     ],
     ids=str,
