@@ -57,7 +57,8 @@ class Layout(Knobs):
             )
         degrees = f"dp {self.dp} × tp {self.tp} × pp {self.pp}"
         parts = [f"{degrees} × cp {self.cp}" if self.cp > 1 else degrees]
-        parts += (f"{name} {n}" for name in FOLDED_DEGREES if (n := getattr(self, name) or 1) > 1)
+        defaults = vars(Knobs())
+        parts += (f"{k} {n}" for k in FOLDED_DEGREES if (n := getattr(self, k)) != defaults[k])
         if self.schedule != "1f1b":
             schedule = f"{SCHEDULES[self.schedule]} schedule"
             parts.append(f"{schedule} with vpp {self.vpp}" if self.vpp > 1 else schedule)

@@ -34,10 +34,14 @@ class ExpertRanks(NamedTuple):
     dp: int
 
 
+def default_etp(tp: int, sp: bool, ep: int) -> int:
+    """Experts are whole if they can take all of tp, and each of its ranks has its own tokens."""
+    return 1 if sp and ep % tp == 0 else tp
+
+
 def expert_ranks(layout: Layout) -> ExpertRanks:
     """The slices take the innermost ranks. The experts take what they can of tp, cp and then dp."""
-    # Whole experts need each rank of tp to have tokens of its own.
-    sliced = 1 if layout.sp and layout.ep % layout.tp == 0 else layout.tp
+    sliced = layout.etp or default_etp(layout.tp, layout.sp, layout.ep)
     tp = gcd(layout.ep, layout.tp // sliced)
     cp = gcd(layout.ep // tp, layout.cp)
     return ExpertRanks(sliced, tp, cp, layout.ep // (tp * cp))
@@ -46,6 +50,7 @@ def expert_ranks(layout: Layout) -> ExpertRanks:
 def knob_values(graph: Graph, layout: Layout) -> dict[str, Any]:
     """Each knob's value, with its default in place of None where it has one."""
     defaults = {"zero_group": layout.dp * layout.cp}
+    defaults["etp"] = expert_ranks(layout).sliced if graph.experts else 1
     values = {knob: getattr(layout, knob) for knob in KNOBS}
     return values | {knob: values[knob] or default for knob, default in defaults.items()}
 

@@ -112,6 +112,8 @@ def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     """Those that bear on what is pinned."""
     if max(pins.ep or [1]) > 1:
         yield "ep must divide dp × cp, times the ranks of tp that hold different experts under sp."
+    if pins.etp:
+        yield "etp must divide tp, and needs sp to be smaller."
     if pins.zero_group:
         yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
     if pins.sp == [True]:

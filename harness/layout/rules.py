@@ -35,6 +35,7 @@ def divided_sizes(graph: Graph, devices: int) -> dict[str, dict[str, int]]:
         "dp": mesh | batch,
         "cp": mesh | {"half of train.seq": graph.seq // 2},  # a ring takes shards in pairs
         "ep": {"model.experts": graph.experts or 1} | mesh,
+        "etp": mesh,
         "zero_group": mesh,
         "micro_batch": batch,
     }
@@ -46,7 +47,7 @@ def value_fault(graph: Graph, devices: int, knob: str, value: int) -> str | None
         return None
     if knob in ("tp", "pp", "cp") and not graph.tp_divides:
         return NEEDS_TRANSFORMER
-    if knob == "ep" and not graph.experts:
+    if knob in ("ep", "etp") and not graph.experts:
         return "needs a model with experts"
     if knob == "pp" and value > most_stages(graph):
         return f"is more than the model's {most_stages(graph)} layers"
@@ -75,7 +76,11 @@ def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[F
         yield Fault("cp", f"does not divide seq = {graph.seq}")
     if (graph.experts or 1) % layout.ep:
         yield Fault("ep", f"does not divide the model's {graph.experts} experts")
-    if (ranks := layout.tp * layout.cp * layout.dp // expert_ranks(layout).sliced) % layout.ep:
+    if layout.tp % (layout.etp or 1):
+        yield Fault("etp", f"does not divide tp = {layout.tp}")
+    elif graph.experts and layout.etp not in (None, layout.tp) and not layout.sp:
+        yield Fault("etp", "is below tp, which needs sp")
+    elif (ranks := layout.tp * layout.cp * layout.dp // expert_ranks(layout).sliced) % layout.ep:
         yield Fault("ep", f"does not divide the {ranks:,} ranks that can hold different experts")
     if layout.dp * layout.cp % (layout.zero_group or 1):
         yield Fault("zero_group", "does not divide dp × cp")
@@ -115,8 +120,11 @@ def unsupported_degrees(framework: Framework, graph: Graph, layout: Layout) -> I
             yield Fault("tp", f"needs tp to divide the {graph.kv_heads} kv heads")
         if layout.ep > 1 and layout.ep % layout.tp and framework.ep_covers_tp:
             yield Fault("ep", "needs ep to be a multiple of tp")
-    if expert_ranks(layout).cp not in (1, layout.cp) and not framework.folds_experts:
-        yield Fault("ep", "needs ep to take in all of cp")
+    if graph.experts and not framework.folds_experts:
+        if (experts := expert_ranks(layout)).cp not in (1, layout.cp):
+            yield Fault("ep", "needs ep to take in all of cp")
+        if layout.tp not in (experts.sliced, experts.tp):
+            yield Fault("etp", "needs etp to be tp, or else 1 with ep a multiple of tp")
     if layout.pp > 1 and graph.sizes.get("tied_embeddings") and not framework.tied_with_pp:
         yield Fault("pp", "cannot tie the embeddings across pipeline stages")
 

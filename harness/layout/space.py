@@ -15,6 +15,7 @@ from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import SCHEDULES, Layout
+from harness.layout.mesh import default_etp
 from harness.layout.orders import orders
 from harness.layout.stages import balanced_stages, equal_stages, stages_by_weights
 from harness.spec.framework import Framework
@@ -178,7 +179,9 @@ class Space:
             may_split = self.graph.seq % (tp * degrees["cp"]) == 0
         for sp in _allowed(pins.sp, [False, True] if may_split else [False], matters=tp > 1):
             for ep in self._values("ep", self.graph.experts or 1):
-                yield {"sp": sp, "ep": ep}
+                for etp in self._values("etp", tp if self.graph.experts else 1):
+                    is_default = etp == default_etp(tp, sp, ep) or not self.graph.experts
+                    yield {"sp": sp, "ep": ep, "etp": None if is_default else etp}
 
     def _micro_batch_sizes(self, dp: int) -> Sequence[int]:
         *smaller, whole = sizes = divisors(self.graph.batch // dp)

@@ -76,6 +76,13 @@ class Knobs:
     stage_layers: tuple[int, ...] | None = _knob(
         None, list[Annotated[int, Field(ge=0)]], Affects.STAGES, "the layers of each pipeline stage"
     )
+    etp: int | None = _knob(
+        None,
+        _DEGREE,
+        Affects.SHARDING,
+        "tensor parallelism within an expert; it divides tp",
+        kw_only=True,
+    )
 
 
 KNOBS = {knob.name: knob for knob in fields(Knobs)}

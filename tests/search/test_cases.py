@@ -201,3 +201,36 @@ def test_experts_fold_across_tp_and_cp():
     }
     assert {group for kind, group in sent if kind == "all_to_all"} == {(8, 1)}
     assert ("all_gather", (8, 4)) in sent  # the ring is still one, over all of cp
+
+
+@pytest.mark.parametrize(
+    ("etp", "shape"), [(1, (1, 4096, 14336)), (2, (1, 4096, 7168)), (4, (1, 4096, 3584))]
+)
+def test_etp_slices_each_expert(etp, shape):
+    pins = {"tp": 4, "cp": 1, "pp": 1, "ep": 8, "etp": etp, "micro_batch": 1}
+    tables = {"model": {"preset": "mixtral_8x7b"}, "train": {"framework": "megatron"}}
+    result = harness.plan_layouts(
+        spec_of(**tables, mesh=H100 | {"nodes": 8}, plan=pins), export="megatron"
+    )
+    assert result.plans[0].program.sharded.types["layers.mlp.experts.up_proj"].shape == shape
+    assert f"--expert-tensor-parallel-size {etp} " in result.planned.export.text
+
+
+@pytest.mark.parametrize(
+    ("preset", "trainer", "pins", "message"),
+    [
+        ("llama2_7b", "other", {"etp": 2}, "plan.etp: etp = 2 needs a model with experts"),
+        ("mixtral_8x7b", "other", {"tp": 2, "etp": 4}, "etp must divide tp"),
+        ("mixtral_8x7b", "other", {"tp": 2, "etp": 1, "sp": False}, "needs sp to be smaller"),
+        (
+            "mixtral_8x7b",
+            "torchtitan",
+            {"tp": 4, "etp": 2, "ep": 4},
+            "plan.etp: torchtitan needs etp",
+        ),
+    ],
+)
+def test_an_etp_that_cannot_be_is_refused(preset, trainer, pins, message):
+    tables = {"model": {"preset": preset}, "train": {"framework": trainer}, "plan": pins}
+    status, _, err = command("plan", write_spec(**tables, mesh=H100 | {"nodes": 2}))
+    assert (status, message in err) == (2, True), err

@@ -222,10 +222,14 @@ def test_four_ranks_combine_the_axes_until_one_dies():
         assert issued(checked(hybrid, four)) >= SHARDS | {"all_reduce weights"}
         piped = transformer(GPT, HALVES | {"dp": 2, "zero": 2, "schedule": "zero_bubble"})
         assert issued(checked(piped, four)) >= SHARDS | {"all_reduce pp"}
-        experts = transformer(MOE, {"dp": 2, "tp": 2, "sp": True, "ep": 4, "zero": 1})
+        experts = transformer(MOE, {"dp": 2, "tp": 2, "sp": True, "ep": 4, "etp": 1, "zero": 1})
         assert issued(checked(experts, four)) >= {"all_to_all ep", "all_to_all tp"}
         folded = transformer(MOE, {"cp": 4, "ep": 2, "zero": 1})
         assert issued(checked(folded, four)) >= {"all_to_all cp.ep", "all_gather cp.dp"}
+        sliced = transformer(MOE, {"tp": 4, "sp": True, "ep": 2, "etp": 2})
+        assert issued(checked(sliced, four)) >= {"all_to_all tp.ep", "all_gather tp.etp"}
+        copied = transformer(MOE, {"tp": 4, "sp": True, "ep": 2, "etp": 1})
+        assert issued(checked(copied, four)) >= {"all_to_all tp.ep", "all_reduce tp.dp"}
         with pytest.raises(HarnessError, match="rank 2 was killed by SIGKILL"):
             four.run(third_dies, 120)
     assert not any(psutil.pid_exists(each.process.pid) for each in four._children)
