@@ -38,7 +38,13 @@ def padded_graph(spec: Spec, cuts: Cuts) -> Graph:
         counts = {
             size: family.sizes[size] for size in family.sizes.keys() & ("kv_heads", "experts")
         }
-        graph = replace(graph, **counts, assumed=family.assumed, warnings=family.warnings)
+        graph = replace(
+            graph,
+            **counts,
+            layer_order=tuple(family.sizes.get("layer_order", ())),
+            assumed=family.assumed,
+            warnings=family.warnings,
+        )
     elif model.module or model.exported:
         graph = _with_batch(spec, import_model(spec, model, registry))
     else:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from harness.graph.graph import Graph
+from harness.graph.graph import Graph, Node
 from harness.ops.call import leaves
 
 
@@ -15,16 +15,24 @@ def execute(
 ) -> dict[str, torch.Tensor]:
     """Compute every tensor, by name. A block's input is a list, with a tensor for each repeat."""
     values = dict(inputs)
-    for block, group in groupby(graph.nodes, lambda node: node.block):
-        nodes = list(group)
-        block_inputs = [tensor.name for tensor in graph.inputs if block and tensor.block is block]
-        for repeat in range(block.count if block else 1):
-            if block:
-                values[block.carry] = values[block.output if repeat else block.input]
-            values |= {name: inputs[name][repeat] for name in block_inputs}
-            for node in nodes:
-                result = node.instance.call.run((values[name] for name in node.inputs), device)
-                values.update(zip(node.outputs, leaves(result, torch.Tensor), strict=True))
-        if block:
-            values[block.name] = values[block.output]
+    groups = [
+        (block, list(nodes)) for block, nodes in groupby(graph.nodes, lambda node: node.block)
+    ]
+
+    def run(nodes: list[Node]) -> None:
+        for node in nodes:
+            result = node.instance.call.run((values[name] for name in node.inputs), device)
+            values.update(zip(node.outputs, leaves(result, torch.Tensor), strict=True))
+
+    for block, nodes in groups:
+        if not block:
+            run(nodes)
+            continue
+        carry = values[block.input]
+        for layer, repeat in graph.in_place_of[block]:
+            values[layer.carry] = carry
+            values |= {t.name: inputs[t.name][repeat] for t in graph.inputs if t.block is layer}
+            run(dict(groups)[layer])
+            carry = values[layer.output]
+        values[block.name] = carry
     return values

@@ -6,6 +6,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from itertools import cycle, islice
 from math import ceil, gcd, lcm, sqrt
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ _FUNCTIONS = {
     "ceil": ceil,
     "gcd": gcd,
     "sqrt": sqrt,
+    "cycled": lambda pattern, length: list(islice(cycle(pattern), length)),
 }
 _VOCAB_MULTIPLE = 128  # for each tensor-parallel rank, as Megatron-LM pads it
 

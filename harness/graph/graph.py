@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count, islice
 from typing import Any, Literal
 
 from harness.ops.call import TensorType
@@ -98,6 +99,9 @@ class Graph:
     kv_heads: int = 1
     experts: int = 0  # the routed ones of a layer
     sizes: Mapping[str, Any] = field(default_factory=dict)  # a family's, with its options
+    # The name of each layer's block, where the layers of different blocks alternate. Those blocks
+    # follow each other in `nodes`, and pass on the same kind of tensor.
+    layer_order: tuple[str, ...] = ()
 
     def splits_by(self, tp: int) -> bool:
         """Whether trainers can run it on so many tensor-parallel ranks. Keys' heads may repeat."""
@@ -113,7 +117,19 @@ class Graph:
     @cached_property
     def layers(self) -> tuple[Block, ...]:
         """The block of each layer, in the model's order."""
-        return tuple(block for block in self.blocks for _ in range(block.count))
+        by_name = {block.name: block for block in self.blocks}
+        in_turn = (block for block in self.blocks for _ in range(block.count))
+        return tuple(map(by_name.__getitem__, self.layer_order)) or tuple(in_turn)
+
+    @cached_property
+    def in_place_of(self) -> Mapping[Block, list[tuple[Block, int]]]:
+        """The layers that run where each block stands, as their blocks and their repeats in those.
+
+        They are the block's own repeats, unless the graph has a `layer_order`.
+        """
+        repeats = {block: count() for block in self.blocks}
+        layers = ((block, next(repeats[block])) for block in self.layers)
+        return {block: list(islice(layers, block.count)) for block in self.blocks}
 
     @cached_property
     def nodes_by_name(self) -> Mapping[str, Node]:

@@ -81,6 +81,10 @@ class Sharded:
     def instructions(self) -> list[Instruction]:
         return [instruction for segment in self.segments for instruction in segment.instructions]
 
+    @cached_property
+    def segment_of(self) -> Mapping[Block, Segment]:
+        return {segment.block: segment for segment in self.segments if segment.block}
+
     @property
     def computes(self) -> list[Compute]:
         return [

@@ -74,7 +74,7 @@ def _outer_inputs(task: Task, segment: Segment) -> list[str]:
 def _reads(layer: StageLayer, names: list[str]) -> dict[str, str]:
     keys, block = {name: name for name in names}, layer.segment.block
     if block and block.carry in keys:
-        keys[block.carry] = f"{block.name}\0{layer.repeat}" if layer.repeat else layer.segment.input
+        keys[block.carry] = layer.carry_in
     return keys
 
 
@@ -82,5 +82,4 @@ def _outputs(layer: StageLayer) -> dict[str, str]:
     segment, block = layer.segment, layer.segment.block
     if not block:
         return {name: name for instruction in segment.instructions for name in instruction.outputs}
-    last = layer.repeat + 1 == block.count
-    return {block.name if last else f"{block.name}\0{layer.repeat + 1}": segment.output}
+    return {layer.carry_out: segment.output}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from harness.ops.call import Call, TensorType, leaves
-from harness.shard.sharded import Compute, Instruction, Move, Sharded
+from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded
 from harness.verify.exchanges import Function, exchange_for
 from harness.verify.gradient_sync import GradientSync
 from harness.verify.links import MeshComm
@@ -42,25 +42,24 @@ class Interpreter:
 
         An input that belongs to a block is a list, with a tensor for each repeat.
         """
-        values = dict(inputs)
+        values, graph = dict(inputs), self.sharded.graph
+
+        def run(segment: Segment) -> None:
+            for instruction in segment.instructions:
+                outputs = self.actions[instruction]([values[n] for n in instruction.inputs], comm)
+                values.update(zip(instruction.outputs, outputs, strict=True))
+
         for segment in self.sharded.segments:
-            block = segment.block
-            block_inputs = [
-                tensor.name
-                for tensor in self.sharded.graph.inputs
-                if block and tensor.block is block
-            ]
-            for repeat in range(segment.count):
-                if block:
-                    values[block.carry] = values[segment.output if repeat else segment.input]
-                values |= {name: inputs[name][repeat] for name in block_inputs}
-                for instruction in segment.instructions:
-                    outputs = self.actions[instruction](
-                        [values[name] for name in instruction.inputs], comm
-                    )
-                    values.update(zip(instruction.outputs, outputs, strict=True))
-            if block:
-                values[block.name] = values[segment.output]
+            if not segment.block:
+                run(segment)
+                continue
+            carry = values[segment.input]
+            for block, repeat in graph.in_place_of[segment.block]:
+                values[block.carry] = carry
+                values |= {t.name: inputs[t.name][repeat] for t in graph.inputs if t.block is block}
+                run(layer := self.sharded.segment_of[block])
+                carry = values[layer.output]
+            values[segment.block.name] = carry
         return values
 
     def _action(self, instruction: Instruction) -> Action:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from itertools import islice, pairwise
 from math import prod
 
 from harness.graph.graph import Graph
@@ -10,6 +11,7 @@ from harness.layout.mesh import axes_of, dimension_of, splits_data
 from harness.program.work import Communication, Lane, Message, Phase, Work
 from harness.program.zero import WEIGHTS
 from harness.shard.placement import Collective
+from harness.shard.sharded import Sharded
 from harness.simulate.plan import Plan
 from harness.simulate.schedule import actions, by_rank
 from harness.verify.dataflow import Dataflow
@@ -57,16 +59,29 @@ def task_of(plan: Plan, whole: Graph, overlaps: bool) -> Task:
 
 def _chunks(plan: Plan) -> Iterator[tuple[StageLayer, ...]]:
     """The layers of each pipeline chunk, with what each recomputes."""
-    program, done = plan.program, [0] * len(plan.program.sharded.segments)
-    rerun = cache(program.rerun)
+    program, layers = plan.program, _layers(plan.program.sharded)
+    rerun, segments = cache(program.rerun), program.sharded.segments
     for chunk in plan.chunks:
-        layers = []
-        for index, segment in enumerate(program.sharded.segments):
-            for repeat in range(chunk.repeats[index]):
-                mode = plan.layout.recompute if repeat < chunk.recomputed[index] else "none"
-                layers.append(StageLayer(segment, done[index] + repeat, rerun(index, mode)))
-            done[index] += chunk.repeats[index]
-        yield tuple(layers)
+        to_recompute, own = list(chunk.recomputed), []
+        for layer in islice(layers, sum(chunk.repeats)):
+            index = segments.index(layer.segment)
+            mode = plan.layout.recompute if to_recompute[index] > 0 else "none"
+            to_recompute[index] -= 1
+            own.append(layer._replace(rerun=rerun(index, mode)))
+        yield tuple(own)
+
+
+def _layers(sharded: Sharded) -> Iterator[StageLayer]:
+    """All the repeats of the segments, in the order in which they run."""
+    for segment in sharded.segments:
+        if not (block := segment.block):
+            yield StageLayer(segment, 0, ())
+            continue
+        keys = [segment.input, *(f"{block.name}\0{n}" for n in range(1, block.count)), block.name]
+        for (layer, repeat), ends in zip(
+            sharded.graph.in_place_of[block], pairwise(keys), strict=True
+        ):
+            yield StageLayer(sharded.segment_of[layer], repeat, (), *ends)
 
 
 def listed_collectives(plan: Plan, task: Task, stage: int) -> list[Collective]:

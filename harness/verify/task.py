@@ -22,6 +22,9 @@ class StageLayer(NamedTuple):
     segment: Segment
     repeat: int
     rerun: tuple[Instruction, ...]
+    # The keys of the tensors that a model's layer takes from the one before, and hands on.
+    carry_in: str = ""
+    carry_out: str = ""
 
 
 @dataclass(frozen=True, eq=False)

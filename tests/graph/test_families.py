@@ -63,6 +63,10 @@ CONFIGS = {
     ),
     "qwen3": ("qwen3", GQA | {"head_dim": 16, "attention_bias": True}),
     "gemma2": ("gemma2", GQA | {"head_dim": 16, "attn_logit_softcapping": None}),
+    "gemma2-window": (
+        "gemma2",
+        GQA | {"attn_logit_softcapping": None, "sliding_window": 3, "num_hidden_layers": 5},
+    ),
     "phi3": ("phi3", GQA | {"partial_rotary_factor": 0.5, "resid_pdrop": 0.1}),
     "gpt2": ("gpt2", GPT2),
     "gpt2-untied": ("gpt2", GPT2 | {"tie_word_embeddings": False, "activation_function": "relu"}),
@@ -154,13 +158,10 @@ def weight_of(model, name):
 
 def by_repeat(graph, find):
     found = {each.name: find(each.name) for each in graph.parameters if not each.block}
-    first = 0
-    for block in graph.blocks:
-        for each in graph.parameters:
-            if each.block is block:
-                own = each.name.removeprefix(block.name)
-                found[each.name] = [find(f"layers.{first + i}{own}") for i in range(block.count)]
-        first += block.count
+    for weight in (weight for weight in graph.parameters if weight.block):
+        own = weight.name.removeprefix(weight.block.name)
+        places = (index for index, block in enumerate(graph.layers) if block is weight.block)
+        found[weight.name] = [find(f"layers.{index}{own}") for index in places]
     return found
 
 

@@ -234,3 +234,15 @@ def test_an_etp_that_cannot_be_is_refused(preset, trainer, pins, message):
     tables = {"model": {"preset": preset}, "train": {"framework": trainer}, "plan": pins}
     status, _, err = command("plan", write_spec(**tables, mesh=H100 | {"nodes": 2}))
     assert (status, message in err) == (2, True), err
+
+
+def test_stages_are_cut_in_the_layers_own_order():
+    model = configured(
+        "gemma2", 40, 3584, 16, 14336, 256, num_key_value_heads=8, sliding_window=4096
+    )
+    pins = {"pp": 2, "tp": 8, "stage_layers": [20, 20], "schedule": "1f1b", "recompute": "full"}
+    plan = best(
+        model=model, train={"seq": 65536, "global_batch": 8}, mesh=H100 | {"nodes": 2}, plan=pins
+    )
+    first, second = plan.step.times.sum(1)
+    assert first == pytest.approx(second, rel=0.02)

@@ -1,9 +1,11 @@
 """Plans trained on real gloo ranks, against the unsharded model and the collectives they list."""
 
+import json
 import os
 import signal
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import psutil
 import pytest
@@ -112,6 +114,17 @@ SP = {"all_gather tp", "reduce_scatter tp", "all_reduce tp"}
 )
 def test_two_ranks_match_the_unsharded_model(two, model, layout, collectives):
     assert issued(checked(transformer(model, layout), two)) >= collectives
+
+
+def test_layers_of_two_kinds_run_in_their_own_order(two):
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 32, "num_hidden_layers": 5}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 4, "sliding_window": 3}
+    Path("config.json").write_text(json.dumps({"model_type": "gemma2"} | sizes | heads))
+    pins = PLAIN | HALVES | {"stage_layers": [3, 2], "recompute": "full", "recompute_layers": 2}
+    train = {"seq": 8, "global_batch": 8, "dtype": "fp32"}
+    tables = {"model": {"hf_config": "config.json"}, "mesh": {"devices_per_node": 2}}
+    plan = checked(spec_of(**tables, train=train, plan=pins), two).plan
+    assert [chunk.repeats[1:3] for chunk in plan.chunks] == [(1, 2), (1, 1)]  # full, windowed
 
 
 LORA, FROZEN = {"lora": {"rank": 4}}, {"frozen": ["embed_tokens", "layers.0"]}
