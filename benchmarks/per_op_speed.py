@@ -29,7 +29,7 @@ def main() -> None:
         solved = ranking.solved
         assert solved
         assert solved.plan
-        named = [each.step_s * 1e3 for each in ranking.plans if not each.layout.sharded]
+        named = [plan.step_s * 1e3 for plan in ranking.plans if not plan.layout.sharded]
         gap = None if solved.gap is None else f"{solved.gap:.2%}"
         rows.append((name, solved.seconds, gap, solved.plan.step_s * 1e3, min(named, default=None)))
         slowest_s = max(slowest_s, solved.seconds)

@@ -24,8 +24,8 @@ from harness.spec.schema import Spec
 from harness.verify.verdict import Verdict
 
 
-def features(given: int, made: int) -> dict[str, int]:
-    return {"in_features": given, "out_features": made}
+def features(inputs: int, outputs: int) -> dict[str, int]:
+    return {"in_features": inputs, "out_features": outputs}
 
 
 SIZES = {"layers": 4, "hidden": 256, "heads": 4, "vocab": 2048}
@@ -103,7 +103,8 @@ HELD_OUT: list[tuple[str, dict[str, Any]]] = [
     ("resnet-34", {"dp": 2}),
 ]
 STEPS = 7
-TARGETS = 10, 3  # per cent: the median error of the step, and the worst of peak memory
+STEP_TARGET = 10  # per cent, for the median error of the step time
+PEAK_TARGET = 3  # per cent, for the worst error of peak memory
 
 
 def ranks_of(layout: dict[str, Any]) -> int:
@@ -130,7 +131,9 @@ def spec_of(model: str, layout: dict[str, Any], folder: Path) -> Spec:
 def verdicts(pairs: dict[str, Any], timed: bool, folder: Path) -> Iterator[tuple[str, Verdict]]:
     for ranks in (1, 2):
         specs = {
-            k: spec_of(*pair, folder) for k, pair in pairs.items() if ranks_of(pair[1]) == ranks
+            name: spec_of(*pair, folder)
+            for name, pair in pairs.items()
+            if ranks_of(pair[1]) == ranks
         }
         if not specs:
             continue
@@ -142,18 +145,19 @@ def verdicts(pairs: dict[str, Any], timed: bool, folder: Path) -> Iterator[tuple
 
 
 def round_of(pairs: dict[str, Any], timed: bool) -> Iterator[list[float]]:
-    """Predicted and measured: the step in ms, then the peak in MiB."""
+    """For each pair: the predicted and measured step in ms, then the same for the peak in MiB."""
     with tempfile.TemporaryDirectory() as folder:
-        for name, each in verdicts(pairs, timed, Path(folder)):
-            if each.failures:
-                sys.exit(f"{name}: {each.failures[0]}")
-            figures = [1e3 * each.predicted_step_s, 1e3 * each.measured_step_s]
-            figures += [each.predicted.allocated / 2**20, each.measured_allocated_gib * 2**10]
+        for name, verdict in verdicts(pairs, timed, Path(folder)):
+            if verdict.failures:
+                sys.exit(f"{name}: {verdict.failures[0]}")
+            figures = [1e3 * verdict.predicted_step_s, 1e3 * verdict.measured_step_s]
+            figures += [verdict.predicted.allocated / 2**20, verdict.measured_allocated_gib * 2**10]
             print(name, *(f"{value:.1f}" for value in figures), sep="\t", file=sys.stderr)
             yield figures
 
 
-def off(figures: NDArray) -> NDArray:
+def error_percent(figures: NDArray) -> NDArray:
+    """The error of the first column against the second."""
     return 100 * (figures[..., 0] / figures[..., 1] - 1)
 
 
@@ -173,25 +177,36 @@ def main() -> None:
     parser.add_argument("--memory", action="store_true")
     options = parser.parse_args()
     named = {name_of(*pair): pair for pair in (HELD_OUT if options.held_out else PAIRS)}
-    pairs = {k: pair for k, pair in named.items() if any(w in k for w in options.words or [""])}
-    timed, ranks = not options.memory, np.array([ranks_of(each) for _, each in pairs.values()])
+    pairs = {
+        name: pair
+        for name, pair in named.items()
+        if any(word in name for word in options.words or [""])
+    }
+    timed, ranks = not options.memory, np.array([ranks_of(layout) for _, layout in pairs.values()])
     rounds = np.array([list(round_of(pairs, timed)) for _ in range(options.rounds if timed else 1)])
     steps, peaks = np.split(np.median(rounds, 0), 2, axis=1)
     columns = [("pair", pairs), ("ranks", ranks)]
-    for name, figures in [("step, ms", steps), ("peak, MiB", peaks)][not timed :]:
-        columns += [(name, figures[:, 0]), ("measured", figures[:, 1]), ("off, %", off(figures))]
+    shown = {"step, ms": steps, "peak, MiB": peaks} if timed else {"peak, MiB": peaks}
+    for name, figures in shown.items():
+        columns += [
+            (name, figures[:, 0]),
+            ("measured", figures[:, 1]),
+            ("off, %", error_percent(figures)),
+        ]
     headers, values = zip(*columns, strict=True)
     print(tabulate(zip(*values, strict=True), headers, "pipe", floatfmt=".1f"), end="\n\n")
-    print(summary("peak", off(peaks), TARGETS[1]))
+    print(summary("peak", error_percent(peaks), PEAK_TARGET))
     if timed:
-        print(summary("step", off(steps), TARGETS[0]))
+        print(summary("step", error_percent(steps), STEP_TARGET))
         for count in np.unique(ranks):
-            print(summary(f"  on {count}", off(steps[ranks == count]), TARGETS[0]))
-        for number, each in enumerate(rounds, 1):
-            print(summary(f"  round {number} alone", off(each), TARGETS[0]))
+            print(summary(f"  on {count}", error_percent(steps[ranks == count]), STEP_TARGET))
+        for number, round_figures in enumerate(rounds, 1):
+            print(summary(f"  round {number} alone", error_percent(round_figures), STEP_TARGET))
     if len(rounds) > 1:
         repeats = np.stack([rounds[1:, :, 1], rounds[:-1, :, 1]], -1)
-        print(summary("a measured step against the round before", off(repeats), TARGETS[0]))
+        print(
+            summary("a measured step against the round before", error_percent(repeats), STEP_TARGET)
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What each option costs, in time and in memory: a graph's choices as a problem."""
+"""Build a graph's integer program: the time and the memory of every option."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -33,9 +33,9 @@ from harness.search.per_op.integer_program import (
     SUMS,
     Account,
     Array,
+    Edge,
+    EdgeEnd,
     IntegerProgram,
-    Link,
-    Side,
     classes_of,
 )
 from harness.shard.local import inner_collectives
@@ -45,46 +45,51 @@ from harness.simulate.estimate import communication_us, op_factors
 from harness.simulate.simulator import Simulator
 
 Demand = tuple[Placement, Placement]  # how a reader needs a tensor, and leaves its gradient
-Pairs = tuple[tuple[Placement, ...], tuple[Demand, ...]]  # each with each
 _MOVE_US = 1e-3  # so that of two equal choices, the one with fewer moves wins
 MOST_PAIRS = 400_000  # beyond this, even the relaxation takes longer than anyone would wait
 
 
 class TooLarge(Exception):
-    """The problem cannot be written down in the time that is left."""
+    """The problem is too large to build, or to build in the time that is left."""
 
 
-class _Reader(NamedTuple):
+class PlacementPairs(NamedTuple):
+    """The rows and columns of an edge's tables: every source pairs with every demand."""
+
+    sources: tuple[Placement, ...]
+    demands: tuple[Demand, ...]
+
+
+class _Consumer(NamedTuple):
+    """An op, or a block's carry, that reads a tensor."""
+
     variable: int
-    demands: Sequence[Demand]
-    keeps: bool  # the tensor's memory, until backward
-    overwrites: bool  # memory that others read too, so it cannot take a copy
-    adds: bool  # its gradient to those of the tensor's other readers
+    demands: Sequence[Demand]  # one for each of the variable's options
+    keeps: bool  # whether it saves the tensor for backward
+    overwrites: bool  # whether it writes to memory that others read, so it cannot take a copy
+    adds: bool  # whether its gradient is added to those of the tensor's other readers
 
 
 class _Buckets(NamedTuple):
-    """A segment's weights travel together: one collective of each kind on each axis."""
+    """A segment's weights are communicated together: one collective of each kind on each axis."""
 
     repeats: int
     bytes: int  # of all its trained weights
-    fixed: dict[tuple[Account, str, str], int]  # each one's place among the problem's fixed costs
+    fixed: dict[tuple[Account, str, str], int]  # each collective's index in the problem's `fixed`
 
 
 def problem_of(
     options: Options, simulator: Simulator, kept: Collection[str], deadline: float = inf
 ) -> IntegerProgram:
-    """Fills `options` too. The inputs and carries that are `kept` stay as the base has them."""
-    return _Pricing(options, simulator, deadline).problem_of(kept)
+    """Build the program, and fill `options`. `kept` inputs and carries keep their placements."""
+    return _ProblemBuilder(options, simulator, deadline).problem_of(kept)
 
 
-class _Pricing:
+class _ProblemBuilder:
     def __init__(self, options: Options, simulator: Simulator, deadline: float) -> None:
         self.options, self.constants, self.deadline = options, simulator.constants, deadline
-        self.graph, self.mesh, self.cost_model = (
-            options.base.graph,
-            options.base.mesh,
-            simulator.cost_model,
-        )
+        self.graph, self.mesh = options.base.graph, options.base.mesh
+        self.cost_model = simulator.cost_model
         self.spec, self.optimizer = simulator.spec, Optimizer(simulator.spec, self.graph)
         self.gpu, sizes = self.cost_model.cluster.device.gpu, self.mesh.sizes
         self.groups = {
@@ -93,73 +98,86 @@ class _Pricing:
             if axis != MICRO
         }
         self.micro_batches = dict(zip(self.mesh.axes, sizes, strict=True)).get(MICRO, 1)
-        self.inputs = {each.name: each for each in self.graph.inputs}
+        self.inputs = {tensor.name: tensor for tensor in self.graph.inputs}
         repeats = {block.name: block.count for block in self.graph.blocks}
         self.problem = IntegerProgram(options.sizes, options.starts, repeats, self.micro_batches)
         self.saved, self.resident = self._saved()
         self.factors, self.estimator = op_factors(self.constants), simulator.estimator
-        self._ops, self._moves = cache(self._op_costs), cache(self._move_costs)
-        self._adds, self._price = cache(self._add_us), cache(self._collective_us)
+        self._cached_op_costs = cache(self._op_costs)
+        self._cached_move_costs = cache(self._move_costs)
+        self._cached_add_us = cache(self._add_us)
+        self._cached_collective_us = cache(self._collective_us)
 
     def problem_of(self, kept: Collection[str]) -> IntegerProgram:
         options, types, shared = self.options, self.graph.types, shared_memory(self.graph.nodes)
-        for each in self.graph.inputs:
-            options.place(each.name, each.type, each.name in kept)
-            self._hold(each)
+        for graph_input in self.graph.inputs:
+            options.place(graph_input.name, graph_input.type, graph_input.name in kept)
+            self._add_input(graph_input)
         # Readers share a move only within a segment.
-        segments: list[tuple[Block | None, dict[str, list[_Reader]]]] = []
+        segments: list[tuple[Block | None, dict[str, list[_Consumer]]]] = []
         for block, nodes in groupby(self.graph.nodes, lambda node: node.block):
             if not segments or segments[-1][0]:
                 segments.append((None, defaultdict(list)))
             if block:
                 options.place(block.carry, types[block.carry], block.carry in kept)
                 variable, placements = options.tensors[block.carry]
-                demands = [(each, each) for each in placements]
-                carry = _Reader(variable, demands, block.carry in self.saved, False, False)
+                demands = [(placement, placement) for placement in placements]
+                carry = _Consumer(variable, demands, block.carry in self.saved, False, False)
                 segments[-1][1][block.input].append(carry)
-                self._own(block.carry, Account(CARRIED, block.name), block.count)
+                self._charge_bytes(block.carry, Account(CARRIED, block.name), block.count)
                 segments.append((block, defaultdict(list)))
             readers = segments[-1][1]
             for node in nodes:
-                self._in_time()
+                self._check_deadline()
                 options.add(node)
-                self._compute(node)
+                self._add_op(node)
                 for name, reader in self._readers(node, shared):
                     readers[name].append(reader)
             if block:
                 options.close(block)
-                readers[block.output] += [carry] * (block.count > 1)
-        links = [(block, *item) for block, readers in segments for item in readers.items()]
-        if sum(self._pairs(name, readers) for _, name, readers in links) > MOST_PAIRS:
+                output_readers = readers[block.output]
+                if block.count > 1:
+                    output_readers.append(carry)
+        edges = [(block, *entry) for block, readers in segments for entry in readers.items()]
+        if sum(self._pair_count(name, readers) for _, name, readers in edges) > MOST_PAIRS:
             raise TooLarge
-        uses, units = Counter(name for _, name, readers in links for _ in readers), 0
+        uses, bucket_count = Counter(name for _, name, readers in edges for _ in readers), 0
         for block, readers in segments:
-            weights = {n for n in readers if n in self.inputs and self.inputs[n].usage != "data"}
-            bucket = sum(types[name].nbytes for name in weights if types[name].requires_grad)
-            buckets = _Buckets(block.count if block else 1, bucket, {})
-            units += buckets.repeats * bool(bucket)
-            for name, own in readers.items():
-                self._in_time()
-                if own and name in weights:
-                    self._link_weight(name, own, buckets, uses[name])
-                elif own:
-                    self._link(block, name, own)
-                self._keep(block, name, own)
-        if self.spec.train.overlap != "none" and units:  # one unit has nothing to hide behind
-            self.problem.hidden = (1 - 1 / units) * max(1 - self.constants["overlap_cost"], 0)
+            weights = {
+                name
+                for name in readers
+                if name in self.inputs and self.inputs[name].usage != "data"
+            }
+            bucket_bytes = sum(types[name].nbytes for name in weights if types[name].requires_grad)
+            buckets = _Buckets(block.count if block else 1, bucket_bytes, {})
+            if bucket_bytes:
+                bucket_count += buckets.repeats
+            for name, consumers in readers.items():
+                self._check_deadline()
+                if consumers and name in weights:
+                    self._add_weight_edge(name, consumers, buckets, uses[name])
+                elif consumers:
+                    self._add_edge(block, name, consumers)
+                self._add_saved_copies(block, name, consumers)
+        if (
+            self.spec.train.overlap != "none" and bucket_count
+        ):  # one bucket has nothing to hide behind
+            self.problem.hidden = (1 - 1 / bucket_count) * max(
+                1 - self.constants["overlap_cost"], 0
+            )
         return self.problem
 
-    def _in_time(self) -> None:
+    def _check_deadline(self) -> None:
         if monotonic() > self.deadline:
             raise TooLarge
 
-    def _pairs(self, name: str, readers: list[_Reader]) -> int:
+    def _pair_count(self, name: str, readers: list[_Consumer]) -> int:
         variable, placements = self.options.tensors[name]
-        apart = (each for each in readers if each.variable != variable)
-        return len(set(placements)) * sum(len(set(each.demands)) for each in apart)
+        apart = (reader for reader in readers if reader.variable != variable)
+        return len(set(placements)) * sum(len(set(reader.demands)) for reader in apart)
 
     def _saved(self) -> tuple[set[str], set[str]]:
-        """Tensors whose memory backward needs, and those whose memory is counted already."""
+        """The tensors that backward needs, and the tensors whose memory is already counted."""
         saved: set[str] = set()
         resident = set(self.inputs)
         for block, group in groupby(reversed(self.graph.nodes), lambda node: node.block):
@@ -177,53 +195,63 @@ class _Pricing:
                 saved.add(block.input)
         return saved, resident
 
-    def _readers(self, node: Node, shared: Collection[str]) -> Iterator[tuple[str, _Reader]]:
+    def _readers(self, node: Node, shared: Collection[str]) -> Iterator[tuple[str, _Consumer]]:
         instance, (variable, options) = node.instance, self.options.ops[node]
         views = zip(node.outputs, instance.aliases, strict=True)
         keeps = {*instance.saved(self.gpu).tensors, *(i for n, i in views if n in self.saved)}
         writes = instance.call.in_place and not instance.is_view
         for index, name in enumerate(node.inputs):
             if index not in instance.labels.unread:
-                demands = [demand_of(each, index) for each in options]
+                demands = [demand_of(option, index) for option in options]
                 if not self.graph.types[name].requires_grad:
                     demands = [(target, gradient_of(target)) for target, _ in demands]
                 overwrites = writes and index == 0 and name in shared
-                yield name, _Reader(variable, demands, index in keeps, overwrites, True)
+                yield name, _Consumer(variable, demands, index in keeps, overwrites, True)
 
-    def _own(self, name: str, account: Account, times: float) -> None:
+    def _charge_bytes(self, name: str, account: Account, times: float) -> None:
+        """Charge the tensor's local bytes, so many times, to the variable that places it."""
         variable, placements = self.options.tensors[name]
-        self.problem.own.append((variable, account, times * self._bytes(name, placements)))
+        self.problem.option_costs.append((variable, account, times * self._bytes(name, placements)))
 
     def _bytes(self, name: str, placements: Iterable[Placement]) -> Array:
         size, sizes = self.graph.types[name].nbytes, self.mesh.sizes
-        parts = (prod(n for n, dim in zip(sizes, at, strict=True) if dim >= 0) for at in placements)
-        return np.array([size / each for each in parts])
+        parts = (
+            prod(n for n, dim in zip(sizes, placement, strict=True) if dim >= 0)
+            for placement in placements
+        )
+        return np.array([size / count for count in parts])
 
-    def _hold(self, held: Input) -> None:
+    def _add_input(self, graph_input: Input) -> None:
         """An input's memory and, for a trained weight, its gradient, its state and its update."""
-        self._own(held.name, Account(HELD), held.count)
-        if held.usage != "parameter" or not held.type.requires_grad:
+        self._charge_bytes(graph_input.name, Account(HELD), graph_input.count)
+        if graph_input.usage != "parameter" or not graph_input.type.requires_grad:
             return
-        optimizer, (variable, placements) = self.optimizer, self.options.tensors[held.name]
-        shares = held.count * self._bytes(held.name, placements) / max(held.type.nbytes, 1)
-        kind = optimizer.held(held.name, held.type)
-        state = optimizer.gradient_bytes(kind) + optimizer.state_bytes(kind)
+        optimizer, (variable, placements) = self.optimizer, self.options.tensors[graph_input.name]
+        shares = (
+            graph_input.count
+            * self._bytes(graph_input.name, placements)
+            / max(graph_input.type.nbytes, 1)
+        )
+        held_type = optimizer.held(graph_input.name, graph_input.type)
+        state = optimizer.gradient_bytes(held_type) + optimizer.state_bytes(held_type)
         update_us, adding_us = (
-            sum(times * self._op_us(job, Lane.OPTIMIZER) for times, job in calls([kind]))
+            sum(times * self._op_us(job, Lane.OPTIMIZER) for times, job in calls([held_type]))
             for calls in (optimizer.update, optimizer.accumulation)
         )
         adding_us *= self.micro_batches - 1
-        self.problem.own += [
+        self.problem.option_costs += [
             (variable, Account(HELD), shares * state),
             (variable, Account(ONCE), shares * update_us),
             (variable, Account(BACKWARD), shares * adding_us),
         ]
 
-    def _compute(self, node: Node) -> None:
+    def _add_op(self, node: Node) -> None:
         variable, options = self.options.ops[node]
-        forward, backward, buffers = self._ops(node.instance, lane_of(node), tuple(options))
+        forward, backward, buffers = self._cached_op_costs(
+            node.instance, lane_of(node), tuple(options)
+        )
         block, runs = node.block.name if node.block else "", node.count * self.micro_batches
-        self.problem.own += [
+        self.problem.option_costs += [
             (variable, Account(FORWARD, block), runs * forward),
             (variable, Account(BACKWARD), runs * backward),
             (variable, Account(KEPT, block), node.count * buffers),
@@ -232,127 +260,172 @@ class _Pricing:
         for index, name in enumerate(node.outputs, len(node.inputs)):
             if index in saved and name not in self.resident:
                 self.resident.add(name)
-                self._own(name, Account(KEPT, block), node.count)
+                self._charge_bytes(name, Account(KEPT, block), node.count)
 
     def _op_costs(self, instance: Instance, lane: Lane, options: tuple[Strategies, ...]) -> Array:
-        """Forward's time, backward's, and the bytes of its own buffers, for each option."""
-        shards = [instance.resized(local_units(instance, s, self.mesh.sizes)[0]) for s in options]
-        swaps = [inner_collectives(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
+        """For each option: forward's time, backward's time, and the bytes of the op's buffers."""
+        shards = [
+            instance.resized(local_units(instance, option, self.mesh.sizes)[0])
+            for option in options
+        ]
+        inner = [inner_collectives(self.mesh, *pair) for pair in zip(shards, options, strict=True)]
         self._prefetch(
-            [job for each in shards for job in jobs_of(each)],
-            [each for forward, _ in swaps for each in forward],
+            [job for shard in shards for job in jobs_of(shard)],
+            [collective for forward, _ in inner for collective in forward],
         )
-        found, reason = np.zeros((3, len(options))), None
-        for index, (local, passes) in enumerate(zip(shards, swaps, strict=True)):
-            found[:, index] = *map(self._traffic_us, passes), local.buffer_bytes(self.gpu)
+        costs, reason = np.zeros((3, len(options))), None
+        for index, (local, passes) in enumerate(zip(shards, inner, strict=True)):
+            costs[:, index] = *map(self._collectives_us, passes), local.buffer_bytes(self.gpu)
             try:
                 for job in jobs_of(local):
-                    found[int(job.backward), index] += self._op_us(job, lane)
+                    costs[int(job.backward), index] += self._op_us(job, lane)
             except CannotRun as error:
-                found[0, index], reason = inf, error
-        if reason and np.isinf(found[0]).all():
+                costs[0, index], reason = inf, error
+        if reason and np.isinf(costs[0]).all():
             raise reason
-        return found
+        return costs
 
-    def _sides(self, name: str, readers: list[_Reader]) -> tuple[Side, tuple[Side, ...], Pairs]:
+    def _edge_ends(
+        self, name: str, readers: list[_Consumer]
+    ) -> tuple[EdgeEnd, tuple[EdgeEnd, ...], PlacementPairs]:
         variable, placements = self.options.tensors[name]
         sources: dict[Placement, int] = {}
         demands: dict[Demand, int] = {}
-        source = Side(variable, classes_of(placements, sources))
-        sides = tuple(Side(each.variable, classes_of(each.demands, demands)) for each in readers)
-        return source, sides, (tuple(sources), tuple(demands))
+        source = EdgeEnd(variable, classes_of(placements, sources))
+        ends = tuple(
+            EdgeEnd(reader.variable, classes_of(reader.demands, demands)) for reader in readers
+        )
+        return source, ends, PlacementPairs(tuple(sources), tuple(demands))
 
-    def _link(self, block: Block | None, name: str, readers: list[_Reader]) -> None:
-        kind, (source, sides, pairs) = self.graph.types[name], self._sides(name, readers)
+    def _add_edge(self, block: Block | None, name: str, readers: list[_Consumer]) -> None:
+        """Charge an activation's collectives, and the additions of its readers' gradients."""
+        tensor_type, (source, ends, pairs) = self.graph.types[name], self._edge_ends(name, readers)
         runs, moved = (block.count if block else 1) * self.micro_batches, _moved(pairs)
-        forward, backward = runs * self._moves(kind, pairs)
+        forward, backward = runs * self._cached_move_costs(tensor_type, pairs)
         backward += _MOVE_US * moved
-        adders = [side for each, side in zip(readers, sides, strict=True) if each.adds]
-        if kind.requires_grad and len(adders) > 1:
+        adders = [end for reader, end in zip(readers, ends, strict=True) if reader.adds]
+        if tensor_type.requires_grad and len(adders) > 1:
             # Readers that share a move add their gradients before it, the others after it.
-            before = runs * self._adds(kind, tuple(target for target, _ in pairs[1]))
-            after = runs * self._adds(kind, pairs[0])
+            before = runs * self._cached_add_us(
+                tensor_type, tuple(target for target, _ in pairs.demands)
+            )
+            after = runs * self._cached_add_us(tensor_type, pairs.sources)
             backward += moved * (after[:, None] - before)
-            self.problem.own.append((source.variable, Account(BACKWARD), -after[source.classes]))
-            self.problem.own += [(e.variable, Account(BACKWARD), before[e.classes]) for e in adders]
+            self.problem.option_costs.append(
+                (source.variable, Account(BACKWARD), -after[source.classes])
+            )
+            self.problem.option_costs += [
+                (end.variable, Account(BACKWARD), before[end.classes]) for end in adders
+            ]
         costs = {
             Account(FORWARD, block.name if block else ""): forward,
             Account(BACKWARD): backward,
         }
-        self.problem.links.append(Link(source, sides, costs))
-        writers = tuple(side for each, side in zip(readers, sides, strict=True) if each.overwrites)
-        if writers and len(pairs[0]) > 1:
-            copies = np.array([[inf if at != to else 0 for to, _ in pairs[1]] for at in pairs[0]])
-            self.problem.links.append(Link(source, writers, {Account(BACKWARD): copies}))
+        self.problem.edges.append(Edge(source, ends, costs))
+        writers = tuple(end for reader, end in zip(readers, ends, strict=True) if reader.overwrites)
+        if writers and len(pairs.sources) > 1:
+            copies = np.array(
+                [
+                    [inf if placement != target else 0 for target, _ in pairs.demands]
+                    for placement in pairs.sources
+                ]
+            )
+            self.problem.edges.append(Edge(source, writers, {Account(BACKWARD): copies}))
 
-    def _link_weight(self, name: str, readers: list[_Reader], buckets: _Buckets, uses: int) -> None:
-        """A bucket's latency is paid once, and each weight in it pays for its own bytes."""
-        kind, (source, sides, pairs) = self.graph.types[name], self._sides(name, readers)
-        wider = self.optimizer.gradient_bytes(kind) / max(kind.nbytes, 1)
+    def _add_weight_edge(
+        self, name: str, readers: list[_Consumer], buckets: _Buckets, uses: int
+    ) -> None:
+        """Charge a weight's collectives: its own bytes, and its bucket's latency once."""
+        weight_type, (source, ends, pairs) = self.graph.types[name], self._edge_ends(name, readers)
+        gradient_ratio = self.optimizer.gradient_bytes(weight_type) / max(weight_type.nbytes, 1)
         costs = {Account(ONCE): _MOVE_US * _moved(pairs)}
         needs: dict[int, NDArray[np.bool_]] = {}
-        for (back, way, axis), sizes in _ways(self.mesh, kind, pairs).items():
-            last = way == "all_reduce" and self.micro_batches > 1
-            account = Account(GATHERS if not back else SUMS if last else SCATTERS)
+        for (backward, kind, axis), sizes in _bytes_by_collective(
+            self.mesh, weight_type, pairs
+        ).items():
+            last = kind == "all_reduce" and self.micro_batches > 1
+            account = Account(GATHERS if not backward else SUMS if last else SCATTERS)
             runs = buckets.repeats * (1 if account.kind == SUMS else self.micro_batches)
-            empty, full = (Collective(way, axis, size) for size in (1, max(buckets.bytes, 2)))
-            us_per_byte = max(self._price(full) - self._price(empty), 0) / full.bytes
-            costs[account] = costs.get(account, 0) + runs * us_per_byte * sizes * wider**back
-            if (account, way, axis) not in buckets.fixed:
-                buckets.fixed[account, way, axis] = len(self.problem.fixed)
-                self.problem.fixed.append((account, runs * self._price(empty)))
-            needs[buckets.fixed[account, way, axis]] = sizes > 0
+            empty, full = (Collective(kind, axis, size) for size in (1, max(buckets.bytes, 2)))
+            us_per_byte = (
+                max(self._cached_collective_us(full) - self._cached_collective_us(empty), 0)
+                / full.bytes
+            )
+            scale = gradient_ratio if backward else 1
+            costs[account] = costs.get(account, 0) + runs * us_per_byte * sizes * scale
+            if (account, kind, axis) not in buckets.fixed:
+                buckets.fixed[account, kind, axis] = len(self.problem.fixed)
+                self.problem.fixed.append((account, runs * self._cached_collective_us(empty)))
+            needs[buckets.fixed[account, kind, axis]] = sizes > 0
         if uses == 1:  # rule out a placement where another is as small, and as quick to move
-            size = self._bytes(name, pairs[0])[:, None] + 0 * costs[Account(ONCE)]
+            size = np.broadcast_to(
+                self._bytes(name, pairs.sources)[:, None], costs[Account(ONCE)].shape
+            )
             counts = np.array([size, *costs.values(), *needs.values()])
             no_worse = (counts[:, :, None] <= counts[:, None]).all(0)
             earlier = np.tri(len(size), k=-1, dtype=bool).T[:, :, None]
-            beaten = (no_worse & (earlier | ~np.swapaxes(no_worse, 0, 1))).any(0)
-            beaten[self.options.starts[source.variable]] = False
-            costs[Account(ONCE)][beaten] = inf
-        self.problem.links.append(Link(source, sides, costs, needs))
+            dominated = (no_worse & (earlier | ~np.swapaxes(no_worse, 0, 1))).any(0)
+            dominated[self.options.starts[source.variable]] = False
+            costs[Account(ONCE)][dominated] = inf
+        self.problem.edges.append(Edge(source, ends, costs, needs))
 
-    def _keep(self, block: Block | None, name: str, readers: list[_Reader]) -> None:
-        """A copy stays in each placement that a reader saves, unless it is there anyway."""
-        if not (keepers := [each for each in readers if each.keeps]):
+    def _add_saved_copies(self, block: Block | None, name: str, readers: list[_Consumer]) -> None:
+        """Charge a copy for each placement that a reader saves, unless one is there already."""
+        if not (keepers := [reader for reader in readers if reader.keeps]):
             return
         account, count = (Account(KEPT, block.name), block.count) if block else (Account(KEPT), 1)
         copies: dict[Placement, int] = {}
-        sides = [
-            Side(each.variable, classes_of([target for target, _ in each.demands], copies))
-            for each in keepers
+        ends = [
+            EdgeEnd(reader.variable, classes_of([target for target, _ in reader.demands], copies))
+            for reader in keepers
         ]
         if name in self.resident:
             variable, placements = self.options.tensors[name]
-            sides.append(Side(variable, classes_of(placements, copies)))
-            self._own(name, account, -count)
+            ends.append(EdgeEnd(variable, classes_of(placements, copies)))
+            self._charge_bytes(name, account, -count)
         table = count * self._bytes(name, copies)[None]
-        self.problem.links.append(Link(None, tuple(sides), {account: table}))
+        self.problem.edges.append(Edge(None, tuple(ends), {account: table}))
 
-    def _move_costs(self, kind: TensorType, pairs: Pairs) -> Array:
-        """Forward's time and backward's, for each pair."""
-        found = [_collectives(self.mesh, kind, *pair) for pair in product(*pairs)]
-        self._prefetch((), (each for passes in found for way in passes for each in way))
-        times = np.array([[*map(self._traffic_us, passes)] for passes in found], float)
+    def _move_costs(self, tensor_type: TensorType, pairs: PlacementPairs) -> Array:
+        """Forward's time and backward's, for each pair of source and demand."""
+        by_pair = [_collectives(self.mesh, tensor_type, *pair) for pair in product(*pairs)]
+        self._prefetch(
+            (), (collective for passes in by_pair for issued in passes for collective in issued)
+        )
+        times = np.array([[*map(self._collectives_us, passes)] for passes in by_pair], float)
         return times.T.reshape(2, *map(len, pairs))
 
-    def _add_us(self, kind: TensorType, placements: tuple[Placement, ...]) -> Array:
-        shapes = (TensorType(self.mesh.local(kind, at).shape, kind.dtype) for at in placements)
-        jobs = [job_of("torch.add", each, each) for each in shapes]
+    def _add_us(self, tensor_type: TensorType, placements: tuple[Placement, ...]) -> Array:
+        """The time to add two gradients of this tensor, in each placement."""
+        shards = (
+            TensorType(self.mesh.local(tensor_type, placement).shape, tensor_type.dtype)
+            for placement in placements
+        )
+        jobs = [job_of("torch.add", shard, shard) for shard in shards]
         self._prefetch(jobs, ())
-        found = np.zeros(len(jobs))
+        times = np.zeros(len(jobs))
         for index, job in enumerate(jobs):
             with suppress(CannotRun):  # the planner will say so, if it comes to that
-                found[index] = self._op_us(job, Lane.OTHER)
-        return found
+                times[index] = self._op_us(job, Lane.OTHER)
+        return times
 
-    def _prefetch(self, jobs: Iterable[Job], traffic: Iterable[Collective]) -> None:
-        real = (each for each in set(traffic) if each.axis != MICRO)
+    def _prefetch(self, jobs: Iterable[Job], issued: Iterable[Collective]) -> None:
+        real = (collective for collective in set(issued) if collective.axis != MICRO)
         self.estimator.op_times.prefetch(jobs)
-        self.cost_model.prefetch((), sorted((c.kind, self.groups[c.axis], c.bytes) for c in real))
+        self.cost_model.prefetch(
+            (),
+            sorted(
+                (collective.kind, self.groups[collective.axis], collective.bytes)
+                for collective in real
+            ),
+        )
 
-    def _traffic_us(self, traffic: Iterable[Collective]) -> float:
-        return sum(self._price(each) for each in traffic if each.axis != MICRO)
+    def _collectives_us(self, issued: Iterable[Collective]) -> float:
+        return sum(
+            self._cached_collective_us(collective)
+            for collective in issued
+            if collective.axis != MICRO
+        )
 
     def _op_us(self, job: Job, lane: Lane) -> float:
         return float(self.factors[lane] * self.estimator.op(job, lane).time_us)
@@ -364,23 +437,34 @@ class _Pricing:
 
 
 def _collectives(
-    mesh: Mesh, kind: TensorType, source: Placement, demand: Demand
+    mesh: Mesh, tensor_type: TensorType, source: Placement, demand: Demand
 ) -> tuple[Sequence[Collective], Sequence[Collective]]:
-    back = collectives(mesh, kind, demand[1], gradient_of(source)) if kind.requires_grad else ()
-    return collectives(mesh, kind, source, demand[0]), back
+    """The collectives that meet a demand in forward, and return its gradient in backward."""
+    target, gradient = demand
+    forward = collectives(mesh, tensor_type, source, target)
+    if not tensor_type.requires_grad:
+        return forward, ()
+    return forward, collectives(mesh, tensor_type, gradient, gradient_of(source))
 
 
-def _ways(mesh: Mesh, kind: TensorType, pairs: Pairs) -> dict[tuple[int, str, str], Array]:
+def _bytes_by_collective(
+    mesh: Mesh, tensor_type: TensorType, pairs: PlacementPairs
+) -> dict[tuple[int, str, str], Array]:
     """The bytes that each pair moves: by pass, kind of collective and axis."""
-    found: dict[tuple[int, str, str], Array] = defaultdict(lambda: np.zeros([*map(len, pairs)]))
+    sizes: dict[tuple[int, str, str], Array] = defaultdict(lambda: np.zeros([*map(len, pairs)]))
     for index, pair in enumerate(product(*pairs)):
-        for back, traffic in enumerate(_collectives(mesh, kind, *pair)):
-            for each in (each for each in traffic if each.axis != MICRO):
-                found[back, each.kind, each.axis].flat[index] += each.bytes
-    return found
+        for backward, issued in enumerate(_collectives(mesh, tensor_type, *pair)):
+            for collective in (collective for collective in issued if collective.axis != MICRO):
+                sizes[backward, collective.kind, collective.axis].flat[index] += collective.bytes
+    return sizes
 
 
-def _moved(pairs: Pairs) -> Array:
+def _moved(pairs: PlacementPairs) -> Array:
+    """1 for each pair whose demand needs a move, else 0."""
     return np.array(
-        [[(at, gradient_of(at)) != each for each in pairs[1]] for at in pairs[0]], float
+        [
+            [(source, gradient_of(source)) != demand for demand in pairs.demands]
+            for source in pairs.sources
+        ],
+        float,
     )

@@ -1,4 +1,4 @@
-"""The choice as plain numbers: variables, and what their options cost alone and in pairs."""
+"""The per-op problem as numbers: variables, and the costs of their options alone and in pairs."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
@@ -21,63 +21,72 @@ class Account(NamedTuple):
     block: str = ""
 
 
-# Of these, each block has its own:
-FORWARD = "forward"  # which recompute runs again
+# Kinds of account that each block has for itself:
+FORWARD = "forward"  # time; recompute runs it again
 KEPT = "kept"  # bytes, from forward until backward, in all its repeats
-CARRIED = "carried"  # the bytes that it keeps instead, if it is recomputed
-# And these are for the whole graph:
+CARRIED = "carried"  # bytes that a recomputed block keeps instead
+# Kinds of account for the whole graph:
 BACKWARD = "backward"
 ONCE = "once"  # after the last backward
-GATHERS = "gathers"  # of weights, beside each forward
-SCATTERS = "scatters"  # of their gradients, beside each backward
-SUMS = "sums"  # of their gradients, beside the last backward
-HELD = "held"  # bytes, throughout
+GATHERS = "gathers"  # all-gathers of weights, which overlap each forward
+SCATTERS = "scatters"  # reductions of weight gradients, which overlap each backward
+SUMS = "sums"  # all-reduces of weight gradients, which overlap the last backward
+HELD = "held"  # bytes, throughout the step
 BYTES = (KEPT, CARRIED, HELD)
 
 
-class Side(NamedTuple):
-    """A variable as one tensor sees it: options that place the tensor alike are of one class."""
+class EdgeEnd(NamedTuple):
+    """A variable at one end of an edge. Options that place the tensor alike share a class."""
 
     variable: int
     classes: Indices
 
 
-class Link(NamedTuple):
-    """Costs by the classes of a source and a reader. Readers of one class pay once between them."""
+class Edge(NamedTuple):
+    """A tensor's costs, by the classes of its source and reader.
 
-    source: Side | None  # None for costs that depend on the readers alone
-    readers: tuple[Side, ...]
+    Readers of one class share the cost.
+    """
+
+    source: EdgeEnd | None  # None for costs that depend on the readers alone
+    readers: tuple[EdgeEnd, ...]
     costs: Mapping[Account, Array]  # infinite where the pair is not allowed
-    needs: Mapping[int, NDArray[np.bool_]] = {}  # for some of the `fixed` costs, the pairs that do
+    # By index into the problem's `fixed` costs, the pairs that incur that cost.
+    needs: Mapping[int, NDArray[np.bool_]] = {}
 
 
 class Choice(NamedTuple):
+    """An answer: each variable's option, and the blocks that are recomputed."""
+
     picks: tuple[int, ...]  # an option for each variable
     recomputed: frozenset[str] = frozenset()
 
 
 @dataclass
 class IntegerProgram:
+    """The variables and their costs, with the time and memory of any choice."""
+
     sizes: Sequence[int]  # each variable's number of options
-    starts: Sequence[int]
+    starts: Sequence[int]  # each variable's option in the base sharding
     repeats: Mapping[str, int]  # of each block, in their order
     micro_batches: int = 1
-    hidden: float = 0.0  # the share that is saved of traffic that has compute to run beside
-    own: list[tuple[int, Account, Array]] = field(default_factory=list)
-    links: list[Link] = field(default_factory=list)
-    fixed: list[tuple[Account, float]] = field(default_factory=list)  # paid once, if any link needs
+    hidden: float = 0.0  # the share of overlapped communication that takes no time
+    option_costs: list[tuple[int, Account, Array]] = field(default_factory=list)
+    edges: list[Edge] = field(default_factory=list)
+    # Costs that count once, if any edge needs them.
+    fixed: list[tuple[Account, float]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.accounts = lru_cache(maxsize=64)(self._accounts)
 
     def _accounts(self, picks: tuple[int, ...]) -> dict[Account, float]:
         totals: dict[Account, float] = defaultdict(float)
-        for variable, account, costs in self.own:
+        for variable, account, costs in self.option_costs:
             totals[account] += costs[picks[variable]]
         needed: set[int] = set()
-        for source, readers, tables, needs in self.links:
+        for source, readers, tables, needs in self.edges:
             row = source.classes[picks[source.variable]] if source else 0
-            for column in {each.classes[picks[each.variable]] for each in readers}:
+            for column in {reader.classes[picks[reader.variable]] for reader in readers}:
                 for account, table in tables.items():
                     totals[account] += table[row, column]
                 needed.update(index for index, pairs in needs.items() if pairs[row, column])
@@ -97,16 +106,16 @@ class IntegerProgram:
         return float(total - self.hidden * hidden if np.isfinite(total) else np.inf)
 
     def bytes(self, choice: Choice) -> float:
-        """A recomputed block has one repeat's tensors again, when the later blocks' are gone."""
+        """Peak memory. A recomputed block rebuilds one repeat after later blocks are freed."""
         totals = self.accounts(choice.picks)
         held = peak = totals[Account(HELD)] + totals[Account(KEPT)]
         for block, repeats in self.repeats.items():
-            again, kept = block in choice.recomputed, totals[Account(KEPT, block)]
-            held += totals[Account(CARRIED, block)] if again else kept
-            peak = max(peak, held + again * kept / repeats)
+            recomputed, kept = block in choice.recomputed, totals[Account(KEPT, block)]
+            held += totals[Account(CARRIED, block)] if recomputed else kept
+            peak = max(peak, held + (kept / repeats if recomputed else 0))
         return float(peak)
 
 
 def classes_of(values: Sequence[T], known: dict[T, int]) -> Indices:
-    """Equal values get one number. `known` gains those that are new."""
-    return np.array([known.setdefault(each, len(known)) for each in values], np.intp)
+    """Number the values, so that equal ones get one number. New values are added to `known`."""
+    return np.array([known.setdefault(value, len(known)) for value in values], np.intp)

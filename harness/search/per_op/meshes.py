@@ -13,34 +13,43 @@ from harness.shard.propagate import propagate
 from harness.shard.sharded import Move, Sharded
 from harness.spec.schema import Spec
 
-# Under [plan], these ask for a named layout; and so do the others, at a degree above 1.
+# Keys of [plan] that ask for a named layout: `_NAMED` at any value, `_UNUSED` at a degree above 1.
 _NAMED = ("dp", "tp", "micro_batch", "zero", "sp", "zero_group", "recompute_layers", "stage_layers")
 _UNUSED = ("pp", "vpp", "cp", *FOLDED_DEGREES)
 
 
 class MeshChoice(NamedTuple):
+    """A mesh and a number of micro-batches to solve for."""
+
     mesh: Mesh  # of devices
     micro_batches: int
     kept: frozenset[str]  # the tensors that the user placed
 
 
 def wanted(spec: Spec, graph: Graph) -> bool:
-    """One device leaves nothing to choose, and a trainer's own layouts are the named ones."""
+    """Whether to shard this graph op by op.
+
+    One device leaves nothing to choose, and a trainer has only the named layouts.
+    """
     pins = spec.plan
-    others = [key for key in _UNUSED if 1 not in (getattr(pins, key) or [1])]
-    if pins.per_op and others:
-        cause = f"per-op sharding has no {others[0]}, and per_op = true asks for it."
-        raise spec.error(("plan", others[0]), cause, "Remove one of the two.")
-    named = others or any(getattr(pins, key) for key in _NAMED) or spec.train.framework != "other"
-    usual = not (graph.tp_divides or named)
-    return spec.mesh.devices > 1 and (usual if pins.per_op is None else pins.per_op)
+    unsupported = [key for key in _UNUSED if 1 not in (getattr(pins, key) or [1])]
+    if pins.per_op and unsupported:
+        cause = f"per-op sharding has no {unsupported[0]}, and per_op = true asks for it."
+        raise spec.error(("plan", unsupported[0]), cause, "Remove one of the two.")
+    named = (
+        unsupported or any(getattr(pins, key) for key in _NAMED) or spec.train.framework != "other"
+    )
+    by_default = not (graph.tp_divides or named)
+    return spec.mesh.devices > 1 and (by_default if pins.per_op is None else pins.per_op)
 
 
-def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -> list[MeshChoice]:
-    """The likeliest first."""
+def mesh_choices(
+    spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None
+) -> list[MeshChoice]:
+    """The meshes and micro-batch counts to try, the likeliest to win first."""
     kept = frozenset[str]()
     if graph.placed:
-        kept = frozenset(each.name for each in graph.inputs if each.shard)
+        kept = frozenset(tensor.name for tensor in graph.inputs if tensor.shard)
         kept |= {block.carry for block in graph.blocks if block.shard is not None}
     meshes, batch = _meshes(spec, graph, cluster, named), graph.batch
     if graph.placed:
@@ -48,7 +57,9 @@ def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -
     elif named:
         # A pipeline's stages become more replicas, each with fewer micro-batches.
         count = named.micro_batches(graph)
-        counts = [count // gcd(count, named.pp), *[1] * (not spec.plan.micro_batch)]
+        counts = [count // gcd(count, named.pp)]
+        if not spec.plan.micro_batch:
+            counts.append(1)
     elif spec.plan.micro_batch:
         counts = [batch // gcd(batch, size * cluster.devices) for size in spec.plan.micro_batch]
     else:  # nothing named fits, so small micro-batches may be needed
@@ -62,33 +73,42 @@ def settings(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -
 
 def _meshes(spec: Spec, graph: Graph, cluster: Cluster, named: Layout | None) -> list[Mesh]:
     devices, pins = cluster.devices, spec.plan
-    own = {axis: size for axis, size in (spec.mesh.axes or {}).items() if size > 1 or graph.placed}
+    spec_axes = {
+        axis: size for axis, size in (spec.mesh.axes or {}).items() if size > 1 or graph.placed
+    }
     if graph.placed:
-        return [Mesh(tuple(own), tuple(own.values()))]
+        return [Mesh(tuple(spec_axes), tuple(spec_axes.values()))]
     if pins.dp or pins.tp:
-        inner = [
+        inner_sizes = [
             n for n in pins.tp or divisors(devices) if devices // n in (pins.dp or [devices // n])
         ]
     else:
-        inner = [named.tp if named else 1, 1]
+        inner_sizes = [named.tp if named else 1, 1]
         if cluster.topology in ("mesh2d", "torus2d"):
-            inner.append(cluster.grid[1])
+            inner_sizes.append(cluster.grid[1])
         elif devices > cluster.node_size and devices % cluster.node_size == 0:
-            inner.append(cluster.node_size)
-        elif not own:
-            inner.append(min(n for n in divisors(devices) if n * n >= devices))
-    found = {tuple(own.values()): tuple(own)} if own and not (pins.dp or pins.tp) else {}
-    for size in inner:
-        flat = size in (1, devices)
-        found.setdefault(
-            *((devices,), ("all",)) if flat else ((devices // size, size), ("outer", "inner"))
-        )
-    return [Mesh(axes, sizes) for sizes, axes in sorted(found.items(), key=lambda e: len(e[0]))]
+            inner_sizes.append(cluster.node_size)
+        elif not spec_axes:
+            inner_sizes.append(min(n for n in divisors(devices) if n * n >= devices))
+    axes_by_sizes = (
+        {tuple(spec_axes.values()): tuple(spec_axes)}
+        if spec_axes and not (pins.dp or pins.tp)
+        else {}
+    )
+    for size in inner_sizes:
+        if size in (1, devices):
+            axes_by_sizes.setdefault((devices,), ("all",))
+        else:
+            axes_by_sizes.setdefault((devices // size, size), ("outer", "inner"))
+    return [Mesh(axes_by_sizes[sizes], sizes) for sizes in sorted(axes_by_sizes, key=len)]
 
 
-def base_of(graph: Graph, setting: MeshChoice) -> Sharded | None:
-    """As the user placed it, or else data parallel. None if it cannot have those micro-batches."""
-    mesh, count = setting.mesh, setting.micro_batches
+def base_of(graph: Graph, mesh_choice: MeshChoice) -> Sharded | None:
+    """The sharding to start from: as the user placed the graph, or else data parallel.
+
+    None if the graph cannot be split into that many micro-batches.
+    """
+    mesh, count = mesh_choice.mesh, mesh_choice.micro_batches
     if graph.placed:
         return propagate(graph, mesh)
     if count > 1:
@@ -101,8 +121,6 @@ def base_of(graph: Graph, setting: MeshChoice) -> Sharded | None:
     logical = tuple((DATA,) if axis in axes else () for axis in mesh.axes)
     base = propagate(replace(graph, placed=True), replace(mesh, logical=logical))
     moves = (instruction for instruction in base.instructions if isinstance(instruction, Move))
-    return (
-        None
-        if any(each.axis == MICRO for instruction in moves for each in instruction.forward)
-        else base
-    )
+    if any(collective.axis == MICRO for move in moves for collective in move.forward):
+        return None
+    return base
