@@ -72,10 +72,8 @@ def verify_plans(
         raise InputError(
             "ranks, top, steps and the time limit must be positive.\n  The limit is at most 1e7 s."
         )
-    table, processes = (
-        CostTable(costs),
-        ranks_for(spec, ranks, _HANG_FACTOR * max(time_limit_s, 20)),
-    )
+    table = CostTable(costs)
+    processes = ranks_for(spec, ranks, _HANG_FACTOR * max(time_limit_s, 20))
     if isinstance(processes, TorchrunRanks) and int(os.environ["RANK"]):
         with processes:
             processes.follow()

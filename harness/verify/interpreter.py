@@ -98,10 +98,8 @@ class Interpreter:
         source, target = (
             self.sharded.placements[name] for name in (*instruction.inputs, *instruction.outputs)
         )
-        output_type, reshard = (
-            self.sharded.types[instruction.outputs[0]],
-            self.gradient_sync.gradient_reshard(instruction),
-        )
+        output_type = self.sharded.types[instruction.outputs[0]]
+        reshard = self.gradient_sync.gradient_reshard(instruction)
         if source == target and reshard.is_empty:
             return lambda tensors, _: tensors
 

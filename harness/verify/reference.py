@@ -171,14 +171,10 @@ class Reference:
             )
             yield [outputs[name].float() * self.values.loss_gradient(name) for name in results]
             return
-        gradient_sync, shards = (
-            GradientSync(sliced, sliced.mesh.axes),
-            InputShards(sliced, self.values),
-        )
-        interpreter, [slices] = (
-            Interpreter(sliced, device, deterministic_instruction, gradient_sync),
-            sliced.mesh.sizes,
-        )
+        gradient_sync = GradientSync(sliced, sliced.mesh.axes)
+        shards = InputShards(sliced, self.values)
+        interpreter = Interpreter(sliced, device, deterministic_instruction, gradient_sync)
+        [slices] = sliced.mesh.sizes
         for index in range(slices):
             comm = MeshComm(sliced.mesh, (index,), {})
             data_slice = {name: shards.cut(name, inputs[name], comm).clone() for name in data}

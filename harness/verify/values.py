@@ -31,10 +31,8 @@ class Values:
         if graph_input.usage == "data" or domain is not None or not drawn.is_floating_point():
             return drawn
         # Activations keep their scale from layer to layer, and no two norms are alike.
-        shape, memory = (
-            graph_input.type.shape,
-            drawn.as_strided([(shard_type or graph_input.type).extent], [1]),
-        )
+        shape = graph_input.type.shape
+        memory = drawn.as_strided([(shard_type or graph_input.type).extent], [1])
         if len(shape) > 1:
             memory *= (shape[1] if len(shape) == 3 else prod(shape[1:]) or 1) ** -0.5
         else:
@@ -65,10 +63,8 @@ class Values:
 
         Casts and padding are followed too.
         """
-        origins, domains = (
-            {graph_input.name: graph_input.name for graph_input in self.graph.inputs},
-            dict[str, Any](),
-        )
+        origins = {graph_input.name: graph_input.name for graph_input in self.graph.inputs}
+        domains = dict[str, Any]()
         for node in self.graph.nodes:
             call = node.instance.call
             for name, domain in zip(node.inputs, domains_of(call), strict=True):
