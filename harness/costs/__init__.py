@@ -1,1 +1,1 @@
-"""The cost table, the devices' datasheets, and prices that say where they came from."""
+"""The cost table, the devices' datasheets, and time estimates that say where they came from."""

@@ -1,4 +1,4 @@
-"""Attention's kernels: which one a name means, and how much slower it is than the fastest."""
+"""Attention kernels: which one a name means, and how much slower it is than the fastest."""
 
 from harness.spec.keys import squeezed
 
@@ -12,9 +12,14 @@ _RATIOS = {
     "hopper": {"flash1": 3.0, "flash2": 1.7},
     "blackwell": {"flash1": 5.5, "flash2": 3.0},
 }
-_ELSEWHERE = {"flash1": 1.8}
+_OTHER_ARCHITECTURES = {"flash1": 1.8}
 
 
 def kernel_ratio(architecture: str, name: str) -> float:
-    """`name` is a spec's `train.attention`, or a row's back end. Torch's flash is flash2."""
-    return _RATIOS.get(architecture, _ELSEWHERE).get(_KERNEL_OF.get(squeezed(name), ""), 1.0)
+    """The time of the named attention kernel over that of the profile's kernel.
+
+    `name` is a spec's `train.attention`, or a row's back end. Torch's flash is flash2.
+    """
+    return _RATIOS.get(architecture, _OTHER_ARCHITECTURES).get(
+        _KERNEL_OF.get(squeezed(name), ""), 1.0
+    )

@@ -1,4 +1,4 @@
-"""Measure what a table lacks, into that table."""
+"""Measure the ops that a cost table lacks, and store them in it."""
 
 import logging
 from collections import Counter
@@ -37,13 +37,13 @@ class Measured:
     dry: int = 0  # those that ran on the dry GPU, and so have no time
 
     def data(self) -> dict[str, str | int]:
-        """As the JSON gives it."""
-        outcomes = (each for each in _OUTCOMES if each != "dry" or self.machine.dry)
-        return {"device": self.device, **{each: getattr(self, each) for each in outcomes}}
+        """The device and the count of each outcome, as the JSON output gives them."""
+        outcomes = (name for name in _OUTCOMES if name != "dry" or self.machine.dry)
+        return {"device": self.device, **{name: getattr(self, name) for name in outcomes}}
 
 
 class Calibration:
-    """A context manager: its workers end with it."""
+    """One measuring session under a time budget. A context manager: its workers end with it."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Calibration:
         self.rows = self.stored()
         # Triton's interpreter, which is all that a CPU has, says nothing of a kernel's time.
         self._impls = {
-            each for each in spec.impls if each != "triton" or (self.machine.gpu and available())
+            impl for impl in spec.impls if impl != "triton" or (self.machine.gpu and available())
         }
         self._pool = Pool(machines, in_step=in_step)
         self._seen: dict[CostKey, tuple[str, Measurement]] = {}
@@ -83,14 +83,19 @@ class Calibration:
         return {} if self.set_id is None else self.table.measurements(self.set_id)
 
     def wants(self, job: Job) -> bool:
+        """Whether the spec's categories and implementations include the job."""
         op, categories = job.instance.call.op, self.spec.calibrate.categories
         in_category = categories is None or bool({op.category, op.declared} & set(categories))
-        if job.recipe and self._impls <= {"eager"}:  # a region is timed whole only beside a rival
+        # A fused region is timed whole only as the baseline of another implementation.
+        if job.recipe and self._impls <= {"eager"}:
             return False
         return in_category and (job.impl in self._impls or job.load is not None)
 
     def lacks(self, job: Job) -> bool:
-        """Whether this run should still measure it. Only a larger budget betters an estimate."""
+        """Whether this run should still measure the job.
+
+        An extrapolated or flagged row is retaken only under a larger budget than it had.
+        """
         seen = self._seen.get(job.key)  # a round can run out of time before the run does
         if (seen and seen[1].note != OUT_OF_BUDGET) or not self.wants(job):
             return False
@@ -98,11 +103,11 @@ class Calibration:
         if row is None or row.time_us is None or (self.machine.gpu and row.is_thin):
             return True
         partial = row.lacks_cold_start and not self.machine.gpu
-        doubtful = row.status == "fitted" or row.flags or partial
-        return bool(doubtful) and row.budget_s < self.spec.calibrate.budget_s
+        unreliable = row.status == "fitted" or row.flags or partial
+        return bool(unreliable) and row.budget_s < self.spec.calibrate.budget_s
 
     def ensure(self, jobs: Iterable[Job], share: float = 1.0) -> None:
-        """Measure those that are lacking, and count the others as reused."""
+        """Measure the jobs that the table lacks, and count the others as reused."""
         distinct = {job.key: job for job in jobs if self.wants(job)}
         lacking = [job for job in distinct.values() if self.lacks(job)]
         for key, job in distinct.items():
@@ -111,7 +116,7 @@ class Calibration:
         self.measure(lacking, share)
 
     def measure(self, jobs: Sequence[Job], share: float = 1.0) -> None:
-        """Afresh, in at most this share of the time that is left."""
+        """Measure the jobs afresh, in at most this share of the time that is left."""
         if not jobs:
             return
         total = len(self._seen.keys() | {job.key for job in jobs})
@@ -127,7 +132,7 @@ class Calibration:
         return self.record(self._pool.measure(job, seconds))
 
     def ensure_sustained(self) -> None:
-        """Once for a set, and only from a budget that hardly notices it."""
+        """Measure the slowdown under sustained load, once a set, if the budget is ample."""
         known = self.rows.get(sustained.KEY)
         lacking = not (known and known.time_us) or known.is_thin
         if self.machine.gpu and lacking and self.left_s > 5 * sustained.LOAD_S:
@@ -137,12 +142,13 @@ class Calibration:
                 self.rows = self.stored()
 
     def record(self, row: Measurement) -> Measurement:
+        """Count the row's outcome, and store it unless it says less than the table does."""
         row = replace(row, budget_s=self.spec.calibrate.budget_s)
         if self.machine.dry:
             row = row.without_times()
         if row.falls_back:
-            what = f"{row.call}, {row.key.direction}"
-            log.warning("warning: %s: %s. The cost model prices it.", what, row.note)
+            label = f"{row.call}, {row.key.direction}"
+            log.warning("warning: %s: %s. The cost model estimates it.", label, row.note)
         # Running out of the budget says nothing about the op, and timing out less than a time does.
         timed = (old := self.rows.get(row.key)) and old.time_us is not None
         if self.set_id is not None and row.note != OUT_OF_BUDGET and not (row.timed_out and timed):
@@ -161,7 +167,7 @@ class Calibration:
         )
 
     def _start(self) -> None:
-        """The workers' first start is not charged to the budget."""
+        """Start the workers. Their first start is not charged to the budget."""
         if not self._started:
             before, self._started = monotonic(), True
             self._pool.start()

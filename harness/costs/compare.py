@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
+from itertools import product
 from math import exp, hypot, log
 from statistics import fmean
 from typing import NamedTuple
@@ -39,25 +40,25 @@ class Comparison:
 
     @property
     def counts(self) -> dict[str, int]:
-        counts = Counter(each.verdict for each in self.changes)
+        counts = Counter(change.verdict for change in self.changes)
         return {verdict: counts[verdict] for verdict in VERDICTS}
 
     @property
     def passed(self) -> bool:
-        return not any(each.verdict in FAULTS for each in self.changes)
+        return not any(change.verdict in FAULTS for change in self.changes)
 
     @property
     def mean_ratio(self) -> float | None:
-        """The geometric mean."""
-        logs = [log(each.ratio) for each in self.changes if each.ratio]
+        """The geometric mean of new time over base time, among the ops that both sides measured."""
+        logs = [log(change.ratio) for change in self.changes if change.ratio]
         return exp(fmean(logs)) if logs else None
 
 
 def compare(base: list[Entry], new: list[Entry], threshold: float) -> Comparison:
-    if not any(each.row.status == "measured" for each in base):
+    if not any(entry.row.status == "measured" for entry in base):
         raise InputError("BASE has no measured row.\n  Calibrate it with a larger --budget.")
     changes = [_judged(*pair, threshold) for pair in _pairs(base, new)]
-    changes.sort(key=lambda each: (VERDICTS.index(each.verdict), -abs(log(each.ratio or 1))))
+    changes.sort(key=lambda change: (VERDICTS.index(change.verdict), -abs(log(change.ratio or 1))))
     return Comparison(threshold, changes)
 
 
@@ -74,13 +75,13 @@ def parse_threshold(text: str) -> float:
 
 
 def _judged(base: Entry | None, new: Entry | None, threshold: float) -> Change:
-    before, after = (each.row.status if each else None for each in (base, new))
+    before, after = (entry.row.status if entry else None for entry in (base, new))
     if base and new and before == after == "measured":
         ratio = (new.row.time_us or 1e-3) / (base.row.time_us or 1e-3)
         noise = _DEVIATIONS * hypot(_error(base.row), _error(new.row))
         beyond = max(ratio, 1 / ratio) - 1 - threshold - 1e-9  # exactly the threshold passes
-        way = "slower" if ratio > 1 else "faster"
-        verdict = "same" if beyond <= 0 else "noisy" if beyond <= noise else way
+        direction = "slower" if ratio > 1 else "faster"
+        verdict = "same" if beyond <= 0 else "noisy" if beyond <= noise else direction
         return Change(verdict, base, new, ratio, noise)
     if after == "failed" and before in ("measured", "fitted"):
         return Change("failing", base, new)
@@ -90,7 +91,7 @@ def _judged(base: Entry | None, new: Entry | None, threshold: float) -> Change:
 
 
 def _error(row: Measurement) -> float:
-    """A figure from a file that gives no samples is taken at its word."""
+    """The relative error of a row's median. A time that comes with no samples counts as exact."""
     few = max(row.spread or 0.0, _FEW_SAMPLES if row.samples else 0.0)
     flagged = (_FLAG_ERRORS.get(flag, 0.0) for flag in row.flags.split())
     return hypot(few if row.error is None else row.error, *flagged)
@@ -102,29 +103,29 @@ def _pairs(base: list[Entry], new: list[Entry]) -> Iterator[_Pair]:
     shared = [bool(ours & theirs) for ours, theirs in zip(*values, strict=True)]
     op_of = _identity(base, new)
     ops: dict[Hashable, list[dict[str, Entry]]] = defaultdict(lambda: [{}, {}])
-    for at, side in enumerate((base, new)):
+    for side_index, side in enumerate((base, new)):
         for entry in side:
             place = tuple(value for value, kept in zip(origin(entry), shared, strict=True) if kept)
-            impls = ops[place, op_of(entry.row), entry.row.key.direction][at]
+            impls = ops[place, op_of(entry.row), entry.row.key.direction][side_index]
             if origin(other := impls.setdefault(_impl(entry), entry)) != origin(entry):
-                raise _ambiguous(("BASE", "NEW")[at], other, entry)
+                raise _ambiguous(("BASE", "NEW")[side_index], other, entry)
             impls[_impl(entry)] = entry  # of two versions of a kernel, the later one
     impls_shared = bool(_impls(base) & _impls(new))
     for before, after in ops.values():
         yield from ((before.pop(impl), after.pop(impl)) for impl in sorted(before.keys() & after))
         ours, theirs = list(before.values()), list(after.values())
-        # Another attention back end is the same op done otherwise. A lost kernel is not.
+        # Another attention back end is still the same op. A kernel that is gone is missing.
         if ours and theirs and (ours[0].row.shape.kind == "attention" or not impls_shared):
-            yield from ((one, other) for one in ours for other in theirs)
+            yield from product(ours, theirs)
         else:
-            yield from [*((each, None) for each in ours), *((None, each) for each in theirs)]
+            yield from [*((entry, None) for entry in ours), *((None, entry) for entry in theirs)]
 
 
 def _identity(base: list[Entry], new: list[Entry]) -> Callable[[Measurement], Hashable]:
-    """The signature, or else the sizes: a CSV knows no more of an op that was timed here."""
-    if {each.row.key.signature for each in base} & {each.row.key.signature for each in new}:
+    """How to match ops: by signature, or else by sizes, which is all that a CSV gives."""
+    if {entry.row.key.signature for entry in base} & {entry.row.key.signature for entry in new}:
         return lambda row: row.key.signature
-    if len({"source" in each.software for each in (*base, *new)}) == 1:
+    if len({"source" in entry.software for entry in (*base, *new)}) == 1:
         return lambda row: row.key.signature
     return lambda row: (
         row.dtype,
@@ -137,15 +138,15 @@ def _impls(side: list[Entry]) -> set[str]:
 
 
 def _impl(entry: Entry) -> str:
-    """Without the hash of a user's own kernel, so that an edit is compared with what it was."""
-    name, at, _ = entry.row.key.impl.rpartition("@")
-    return name if at else entry.row.key.impl
+    """The row's implementation, without a user's kernel's hash, so that its edits are compared."""
+    name, separator, _ = entry.row.key.impl.rpartition("@")
+    return name if separator else entry.row.key.impl
 
 
-def _ambiguous(side: str, one: Entry, other: Entry) -> InputError:
-    differing = zip(_ORIGIN, origin(one), origin(other), strict=True)
-    name, first, second = next(each for each in differing if each[1] != each[2])
+def _ambiguous(side: str, entry: Entry, other: Entry) -> InputError:
+    differing = zip(_ORIGIN, origin(entry), origin(other), strict=True)
+    name, first, second = next((key, a, b) for key, a, b in differing if a != b)
     return InputError(
-        f"{side} has two times for {one.row.call}, of {name} {first!r} and {second!r}.\n"
+        f"{side} has two times for {entry.row.call}, of {name} {first!r} and {second!r}.\n"
         f"  Choose with a selector, such as {name}={first}; for a file, FILE:{name}={first}."
     )

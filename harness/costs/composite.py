@@ -1,4 +1,4 @@
-"""A composite op as the kernels that it launches, which the cost model can price."""
+"""A composite op as the kernels that it launches, whose times the cost model can estimate."""
 
 from collections.abc import Iterator
 
@@ -7,7 +7,7 @@ from harness.ops.composite_parts import parts_of
 
 
 def kernels_of(op: Measurement) -> Iterator[tuple[float, Measurement]]:
-    """Each with how often it runs."""
+    """The composite op's kernels, as pairs of how often one runs and a query for its time."""
     backward = op.key.direction == "backward"
     for part in parts_of(op.shape.name, op.shape.sizes, op.dtype, backward):
         key, shape = CostKey("", "forward", "eager"), Shape(part.kind, part.name, part.sizes)

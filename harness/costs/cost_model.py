@@ -1,4 +1,4 @@
-"""The price of any op or collective on one device, and where that price came from."""
+"""The estimated time of any op or collective on one device, and where the estimate came from."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -12,7 +12,7 @@ from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cold import ColdStarts
 from harness.costs.composite import kernels_of
 from harness.costs.model.fit import Fit
-from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_free, teaches, times_of
+from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_fittable, is_free, times_of
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
 from harness.costs.rows import collective_row, spans_nodes
@@ -28,12 +28,12 @@ PROVENANCES: tuple[Provenance, ...] = ("measured", "fitted", "datasheet")
 
 # Assumed standard deviations of the logarithm of a time.
 _IMPORTED = 0.03  # a row that does not say how its samples spread
-_DOUBTFUL = 0.1  # one that has too few samples, is flagged, or was extrapolated
+_UNRELIABLE = 0.1  # a row that has too few samples, is flagged, or was extrapolated
 _PER_E_FOLD = 0.06  # added for each factor of e between the op's size and the size that was timed
 _ROOFLINE = 0.5
 _BANDWIDTH_BOUND_BYTES = 2**25  # from about here on, NCCL uses the protocol of its largest calls
 _OP_KINDS = ("gemm", "attention", "pointwise", "composite")
-_SMALLEST_US = 1e-3  # so that prices can be divided by
+_SMALLEST_US = 1e-3  # so that estimates can be divided by
 
 
 class Estimate(NamedTuple):
@@ -46,18 +46,20 @@ class CannotRun(Exception):
     """The op failed on this device, so nothing that needs it may be planned."""
 
 
-class _Subject(NamedTuple):
-    """What one fit is about. A user's own kernel has a fit to itself."""
+class _FitKey(NamedTuple):
+    """Which fit a row belongs to: its kind's, or a separate one for a user's own kernel."""
 
     kind: str
     kernel: str
 
     @classmethod
-    def of(cls, row: Measurement) -> "_Subject":
+    def of(cls, row: Measurement) -> "_FitKey":
         return cls(row.shape.kind, row.key.impl if "@" in row.key.impl else "")
 
 
 class CostModel:
+    """Estimates times from measured rows, else from fits to them, else from the datasheet."""
+
     def __init__(
         self,
         cluster: Cluster,
@@ -74,29 +76,29 @@ class CostModel:
         self.profile = profile_of(cluster.device) if profile is True else profile or None
         self.slowdown = 1.0  # of matmuls under sustained load, over their time in a burst
         self.knows_slowdown = False
-        self._lessons: dict[_Subject, list[Measurement]] = defaultdict(list)
+        self._rows_to_fit: dict[_FitKey, list[Measurement]] = defaultdict(list)
         self._collectives: dict[tuple[str, tuple[int, ...]], Measurement] = {}
         for row in rows.values():
             if row.shape.kind == "sustained" and row.status == "measured" and not row.is_thin:
                 self.slowdown, self.knows_slowdown = max(self.slowdown, row.scale), True
             elif row.shape.kind == "composite" and row.time_us and is_known(*row.shape[1:]):
-                self._lessons[_Subject.of(row)].append(row)
-            elif teaches(row, cluster.device.gpu):
-                self._lessons[_Subject.of(row)].append(self._as_fitted(row)[0])
+                self._rows_to_fit[_FitKey.of(row)].append(row)
+            elif is_fittable(row, cluster.device.gpu):
+                self._rows_to_fit[_FitKey.of(row)].append(self._on_profile_kernel(row)[0])
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
         self._cold = None if cluster.device.gpu else ColdStarts(rows.values())
-        self._fits: dict[_Subject, Fit | None] = {}
-        self._known: dict[tuple[object, ...], Estimate] = {}
+        self._fits: dict[_FitKey, Fit | None] = {}
+        self._estimates: dict[tuple[object, ...], Estimate] = {}
 
     def op(self, job: "Job") -> Estimate:
-        """As it runs in training: under sustained load, and after other ops."""
-        if job.key not in self._known:
-            self._known[job.key] = self._in_training(query := job.record(), self.predict(query))
-        return self._known[job.key]
+        """The job's time as it runs in training: under sustained load, and after other ops."""
+        if job.key not in self._estimates:
+            self._estimates[job.key] = self._in_training(query := job.record(), self.predict(query))
+        return self._estimates[job.key]
 
     def without_op_rows(self) -> "CostModel":
-        """What the profile alone says of ops, at the table's sustained slowdown."""
+        """A cost model that knows ops from the profile alone, at the table's sustained slowdown."""
         if not any(row.time_us and row.shape.kind in _OP_KINDS for row in self.rows.values()):
             return self
         kept = {key: row for key, row in self.rows.items() if row.shape.kind == "sustained"}
@@ -105,12 +107,12 @@ class CostModel:
     def kernel_ratio(self, job: "Job") -> float:
         """The time of the attention kernel that the job's row ran on, over the profile's kernel."""
         row = self.rows.get(job.key)
-        return self._as_fitted(row)[1] if row and row.time_us else 1.0
+        return self._on_profile_kernel(row)[1] if row and row.time_us else 1.0
 
-    def _as_fitted(self, row: Measurement) -> tuple[Measurement, float]:
-        """Attention on a kernel that the profile lacks is fitted as a multiple of the one it has.
+    def _on_profile_kernel(self, row: Measurement) -> tuple[Measurement, float]:
+        """The row with its time converted to the profile's attention kernel, and their ratio.
 
-        Gives the row with that kernel's time, and the multiple.
+        Attention on a kernel that the profile lacks is fitted as a multiple of the one it has.
         """
         kind, name, _ = row.shape
         if kind != "attention":
@@ -123,49 +125,51 @@ class CostModel:
         ratio = kernel_ratio(self.cluster.device.architecture, name)
         return replace(row, time_us=row.time_us and row.time_us / ratio), ratio
 
-    def _in_training(self, query: Measurement, price: Estimate) -> Estimate:
-        if self._cold and price.time_us:
+    def _in_training(self, query: Measurement, estimate: Estimate) -> Estimate:
+        """Add to an estimate a CPU's cold-cache penalty, and a GPU's sustained slowdown."""
+        if self._cold and estimate.time_us:
             row = self._row(query)
             cold_us = row.launch_us if row and row.time_us else self._cold.time_us(query)
-            price = price._replace(time_us=price.time_us + (cold_us or 0))
+            estimate = estimate._replace(time_us=estimate.time_us + (cold_us or 0))
         if self.slowdown > 1 and query.shape.kind in ("gemm", "attention", "composite"):
             slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
-            return price._replace(time_us=price.time_us * slower)
-        return price
+            return estimate._replace(time_us=estimate.time_us * slower)
+        return estimate
 
     def collective(self, kind: str, group: Group, size: float) -> Estimate:
-        """`size` is the whole buffer, in bytes."""
-        if (key := (kind, group, size)) not in self._known:
+        """The time of a collective in training. `size` is the whole buffer, in bytes."""
+        if (key := (kind, group, size)) not in self._estimates:
             self.prefetch(collectives=[key])
-        return self._known[key]
+        return self._estimates[key]
 
     def prefetch(
         self, jobs: Iterable["Job"] = (), collectives: Iterable[tuple[str, Group, float]] = ()
     ) -> None:
-        """Price many at once, which is far quicker than asking for them one by one."""
-        queries = {job.key: job.record() for job in jobs if job.key not in self._known}
+        """Estimate many times at once, which is far quicker than asking for them one by one."""
+        queries = {job.key: job.record() for job in jobs if job.key not in self._estimates}
         rows = ((self.rows.get(key), query) for key, query in queries.items())
         runnable = [query for row, query in rows if not _cannot_run(row)]
-        for query, price in zip(runnable, self.predict_all(runnable), strict=True):
-            self._known[query.key] = self._in_training(query, price)
-        keys = [key for key in dict.fromkeys(collectives) if key not in self._known]
-        switched = [self._switched(*key) for key in keys]
+        for query, estimate in zip(runnable, self.predict_all(runnable), strict=True):
+            self._estimates[query.key] = self._in_training(query, estimate)
+        keys = [key for key in dict.fromkeys(collectives) if key not in self._estimates]
+        switched = [self._switched_query(*key) for key in keys]
         if self.cluster.topology == "switched":
-            prices = map(self._in_training, switched, self.predict_all(switched))
-            self._known.update(zip(keys, prices, strict=True))
+            estimates = map(self._in_training, switched, self.predict_all(switched))
+            self._estimates.update(zip(keys, estimates, strict=True))
         elif keys:
-            for key, share in zip(keys, self._reached(switched), strict=True):
+            for key, share in zip(keys, self._achieved_shares(switched), strict=True):
                 time_us = collective_us(self.cluster, *key) / share
-                self._known[key] = Estimate(time_us, "datasheet", _ROOFLINE)
+                self._estimates[key] = Estimate(time_us, "datasheet", _ROOFLINE)
 
-    def _switched(self, kind: str, group: Group, size: float) -> Measurement:
-        ranks, near = group.ranks, self.cluster.in_node(group)
-        query = collective_row(kind, ranks, near, size)
+    def _switched_query(self, kind: str, group: Group, size: float) -> Measurement:
+        """The query for this collective's time if the devices were behind a switch."""
+        ranks, per_node = group.ranks, self.cluster.in_node(group)
+        query = collective_row(kind, ranks, per_node, size)
         if kind == "send_recv" and ranks > 2 and query.shape[1:] not in self._collectives:
-            return collective_row(kind, 2, 2 if near == ranks else 1, size)  # the worst pair
+            return collective_row(kind, 2, 2 if per_node == ranks else 1, size)  # the worst pair
         return query
 
-    def _reached(self, queries: list[Measurement]) -> list[float]:
+    def _achieved_shares(self, queries: list[Measurement]) -> list[float]:
         """The share of the datasheet's speed that the device's library reaches behind a switch.
 
         Only this ratio carries over to other wiring. No measured or fitted time does.
@@ -177,25 +181,29 @@ class CostModel:
         return [min(1.0, ideal_us / real_us) or 1.0 for ideal_us, real_us in pairs]
 
     def predict(self, query: Measurement) -> Estimate:
-        """As it would be timed alone, in a burst."""
+        """The query's time as it would be measured alone, in a burst."""
         return self.predict_all([query])[0]
 
     def predict_all(self, queries: Sequence[Measurement]) -> list[Estimate]:
-        found, asked = {}, defaultdict(list)
-        for at, query in enumerate(queries):
-            if price := self._looked_up(query):
-                found[at] = price
+        by_index, to_model = {}, defaultdict(list)
+        for index, query in enumerate(queries):
+            if estimate := self._looked_up(query):
+                by_index[index] = estimate
             else:
-                asked[_Subject.of(query)].append(at)
-        for subject, places in asked.items():
-            fitted, ratios = zip(*(self._as_fitted(queries[at]) for at in places), strict=True)
-            prices = self._modelled(subject, list(fitted))
-            for at, price, ratio in zip(places, prices, ratios, strict=True):
-                found[at] = price if ratio == 1 else price._replace(time_us=price.time_us * ratio)
-        return [found[at] for at in range(len(queries))]
+                to_model[_FitKey.of(query)].append(index)
+        for fit_key, indices in to_model.items():
+            fitted, ratios = zip(
+                *(self._on_profile_kernel(queries[index]) for index in indices), strict=True
+            )
+            estimates = self._modelled(fit_key, list(fitted))
+            for index, estimate, ratio in zip(indices, estimates, ratios, strict=True):
+                by_index[index] = (
+                    estimate if ratio == 1 else estimate._replace(time_us=estimate.time_us * ratio)
+                )
+        return [by_index[index] for index in range(len(queries))]
 
     def peak_tflops(self, dtype: str) -> float:
-        """What MFU is a share of: without a datasheet, the best rate that was measured."""
+        """The peak rate that MFU is a share of. Without a datasheet, the best rate measured."""
         device = self.cluster.device
         rates = [row.flops / row.time_us / 1e6 for row in self.rows.values() if row.time_us]
         if device.nominal and any(rates):
@@ -206,6 +214,7 @@ class CostModel:
         return self.rows.get(query.key) or self._collectives.get(query.shape[1:])
 
     def _looked_up(self, query: Measurement) -> Estimate | None:
+        """The estimate if no model is needed: the table has the op's time, or the op is free."""
         row = self._row(query)
         if row and _cannot_run(row) and query.shape.kind != "collective":
             raise CannotRun(f"{row.call}, {row.key.direction}: {row.note}")
@@ -221,32 +230,37 @@ class CostModel:
             )
         return None
 
-    def _modelled(self, subject: _Subject, queries: list[Measurement]) -> list[Estimate]:
-        if subject.kind == "composite":
-            return list(self._composites(subject, queries))
-        prices = self._from_fit(self._fit(subject), queries)
-        if subject.kind == "collective" and self._collectives and self.cluster.device.gpu:
-            return self._beyond_small_rows(queries, prices)
-        return prices
+    def _modelled(self, fit_key: _FitKey, queries: list[Measurement]) -> list[Estimate]:
+        if fit_key.kind == "composite":
+            return list(self._composites(fit_key, queries))
+        estimates = self._from_fit(self._fit(fit_key), queries)
+        if fit_key.kind == "collective" and self._collectives and self.cluster.device.gpu:
+            return self._beyond_small_rows(queries, estimates)
+        return estimates
 
     def _beyond_small_rows(
-        self, queries: list[Measurement], prices: list[Estimate]
+        self, queries: list[Measurement], estimates: list[Estimate]
     ) -> list[Estimate]:
-        """Small collectives show latency, not bandwidth, so they make no large one faster."""
+        """Keep collectives far larger than any measured one from beating the profile's time.
+
+        Small collectives show latency, not bandwidth, so they must make no large one faster.
+        """
         largest: dict[bool, int] = defaultdict(int)
         for shape in (row.shape for row in self._collectives.values()):
             largest[spans_nodes(shape)] = max(largest[spans_nodes(shape)], shape.sizes[2])
         beyond = [
-            at
-            for at, query in enumerate(queries)
+            index
+            for index, query in enumerate(queries)
             if 0 < largest[spans_nodes(query.shape)] < min(query.bytes / 4, _BANDWIDTH_BOUND_BYTES)
         ]
         if not beyond:
-            return prices
+            return estimates
         shipped = self.profile.fits.get("collective") if self.profile else None
-        unaided = self._from_fit(shipped, [queries[at] for at in beyond])
+        unaided = self._from_fit(shipped, [queries[index] for index in beyond])
         floors = dict(zip(beyond, unaided, strict=True))
-        return [max(price, floors.get(at, price)) for at, price in enumerate(prices)]
+        return [
+            max(estimate, floors.get(index, estimate)) for index, estimate in enumerate(estimates)
+        ]
 
     def _from_fit(self, fit: Fit | None, queries: list[Measurement]) -> list[Estimate]:
         if fit is None and self.profile is None:
@@ -254,47 +268,57 @@ class CostModel:
             times = roofline_us(self.cluster, queries)
             return [Estimate(max(time_us, _SMALLEST_US), "datasheet", error) for time_us in times]
         # The last bits depend on what else is in the batch, and a second run must plan the same.
-        columns = (each.astype("float32").tolist() for each in times_of(self.cluster, fit, queries))
+        columns = (
+            column.astype("float32").tolist() for column in times_of(self.cluster, fit, queries)
+        )
         return [
             Estimate(time_us, "fitted" if fitted else "datasheet", uncertainty)
             for time_us, uncertainty, fitted in zip(*columns, strict=True)
         ]
 
-    def _composites(self, subject: _Subject, queries: list[Measurement]) -> Iterator[Estimate]:
-        """The sums of their kernels, corrected as such sums were for other sizes of each op."""
-        rows, errors = self._lessons.get(subject, []), defaultdict(list)
+    def _composites(self, fit_key: _FitKey, queries: list[Measurement]) -> Iterator[Estimate]:
+        """Composite ops as sums of kernels, corrected by such sums' errors at measured sizes."""
+        rows, errors = self._rows_to_fit.get(fit_key, []), defaultdict(list)
         sums = list(self._summed([*rows, *queries]))
-        for row, price in zip(rows, sums, strict=False):
-            errors[row.op, row.dtype, row.key[1:]].append(log((row.time_us or 1) / price.time_us))
-        for query, price in zip(queries, sums[len(rows) :], strict=True):
-            if found := errors[query.op, query.dtype, query.key[1:]]:
-                doubt = hypot(pstdev(found), _DOUBTFUL)
-                price = Estimate(price.time_us * exp(fmean(found)), "fitted", doubt)
-            yield price
+        for row, estimate in zip(rows, sums, strict=False):
+            errors[row.op, row.dtype, row.key[1:]].append(
+                log((row.time_us or 1) / estimate.time_us)
+            )
+        for query, estimate in zip(queries, sums[len(rows) :], strict=True):
+            if log_ratios := errors[query.op, query.dtype, query.key[1:]]:
+                uncertainty = hypot(pstdev(log_ratios), _UNRELIABLE)
+                estimate = Estimate(
+                    estimate.time_us * exp(fmean(log_ratios)), "fitted", uncertainty
+                )
+            yield estimate
 
     def _summed(self, ops: list[Measurement]) -> Iterator[Estimate]:
-        """Each under the provenance that most of its time has."""
+        """Each op as the sum of its kernels, under the provenance that most of its time has."""
         kernels = [list(kernels_of(op)) for op in ops]
-        prices = iter(self.predict_all([kernel for own in kernels for _, kernel in own]))
-        for own in kernels:
-            times = [(runs * (price := next(prices)).time_us, price) for runs, _ in own]
+        estimates = iter(
+            self.predict_all([kernel for op_kernels in kernels for _, kernel in op_kernels])
+        )
+        for op_kernels in kernels:
+            times = [
+                (runs * (estimate := next(estimates)).time_us, estimate) for runs, _ in op_kernels
+            ]
             time_us = max(sum(time for time, _ in times), _SMALLEST_US)
-            fitted = sum(time for time, price in times if price.provenance != "datasheet")
-            uncertainty = sum(time * price.uncertainty for time, price in times) / time_us
-            # No ratio of other types' times stands in for a product in FP8.
-            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in own)
+            fitted = sum(time for time, estimate in times if estimate.provenance != "datasheet")
+            uncertainty = sum(time * estimate.uncertainty for time, estimate in times) / time_us
+            # No ratio of other types' times stands in for a matmul in FP8.
+            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in op_kernels)
             yield Estimate(time_us, "fitted" if known else "datasheet", uncertainty)
 
-    def _fit(self, subject: _Subject) -> Fit | None:
-        """Only the kinds that are asked for are fitted."""
-        if subject not in self._fits:
+    def _fit(self, fit_key: _FitKey) -> Fit | None:
+        """The fit for this key, made on first use so that only the kinds asked for are fitted."""
+        if fit_key not in self._fits:
             fit = (
-                self.profile.fits.get(subject.kind) if self.profile and not subject.kernel else None
+                self.profile.fits.get(fit_key.kind) if self.profile and not fit_key.kernel else None
             )
-            if rows := self._lessons.get(subject):
+            if rows := self._rows_to_fit.get(fit_key):
                 fit = _fitted(self.cluster, tuple(sorted(rows, key=lambda row: row.key)), fit)
-            self._fits[subject] = fit
-        return self._fits[subject]
+            self._fits[fit_key] = fit
+        return self._fits[fit_key]
 
 
 # A run plans again after each round of measuring, which leaves most kinds' rows as they were.
@@ -306,9 +330,10 @@ def _cannot_run(row: Measurement | None) -> bool:
 
 
 def _uncertainty(row: Measurement) -> float:
+    """The standard deviation of the logarithm of a stored row's time."""
     noise = row.error
     if noise is None:
-        noise = _DOUBTFUL if row.samples else _IMPORTED
+        noise = _UNRELIABLE if row.samples else _IMPORTED
     if row.status != "measured":
-        return hypot(noise, _DOUBTFUL + _PER_E_FOLD * log(max(row.scale, 1)))
-    return hypot(noise, _DOUBTFUL * bool(row.flags))
+        return hypot(noise, _UNRELIABLE + _PER_E_FOLD * log(max(row.scale, 1)))
+    return hypot(noise, _UNRELIABLE if row.flags else 0.0)

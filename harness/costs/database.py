@@ -66,7 +66,7 @@ COLUMNS = (*CostKey._fields, *Shape._fields, "spans_nodes", *_PLAIN)
 
 
 def stored(row: Measurement) -> tuple[Any, ...]:
-    """The values of COLUMNS."""
+    """The row's values, in the order of COLUMNS."""
     kind, name, sizes = row.shape
     text = " ".join(map(str, sizes))
     return (*row.key, kind, name, text, spans_nodes(row.shape), *_plain_values(row))
@@ -87,7 +87,10 @@ def software_of(text: str) -> dict[str, str]:
 
 @contextmanager
 def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]:
-    """No connection outlives it, and the journal is SQLite's default: WAL corrupts on NFS."""
+    """One transaction on a connection of its own, which does not outlive it.
+
+    The journal is SQLite's default, because WAL corrupts on NFS.
+    """
     try:
         if write:
             _check_writable(path)
@@ -113,13 +116,13 @@ def transaction(path: Path, write: bool = False) -> Iterator[sqlite3.Connection]
 
 
 def check_sound(path: Path, database: sqlite3.Connection) -> None:
-    """SQLite would write to a damaged file, so long as it did not meet the damage."""
+    """Refuse a damaged file, which SQLite would write to so long as it did not meet the damage."""
     if database.execute("PRAGMA quick_check(1)").fetchone()[0] != "ok":
         raise damaged(path)
 
 
 def read_only(path: Path) -> bool:
-    """By its permissions too, since root may write to anything."""
+    """Whether the path is read-only, by its permission bits too, as root may write to anything."""
     return path.exists() and not (path.stat().st_mode & 0o222 and os.access(path, os.W_OK))
 
 
@@ -129,7 +132,7 @@ def damaged(path: Path) -> InputError:
 
 
 def _blank() -> Iterator[sqlite3.Connection]:
-    """A table that was never written reads as an empty one."""
+    """An empty database in memory, which is how a table that was never written reads."""
     with closing(sqlite3.connect(":memory:")) as database:
         _create(database)
         yield database
@@ -141,7 +144,7 @@ def _create(database: sqlite3.Connection) -> None:
 
 
 def _check_writable(path: Path) -> None:
-    """The journal is written beside it."""
+    """Check the table, and also its folder, where the journal is written."""
     for place, what in ((path, "it"), (Path(os.path.realpath(path)).parent, "its folder")):
         if read_only(place):
             remedy = "Make it writable, or name another table with --costs."
@@ -151,8 +154,8 @@ def _check_writable(path: Path) -> None:
 def _check_format(path: Path, database: sqlite3.Connection) -> None:
     if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
         raise _unusable(path, "it is another program's database")
-    if (found := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
-        cause = f"it has format {found}, and this harness reads up to {FORMAT}"
+    if (version := database.execute("PRAGMA user_version").fetchone()[0]) > FORMAT:
+        cause = f"it has format {version}, and this harness reads up to {FORMAT}"
         raise _unusable(path, cause, "Upgrade harness, or name another table with --costs.")
 
 

@@ -19,13 +19,15 @@ NUMBERS = ("format", *NUMBER_FIELDS)
 def export(
     table: CostTable, path: Path, device: str | None = None, tag: str | None = None
 ) -> list[Entry]:
-    """The file appears whole or not at all."""
+    """Write the table's rows to `path` and return them. The file appears whole or not at all."""
     target = Path(os.path.realpath(path))
     try:
         _check_target(table, path, target)
         if not (entries := table.entries(device, tag)):
-            of = f" of {device}" if device else ""
-            raise InputError(f"{table.path} has no measurements{of}.\n  See `harness costs list`.")
+            of_device = f" of {device}" if device else ""
+            raise InputError(
+                f"{table.path} has no measurements{of_device}.\n  See `harness costs list`."
+            )
         target.parent.mkdir(parents=True, exist_ok=True)
         with TemporaryDirectory(prefix=".harness-", dir=target.parent) as folder:
             draft = Path(folder, "draft")
@@ -40,7 +42,7 @@ def export(
 
 
 def quoted(text: str) -> str:
-    """A leading apostrophe keeps a spreadsheet from running the text, and keeps its spaces."""
+    """A CSV cell, with a leading apostrophe if a spreadsheet would run the text or trim it."""
     return f"'{text}" if text != text.strip() or text.startswith(tuple("=+-@'")) else text
 
 
@@ -49,9 +51,9 @@ def unquoted(cell: str) -> str:
 
 
 def _check_target(table: CostTable, path: Path, target: Path) -> None:
-    own = os.path.realpath(table.path)
+    table_path = os.path.realpath(table.path)
     linked = target.exists() and table.path.exists() and target.samefile(table.path)
-    if linked or str(target) in (own, f"{own}-journal"):
+    if linked or str(target) in (table_path, f"{table_path}-journal"):
         raise _unwritable(path, "it is the table itself")
     if target.exists() and not target.is_file():
         raise _unwritable(path, "it is not a plain file")

@@ -1,4 +1,4 @@
-"""Generations of multiprocessor, from which an unlisted card's rates follow."""
+"""Generations of GPU multiprocessor, from which an unlisted card's rates follow."""
 
 from typing import NamedTuple
 
@@ -29,11 +29,11 @@ _AMD = {
 
 
 def generation_of(capability: str, name: str) -> Generation:
-    """`capability` is written as "9.0" or "gfx942"."""
+    """The generation of the card with this name. `capability` is written as "9.0" or "gfx942"."""
     if capability.startswith("gfx"):
         return _AMD.get(capability, Generation("rdna", 1024, 256))
     version = tuple(map(int, capability.split(".")))
-    found = _GENERATIONS[max(first for first in _GENERATIONS if first <= version)]
+    generation = _GENERATIONS[max(first for first in _GENERATIONS if first <= version)]
     if "geforce" in name.lower():  # which accumulates in fp32 at half the rate
-        return found._replace(tensor_flops=found.tensor_flops // 2)
-    return found
+        return generation._replace(tensor_flops=generation.tensor_flops // 2)
+    return generation

@@ -1,4 +1,4 @@
-"""One spelling for the names that files and options give in many."""
+"""Canonical names of devices and collectives, which files and options spell in many ways."""
 
 import re
 from functools import lru_cache
@@ -22,6 +22,8 @@ def device_name(text: str) -> str:
 
 @lru_cache(maxsize=1024)
 def collective_name(text: str) -> str | None:
-    """`all_to_all` for `AllToAll` and `alltoall_perf`."""
+    """A collective's canonical name, such as `all_to_all` for `AllToAll` or `alltoall_perf`."""
     word = re.sub(r"perf(mpi)?$", "", squeezed(text))
-    return next((n for n in (*COLLECTIVES, *_OTHER_COLLECTIVES) if squeezed(n) == word), None)
+    return next(
+        (name for name in (*COLLECTIVES, *_OTHER_COLLECTIVES) if squeezed(name) == word), None
+    )

@@ -1,4 +1,4 @@
-"""Price the rows of a CSV of ops, and score the prices against its times."""
+"""Estimate the times of a CSV's ops, and score the estimates against the CSV's own times."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,14 +28,14 @@ class Prediction(NamedTuple):
 
     @property
     def range_us(self) -> tuple[float, float]:
-        """The 90 % interval."""
+        """The 90 % interval of the estimated time."""
         assert self.price
         width = exp(Z90 * self.price.uncertainty)
         return self.price.time_us / width, self.price.time_us * width
 
 
 class Score(NamedTuple):
-    """Errors are absolute, as shares of the file's times."""
+    """The absolute errors of the estimates, as shares of the file's times."""
 
     rows: int
     mean_error: float
@@ -51,35 +51,39 @@ def predict(
     fabric: str | None = None,
     profile: bool = True,
 ) -> list[Prediction]:
-    """In the queries' order. If none can be priced, that is an error."""
+    """A prediction for each query, in their order. Raises if none can be estimated."""
     tagged(table.sets(), tag, f"{table.path} has no set")
     groups = defaultdict(list)
-    for at, query in enumerate(queries):
-        groups[origin(query)].append(at)
-    found = {}
-    for (name, source, own_fabric), places in groups.items():
-        if tag is not None and all(each.tag != tag for each in table.sets(name)):
+    for index, query in enumerate(queries):
+        groups[origin(query)].append(index)
+    by_index = {}
+    for (name, source, row_fabric), indices in groups.items():
+        if tag is not None and all(stored_set.tag != tag for stored_set in table.sets(name)):
             error = f"no set of {name} has the tag {tag!r}. Leave --use out."
         else:
-            _, rows = table.known(name, tag, own_fabric or fabric, source)
+            _, rows = table.known(name, tag, row_fabric or fabric, source)
             if rows or name in shipped():
-                asked = [queries[at].row for at in places]
-                prices = zip(places, _prices(_device(name), rows, asked, profile), strict=True)
-                found.update({at: Prediction(queries[at], price) for at, price in prices})
+                asked = [queries[index].row for index in indices]
+                estimates = zip(
+                    indices, _estimates(_device(name), rows, asked, profile), strict=True
+                )
+                by_index.update(
+                    {index: Prediction(queries[index], estimate) for index, estimate in estimates}
+                )
                 continue
             error = f"no datasheet or measurement of {name!r}. {suggest(name, shipped())}"
-        found.update({at: Prediction(queries[at], None, error) for at in places})
-    if not any(each.price for each in found.values()):
-        raise InputError(f"no row can be priced: {found[0].error}")
-    return [found[at] for at in range(len(queries))]
+        by_index.update({index: Prediction(queries[index], None, error) for index in indices})
+    if not any(prediction.price for prediction in by_index.values()):
+        raise InputError(f"no row can be estimated: {by_index[0].error}")
+    return [by_index[index] for index in range(len(queries))]
 
 
 def score(predictions: Sequence[Prediction]) -> Score | None:
     errors, inside = [], []
-    for each in predictions:
-        if each.price and (time_us := each.query.row.time_us):
-            low, high = each.range_us
-            errors.append(abs(each.price.time_us / time_us - 1))
+    for prediction in predictions:
+        if prediction.price and (time_us := prediction.query.row.time_us):
+            low, high = prediction.range_us
+            errors.append(abs(prediction.price.time_us / time_us - 1))
             inside.append(low <= time_us <= high)
     if not errors:
         return None
@@ -87,29 +91,33 @@ def score(predictions: Sequence[Prediction]) -> Score | None:
     return Score(len(errors), fmean(errors), median(errors), p90, fmean(inside))
 
 
-def _prices(device: Device, rows: Rows, asked: list[Measurement], profile: bool) -> list[Estimate]:
+def _estimates(
+    device: Device, rows: Rows, asked: list[Measurement], profile: bool
+) -> list[Estimate]:
     groups = [row.shape.sizes for row in asked if row.shape.kind == "collective"]
     node_size = max([_NODE_SIZE, *(per_node for _, per_node, _ in groups)])
     devices = node_size * max([1, *(-(-ranks // per_node) for ranks, per_node, _ in groups)])
     cluster = Cluster(device, devices, node_size, device.nic_gbps * node_size)
     # A plan must avoid what failed, but here only a time is asked for.
     timed = {key: row for key, row in rows.items() if row.time_us is not None}
-    passes = [passes_of(row) if row.key.direction == BOTH else [_blind(row)] for row in asked]
-    prices = iter(
-        CostModel(cluster, timed, profile).predict_all([p for row in passes for p in row])
+    passes = [
+        passes_of(row) if row.key.direction == BOTH else [_without_time(row)] for row in asked
+    ]
+    estimates = iter(
+        CostModel(cluster, timed, profile).predict_all([query for row in passes for query in row])
     )
-    return [_total([next(prices) for _ in row]) for row in passes]
+    return [_total([next(estimates) for _ in row]) for row in passes]
 
 
-def _blind(row: Measurement) -> Measurement:
+def _without_time(row: Measurement) -> Measurement:
     return row if row.time_us is None else replace(row, status="skipped", time_us=None)
 
 
 def _total(parts: list[Estimate]) -> Estimate:
     if len(parts) == 1:
         return parts[0]
-    weakest = max(parts, key=lambda each: PROVENANCES.index(each.provenance))
-    return weakest._replace(time_us=sum(each.time_us for each in parts))
+    weakest = max(parts, key=lambda part: PROVENANCES.index(part.provenance))
+    return weakest._replace(time_us=sum(part.time_us for part in parts))
 
 
 def _device(name: str) -> Device:

@@ -19,7 +19,7 @@ _TENSOR_RATES = {"bf16": 1, "fp16": 1, "fp8": 2, "int8": 2, "tf32": 0.5}  # of t
 
 
 class Group(NamedTuple):
-    """The ranks of one collective: so many, so far apart."""
+    """The ranks of one collective: how many there are, and the distance between neighbours."""
 
     ranks: int
     stride: int
@@ -41,7 +41,7 @@ class Cluster:
 
     @property
     def grid(self) -> tuple[int, int]:
-        """Rows and columns. A ring is one row."""
+        """The rows and columns of the device grid. A ring is one row."""
         columns = self.devices if self.topology == "ring" else self.columns
         return max(1, self.devices // columns), columns
 
@@ -54,7 +54,7 @@ class Cluster:
 
 
 def peak_rates(device: Device, op: Measurement) -> tuple[float, float]:
-    """FLOPs and bytes in a microsecond."""
+    """The device's peak FLOPs and bytes in a microsecond, for this op's dtype and category."""
     # Torch lets cuDNN use TF32 for fp32, but not cuBLAS.
     dtype = "tf32" if op.dtype == "fp32" and op.category == "conv" else op.dtype
     tflops = device.tflops * _TENSOR_RATES[dtype] if dtype in _TENSOR_RATES else device.fp32_tflops
@@ -67,7 +67,7 @@ def peak_rates(device: Device, op: Measurement) -> tuple[float, float]:
 
 
 class Route(NamedTuple):
-    """What a collective asks of each tier, at the datasheet's rates, for the whole buffer."""
+    """A collective's hops and time per byte of its whole buffer, on the links and the network."""
 
     link_hops: NDArray[np.float64]
     network_hops: NDArray[np.float64]
@@ -76,7 +76,10 @@ class Route(NamedTuple):
 
 
 def route(cluster: Cluster, kind: NDArray, ranks: NDArray, near: NDArray) -> Route:
-    """A ring within a node and a tree between nodes. `near` of the `ranks` share a node."""
+    """Route collectives as a ring within a node and a tree between nodes, at datasheet rates.
+
+    `near` of the `ranks` share a node.
+    """
     send, direct = kind == "send_recv", kind == "all_to_all"
     rounds = 1 + (kind == "all_reduce")
     whole = send | (kind == "broadcast") | (kind == "reduce")
@@ -94,17 +97,17 @@ def route(cluster: Cluster, kind: NDArray, ranks: NDArray, near: NDArray) -> Rou
 
 
 def roofline_us(cluster: Cluster, ops: Sequence[Measurement]) -> list[float]:
-    """`ops` are all collectives, or none is."""
+    """Each op's time at the datasheet's rates. `ops` are all collectives, or none is."""
     if ops[0].shape.kind != "collective":
         return [max(_bounds_us(cluster.device, op)) for op in ops]
-    ranks, near, size = np.array([op.shape.sizes for op in ops], float).T
-    path = route(cluster, np.array([op.shape.name for op in ops]), ranks, near)
+    ranks, per_node, size = np.array([op.shape.sizes for op in ops], float).T
+    path = route(cluster, np.array([op.shape.name for op in ops]), ranks, per_node)
     latency = path.link_hops * cluster.device.link_latency_us + path.network_hops * NETWORK_HOP_US
     return (latency + size * np.maximum(path.link_us_per_byte, path.network_us_per_byte)).tolist()
 
 
 def arithmetic_share(device: Device, op: Measurement) -> float:
-    """1 for an op that is bound by arithmetic; for another, how busy it keeps the arithmetic."""
+    """The share of the op's roofline time that its arithmetic takes: 1 if it is compute-bound."""
     arithmetic_us, memory_us = _bounds_us(device, op)
     return arithmetic_us and arithmetic_us / max(arithmetic_us, memory_us)
 

@@ -11,9 +11,12 @@ from harness.errors import InputError, suggest
 
 
 def select(table: CostTable, text: str, given: Given) -> list[Entry]:
-    """A selector is KEY=VALUE terms with commas between, after `FILE:` to look in a file."""
+    """The rows that `text` names: a file, a tag, a device or a selector.
+
+    A selector is KEY=VALUE terms with commas between, after `FILE:` to look in a file.
+    """
     if os.path.exists(text) and not os.path.isdir(text):
-        if os.sep not in text and any(each.tag == text for each in table.sets()):
+        if os.sep not in text and any(stored_set.tag == text for stored_set in table.sets()):
             raise InputError(f"{text!r} is both a file and a tag.\n  Write ./{text} or tag={text}.")
         return _newest(read_files([Path(text)], given))
     file, _, rest = text.rpartition(":")
@@ -24,12 +27,15 @@ def select(table: CostTable, text: str, given: Given) -> list[Entry]:
 
 
 def origin(entry: Entry) -> tuple[str, str, str]:
-    """What tells apart sets that stand side by side, rather than one after another."""
+    """The device, source and fabric, which tell apart sets that do not supersede each other."""
     return entry.device, entry.software.get("source", ""), entry.software.get("fabric", "")
 
 
 def _named(text: str, sets: list[MeasurementSet]) -> dict[str, str]:
-    tags, devices = {each.tag for each in sets} - {""}, {each.device for each in sets}
+    tags, devices = (
+        {stored_set.tag for stored_set in sets} - {""},
+        {stored_set.device for stored_set in sets},
+    )
     if text in tags:
         return {"tag": text}
     if "=" in text:
@@ -54,37 +60,46 @@ def _matching(entries: list[Entry], terms: dict[str, str], text: str) -> list[En
     if not entries:
         raise InputError(f"{text}: the table has no such rows.\n  See `harness costs list`.")
     for key, wanted in terms.items():
-        facts = [_facts(each) for each in entries]
-        if not (values := {each[key] for each in facts if key in each}):
-            keys = sorted({name for each in facts for name in each})
+        facts = [_facts(entry) for entry in entries]
+        if not (values := {fact[key] for fact in facts if key in fact}):
+            keys = sorted({name for fact in facts for name in fact})
             raise InputError(f"{text}: no row has a {key!r}.\n  {suggest(key, keys)}")
-        if not (fitting := _fitting(key, wanted, values)):
+        if not (matches := _matching_values(key, wanted, values)):
             known = ", ".join(map(repr, sorted(values)[:24]))
             raise InputError(f"{text}: no row has {key} {wanted!r}.\n  Those there have {known}.")
-        entries = [e for e, each in zip(entries, facts, strict=True) if each.get(key) in fitting]
+        entries = [
+            entry for entry, fact in zip(entries, facts, strict=True) if fact.get(key) in matches
+        ]
     return entries
 
 
 def _facts(entry: Entry) -> dict[str, str]:
     row = entry.row
-    own = {"impl": row.key.impl, "kind": row.shape.kind, "op": row.op, "dtype": row.dtype}
-    return {**entry.software, **own, "device": entry.device, "tag": entry.tag}
+    of_row = {"impl": row.key.impl, "kind": row.shape.kind, "op": row.op, "dtype": row.dtype}
+    return {**entry.software, **of_row, "device": entry.device, "tag": entry.tag}
 
 
-def _fitting(key: str, wanted: str, values: Iterable[str]) -> set[str]:
+def _matching_values(key: str, wanted: str, values: Iterable[str]) -> set[str]:
     if key == "device":
-        return {each for each in values if device_name(each) == device_name(wanted)}
+        return {value for value in values if device_name(value) == device_name(wanted)}
     if key in ("tag", "op", "source", "fabric"):
-        return {each for each in values if each == wanted}
+        return {value for value in values if value == wanted}
     # A version's first parts name it: 2.13 is 2.13.0+cu130, and 2.1 is not.
     starts = tuple(f"{wanted.lower()}{mark}" for mark in ".+")
-    return {each for each in values if f"{each.lower()}.".startswith(starts)}
+    return {value for value in values if f"{value.lower()}.".startswith(starts)}
 
 
 def _newest(entries: list[Entry]) -> list[Entry]:
-    """A tag that outlived an upgrade has two sets, and the older must not fill the newer's gaps."""
+    """The entries of the newest set, for each origin and kind.
+
+    A tag that outlived an upgrade has two sets, and the older must not fill the newer's gaps.
+    """
     newest: dict[object, tuple[str, object]] = {}
-    for each in entries:
-        group, rank = (origin(each), each.row.shape.kind), (each.updated, set_key(each))
+    for entry in entries:
+        group, rank = (origin(entry), entry.row.shape.kind), (entry.updated, set_key(entry))
         newest[group] = max(newest.get(group, rank), rank)
-    return [e for e in entries if newest[origin(e), e.row.shape.kind][1] == set_key(e)]
+    return [
+        entry
+        for entry in entries
+        if newest[origin(entry), entry.row.shape.kind][1] == set_key(entry)
+    ]

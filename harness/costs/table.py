@@ -81,10 +81,10 @@ class CostTable:
     def __init__(self, path: str | os.PathLike[str] | None = None) -> None:
         default = platformdirs.user_data_path("harness", appauthor=False) / "costs.sqlite"
         self.path = Path(path or os.environ.get("HARNESS_COSTS") or default).expanduser()
-        self._read: dict[tuple[int, _Kind | None], tuple[int, Rows]] = {}
+        self._cache: dict[tuple[int, _Kind | None], tuple[int, Rows]] = {}
 
     def sets(self, device: str | None = None) -> list[MeasurementSet]:
-        """Those that hold anything, newest first."""
+        """The sets that hold any rows, newest first."""
         with self._reading() as database:
             return _sets(database, device)
 
@@ -109,7 +109,7 @@ class CostTable:
         fabric: str | None = None,
         source: str | None = None,
     ) -> tuple[list[MeasurementSet], Rows]:
-        """What a plan uses, and the sets that it came from, newest first.
+        """The sets that a plan draws on, newest first, and the rows that it uses.
 
         Each kind of op comes from the newest set that has any; of sets imported together, from
         the one with most. Collectives across nodes are a kind of their own, and need the fabric.
@@ -120,29 +120,33 @@ class CostTable:
         offers = defaultdict(list)
         with self._reading() as database:
             sets = tagged(_sets(database, device), tag, f"{self.path} has no set of {device}")
-            for each in sets:
-                own = bool(source) and each.software.get("source") == source
-                for kind, spans, count in database.execute(query, (each.id, CASE)):
-                    if not spans or each.software.get("fabric") == fabric:
-                        offers[kind, spans].append(((count > 0, own, each.updated, count), each.id))
+            for stored_set in sets:
+                of_source = bool(source) and stored_set.software.get("source") == source
+                for kind, spans, count in database.execute(query, (stored_set.id, CASE)):
+                    if not spans or stored_set.software.get("fabric") == fabric:
+                        priority = count > 0, of_source, stored_set.updated, count
+                        offers[kind, spans].append((priority, stored_set.id))
             rows, used = {}, set()
             for kind, offered in sorted(offers.items()):
                 _, set_id = max(offered, key=lambda offer: offer[0])
                 rows.update(self._rows(database, set_id, kind))
                 used.add(set_id)
-        return [each for each in sets if each.id in used], rows
+        return [stored_set for stored_set in sets if stored_set.id in used], rows
 
     def entries(self, device: str | None = None, tag: str | None = None) -> list[Entry]:
         """The rows as they stood at one moment, oldest set first."""
         query = f"SELECT taken, {_NAMES} FROM measurements WHERE set_id = ? ORDER BY rowid"
         with self._reading() as database:
-            of = f" of {device}" if device else ""
-            sets = tagged(_sets(database, device), tag, f"{self.path} has no set{of}")
-            fetched = [(each, database.execute(query, (each.id,)).fetchall()) for each in sets]
+            of_device = f" of {device}" if device else ""
+            sets = tagged(_sets(database, device), tag, f"{self.path} has no set{of_device}")
+            fetched = [
+                (stored_set, database.execute(query, (stored_set.id,)).fetchall())
+                for stored_set in sets
+            ]
         with self._decoding():  # after the lock is gone, since writers wait for it
             return [
-                Entry(each.device, each.software, restored(values), each.tag, taken, each.updated)
-                for each, rows in reversed(fetched)
+                Entry(set_.device, set_.software, restored(values), set_.tag, taken, set_.updated)
+                for set_, rows in reversed(fetched)
                 for taken, *values in rows
             ]
 
@@ -160,7 +164,7 @@ class CostTable:
             database.execute("UPDATE sets SET revision = random() WHERE id = ?", (set_id,))
 
     def merge(self, entries: Iterable[Entry]) -> list[Merged]:
-        """Add all of them or none. A set that gains nothing is left as it was."""
+        """Add all of the entries or none. A set that gains nothing is left as it was."""
         groups = defaultdict(list)
         for entry in entries:
             groups[set_key(entry)].append(entry)
@@ -170,17 +174,19 @@ class CostTable:
             return [_merge(database, groups[key], now) for key in sorted(groups)]
 
     def _rows(self, database: Connection, set_id: int, kind: _Kind | None = None) -> Rows:
-        """A set is decoded again only when it has changed."""
-        found = database.execute("SELECT revision FROM sets WHERE id = ?", (set_id,)).fetchone()
-        if not found:
+        """A set's rows, of one kind if given. They are decoded again only when the set changes."""
+        result = database.execute("SELECT revision FROM sets WHERE id = ?", (set_id,)).fetchone()
+        if not result:
             return {}
-        if self._read.get((set_id, kind), [None])[0] != found[0]:
+        [revision] = result
+        cached_revision, _ = self._cache.get((set_id, kind), (None, None))
+        if cached_revision != revision:
             only = "AND kind = ? AND spans_nodes = ?" if kind else ""
             query = f"SELECT {_NAMES} FROM measurements WHERE set_id = ? {only} ORDER BY rowid"
             fetched = map(restored, database.execute(query, (set_id, *(kind or ()))))
             rows = {row.key: row for row in fetched}
-            self._read[set_id, kind] = found[0], split_passes(rows) if kind else rows
-        return self._read[set_id, kind][1]
+            self._cache[set_id, kind] = revision, split_passes(rows) if kind else rows
+        return self._cache[set_id, kind][1]
 
     @contextmanager
     def _reading(self) -> Iterator[Connection]:
@@ -200,16 +206,17 @@ def set_key(entry: Entry) -> tuple[str, tuple[tuple[str, str], ...], str]:
 
 
 def timestamp(moment: datetime) -> str:
-    """Text that sorts as the times do."""
+    """The moment as text that sorts in time order."""
     return moment.astimezone(UTC).isoformat(timespec="microseconds")
 
 
 def tagged(sets: list[MeasurementSet], tag: str | None, lack: str) -> list[MeasurementSet]:
+    """The sets with this tag, or all without one. `lack` begins the error if none has it."""
     if tag is None:
         return sets
-    if found := [each for each in sets if each.tag == tag]:
-        return found
-    tags = ", ".join(map(repr, sorted({each.tag for each in sets} - {""})))
+    if matching := [stored_set for stored_set in sets if stored_set.tag == tag]:
+        return matching
+    tags = ", ".join(map(repr, sorted({stored_set.tag for stored_set in sets} - {""})))
     remedy = f"The known tags are {tags}." if tags else "None has a tag: give one with --tag."
     raise InputError(f"{lack} with the tag {tag!r}.\n  {remedy}")
 
@@ -219,8 +226,11 @@ def _sets(database: Connection, device: str | None) -> list[MeasurementSet]:
         WHERE (?1 IS NULL OR device IN (?1, ?2))
             AND EXISTS (SELECT 1 FROM measurements WHERE set_id = sets.id)
         ORDER BY updated DESC, device, software, tag"""
-    found = database.execute(query, (device, device and device_name(device)))
-    return [MeasurementSet(i, name, software_of(soft), *rest) for i, name, soft, *rest in found]
+    records = database.execute(query, (device, device and device_name(device)))
+    return [
+        MeasurementSet(set_id, name, software_of(soft), *rest)
+        for set_id, name, soft, *rest in records
+    ]
 
 
 def _set_id(database: Connection, device: str, software: Mapping[str, str], tag: str) -> int:
@@ -236,10 +246,10 @@ def _merge(database: Connection, entries: Sequence[Entry], now: str) -> Merged:
     set_id = _set_id(database, *identity)
     count = "SELECT count(*) FROM measurements WHERE set_id = ?"
     [before] = database.execute(count, (set_id,)).fetchone()
-    values = ((set_id, *stored(each.row), each.taken or now) for each in entries)
+    values = ((set_id, *stored(entry.row), entry.taken or now) for entry in entries)
     if changed := database.executemany(_MERGE, values).rowcount:
         update = "UPDATE sets SET updated = max(updated, ?), revision = random() WHERE id = ?"
-        database.execute(update, (max(each.updated or now for each in entries), set_id))
+        database.execute(update, (max(entry.updated or now for entry in entries), set_id))
     new = database.execute(count, (set_id,)).fetchone()[0] - before
     return Merged(*identity, new, changed - new, len(entries) - changed)
 

@@ -1,8 +1,8 @@
 """Collectives on devices that are wired only to their neighbours: rings, 2-D meshes and tori.
 
 Ranks count along the rows of a grid. Every group of a mesh axis communicates at once, so groups
-that interleave share links. A step lasts for its longest message's hops, plus the time of the
-busiest link or the busiest node's network.
+that interleave share links. A round of messages lasts for its longest message's hops, plus the time
+of the busiest link or the busiest node's network.
 """
 
 from collections.abc import Iterator
@@ -24,6 +24,15 @@ class Leg(NamedTuple):
     closed: bool  # it goes all the way round a line whose ends are joined
     run: int  # devices of the line in one node; 0 if no group leaves its node
     lines: int  # that pass through one node, and share its network
+
+
+class _LinkLoad(NamedTuple):
+    """The worst case of one round of messages."""
+
+    hops: int  # of the longest message
+    crossings: int  # the most node boundaries that a message crosses
+    on_link: float  # messages on the busiest link
+    from_node: float  # messages out of the busiest node
 
 
 def legs(cluster: Cluster, group: Group) -> tuple[Leg, ...]:
@@ -48,65 +57,68 @@ def legs(cluster: Cluster, group: Group) -> tuple[Leg, ...]:
             *leg(ranks // across, 1, rows, tall, wide),
         )
     # It follows neither rows nor columns, so it takes the one path that snakes through them all.
-    return tuple(each._replace(closed=False) for each in leg(*group, cluster.devices, node, 1))
+    return tuple(snake._replace(closed=False) for snake in leg(*group, cluster.devices, node, 1))
 
 
 def collective_us(cluster: Cluster, kind: str, group: Group, size: float) -> float:
-    """At the datasheet's rates. `size` is the whole buffer, in bytes."""
-    found = legs(cluster, group)
-    if not found:
+    """A collective's time at the datasheet's rates. `size` is the whole buffer, in bytes."""
+    group_legs = legs(cluster, group)
+    if not group_legs:
         return 0.0
     if kind == "send_recv":
-        return _send_us(cluster, found, size)
+        return _send_us(cluster, group_legs, size)
     if kind == "all_to_all":
-        return sum(_step_us(cluster, leg, "all", size / leg.ranks) for leg in found)
+        return sum(_round_us(cluster, leg, "all", size / leg.ranks) for leg in group_legs)
     if kind in ("broadcast", "reduce"):  # pipelined along the line, so its bytes count once
         return sum(
-            _step_us(cluster, leg, "next", size)
-            + (leg.ranks - 2) * _step_us(cluster, leg, "next", 0)
-            for leg in found
+            _round_us(cluster, leg, "next", size)
+            + (leg.ranks - 2) * _round_us(cluster, leg, "next", 0)
+            for leg in group_legs
         )
-    scatter_us = min(_scatter_us(cluster, order, size) for order in (found, found[::-1]))
+    scatter_us = min(_scatter_us(cluster, order, size) for order in (group_legs, group_legs[::-1]))
     return scatter_us * (2 if kind == "all_reduce" else 1)
 
 
 def _scatter_us(cluster: Cluster, order: tuple[Leg, ...], size: float) -> float:
-    """A ring on each leg in turn, each on what the last left. An all-gather is its mirror image."""
+    """The time of a reduce-scatter, or of an all-gather, which is its mirror image.
+
+    A ring runs on each leg in turn, on the shard that the leg before left.
+    """
     total = 0.0
     for leg in order:
         size /= leg.ranks
-        total += (leg.ranks - 1) * _step_us(cluster, leg, "ring", size)
+        total += (leg.ranks - 1) * _round_us(cluster, leg, "ring", size)
     return total
 
 
-def _send_us(cluster: Cluster, found: tuple[Leg, ...], size: float) -> float:
-    """Each rank to the next. The last of a row goes back to the start of the row below."""
-    if len(found) == 1:
-        return _step_us(cluster, found[0], "next", size)
-    row, column = found
-    hops, crossings, _, _ = _traffic(row, "ring" if row.closed else "all")
+def _send_us(cluster: Cluster, group_legs: tuple[Leg, ...], size: float) -> float:
+    """The time for each rank to send to the next. A row's last sends to the next row's first."""
+    if len(group_legs) == 1:
+        return _round_us(cluster, group_legs[0], "next", size)
+    row, column = group_legs
+    hops, crossings, _, _ = _link_load(row, "ring" if row.closed else "all")
     # The nodes at the start of a row send both along it and down.
     leaving = 2 * row.stride if row.run else column.run and min(row.stride, column.lines)
-    traffic = hops + 1, crossings + bool(column.run), row.stride, leaving
-    return _time_us(cluster, traffic, size)
+    load = _LinkLoad(hops + 1, crossings + bool(column.run), row.stride, leaving)
+    return _time_us(cluster, load, size)
 
 
-def _step_us(cluster: Cluster, leg: Leg, pattern: str, message: float) -> float:
-    return _time_us(cluster, _traffic(leg, pattern), message)
+def _round_us(cluster: Cluster, leg: Leg, pattern: str, message: float) -> float:
+    return _time_us(cluster, _link_load(leg, pattern), message)
 
 
-def _time_us(cluster: Cluster, traffic: tuple[int, int, float, float], message: float) -> float:
-    hops, crossings, on_link, from_node = traffic
+def _time_us(cluster: Cluster, load: _LinkLoad, message: float) -> float:
+    hops, crossings, on_link, from_node = load
     latency_us = hops * cluster.device.link_latency_us + crossings * NETWORK_HOP_US
     link_us = on_link / (cluster.device.link_gb_per_s * 1e3)
     return latency_us + message * max(link_us, from_node / (cluster.inter_node_gbps / 8 * 1e3))
 
 
 @lru_cache(maxsize=4096)
-def _traffic(leg: Leg, pattern: str) -> tuple[int, int, float, float]:
-    """The most hops and node boundaries of a message, and messages on a link and out of a node.
+def _link_load(leg: Leg, pattern: str) -> _LinkLoad:
+    """The load of a round in which each rank of the leg sends by `pattern`.
 
-    Each rank sends to the "next", to the next in a "ring", or to "all" of its group.
+    It sends to the "next", to the next in a "ring", or to "all" of its group.
     """
     ranks, stride, closed, run, lines = leg
     span = ranks * stride
@@ -115,7 +127,7 @@ def _traffic(leg: Leg, pattern: str) -> tuple[int, int, float, float]:
         # To all by the shorter way; what goes to the far side is halved between the two ways.
         load = stride * (ranks * ranks // 4 / 2 if pattern == "all" else 1)
         leaving = load * (2 if pattern == "all" else 1) * lines
-        return hops, run and -(-hops // run), load, run and leaving
+        return _LinkLoad(hops, run and -(-hops // run), load, run and leaving)
 
     def over(cut: NDArray[np.int64]) -> NDArray[np.int64]:
         """Messages that go one way between the devices at `cut` - 1 and `cut`."""
@@ -129,9 +141,9 @@ def _traffic(leg: Leg, pattern: str) -> tuple[int, int, float, float]:
     hops = stride * {"next": 1, "ring": min(2, ranks - 1), "all": ranks - 1}[pattern]
     load = float(over(np.array([span // 2]))[0])
     if not run:
-        return hops, 0, load, 0
-    step = gcd(run, span)
-    starts = np.arange(0, span, step)  # where in a group's span a node can begin
+        return _LinkLoad(hops, 0, load, 0)
+    spacing = gcd(run, span)
+    starts = np.arange(0, span, spacing)  # where in a group's span a node can begin
     backward = 0 if pattern == "next" else over(starts)
     leaving = float((backward + over((starts + run) % span)).max()) * lines
-    return hops, min(-(-hops // run), -(-(span - step) // run)), load, leaving
+    return _LinkLoad(hops, min(-(-hops // run), -(-(span - spacing) // run)), load, leaving)

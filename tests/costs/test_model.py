@@ -162,6 +162,6 @@ def test_a_cpu_keeps_a_slow_op_apart_and_pays_for_views():
     assert CostModel(H100, {}).predict(asked[0]).time_us < 0.01
 
 
-def test_prices_import_neither_torch_nor_scipy():
+def test_estimates_import_neither_torch_nor_scipy():
     code = "import sys, harness.costs.cost_model; assert not {'torch', 'scipy'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -19,5 +19,6 @@ class Imported(NamedTuple):
 
 
 def read_measurements(path: str | os.PathLike[str]) -> list[Imported]:
-    """Of a file in any form, in its order, with the repeats of a key merged."""
-    return [Imported(*each[:3]) for each in read_files([Path(path)], Given())]
+    """The measurements in a file of any importable form, in its order, with repeats merged."""
+    entries = read_files([Path(path)], Given())
+    return [Imported(entry.device, entry.software, entry.row) for entry in entries]

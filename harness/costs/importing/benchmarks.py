@@ -16,25 +16,25 @@ _IQR_TO_DEVIATION = 1 / 1.349  # for a normal distribution
 
 def read_json(document: dict[str, Any], given: Given) -> list[Entry]:
     taken, entries = moment("datetime", member(document, "datetime", str, "")), []
-    for at, case in enumerate(member(document, "benchmarks", list)):
+    for index, case in enumerate(member(document, "benchmarks", list)):
         try:
             extra = member(case, "extra_info", dict, {})
-            own = {"device", "software", "measurement"} <= extra.keys()
-            entry = _own(extra) if own else _foreign(document, case, given)
+            from_harness = {"device", "software", "measurement"} <= extra.keys()
+            entry = _harness_entry(extra) if from_harness else _named_case(document, case, given)
         except ValueError as error:
-            raise Refusal(str(error)).within(f"benchmarks[{at}]") from None
+            raise Refusal(str(error)).within(f"benchmarks[{index}]") from None
         except Refusal as refusal:
-            raise refusal.within(f"benchmarks[{at}]") from None
+            raise refusal.within(f"benchmarks[{index}]") from None
         entries.append(entry._replace(taken=taken, updated=taken))
     return entries
 
 
-def _own(extra: dict[str, Any]) -> Entry:
+def _harness_entry(extra: dict[str, Any]) -> Entry:
     row = from_data(extra["measurement"])
     return Entry(member(extra, "device", str), versions(extra["software"]), row)
 
 
-def _foreign(document: dict[str, Any], case: Any, given: Given) -> Entry:
+def _named_case(document: dict[str, Any], case: Any, given: Given) -> Entry:
     name = member(case, "fullname", str, "") or member(case, "name", str)
     median_s = positive("stats.median", member(case, "stats.median", float))
     row = Measurement(

@@ -24,20 +24,20 @@ def parse(path: Path, text: str) -> Any:
         raise Refusal("its JSON is nested too deep, or has an endless number", _REMEDY) from None
 
 
-def member(document: Any, place: str, kind: type[T], default: T | None = None) -> T:
-    """`place` is keys with dots between. Without a default, the value must be there."""
+def member(document: Any, place: str, expected: type[T], default: T | None = None) -> T:
+    """The value at `place`, a path of keys with dots between. Without a default it must exist."""
     value = document
     for key in place.split("."):
         value = value.get(key) if isinstance(value, dict) else None
     if value is None and default is not None:
         return default
-    if kind is float and type(value) is int and abs(value) < 1e300:
+    if expected is float and type(value) is int and abs(value) < 1e300:
         value = float(value)
-    elif kind is int and type(value) is float and value.is_integer():
+    elif expected is int and type(value) is float and value.is_integer():
         value = int(value)
-    if type(value) is not kind:
+    if type(value) is not expected:
         raise Refusal(
-            f"{place} is {'missing' if value is None else f'not {_TYPES[kind]}'}", _REMEDY
+            f"{place} is {'missing' if value is None else f'not {_TYPES[expected]}'}", _REMEDY
         )
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):
         raise Refusal(f"{place} is not valid Unicode", _REMEDY)
@@ -51,11 +51,11 @@ def versions(software: Any) -> dict[str, str]:
 
 
 def moment(name: str, text: str) -> str:
-    """As the table writes it. A time with no zone is in UTC, and none stays none."""
+    """An ISO time as the table writes it. With no zone it is in UTC, and empty text stays empty."""
     if not text.strip():
         return ""
     try:
-        found = datetime.fromisoformat(text.strip())
-        return timestamp(found.replace(tzinfo=found.tzinfo or UTC))
+        parsed = datetime.fromisoformat(text.strip())
+        return timestamp(parsed.replace(tzinfo=parsed.tzinfo or UTC))
     except (ValueError, OverflowError):
         raise Refusal(f"{name} is {text[:40]!r}", "Write it as 2026-01-31T12:00:00Z.") from None

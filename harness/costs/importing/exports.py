@@ -52,8 +52,8 @@ def _entry(cells: Cells, figures: Figures) -> Entry:
             data[name] = unquoted(cell)
         elif cell.strip() or name not in _MAY_BE_EMPTY:
             data[name] = figures.plain(name, cell)
-    if float(found := data["format"]) > FORMAT:
-        cause = f"it has format {found}, and this harness reads up to {FORMAT}"
+    if float(version := data["format"]) > FORMAT:
+        cause = f"it has format {version}, and this harness reads up to {FORMAT}"
         raise Refusal(cause, "Upgrade harness.")
     if not data["device"]:
         raise Refusal("device is empty")

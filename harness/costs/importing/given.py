@@ -1,4 +1,4 @@
-"""What the command line says of the files."""
+"""What the command line's options say about the files to import."""
 
 from typing import NamedTuple
 

@@ -46,7 +46,7 @@ class _Test:
     header: list[str] = field(default_factory=list)
 
     def entry(self, size: int, time_us: float, bus_share: float | None = None) -> Entry:
-        """`bus_share` is the bus bandwidth over the plain one."""
+        """One result of the test as an entry. `bus_share` is its busbw over its algbw."""
         if not (program := self.program or self.given.collective):
             remedy = f"Give --collective, with one of {', '.join(COLLECTIVES)}."
             raise Refusal("this test does not name its collective", remedy)
@@ -81,8 +81,8 @@ def read_log(path: Path, text: str, given: Given) -> list[Entry]:
             test = _Test(given, starting[1] if starting else "")
         if rank:
             test.ranks[rank["rank"]] = _Rank(rank["group"], rank["host"], rank["gpu"])
-        elif found := _VERSION.search(line):
-            version = found[2] or _version(int(found[1]))
+        elif stated := _VERSION.search(line):
+            version = stated[2] or _version(int(stated[1]))
         elif (words := line.removeprefix("#").split())[:2] == ["size", "count"]:
             test.header = words
         elif _ROW.match(line):
@@ -99,19 +99,19 @@ def read_json(document: dict[str, Any], given: Given) -> list[Entry]:
     test = _Test(given, next((word for word in words[:1] if collective_name(word)), ""))
     if code := member(document, "nccl_version", int, 0):
         test.version = _version(code)
-    for at, rank in enumerate(member(document, "config.devices", list)):
+    for index, rank in enumerate(member(document, "config.devices", list)):
         group, host = member(rank, "group", int, 0), member(rank, "hostname", str)
-        test.ranks[str(at)] = _Rank(str(group), host, member(rank, "device_info", str, ""))
+        test.ranks[str(index)] = _Rank(str(group), host, member(rank, "device_info", str, ""))
     entries = []
-    for at, result in enumerate(member(document, "results", list)):
+    for index, result in enumerate(member(document, "results", list)):
         try:
             if size := member(result, "size", int):
                 place = "out_of_place" if result.get("out_of_place") else "in_place"
-                _check_right(member(result, f"{place}.nwrong", float, 0.0))
+                _check_no_wrong_values(member(result, f"{place}.nwrong", float, 0.0))
                 time_us = positive("time", member(result, f"{place}.time", float))
                 entries.append(test.entry(_FIGURES.size("size", str(size)), time_us))
         except Refusal as refusal:
-            raise refusal.within(f"results[{at}]") from None
+            raise refusal.within(f"results[{index}]") from None
     return entries
 
 
@@ -126,17 +126,19 @@ def _log_entry(test: _Test, words: list[str]) -> Entry:
         raise Refusal("the row is cut short, or broken by other output", remedy)
     cells = dict(reversed(list(zip(test.header, words, strict=False))))  # the first of each name
     if cells.get("#wrong", "N/A") != "N/A":
-        _check_right(float(_FIGURES.plain("#wrong", cells["#wrong"])))
+        _check_no_wrong_values(float(_FIGURES.plain("#wrong", cells["#wrong"])))
     size, time_us = _FIGURES.size("size", cells["size"]), _FIGURES.time("time", cells["time"])
-    plain, bus = (float(_FIGURES.plain(name, cells.get(name, "0"))) for name in ("algbw", "busbw"))
-    if not 1 <= plain < 1e9:  # GB/s, printed with two decimals
+    algbw, busbw = (
+        float(_FIGURES.plain(name, cells.get(name, "0"))) for name in ("algbw", "busbw")
+    )
+    if not 1 <= algbw < 1e9:  # GB/s, printed with two decimals
         return test.entry(size, time_us)
     if "e" in cells["time"]:  # 1.2e+07 has fewer digits than the bandwidth
-        time_us = size / plain / 1e3
-    return test.entry(size, time_us, bus / plain)
+        time_us = size / algbw / 1e3
+    return test.entry(size, time_us, busbw / algbw)
 
 
-def _check_right(wrong: float) -> None:
+def _check_no_wrong_values(wrong: float) -> None:
     if wrong > 0:
         raise Refusal("the collective gave wrong values", "Mend the cluster, and test again.")
 
@@ -146,6 +148,6 @@ def _bus_share(kind: str, ranks: int) -> float:
 
 
 def _version(code: int) -> str:
-    """22902 is 2.29.2. Before 2.9 the minor version had one digit."""
+    """NCCL's version code as text: 22902 is 2.29.2. Before 2.9 the minor version had one digit."""
     major, rest = divmod(code, 10_000 if code >= 10_000 else 1_000)
     return f"{major}.{rest // 100}.{rest % 100}"

@@ -32,8 +32,8 @@ def gemm_row(
 ) -> Measurement:
     batch, m, n, k = sizes
     call = f"matmul({dtype}, batch={batch}, m={m}, n={n}, k={k})"
-    flops, item = 2.0 * batch * m * n * k, ITEM_BYTES[dtype]
-    operands, out = batch * (m * k + k * n) * item, batch * m * n * item
+    flops, item_bytes = 2.0 * batch * m * n * k, ITEM_BYTES[dtype]
+    operands, out = batch * (m * k + k * n) * item_bytes, batch * m * n * item_bytes
     return _row(
         CostKey(call, direction, impl),
         ("matmul", "linear", dtype, Shape("gemm", "matmul", sizes)),
@@ -46,7 +46,7 @@ def gemm_row(
 def attention_row(
     sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
 ) -> Measurement:
-    """The back end is the key's `impl`, so that one op has one signature under any of them."""
+    """A row for attention. The back end is the key's `impl`, so it is no part of the signature."""
     batch, heads, kv_heads, seq, head_dim, causal = sizes
     call = (
         f"attention({dtype}, batch={batch}, heads={heads}, kv_heads={kv_heads}, seq={seq}, "
@@ -84,10 +84,12 @@ def pointwise_row(
 
 
 def passes_of(row: Measurement) -> list[Measurement]:
-    """Forward and backward, without times, for a row that one of the above made."""
+    """The untimed forward and backward rows of a matmul, attention or pointwise row."""
     kind, name, sizes = row.shape
     build = {"gemm": gemm_row, "attention": attention_row}.get(kind, partial(pointwise_row, name))
-    return [build(sizes, row.dtype, each, row.key.impl) for each in ("forward", "backward")]
+    return [
+        build(sizes, row.dtype, direction, row.key.impl) for direction in ("forward", "backward")
+    ]
 
 
 def _row(
@@ -97,13 +99,19 @@ def _row(
     moved: Passes,
     fields: dict[str, Any],
 ) -> Measurement:
-    forward, backward = key.direction != "backward", key.direction != "forward"
+    def in_direction(forward: float, backward: float) -> float:
+        passes = {"forward": forward, "backward": backward}
+        return float(passes.get(key.direction, forward + backward))
+
+    op, category, dtype, shape = about
     return Measurement(
         key,
-        about[0],
+        op,
         key.signature,
-        *about[1:],
-        float(forward * flops[0] + backward * flops[1]),
-        float(forward * moved[0] + backward * moved[1]),
+        category,
+        dtype,
+        shape,
+        in_direction(*flops),
+        in_direction(*moved),
         **fields,
     )

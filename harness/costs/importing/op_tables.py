@@ -1,4 +1,4 @@
-"""The four CSV forms: matrix products, attention, pointwise ops and collectives."""
+"""The four CSV forms: matmuls, attention, pointwise ops and collectives."""
 
 from functools import lru_cache
 from typing import Any
@@ -34,7 +34,7 @@ _PASSES |= {"forward": "forward", "backward": "backward", "forward+backward": BO
 
 
 class OpTable:
-    """With `timed` false, its rows are questions, and may lack a time."""
+    """A CSV of ops in one of the four forms. Unless `timed`, its rows may lack a time."""
 
     def __init__(self, sheet: Sheet, given: Given, timed: bool = True) -> None:
         self.sheet, self.given, self.timed = sheet, given, timed
@@ -52,16 +52,22 @@ class OpTable:
 
     def _form(self) -> str:
         columns = self.sheet.columns
-        lacking = {form: [n for n in need if n not in columns] for form, need in _FORMS.items()}
-        form = min(lacking, key=lambda each: len(lacking[each]) / len(_FORMS[each]))
-        if len(whole := [each for each in lacking if not lacking[each]]) > 1:
+        lacking = {
+            form: [column for column in need if column not in columns]
+            for form, need in _FORMS.items()
+        }
+        form = min(lacking, key=lambda name: len(lacking[name]) / len(_FORMS[name]))
+        if len(whole := [name for name in lacking if not lacking[name]]) > 1:
             cause = f"it has the columns of both {' and '.join(whole)} rows"
             raise Refusal(cause, "Keep each form in a file of its own.")
         if len(lacking[form]) >= len(_FORMS[form]) - 1:
             forms = "; ".join(f"{', '.join(need)} ({name})" for name, need in _FORMS.items())
             remedy = f"A CSV needs a header with device, time_us and one of: {forms}."
             raise Refusal("no measurements of a known form were found", remedy)
-        if missing := lacking[form] + ["time_us"] * (self.timed and not self.time):
+        missing = lacking[form]
+        if self.timed and not self.time:
+            missing.append("time_us")
+        if missing:
             cause = f"the header lacks {', '.join(missing)}, which {form} rows need"
             raise Refusal(cause, "Add the column, or correct its name.")
         if "device" not in columns and not self.given.device:
@@ -93,19 +99,23 @@ class OpTable:
             if ranks > MAX_DEVICES:
                 raise Refusal(f"ranks is {ranks:,}, over the limit of {MAX_DEVICES:,}")
             return collective_row(collective(cells["collective"]), ranks, per_node, size, **fields)
-        how = _dtype(cells["dtype"]), _direction(cells.get("pass", "fwd"))
+        dtype, direction = _dtype(cells["dtype"]), _direction(cells.get("pass", "fwd"))
         impl = cells.get("impl", "").lower()
         if self.form == "gemm":
             cells.setdefault("batch", "1")
-            return gemm_row(sizes("batch", "m", "n", "k"), *how, impl or "eager", **fields)
+            return gemm_row(
+                sizes("batch", "m", "n", "k"), dtype, direction, impl or "eager", **fields
+            )
         if self.form == "pointwise":
             if not (op := cells["op"].lower()):
                 raise Refusal("op is empty")
-            return pointwise_row(op, sizes("rows", "cols"), *how, impl or "eager", **fields)
+            return pointwise_row(
+                op, sizes("rows", "cols"), dtype, direction, impl or "eager", **fields
+            )
         cells.setdefault("kv_heads", cells["heads"])
         causal = int(truth("causal", cells["causal"]))
         shape = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
-        return attention_row((*shape, causal), *how, impl or "sdpa", **fields)
+        return attention_row((*shape, causal), dtype, direction, impl or "sdpa", **fields)
 
 
 def collective(text: str) -> str:

@@ -1,4 +1,4 @@
-"""Tell a file's form from its content, and file its rows as the command line says."""
+"""Tell a file's form from its content, read it, and apply the command line's options to it."""
 
 import gc
 import logging
@@ -24,13 +24,13 @@ log = logging.getLogger(__name__)
 
 
 def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
-    """In the files' order, with the repeats of a key merged."""
+    """The entries of all the files, in their order, with the repeats of a key merged."""
     _check(given)
     entries = []
-    with _without_collection():
+    with _without_gc():
         for path in {os.path.realpath(path): path for path in paths}.values():
             with _refusals(path):
-                entries += _filed(_read(path, given), given)
+                entries += _with_options(_read(path, given), given)
         merged = merge_repeats(entries)
     if repeats := len(entries) - len(merged):  # which a misspelt column also causes
         log.info("%s of the rows repeat another's op, and are merged with it.", f"{repeats:,}")
@@ -40,9 +40,9 @@ def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
 def read_queries(path: Path, given: Given) -> list[Entry]:
     """Every row of a CSV of ops, with or without its time."""
     _check(given)
-    with _without_collection(), _refusals(path):
+    with _without_gc(), _refusals(path):
         sheet = Sheet(path, decoded(read_bytes(path)), op_tables.COLUMNS)
-        return _some(op_tables.OpTable(sheet, given, timed=False).entries())
+        return _non_empty(op_tables.OpTable(sheet, given, timed=False).entries())
 
 
 def _read(path: Path, given: Given) -> list[Entry]:
@@ -64,37 +64,37 @@ def _read(path: Path, given: Given) -> list[Entry]:
     return op_tables.OpTable(Sheet(path, text, op_tables.COLUMNS), given).entries()
 
 
-def _filed(entries: list[Entry], given: Given) -> list[Entry]:
-    entries = _some(entries)
+def _with_options(entries: list[Entry], given: Given) -> list[Entry]:
+    entries = _non_empty(entries)
     if given.device:
         entries = _of_device(entries, device_name(given.device))
     if given.tag:
-        if len(tags := {each.tag for each in entries}) > 1:
+        if len(tags := {entry.tag for entry in entries}) > 1:
             cause = f"--tag would mix its sets, which have the tags {sorted(tags)}"
             raise Refusal(cause, "Leave --tag out, or export one tag first.")
-        entries = [each._replace(tag=given.tag) for each in entries]
+        entries = [entry._replace(tag=given.tag) for entry in entries]
     if given.fabric:
         entries = [
-            each._replace(software={**each.software, "fabric": given.fabric})
-            if each.row.shape.kind == "collective"
-            else each
-            for each in entries
+            entry._replace(software={**entry.software, "fabric": given.fabric})
+            if entry.row.shape.kind == "collective"
+            else entry
+            for entry in entries
         ]
     return entries
 
 
 def _of_device(entries: list[Entry], device: str) -> list[Entry]:
     """Pick one of the file's devices, or rename its only one, unless it is surely another."""
-    if picked := [each for each in entries if device_name(each.device) == device]:
+    if picked := [entry for entry in entries if device_name(entry.device) == device]:
         return picked
-    named = {each.device for each in entries}
+    named = {entry.device for entry in entries}
     if len(named) > 1 or {device, *named} <= shipped().keys():
         cause = f"--device is {device}, and its times are of {', '.join(sorted(named)[:12])}"
         raise Refusal(cause, "Leave --device out, or name one of those.")
-    return [each._replace(device=device) for each in entries]
+    return [entry._replace(device=device) for entry in entries]
 
 
-def _some(entries: list[Entry]) -> list[Entry]:
+def _non_empty(entries: list[Entry]) -> list[Entry]:
     if not entries:
         raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
     return entries
@@ -118,8 +118,8 @@ def _refusals(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """Rows form no cycles, and searching them for some takes a third of a large file's time."""
+def _without_gc() -> Iterator[None]:
+    """Pause garbage collection: rows form no cycles, and it takes a third of a large import."""
     enabled = gc.isenabled()
     gc.disable()
     try:

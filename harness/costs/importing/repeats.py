@@ -1,4 +1,4 @@
-"""Several times for one key become one row."""
+"""Merge several times for one key into one row."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ from harness.measure.record import spread_of
 
 
 def merge_repeats(entries: Iterable[Entry]) -> list[Entry]:
-    """In the order of each key's first row."""
+    """One entry for each set and key, in the order of each key's first row."""
     groups = defaultdict(list)
     for entry in entries:
         groups[set_key(entry), entry.row.key].append(entry)
@@ -18,18 +18,18 @@ def merge_repeats(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _merged(group: list[Entry]) -> Entry:
-    """The median of those that were measured. Of rows that carry dates, only the latest count."""
-    timed = [each for each in group if each.row.status == "measured"]
-    newest = max(timed or group, key=lambda each: each.taken)
-    timed = [each for each in timed if each.taken == newest.taken]
-    if len({each.row for each in timed}) < 2:
+    """One entry with the median of the measured times. Of dated rows, only the latest count."""
+    timed = [entry for entry in group if entry.row.status == "measured"]
+    newest = max(timed or group, key=lambda entry: entry.taken)
+    timed = [entry for entry in timed if entry.taken == newest.taken]
+    if len({entry.row for entry in timed}) < 2:
         return newest
-    samples = sum(max(each.row.samples, 1) for each in timed)
-    times = [each.row.time_us or 0.0 for each in timed]
+    samples = sum(max(entry.row.samples, 1) for entry in timed)
+    times = [entry.row.time_us or 0.0 for entry in timed]
     row = replace(
         newest.row,
         time_us=median(times),
-        spread=max(spread_of(times), median(each.row.spread or 0.0 for each in timed)),
+        spread=max(spread_of(times), median(entry.row.spread or 0.0 for entry in timed)),
         samples=min(samples, 2**31) if samples > 2 else newest.row.samples,
     )
     return newest._replace(row=row)

@@ -14,24 +14,26 @@ _SHOWN = 3
 
 
 def too_fast(entries: Iterable[Entry]) -> list[tuple[Entry, float]]:
-    """Each such row with the least time in µs that its datasheet allows, the worst first."""
-    found = []
-    for each in entries:
-        if each.row.time_us and (device := shipped().get(each.device)):
-            least_us = _least_us(device, each.row)
-            found += [(each, least_us)] * (each.row.time_us * _MARGIN < least_us)
-    return sorted(found, key=lambda pair: (pair[0].row.time_us or 0) / pair[1])
+    """The rows that beat their datasheet, each with the least µs that it allows, worst first."""
+    suspects = []
+    for entry in entries:
+        if entry.row.time_us and (device := shipped().get(entry.device)):
+            least_us = _least_us(device, entry.row)
+            if entry.row.time_us * _MARGIN < least_us:
+                suspects.append((entry, least_us))
+    return sorted(suspects, key=lambda pair: (pair[0].row.time_us or 0) / pair[1])
 
 
-def question(doubted: list[tuple[Entry, float]]) -> str:
+def question(suspects: list[tuple[Entry, float]]) -> str:
+    """The warning about the rows that `too_fast` found."""
     lines = [
-        f"  {each.row.key.signature[:120]} on {each.device}: {each.row.time_us:.4g} µs, "
+        f"  {entry.row.key.signature[:120]} on {entry.device}: {entry.row.time_us:.4g} µs, "
         f"and it needs at least {least_us:.4g}"
-        for each, least_us in doubted[:_SHOWN]
+        for entry, least_us in suspects[:_SHOWN]
     ]
     return "\n".join(
         [
-            f"{len(doubted):,} of the times are faster than the device's datasheet allows:",
+            f"{len(suspects):,} of the times are faster than the device's datasheet allows:",
             *lines,
             "  They are imported. Check that they are in µs, of this device, and synchronised.",
         ]

@@ -1,1 +1,1 @@
-"""The fitted cost model: a physical law for each kind of op, and a residual on top of it."""
+"""The fitted cost model: an analytical formula (a law) for each kind of op, plus a residual."""

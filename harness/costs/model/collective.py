@@ -1,4 +1,4 @@
-"""Collectives: latency and bandwidth on each tier, under the faster of two protocols."""
+"""The collectives' law: latency and bandwidth on each tier, under the faster of two protocols."""
 
 import numpy as np
 
@@ -8,9 +8,9 @@ from harness.costs.roofline import NETWORK_HOP_US, route
 
 
 def _terms(values: Values, ops: Ops) -> Terms:
-    ranks, near, size = ops.sizes
+    ranks, per_node, size = ops.sizes
     device = ops.cluster.device
-    path = route(ops.cluster, ops.each([each.name for each in ops.variants]), ranks, near)
+    path = route(ops.cluster, ops.each([variant.name for variant in ops.variants]), ranks, per_node)
     latency = values["launch_us"] + path.link_hops * device.link_latency_us * values["link_hop"]
     latency = latency + path.network_hops * NETWORK_HOP_US * values["network_hop"]
     link_us = size * path.link_us_per_byte / values["link"]
@@ -22,14 +22,18 @@ def _terms(values: Values, ops: Ops) -> Terms:
     busy = (inline**-4 + chunked**-4) ** -0.25
 
     def features() -> list[Array]:
-        return [np.log(latency + busy), *np.log([size, near, ranks / near]), 1.0 * (near < ranks)]
+        return [
+            np.log(latency + busy),
+            *np.log([size, per_node, ranks / per_node]),
+            1.0 * (per_node < ranks),
+        ]
 
     return Terms(latency, busy, features)
 
 
 def _tier(variant: Variant) -> str:
-    ranks, near = map(int, variant.place.split("/"))
-    return "network" if near < ranks else "node"
+    ranks, per_node = map(int, variant.place.split("/"))
+    return "network" if per_node < ranks else "node"
 
 
 COLLECTIVE = Law(
@@ -45,9 +49,9 @@ COLLECTIVE = Law(
         "filling": Prior(2.0, 1.0),
     },
     (
-        Level(lambda each: (each.name, _tier(each)), 0.15),
-        Level(lambda each: (each.place,), 0.1),
-        Level(lambda each: (each.group,), 0.1),
+        Level(lambda variant: (variant.name, _tier(variant)), 0.15),
+        Level(lambda variant: (variant.place,), 0.1),
+        Level(lambda variant: (variant.group,), 0.1),
     ),
     family=_tier,
     lengths=(5, 4, 5, 4, 0.2),

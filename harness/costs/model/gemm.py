@@ -1,4 +1,4 @@
-"""Matrix products: the library picks the tile that finishes first."""
+"""The law for matmuls: the library picks the tile that finishes first."""
 
 from dataclasses import replace
 
@@ -32,8 +32,8 @@ def _terms(values: Values, ops: Ops) -> Terms:
     whole = waves(blocks, ops)
     # A part-full wave is not lost altogether: its blocks have the cache and the power to spare.
     rounds = whole + (np.maximum(blocks / count, 1) - whole) / (1 + values["waves"])
-    # A step along k multiplies rows × columns and loads rows + columns, so small tiles starve.
-    step = 2 * np.hypot(_ROWS * _COLUMNS, values["feed"] * (_ROWS + _COLUMNS))
+    # A loop over k multiplies rows × columns and loads rows + columns, so small tiles starve.
+    iteration = 2 * np.hypot(_ROWS * _COLUMNS, values["feed"] * (_ROWS + _COLUMNS))
     depth = k / _PARTS
     rate = ops.flops_per_us * values["arithmetic"] / count
     # Rows that do not start on 16 bytes need narrower loads; on 128, they cross fewer cache lines.
@@ -41,7 +41,7 @@ def _terms(values: Values, ops: Ops) -> Terms:
     narrow = np.log2(16 / np.gcd(row_bytes.astype(np.int64), 16)).max(axis=0) / 3
     straddling = ((row_bytes % 128 > 0) & (row_bytes > 128)).mean(axis=0) * (narrow == 0)
     slower = 1 + values["unaligned"] * narrow**0.5 + values["straddling"] * straddling
-    arithmetic = throttled(values, rounds * step * (depth + values["ramp"]) * (slower / rate))
+    arithmetic = throttled(values, rounds * iteration * (depth + values["ramp"]) * (slower / rate))
     # However few the blocks are, each walks its k one load's latency at a time.
     memory = memory_us(values, ops)
     waiting = overlapped(memory, values["walk_ns"] / 1e3 * depth, values["walk_overlap"])
@@ -66,9 +66,14 @@ def _terms(values: Values, ops: Ops) -> Terms:
     return Terms(values["launch_us"], busy, features)
 
 
-def products(ops: Ops) -> tuple[Ops, Indices, Array]:
-    """Backward is two transposed products. Also gives each one's op, and how much of it runs."""
-    backward = np.flatnonzero(ops.each([each.direction == "backward" for each in ops.variants]))
+def forward_matmuls(ops: Ops) -> tuple[Ops, Indices, Array]:
+    """The ops as forward matmuls: a backward op becomes two transposed ones.
+
+    Also gives the index of each matmul's op, and the share of the matmul that runs.
+    """
+    backward = np.flatnonzero(
+        ops.each([variant.direction == "backward" for variant in ops.variants])
+    )
     owners, shares = np.arange(len(ops)), np.ones(len(ops) + len(backward))
     if not len(backward):
         return ops, owners, shares
@@ -77,12 +82,12 @@ def products(ops: Ops) -> tuple[Ops, Indices, Array]:
     batch, m, n, k = ops.sizes[:, backward]
     flops = 2 * batch * m * n * k
     share = np.clip(ops.flops[backward] / (2 * flops), 0.5, None)  # a half if a weight is frozen
-    # A convolution moves less than its product would, since windows overlap.
+    # A convolution moves less than its matmul would, since windows overlap.
     moved = ops.item_bytes[backward] * batch * (m * k + k * n + m * n)
     moved = np.minimum(moved, np.maximum(ops.bytes[backward], 1))
     numbers = both.numbers.copy()
-    for at, sizes in ((backward, (m, k, n)), (slice(len(ops), None), (n, k, m))):
-        numbers[:2, at], numbers[-3:, at], shares[at] = (flops, moved), sizes, share
+    for columns, sizes in ((backward, (m, k, n)), (slice(len(ops), None), (n, k, m))):
+        numbers[:2, columns], numbers[-3:, columns], shares[columns] = (flops, moved), sizes, share
     return replace(both, numbers=numbers), owners, shares
 
 
@@ -106,11 +111,11 @@ GEMM = Law(
         "straddling": Prior(0.07, 0.7),
     },
     (
-        Level(lambda each: (each.name,), 0.35),
-        Level(lambda each: (each.dtype,), 0.25),
-        Level(lambda each: (each.group,), 0.06),
+        Level(lambda variant: (variant.name,), 0.35),
+        Level(lambda variant: (variant.dtype,), 0.25),
+        Level(lambda variant: (variant.group,), 0.06),
     ),
-    family=lambda each: each.dtype,
+    family=lambda variant: variant.dtype,
     lengths=(5, 8, 14, 12, 6, 6, 1.3, 4, 10, 3, 4, 2, 2),
     error=0.18,
     drift=0.06,

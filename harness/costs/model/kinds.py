@@ -1,4 +1,4 @@
-"""From measurements of one kind to a fit, and from a fit to times."""
+"""Fit the measurements of one kind of op, and estimate times from such a fit."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,7 +11,7 @@ from harness.costs.model.attention import ATTENTION
 from harness.costs.model.collective import COLLECTIVE
 from harness.costs.model.constants import usual
 from harness.costs.model.fit import MOST_CENTRES, Fit, fit
-from harness.costs.model.gemm import GEMM, products
+from harness.costs.model.gemm import GEMM, forward_matmuls
 from harness.costs.model.law import Law
 from harness.costs.model.ops import Array, Indices, Ops
 from harness.costs.model.pointwise import POINTWISE, on_cpu
@@ -21,8 +21,8 @@ from harness.measure.record import Measurement
 
 LAWS = {"gemm": GEMM, "attention": ATTENTION, "pointwise": POINTWISE, "collective": COLLECTIVE}
 NOMINAL_ERROR = 1.0  # of a time on a device with no datasheet and no measurement
-_DOUBTED = 0.1  # the weight of a row that is flagged, or was itself extrapolated
-_CHUNK = 512  # queries at a time, which keeps their likenesses in the cache
+_UNRELIABLE_WEIGHT = 0.1  # of a row that is flagged, or was itself extrapolated
+_CHUNK = 512  # queries at a time, which keeps their correlations in the cache
 
 
 class Times(NamedTuple):
@@ -36,13 +36,14 @@ def law_of(kind: str, gpu: bool) -> Law:
     return LAWS[kind] if gpu or kind == "collective" else on_cpu(LAWS[kind], SIZE_COUNTS[kind])
 
 
-def teaches(row: Measurement, gpu: bool) -> bool:
-    """On a GPU, an op that moves nothing launches nothing."""
+def is_fittable(row: Measurement, gpu: bool) -> bool:
+    """Whether a law can be fitted to the row: it has a time, and is not free."""
     timed = row.time_us is not None and 0 < row.time_us < np.inf
     return timed and row.shape.kind in LAWS and not is_free(row, gpu)
 
 
 def is_free(op: Measurement, gpu: bool) -> bool:
+    """Whether the op launches nothing: a collective of one rank, or a GPU op that does no work."""
     if op.shape.kind == "collective":
         return op.shape.sizes[0] == 1
     return gpu and not (op.flops or op.bytes)
@@ -55,25 +56,27 @@ def fit_rows(
     sources: Sequence[str] = (),
     centres: int = MOST_CENTRES,
 ) -> Fit:
-    """`rows` are of one kind. `under` is the profile's fit that they correct."""
+    """Fit a law to `rows`, all of one kind. `under` is the profile's fit that they correct."""
     law = law_of(rows[0].shape.kind, cluster.device.gpu)
     ops, owners, shares = _parts(rows[0].shape.kind, Ops.of(cluster, rows, sources))
     times = np.array([row.time_us for row in rows], float)
-    weights = np.array([_DOUBTED if row.flags or row.status == "fitted" else 1 for row in rows])
-    # A backward's time is divided between its two products as they were expected to divide it.
+    weights = np.array(
+        [_UNRELIABLE_WEIGHT if row.flags or row.status == "fitted" else 1 for row in rows]
+    )
+    # A backward's time is divided between its two matmuls as they were expected to divide it.
     expected = _times(law, under, ops).time_us if len(ops) > len(rows) else np.ones(len(ops))
     times = expected * (times / np.bincount(owners, expected * shares))[owners]
     return fit(law, ops, np.log(times), weights[owners], under, centres)
 
 
-def times_of(cluster: Cluster, found: Fit | None, queries: Sequence[Measurement]) -> Times:
-    """`queries` are of one kind. With no fit, they get the law's usual constants."""
+def times_of(cluster: Cluster, kind_fit: Fit | None, queries: Sequence[Measurement]) -> Times:
+    """Estimate `queries`, which are of one kind. With no fit, the law has its usual constants."""
     kind = queries[0].shape.kind
     law, chunks = law_of(kind, cluster.device.gpu), []
     for start in range(0, len(queries), _CHUNK):
         chunk = queries[start : start + _CHUNK]
         ops, owners, shares = _parts(kind, Ops.of(cluster, chunk))
-        time_us, uncertainty, fitted = _times(law, found, ops)
+        time_us, uncertainty, fitted = _times(law, kind_fit, ops)
         total = np.bincount(owners, time_us * shares)
         uncertainty = np.bincount(owners, time_us * shares * uncertainty) / total
         chunks.append((total, uncertainty, fitted[: len(chunk)]))
@@ -81,15 +84,16 @@ def times_of(cluster: Cluster, found: Fit | None, queries: Sequence[Measurement]
 
 
 def _parts(kind: str, ops: Ops) -> tuple[Ops, Indices, Array]:
-    return products(ops) if kind == "gemm" else (ops, np.arange(len(ops)), np.ones(len(ops)))
+    return forward_matmuls(ops) if kind == "gemm" else (ops, np.arange(len(ops)), np.ones(len(ops)))
 
 
-def _times(law: Law, found: Fit | None, ops: Ops) -> Times:
+def _times(law: Law, kind_fit: Fit | None, ops: Ops) -> Times:
     error = NOMINAL_ERROR if ops.cluster.device.nominal else law.error
-    if found is None:
+    if kind_fit is None:
         terms = law.terms(usual(law).values, ops)
-        return Times(terms.fixed_us + terms.busy_us, np.full(len(ops), error), ops.flops < 0)
-    log_time, near, far = found.estimate(ops)
-    fitted = ops.each([law.family(each) in found.families for each in ops.variants])
+        none_fitted = np.zeros(len(ops), bool)
+        return Times(terms.fixed_us + terms.busy_us, np.full(len(ops), error), none_fitted)
+    log_time, near, far = kind_fit.estimate(ops)
+    fitted = ops.each([law.family(variant) in kind_fit.families for variant in ops.variants])
     uncertainty = np.hypot(near, far)
     return Times(np.exp(log_time), np.maximum(uncertainty, error * ~fitted), fitted)

@@ -1,4 +1,4 @@
-"""What a physical law is. Each kind of op has one, in a file of its own."""
+"""A law is an analytical formula for an op's time. Each kind of op has one, in its own file."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,20 +15,22 @@ _HEATING_US = 500.0
 
 
 class Prior(NamedTuple):
-    """A positive constant before any measurement."""
+    """The log-normal prior of a positive constant."""
 
     usual: float
     width: float  # the standard deviation of its logarithm
 
 
 class Level(NamedTuple):
-    """Variants with one label share a factor on their fixed time, and one on their busy time."""
+    """A way to group variants: those with one label share factors on fixed and busy time."""
 
     label: Callable[[Variant], tuple[str, ...]]
     width: float  # of the logarithm of those factors
 
 
 class Terms(NamedTuple):
+    """A law's time for each op, as a fixed part and a part that grows with the work."""
+
     fixed_us: Array | float
     busy_us: Array
     features: Callable[[], list[Array]]  # what the residual is a function of
@@ -36,6 +38,8 @@ class Terms(NamedTuple):
 
 @dataclass(frozen=True)
 class Law:
+    """The formula for one kind of op, with the priors under which it is fitted."""
+
     terms: Callable[[Values, Ops], Terms]
     priors: Mapping[str, Prior]
     levels: tuple[Level, ...]
@@ -48,19 +52,19 @@ class Law:
 
 
 def processors(ops: Ops) -> tuple[int, bool]:
-    """The count, and whether it is known."""
+    """The device's count of multiprocessors, and whether it is known or assumed."""
     known = ops.cluster.device.processors
     return known or _USUAL_PROCESSORS, known is not None
 
 
 def waves(blocks: Array, ops: Ops) -> Array:
-    """Blocks run one to a processor, so a last wave that is part full takes as long as any."""
+    """How many waves the blocks run in, one to a processor. A part-full last wave counts whole."""
     count, known = processors(ops)
     return np.ceil(blocks / count) if known else np.maximum(blocks / count + 0.4, 1)
 
 
 def overlapped(first: Array, second: Array, overlap: float) -> Array:
-    """Their sum when `overlap` is near 0, and the longer of the two when it is large."""
+    """Two times combined: their sum when `overlap` is near 0, and the longer when it is large."""
     longer = np.maximum(np.maximum(first, second), 1e-12)
     return longer * (1 + (np.minimum(first, second) / longer) ** (1 + overlap)) ** (
         1 / (1 + overlap)
@@ -68,12 +72,12 @@ def overlapped(first: Array, second: Array, overlap: float) -> Array:
 
 
 def throttled(values: Values, arithmetic_us: Array) -> Array:
-    """A product that runs for long meets the power limit, and the clock falls."""
+    """The arithmetic time after throttling: a long matmul meets the power limit and slows."""
     return arithmetic_us * (1 + values["throttle"] * arithmetic_us / (arithmetic_us + _HEATING_US))
 
 
 def memory_us(values: Values, ops: Ops) -> Array:
-    """What fits in the cache moves faster, by `cache_gain`."""
+    """The time to move the ops' bytes. What fits in the cache moves faster, by `cache_gain`."""
     cached = 1 / (1 + (ops.bytes / (values["cache_mb"] * 1e6)) ** 3)
     ratio = 1 - cached + cached / values["cache_gain"]
     return ops.bytes * ratio / (ops.bytes_per_us * values["memory"])

@@ -22,15 +22,16 @@ class Variant(NamedTuple):
     direction: str
     impl: str
     dtype: str
-    place: (
-        str  # a collective's "RANKS/RANKS_PER_NODE"; "transfer" or "host" for an op off the device
-    )
+    # A collective's "RANKS/RANKS_PER_NODE"; "transfer" or "host" for an op off the device.
+    place: str
     build: tuple[str, str] = ("", "")  # attention is compiled for each head size, and each mask
     source: str = ""  # who measured it, while a profile is built
 
     @property
     def group(self) -> str:
-        return " ".join(filter(None, self[:5]))
+        return " ".join(
+            filter(None, (self.name, self.direction, self.impl, self.dtype, self.place))
+        )
 
     @property
     def fused(self) -> str:
@@ -46,13 +47,15 @@ class Ops:
 
     @classmethod
     def of(cls, cluster: Cluster, rows: Sequence[Measurement], sources: Sequence[str] = ()) -> Self:
-        found: dict[Variant, int] = {}
+        variants: dict[Variant, int] = {}
         which, numbers = [], []
         for row, source in zip(rows, sources or [""] * len(rows), strict=True):
-            which.append(found.setdefault(_variant(row, cluster.device.gpu, source), len(found)))
+            which.append(
+                variants.setdefault(_variant(row, cluster.device.gpu, source), len(variants))
+            )
             rates, item_bytes = peak_rates(cluster.device, row), ITEM_BYTES.get(row.dtype, 4)
             numbers.append((row.flops, row.bytes, *rates, item_bytes, *row.shape.sizes))
-        return cls(cluster, tuple(found), np.array(which), np.array(numbers, float).T)
+        return cls(cluster, tuple(variants), np.array(which), np.array(numbers, float).T)
 
     def __len__(self) -> int:
         return len(self.which)
@@ -61,7 +64,7 @@ class Ops:
         return replace(self, which=self.which[chosen], numbers=self.numbers[:, chosen])
 
     def each(self, values: Sequence[object]) -> NDArray:
-        """A value for each variant becomes a value for each op."""
+        """Expand a value for each variant into a value for each op."""
         return np.asarray(values)[self.which]
 
     @property
@@ -90,7 +93,7 @@ class Ops:
 
     @property
     def last_size(self) -> Array:
-        """Unlike `sizes`, it may be zero: attention's `causal`."""
+        """Each op's last size, which unlike `sizes` may be zero: attention's `causal`."""
         return self.numbers[-1]
 
 

@@ -1,4 +1,4 @@
-"""Ops that stream through memory: every one that is not a product or a collective on a GPU."""
+"""The law for ops that stream through memory, and for every op on a CPU."""
 
 from dataclasses import replace
 
@@ -27,10 +27,10 @@ POINTWISE = Law(
         "cache_gain": Prior(1.1, 0.08),
     },
     (
-        Level(lambda each: (each.name, each.fused), 0.25),
-        Level(lambda each: (each.group,), 0.2),
+        Level(lambda variant: (variant.name, variant.fused), 0.25),
+        Level(lambda variant: (variant.group,), 0.2),
     ),
-    family=lambda each: each.place or each.fused,
+    family=lambda variant: variant.place or variant.fused,
     lengths=(5, 12, 8),
     error=0.35,
     drift=0.08,
@@ -39,7 +39,7 @@ POINTWISE = Law(
 
 
 def on_cpu(law: Law, sizes: int) -> Law:
-    """A CPU has no tiles to model, but its types and passes differ up to a hundredfold."""
+    """The law for a CPU: no tiles to model, but dtypes and passes differ up to a hundredfold."""
     return replace(
         law,
         terms=_terms,
@@ -51,8 +51,8 @@ def on_cpu(law: Law, sizes: int) -> Law:
             "cache_gain": Prior(2.0, 0.7),
         },
         levels=(
-            Level(lambda each: (each.direction, each.dtype), 0.7),
-            Level(lambda each: (each.group,), 0.9),
+            Level(lambda variant: (variant.direction, variant.dtype), 0.7),
+            Level(lambda variant: (variant.group,), 0.9),
         ),
         lengths=(4, *[8] * sizes),
         drift=0.2,

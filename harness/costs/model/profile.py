@@ -17,7 +17,7 @@ from harness.costs.model.constants import Constants
 from harness.costs.model.fit import Fit
 from harness.costs.model.kinds import LAWS
 from harness.costs.model.ops import Array
-from harness.costs.model.residual import GRID, Kernel, Residual
+from harness.costs.model.residual import GRID, Covariance, Residual
 
 FOLDER = Path(__file__).parents[1] / "profiles"
 MOST_BYTES = 50_000
@@ -26,14 +26,14 @@ _WEIGHT_STEP, _ERROR_STEP = 2e-4, 2e-3
 
 @dataclass(frozen=True)
 class Profile:
-    """A kind with no fit is priced from the datasheet, by its law's usual constants."""
+    """A device's fits, by kind. A kind with none uses the datasheet and the usual constants."""
 
     fits: Mapping[str, Fit] = field(default_factory=dict)
     credits: Mapping[str, str] = field(default_factory=dict)  # who made each source
 
 
 def profile_of(device: Device) -> Profile:
-    """A spec may declare other rates under a shipped name, and that is another device."""
+    """The device's shipped profile. Empty if a spec declares other rates under a shipped name."""
     if device.like:
         return _shipped(device.like)
     known = shipped().get(name := device.name)
@@ -49,8 +49,10 @@ def _shipped(name: str) -> Profile:
 
 
 def dumps(profile: Profile) -> str:
-    """A line for each field, so that a rebuild's diff says what changed."""
-    tables = {"credits": profile.credits} | {k: _stored(fit) for k, fit in profile.fits.items()}
+    """The profile as JSON with a line for each field, so that a diff shows what changed."""
+    tables = {"credits": profile.credits} | {
+        kind: _stored(fit) for kind, fit in profile.fits.items()
+    }
     blocks = (
         f'"{name}": {{'
         + ",".join(f"\n  {json.dumps(key)}: {json.dumps(value)}" for key, value in table.items())
@@ -67,7 +69,7 @@ def loads(text: str) -> Profile:
 
 
 def _stored(fit: Fit) -> dict[str, Any]:
-    residual, kernel = fit.residual, fit.residual.kernel
+    residual, covariance = fit.residual, fit.residual.covariance
     order = np.lexsort((*residual.centres.T[::-1], residual.groups))
     sources = f"{len(fit.law.levels)} "
     return {
@@ -81,8 +83,8 @@ def _stored(fit: Fit) -> dict[str, Any]:
         "families": sorted(fit.families),
         "box": np.round(fit.box, 2).tolist(),
         "spread": _short(fit.spread),
-        "lengths": _short(kernel.lengths),
-        "kernel": _short([kernel.signal, kernel.noise, kernel.shared]),
+        "lengths": _short(covariance.lengths),
+        "kernel": _short([covariance.signal, covariance.noise, covariance.shared]),
         "centres": _packed(residual.centres[order].T * GRID),
         "groups": _packed(residual.groups[order]),
         "weights": _packed(residual.weights[order] / _WEIGHT_STEP),
@@ -92,7 +94,7 @@ def _stored(fit: Fit) -> dict[str, Any]:
 
 def _restored(kind: str, table: Mapping[str, Any]) -> Fit:
     residual = Residual(
-        Kernel(np.array(table["lengths"]), *table["kernel"]),
+        Covariance(np.array(table["lengths"]), *table["kernel"]),
         _unpacked(table["centres"]).reshape(len(table["lengths"]), -1).T / GRID,
         _unpacked(table["groups"]).astype(np.intp),
         _unpacked(table["weights"]) * _WEIGHT_STEP,
@@ -108,7 +110,7 @@ def _short(values: ArrayLike) -> Any:
 
 
 def _packed(values: ArrayLike) -> str:
-    """Whole numbers. They deflate well with the sign in the lowest bit and like bytes together."""
+    """Round to integers and compress. The sign goes in the lowest bit, and like bytes together."""
     whole = np.round(np.asarray(values, float)).astype(np.int64).ravel()
     folded = (2 * np.abs(whole) + (whole < 0)).astype("<u4")
     return base64.b85encode(

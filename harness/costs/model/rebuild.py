@@ -10,7 +10,7 @@ import tomli
 
 from harness.costs.device import Device, shipped
 from harness.costs.importing import Imported, read_measurements
-from harness.costs.model.kinds import fit_rows, teaches
+from harness.costs.model.kinds import fit_rows, is_fittable
 from harness.costs.model.profile import FOLDER, MOST_BYTES, Profile, dumps
 from harness.costs.roofline import Cluster
 from harness.costs.rows import spans_nodes, split_passes
@@ -23,11 +23,11 @@ _IN_A_CELL = {"gemm": 8, "attention": 8, "pointwise": 2, "collective": 1}  # hal
 
 
 def read_folder(folder: Path) -> list[Imported]:
-    """Its CSV files, or those of its `ops` folder."""
+    """The measurements in a folder's CSV files, or in those of its `ops` folder."""
     paths = sorted((folder / "ops").glob("*.csv")) or sorted(folder.glob("*.csv"))
     if not paths:
         raise InputError(f"{folder}: no CSV files of measurements.")
-    return [each for path in paths for each in read_measurements(path)]
+    return [imported for path in paths for imported in read_measurements(path)]
 
 
 def one_node(device: Device) -> Cluster:
@@ -36,33 +36,33 @@ def one_node(device: Device) -> Cluster:
 
 def build_profile(device: Device, measured: Iterable[Imported]) -> Profile:
     sets: dict[str, dict[CostKey, Measurement]] = defaultdict(dict)
-    for each in measured:
+    for imported in measured:
         # A collective across nodes measures someone's fabric, not the device.
-        if each.device == device.name and not spans_nodes(each.row.shape):
-            sets[each.software.get("source", "")][each.row.key] = each.row
+        if imported.device == device.name and not spans_nodes(imported.row.shape):
+            sets[imported.software.get("source", "")][imported.row.key] = imported.row
     kinds: dict[str, dict[str, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
     for source, rows in sorted(sets.items()):
         for row in split_passes(rows).values():
-            if teaches(row, device.gpu):
+            if is_fittable(row, device.gpu):
                 kinds[row.shape.kind][source].append(row)
     fits = {}
-    for kind, found in sorted(kinds.items()):
-        lessons, sources = zip(*_pooled(found), strict=True)
-        centres = max(min(_CENTRES[kind], len(lessons) * 2 // 3), 1)
-        fits[kind] = fit_rows(one_node(device), lessons, sources=sources, centres=centres)
+    for kind, by_source in sorted(kinds.items()):
+        pooled_rows, sources = zip(*_pooled(by_source), strict=True)
+        centres = max(min(_CENTRES[kind], len(pooled_rows) * 2 // 3), 1)
+        fits[kind] = fit_rows(one_node(device), pooled_rows, sources=sources, centres=centres)
     return Profile(fits, {source: _credit(source) for source in sorted(sets)})
 
 
 def _pooled(sources: Mapping[str, list[Measurement]]) -> list[tuple[Measurement, str]]:
-    """The source that covers most is left unnamed, which makes it the one that is predicted."""
+    """All rows with their sources. The widest is left unnamed, and so is the one predicted."""
     if len(sources) > 1:
         sources = {source: _thinned(rows) for source, rows in sources.items()}
     widest = max(sources, key=lambda source: len(sources[source]))
-    return [(row, name * (name != widest)) for name, rows in sources.items() for row in rows]
+    return [(row, "" if name == widest else name) for name, rows in sources.items() for row in rows]
 
 
 def _thinned(rows: list[Measurement]) -> list[Measurement]:
-    """A sweep in a thousand small steps must not outvote one that covers more ground."""
+    """A few rows for each cell of sizes, so that a fine sweep does not outvote a wide one."""
     cells = defaultdict(list)
     for row in rows:
         kind, name, sizes = row.shape

@@ -24,11 +24,13 @@ def knowing(*rows, profile=True):
     return CostModel(CLUSTER, {row.key: row for row in rows}, profile)
 
 
-def test_each_price_says_where_it_came_from():
+def test_each_estimate_says_where_it_came_from():
     row = linear(1).record("measured", time_us=400.0, spread=0.01, samples=10)
-    prices = knowing(row, profile=False)
-    exact, near, far, other = map(prices.op, (linear(1), linear(2), linear(64), linear(1, "fp32")))
-    assert [each.provenance for each in (exact, near, far, other)] == [
+    cost_model = knowing(row, profile=False)
+    exact, near, far, other = map(
+        cost_model.op, (linear(1), linear(2), linear(64), linear(1, "fp32"))
+    )
+    assert [estimate.provenance for estimate in (exact, near, far, other)] == [
         "measured",
         "fitted",
         "fitted",
@@ -36,19 +38,19 @@ def test_each_price_says_where_it_came_from():
     ]
     assert (exact.time_us, far.time_us) == (400, pytest.approx(64 * 400, rel=0.2))
     assert exact.uncertainty < near.uncertainty < far.uncertainty
-    backward = prices.op(replace(linear(1), backward=True))
+    backward = cost_model.op(replace(linear(1), backward=True))
     assert backward.provenance == "fitted"
     assert backward.uncertainty > exact.uncertainty
 
 
 def test_the_datasheet_alone_is_the_roofline():
-    prices = CostModel(CLUSTER, {}, profile=False)
-    assert prices.op(linear(1)).time_us == pytest.approx(2 * 4096**3 / 989e6)
+    cost_model = CostModel(CLUSTER, {}, profile=False)
+    assert cost_model.op(linear(1)).time_us == pytest.approx(2 * 4096**3 / 989e6)
     relu = Job(instance_of("F.relu", T(2**28)))
-    assert prices.op(relu).time_us == pytest.approx(2**31 / 3350e3)
+    assert cost_model.op(relu).time_us == pytest.approx(2**31 / 3350e3)
 
 
-def test_what_failed_has_no_price():
+def test_what_failed_has_no_estimate():
     with pytest.raises(CannotRun, match="no kernel"):
         knowing(linear(1).record("failed", note="no kernel")).op(linear(1))
 
@@ -100,11 +102,11 @@ def test_a_card_is_matched_by_its_whole_name(driver, name):
 def test_sustained_load_slows_a_plans_matmuls_alone():
     burst = linear(1).record("measured", time_us=200.0)
     key, shape = burst.key._replace(signature="sustained"), Shape("sustained", "matmul", ())
-    prices = knowing(burst, replace(burst, key=key, shape=shape, scale=1.2))
-    assert (prices.slowdown, prices.predict(burst).time_us) == (1.2, 200)
-    assert prices.op(linear(1)).time_us == pytest.approx(240)
+    cost_model = knowing(burst, replace(burst, key=key, shape=shape, scale=1.2))
+    assert (cost_model.slowdown, cost_model.predict(burst).time_us) == (1.2, 200)
+    assert cost_model.op(linear(1)).time_us == pytest.approx(240)
     relu = Job(instance_of("F.relu", T(2**28)))
-    assert prices.op(relu) == prices.predict(relu.record())
+    assert cost_model.op(relu) == cost_model.predict(relu.record())
 
 
 def test_a_cpu_pays_for_cold_caches_in_training_but_not_in_a_burst():
@@ -118,11 +120,11 @@ def test_a_cpu_pays_for_cold_caches_in_training_but_not_in_a_burst():
         relu(2**26).record("measured", time_us=5e4),
         collective_row("all_reduce", 2, 2, 1024, time_us=100.0, launch_us=250.0),
     ]
-    prices = CostModel(cpu, {row.key: row for row in rows})
+    cost_model = CostModel(cpu, {row.key: row for row in rows})
     jobs = relu(2**10), relu(2**12), relu(2**26), Job(instance_of("torch.exp", T(8)))
-    added = [prices.op(job).time_us - prices.predict(job.record()).time_us for job in jobs]
+    added = [cost_model.op(job).time_us - cost_model.predict(job.record()).time_us for job in jobs]
     assert added == pytest.approx([20, 30, 0, 30], abs=0.01)
-    assert prices.op(relu(2**10))[:2] == (25, "measured")
-    assert prices.collective("all_reduce", Group(2, 1), 1024).time_us == 350
-    assert prices.collective("all_reduce", Group(1, 1), 1024).time_us == 0
+    assert cost_model.op(relu(2**10))[:2] == (25, "measured")
+    assert cost_model.collective("all_reduce", Group(2, 1), 1024).time_us == 350
+    assert cost_model.collective("all_reduce", Group(1, 1), 1024).time_us == 0
     assert knowing(*rows).op(relu(2**10)).time_us == 5, "a GPU's host launches ahead"
