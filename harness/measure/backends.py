@@ -10,10 +10,13 @@ _FUSED = ("cudnn", "flash", "efficient")
 
 
 def attention_backend(forward: Callable[[], Any]) -> str:
-    """Such as "sdpa_flash". It depends on the card, the build, the types and the sizes."""
+    """The back end that `forward` runs attention on, such as "sdpa_flash".
+
+    Torch's pick depends on the card, the build, the types and the sizes.
+    """
     with _AttentionOps() as seen:
         forward()
-    return "sdpa_" + next((each for each in _FUSED if each in seen.names), "math")
+    return "sdpa_" + next((backend for backend in _FUSED if backend in seen.names), "math")
 
 
 class _AttentionOps(TorchDispatchMode):

@@ -56,12 +56,12 @@ class Child:
             self.process.stdin.close()
 
     def fate(self) -> str:
-        """Of a child that has ENDED."""
+        """How the process ended, for a child that has delivered ENDED."""
         return fate(self.process.wait())
 
 
 class Parent:
-    """The child's end. `tidy` runs if the parent goes first."""
+    """The child's connection to its parent. `tidy` runs if the parent ends first."""
 
     def __init__(self, tidy: Callable[[], Any] = lambda: None) -> None:
         self._replies, self._tidy = os.fdopen(os.dup(1), "wb"), tidy
@@ -126,7 +126,7 @@ def _overload(name: str) -> Any:
 
 
 def _kill_group(leader: int) -> None:
-    """Compilers that the child started go with it."""
+    """Kill a process group, so that compilers which the child started end with it."""
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(leader, signal.SIGKILL)
 

@@ -58,15 +58,22 @@ class World:
 
     @property
     def points(self) -> list[Point]:
-        """A large size, then a small one, then those between: any first part spans the range."""
+        """The collectives to time, in order.
+
+        A large size goes first, then a small one, then those between: any prefix spans the range.
+        """
         largest = _LARGEST[self.machine.gpu]
         powers = dict.fromkeys([largest - 4, 10, largest - 10, largest, *range(largest, 9, -2)])
         sizes = [2**power for power in powers]
-        found = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
-        return [each for each in found if each[2] != "send_recv" or each[1].ranks == 2]
+        points = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
+        return [
+            (size, shape, kind)
+            for size, shape, kind in points
+            if kind != "send_recv" or shape.ranks == 2
+        ]
 
     def apart(self) -> AbstractContextManager[None]:
-        """While ranks on one CPU work in step."""
+        """A context that keeps each CPU rank on its own cores while the ranks work in lockstep."""
         if self.machine.gpu:
             return nullcontext()
         return own_cores(self.rank % self.node_size, self.node_size)
@@ -77,16 +84,18 @@ def groups(size: int, node_size: int) -> dict[GroupShape, list[list[int]]]:
 
     Within a node they are neighbours, as for tp. Across nodes they are strided, as dp around tp.
     """
-    nodes, found = size // node_size, {}
-    for span, each in product(_degrees(nodes), _degrees(node_size)):
+    nodes, by_shape = size // node_size, {}
+    for span, per_node in product(_degrees(nodes), _degrees(node_size)):
         places = torch.arange(size).view(nodes // span, span, node_size)
         if span == 1:
-            members = places.reshape(-1, each)
+            members = places.reshape(-1, per_node)
         else:
-            members = places.unflatten(2, (each, -1)).permute(0, 3, 1, 2).reshape(-1, span * each)
-        if span * each > 1:
-            found[GroupShape(span * each, each)] = members.tolist()
-    return found
+            members = (
+                places.unflatten(2, (per_node, -1)).permute(0, 3, 1, 2).reshape(-1, span * per_node)
+            )
+        if span * per_node > 1:
+            by_shape[GroupShape(span * per_node, per_node)] = members.tolist()
+    return by_shape
 
 
 def _degrees(count: int) -> list[int]:
@@ -95,6 +104,7 @@ def _degrees(count: int) -> list[int]:
 
 @contextmanager
 def joined() -> Iterator[World]:
+    """Join the process group that the launcher describes, and leave it afterwards."""
     size = int(os.environ.get("WORLD_SIZE", 1))
     if size < 2 or "MASTER_ADDR" not in os.environ:
         raise InputError(_UNEVEN)
@@ -118,9 +128,9 @@ def joined() -> Iterator[World]:
 
 
 def _node_size(store: dist.Store, rank: int, size: int) -> int:
-    """From the ranks' host names, for launchers that do not say."""
+    """The ranks on each node, from their host names, for launchers that do not say."""
     store.set(f"host of {rank}", socket.gethostname())
-    hosts = [store.get(f"host of {each}") for each in range(size)]
+    hosts = [store.get(f"host of {peer}") for peer in range(size)]
     counts = [len(list(ranks)) for _, ranks in groupby(hosts)]
     if len(set(counts)) > 1 or len(counts) > len(set(hosts)):
         raise InputError(_UNEVEN)
@@ -139,27 +149,33 @@ def connect(machine: Machine, timeout: timedelta, **where: Any) -> None:
 
 
 def with_links(machine: Machine, fabric: str | None) -> Machine:
-    """The record that its collectives are filed under."""
+    """The machine with its collectives' back end and fabric, which their times are filed under."""
     backend = f"nccl {'.'.join(map(str, torch.cuda.nccl.version()))}" if machine.gpu else "gloo"
     named = {"collectives": backend} | ({"fabric": fabric} if fabric else {})
     return replace(machine, software={**machine.software, **named})
 
 
 def whole_bytes(size: int, ranks: int) -> int:
-    """About that size, in equal and aligned parts."""
+    """A size near `size` that splits into equal, aligned parts for the ranks."""
     return size - size % (16 * ranks) or 16 * ranks
 
 
 def measure_collectives(world: World, points: Sequence[Point], seconds: float) -> Iterator[Timed]:
-    """Every rank must read this to its end. A point that would pass the budget is left out."""
+    """Time the points, leaving out any that would pass the budget.
+
+    Every rank must read the iterator to its end.
+    """
     timer = _CollectiveTimer(world)
     # A group's first call of a kind connects its ranks, which takes NCCL up to seconds.
-    for shape, kind in dict.fromkeys(point[1:] for point in points):
+    for shape, kind in dict.fromkeys((shape, kind) for _, shape, kind in points):
         timer.connect(kind, shape)
     began, timed = time.monotonic(), defaultdict[tuple[str, GroupShape], list[Timed]](list)
     for size, shape, kind in points:
         # No call is slower than a larger one, or than a smaller one in proportion to its size.
-        bounds_us = (e.timing.median_us * max(size / e.bytes, 1) for e in timed[kind, shape])
+        bounds_us = (
+            earlier.timing.median_us * max(size / earlier.bytes, 1)
+            for earlier in timed[kind, shape]
+        )
         expected_s = timer.calls * min(bounds_us, default=0) / 1e6
         if timer.slowest(time.monotonic() - began)[0] + expected_s <= seconds:
             whole = whole_bytes(size, shape.ranks)
@@ -168,7 +184,7 @@ def measure_collectives(world: World, points: Sequence[Point], seconds: float) -
 
 
 class _CollectiveTimer:
-    """All ranks must make the same calls of it."""
+    """Times collectives. All ranks must make the same calls of it."""
 
     def __init__(self, world: World) -> None:
         self.world, self.device = world, world.machine.torch_device
@@ -193,16 +209,17 @@ class _CollectiveTimer:
             extra_us = None
             if self.evict:
                 extra_us = max(self._in_a_step_s(run, sent) - median(times), 0.0) * 1e6
-        return Timing(tuple(Sample(each * 1e6, extra_us) for each in times))
+        return Timing(tuple(Sample(time_s * 1e6, extra_us) for time_s in times))
 
     def slowest(self, *values: float) -> list[float]:
-        dist.all_reduce(found := torch.tensor(values, device=self.device), dist.ReduceOp.MAX)
-        return found.tolist()
+        """Each value's maximum over all ranks."""
+        dist.all_reduce(maxima := torch.tensor(values, device=self.device), dist.ReduceOp.MAX)
+        return maxima.tolist()
 
     def _block_s(
         self, run: Callable[[], Any], calls: int, before: Callable[[], None] | None = None
     ) -> float:
-        """The time of one call, among so many back to back."""
+        """The seconds that one call takes, among `calls` run back to back."""
         self.slowest(0.0)  # start together
         if self.world.machine.gpu:
             return self._device_block_s(run, calls)
@@ -214,7 +231,10 @@ class _CollectiveTimer:
         return (time.perf_counter() - start) / calls
 
     def _device_block_s(self, run: Callable[[], Any], calls: int) -> float:
-        """The host queues all of it behind a spin. An all-reduce then lines the devices up."""
+        """The seconds a call takes on a GPU, by device events.
+
+        The host queues all the calls behind a spin. An all-reduce then lines the devices up.
+        """
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         torch.cuda._sleep(_SPIN_CYCLES * (calls + 2))
         dist.all_reduce(torch.zeros(1, device=self.device))
@@ -226,7 +246,7 @@ class _CollectiveTimer:
         return start.elapsed_time(end) / 1e3 / calls
 
     def _in_a_step_s(self, run: Callable[[], Any], sent: torch.Tensor) -> float:
-        """One call after other work, with the copy that makes its data flat.
+        """The seconds of one call after other work, with the copy that makes its data flat.
 
         The quickest rank came last, so its time holds no waiting.
         """
@@ -237,13 +257,13 @@ class _CollectiveTimer:
             run()
 
         times = (self._block_s(copied, 1, self.evict) for _ in range(_SAMPLES))
-        return -median(self.slowest(*(-each for each in times)))
+        return -median(self.slowest(*(-time_s for time_s in times)))
 
 
 def _collective(
     kind: str, group: Any, size: int, device: str
 ) -> tuple[Callable[[], Any], torch.Tensor]:
-    """The call, and what it sends."""
+    """A function that runs the collective, and the tensor that it sends."""
     ranks, dtype = dist.get_world_size(group), torch.float32 if device == "cpu" else torch.bfloat16
     # Zeros, since repeated sums of anything else overflow; links do not care what they carry.
     whole = torch.zeros(size // dtype.itemsize, dtype=dtype, device=device)
@@ -256,12 +276,15 @@ def _collective(
             dist.P2POp(dist.isend, whole, peer, group),
             dist.P2POp(dist.irecv, other, peer, group),
         ]
-        return lambda: [each.wait() for each in dist.batch_isend_irecv(both)], whole
+        return lambda: [request.wait() for request in dist.batch_isend_irecv(both)], whole
     tensors = {"all_reduce": (whole,), "all_gather": (whole, other)}.get(kind, (other, whole))
     return partial(collective(kind), *tensors, group=group), tensors[-1]
 
 
 def collective(kind: str) -> Callable[..., Any]:
-    """Torch's function on flat tensors. Newer releases rename the two halves of an all-reduce."""
+    """Torch's function for this collective on flat tensors.
+
+    Newer releases rename all-gather and reduce-scatter.
+    """
     older = {"all_gather": "all_gather_into_tensor", "reduce_scatter": "reduce_scatter_tensor"}
     return getattr(dist, f"{kind}_single", None) or getattr(dist, older.get(kind, kind))

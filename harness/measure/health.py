@@ -35,19 +35,20 @@ class Card:
         return Clock(now, bool(reasons & _SLOWDOWNS) or unexplained)
 
     def conditions(self, memory_bytes: int, own_context: bool) -> tuple[str, ...]:
-        found = []
+        """How the card differs from a healthy one: a MIG slice, power-capped, or shared."""
+        conditions = []
         if (self._ask("MigMode") or [0])[0]:
-            found.append(f"mig-{memory_bytes / 2**30:.0f}gib")
+            conditions.append(f"mig-{memory_bytes / 2**30:.0f}gib")
         limit_mw = self._ask("EnforcedPowerLimit")
         if limit_mw and limit_mw < 0.98 * (self._ask("PowerManagementDefaultLimit") or 0):
-            found.append(f"capped-{limit_mw // 1000}w")
+            conditions.append(f"capped-{limit_mw // 1000}w")
         # Counted, because a container sees other numbers for its own processes than NVML does.
         if len(self._ask("ComputeRunningProcesses") or ()) > own_context:
-            found.append("shared")
-        return tuple(found)
+            conditions.append("shared")
+        return tuple(conditions)
 
     def _ask(self, question: str, *args: Any) -> Any:
-        """None if this card or driver has no answer."""
+        """Call `nvmlDeviceGet<question>`. None if this card or driver has no answer."""
         function: Callable[..., Any] | None = getattr(self.nvml, f"nvmlDeviceGet{question}", None)
         with suppress(pynvml.NVMLError, pynvml.NVMLLibraryMismatchError):  # an older driver
             return function(self.handle, *args) if function else None
@@ -55,7 +56,7 @@ class Card:
 
 
 def open_card(torch_device: str) -> Card | None:
-    """By UUID, since torch and NVML number the cards differently. None without NVML."""
+    """The card's NVML handle, found by UUID as torch numbers cards otherwise. None without NVML."""
     if torch_device == "cpu" or torch.version.hip:
         return None
     uuid = torch.cuda.get_device_properties(torch_device).uuid

@@ -10,7 +10,7 @@ import torch
 
 
 class Eviction:
-    """Stands for the work that comes between two calls of one op."""
+    """Evicts the CPU's caches, as the work between two calls of one op does in training."""
 
     # Even a small layer touches this much, forward and backward. A cache that holds more keeps it
     # in training too, and an op that is larger evicts its own data.
@@ -27,7 +27,7 @@ class Eviction:
 
 
 def cores() -> list[int]:
-    """Those that this process may use. The hardware threads of one core come together."""
+    """The cores that this process may use. The hardware threads of one core come together."""
     if not hasattr(os, "sched_getaffinity"):
         return list(range(psutil.cpu_count() or 1))
     return sorted(os.sched_getaffinity(0), key=_siblings)

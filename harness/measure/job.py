@@ -23,6 +23,8 @@ class NoBackward(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One pass of one op, in one implementation."""
+
     instance: Instance
     backward: bool = False
     impl: str = "eager"  # or "triton", "compile", or a user's own kernel as NAME@HASH
@@ -42,18 +44,19 @@ class Job:
     @cached_property
     def dtype(self) -> str:
         tensors = self.instance.tensors
-        floats = (each for each in tensors if each.dtype.is_floating_point)
+        floats = (tensor for tensor in tensors if tensor.dtype.is_floating_point)
         return short_dtype(next(floats, tensors[0]).dtype)
 
     @property
     def touches_data(self) -> bool:
-        """A view takes no longer at any size, and needs no values to be drawn."""
+        """False for a view, which takes no longer at any size and needs no values drawn."""
         return self.impl != "eager" or not self.instance.is_view or self.work.bytes > 0
 
     def compiles(self, gpu: bool) -> bool:
         return self.impl != "eager" or (gpu and self.instance.call.op.compiles)
 
     def record(self, status: Status = "skipped", **fields: Any) -> Measurement:
+        """The job's row. With no arguments it has no time, and serves as a cost model query."""
         call, shape = self.instance.call, Shape(*kind_of(self.instance).cost_shape(self.instance))
         about = call.op.name, str(call), call.op.category, self.dtype, shape
         return Measurement(self.key, *about, *self.work, status, recipe=self.recipe, **fields)
@@ -67,12 +70,15 @@ class Job:
         return op.kernel() if self.impl == "triton" and op.kernel else op.function
 
     def trial(self, device: str, function: Function | None = None) -> Trial:
+        """Make the job's operands on the device, and return the call to time."""
         call, function = self.instance.call, function or self.function()
         source = "cpu" if call.op.name == "Tensor.cuda" else device
         if self.touches_data:
             operands = sample_operands(call, source)
         else:
-            operands = [sample(each, torch.Generator(source), UNREAD) for each in call.operands]
+            operands = [
+                sample(operand, torch.Generator(source), UNREAD) for operand in call.operands
+            ]
         args, kwargs = call.fill(operands)
         if call.op.factory:
             kwargs["device"] = device
@@ -85,18 +91,23 @@ class Job:
         outputs: list[torch.Tensor] = []
 
         def redo() -> None:
-            outputs[:] = [t for t in leaves(forward.once(), torch.Tensor) if t.requires_grad]
+            outputs[:] = [
+                tensor for tensor in leaves(forward.once(), torch.Tensor) if tensor.requires_grad
+            ]
 
         redo()
         if not outputs:
             raise NoBackward
         generator = torch.Generator(outputs[0].device).manual_seed(1)
         # A gradient usually arrives laid out as its tensor is, but never as a slice of more.
-        kinds = [TensorType.of(torch.empty_like(each, device="meta")) for each in outputs]
-        gradients = [
-            sample(kind, generator, None if self.touches_data else UNREAD) for kind in kinds
+        tensor_types = [
+            TensorType.of(torch.empty_like(output, device="meta")) for output in outputs
         ]
-        needed = [each for each in operands if each.requires_grad]
+        gradients = [
+            sample(tensor_type, generator, None if self.touches_data else UNREAD)
+            for tensor_type in tensor_types
+        ]
+        needed = [operand for operand in operands if operand.requires_grad]
         grad = partial(torch.autograd.grad, outputs, needed, gradients, allow_unused=True)
         if self.impl == "eager":
             return Trial(partial(grad, retain_graph=True))
@@ -104,14 +115,14 @@ class Job:
 
 
 def compiled(function: Function) -> Function:
-    """As one graph, or an error: never eager ops under the name of torch.compile."""
+    """torch.compile as one graph, or an error: never eager ops under its name."""
     # Regions share their code object, and dynamo compiles only eight versions of one.
     torch.compiler.reset()
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
 def _on_copies(function: Function, instance: Instance, operands: list[torch.Tensor]) -> Trial:
-    """Each run gets a fresh first operand, or repeats would drive it to zero or infinity."""
+    """A trial that copies its first operand for each run, or repeats would drive it to 0 or inf."""
     bound: list[Function] = []
 
     def reset() -> None:

@@ -1,4 +1,4 @@
-"""Time each kernel beside its rivals, and as a share of the bandwidth of an equal copy."""
+"""Time each kernel beside its baselines, and as a share of the bandwidth of an equal copy."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -27,6 +27,8 @@ _LEAST_SETUP_S = {"compile": 30.0}
 
 @dataclass(frozen=True)
 class Case:
+    """One computation to benchmark, with its implementations."""
+
     name: str
     implementations: Mapping[str, Function]  # the others must agree with "eager"
     make_inputs: Callable[[str], Inputs]  # on a device; backward is to those that require grad
@@ -37,7 +39,9 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Row:
+class BenchRow:
+    """The result of one case, direction and implementation."""
+
     case: str
     direction: str
     implementation: str
@@ -56,7 +60,7 @@ class Row:
 class Bench:
     machine: Machine
     copy_gb_per_s: float | None  # of a large copy, bytes read plus written; None on the dry GPU
-    rows: tuple[Row, ...]
+    rows: tuple[BenchRow, ...]
     remarks: Mapping[str, str]  # by case
     elapsed_s: float
 
@@ -99,7 +103,10 @@ def bench(
             return _Untimed(f"failed its check: {fault}", failed=True)
         share_s = (began + budget_s - clock()) / pairs_left / len(case.least_bytes)
         call = _Call(case.implementations[name], inputs)
-        times = {way: _time(timer_factory(), call.trial(way), share_s) for way in case.least_bytes}
+        times = {
+            direction: _time(timer_factory(), call.trial(direction), share_s)
+            for direction in case.least_bytes
+        }
         return _Untimed(DRY) if machine.dry else times
 
     for done, (case, name) in enumerate(pairs):
@@ -112,7 +119,9 @@ def bench(
             outcome = _Untimed(first_line(error), failed=True)
         outcomes[case.name, name] = outcome
     rows = tuple(
-        _filled(Row(case.name, direction, name, least), outcomes[case.name, name], copies_us[least])
+        _filled(
+            BenchRow(case.name, direction, name, least), outcomes[case.name, name], copies_us[least]
+        )
         for case in cases
         for direction, least in case.least_bytes.items()
         for name in case.implementations
@@ -127,7 +136,7 @@ class _Untimed(NamedTuple):
     failed: bool = False
 
 
-def _filled(row: Row, outcome: Mapping[str, Timing] | _Untimed, copy_us: float) -> Row:
+def _filled(row: BenchRow, outcome: Mapping[str, Timing] | _Untimed, copy_us: float) -> BenchRow:
     if isinstance(outcome, _Untimed):
         return replace(row, note=outcome.note, failed=outcome.failed)
     timing = outcome[row.direction]
@@ -140,7 +149,7 @@ def _filled(row: Row, outcome: Mapping[str, Timing] | _Untimed, copy_us: float) 
         launch_us=timing.launch_us,
         copy_share=share,
         copy_us=copy_us,
-        samples_us=tuple(each.device_us for each in timing.samples),
+        samples_us=tuple(sample.device_us for sample in timing.samples),
     )
 
 
@@ -151,7 +160,7 @@ def _interpreted(implementation: str, machine: Machine) -> bool:
 
 
 def _copy_us(moved_bytes: int, machine: Machine, timer: Timer, seconds: float) -> float:
-    """Half of the bytes are read, and half written."""
+    """The time of a plain copy that reads half of `moved_bytes` and writes the other half."""
     source = torch.empty(moved_bytes // 8, device=machine.torch_device).uniform_()
     copy = Trial(partial(torch.empty_like(source).copy_, source))
     return _time(timer, copy, seconds).median_us
@@ -184,9 +193,10 @@ class _Call:
         self.differentiable = _trained(self.outputs)
         # A loss gets a gradient of 1, as in training.
         self.upstream = self.upstream or [
-            torch.randn_like(x) if x.ndim else torch.ones_like(x) for x in self.differentiable
+            torch.randn_like(output) if output.ndim else torch.ones_like(output)
+            for output in self.differentiable
         ]
-        self.gradients = [each.clone() for each in self.upstream]
+        self.gradients = [gradient.clone() for gradient in self.upstream]
 
     def backward(self) -> None:
         torch.autograd.grad(self.differentiable, self.trained, self.gradients, allow_unused=True)

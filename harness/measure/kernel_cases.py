@@ -1,4 +1,4 @@
-"""The hand-written kernels, with their rivals, as cases for the kernel bench."""
+"""The hand-written kernels, with their baselines, as cases for the kernel bench."""
 
 import math
 from functools import partial
@@ -24,7 +24,7 @@ def kernel_cases(tokens: int = 4096, dtype: torch.dtype = torch.bfloat16) -> lis
     x, inner, logits = (1, tokens, hidden), (1, tokens, ffn), (tokens, vocab)
     scores = (4, tokens, 4096)  # one rank's heads at tp 8; all 32 would take 1 GiB a tensor
     weight, bias, table = (hidden,), (ffn,), (tokens, head_dim)
-    # Its inputs, what else forward moves, and all that backward moves but a vector's gradient.
+    # By kernel: inputs, what else forward moves, and what backward moves but a vector's gradient.
     shapes: dict[str, tuple[list[Shape], list[Shape], list[Shape]]] = {
         "add_layer_norm": ([x, x, weight, weight], [x, x], [x, x, x, x, weight]),
         "add_rms_norm": ([x, x, weight], [x, x], [x, x, x, x, weight]),
@@ -50,12 +50,15 @@ def kernel_cases(tokens: int = 4096, dtype: torch.dtype = torch.bfloat16) -> lis
             name,
             implementations,
             partial(_inputs, name, inputs, dtype),
-            {way: sum(map(math.prod, each)) * dtype.itemsize for way, each in moved.items()},
+            {
+                direction: sum(map(math.prod, tensors)) * dtype.itemsize
+                for direction, tensors in moved.items()
+            },
             partial(check, name),
             _LIGER_REMARKS.get(name, "") if liger else "",
         )
 
-    return [case(name, *each) for name, each in shapes.items()]
+    return [case(name, *case_shapes) for name, case_shapes in shapes.items()]
 
 
 def _triton(name: str, *args: Any, **kwargs: Any) -> Any:

@@ -9,9 +9,9 @@ from harness.ops.kinds import footprint_bytes
 
 
 def ladder(job: Job, small_enough: Callable[[Job], bool]) -> list[Job]:
-    """From the first size that is small enough up to the job itself, doubling one label a rung.
+    """Versions of the job from one that is small enough up to itself, doubling one label a rung.
 
-    The largest label is halved first, which keeps a product's arithmetic intensity. Labels that a
+    The largest label is halved first, which keeps a matmul's arithmetic intensity. Labels that a
     shard needs whole, such as causal attention's sequence, go last: they change how it runs.
     """
     instance = job.instance
@@ -21,7 +21,7 @@ def ladder(job: Job, small_enough: Callable[[Job], bool]) -> list[Job]:
         labels = [label for label, count in units.items() if count > _least(instance, label)]
         if not labels:
             break
-        label = max(labels, key=lambda each: (each not in instance.labels.whole, units[each]))
+        label = max(labels, key=lambda name: (name not in instance.labels.whole, units[name]))
         half = units[label] // 2
         # Stay aligned if the op was: kernels are much slower on odd sizes.
         units[label] = max(half - half % 8 if half > 16 else half, _least(instance, label))
@@ -31,8 +31,10 @@ def ladder(job: Job, small_enough: Callable[[Job], bool]) -> list[Job]:
 
 def growth(small: Job, large: Job, gpu: bool) -> float:
     """At most how many times longer the large job takes, setting up included."""
-    memory = (max(footprint_bytes(each.instance, gpu), 1) for each in (large, small))
-    return max(scale(small, large), next(memory) / next(memory))
+    large_bytes, small_bytes = (
+        max(footprint_bytes(job.instance, gpu), 1) for job in (large, small)
+    )
+    return max(scale(small, large), large_bytes / small_bytes)
 
 
 def scale(small: Job, large: Job) -> float:

@@ -46,7 +46,7 @@ def this_machine(index: int | None = None, threads: int | None = None) -> Machin
 
 
 def _chip(card: Any) -> Chip | None:
-    """Clocks are in kHz, and the memory moves its bus's width twice a cycle."""
+    """What the driver says of the card. Its clocks are in kHz; memory transfers twice a cycle."""
     if not (card.clock_rate and card.memory_clock_rate and card.memory_bus_width):
         return None
     capability = f"{card.major}.{card.minor}"
@@ -59,7 +59,11 @@ def _chip(card: Any) -> Chip | None:
 
 
 def _too_old(card: Any) -> str:
-    built = [int(each) for each in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
+    """Why this build of torch has no kernels for the card, or "" if it has."""
+    built = [
+        int(capability)
+        for capability in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    ]
     if 10 * card.major + card.minor >= min(built, default=0):
         return ""
     return (
@@ -80,19 +84,19 @@ def machines(devices: str | None) -> list[Machine]:
     elif re.fullmatch(r"\d{1,6}", devices):
         indices = range(int(devices))
     elif re.fullmatch(r"(\d{1,6},)+\d{0,6}", devices):
-        indices = sorted({int(each) for each in devices.split(",") if each})
+        indices = sorted({int(part) for part in devices.split(",") if part})
     if not indices or indices[-1] >= present:
         raise InputError(
             f"--devices {devices}: this machine has {present} {'GPUs' if gpus else 'cores'}.\n"
             "  Give a count, 'all', or indices such as 0,2."
         )
-    found = [this_machine(index, max(1, threads // len(indices))) for index in indices]
-    if len(kinds := {" ".join((each.name, *each.conditions)) for each in found}) > 1:
+    chosen = [this_machine(index, max(1, threads // len(indices))) for index in indices]
+    if len(kinds := {" ".join((machine.name, *machine.conditions)) for machine in chosen}) > 1:
         raise InputError(
             f"--devices {devices}: they differ ({'; '.join(sorted(kinds))}).\n"
             "  Name devices of one kind, since their times go into one set."
         )
-    return found
+    return chosen
 
 
 def require_usable(machine: Machine) -> None:
@@ -114,7 +118,7 @@ def free_bytes(machine: Machine) -> int:
 
 
 def _container_limit() -> int:
-    """psutil sees only the host's memory."""
+    """The cgroup's memory limit, since psutil sees only the host's memory."""
     with suppress(OSError, ValueError):
         return int(Path("/sys/fs/cgroup/memory.max").read_text())
     return 2**62
@@ -122,6 +126,6 @@ def _container_limit() -> int:
 
 def _cpu_name() -> str:
     with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1].strip()
+        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return match[1].strip()
     return platform.processor() or platform.machine()

@@ -14,7 +14,7 @@ _INTERPRETED = "Triton's interpreter would run it, which times nothing real"
 def obstacle(job: Job, function: Function, machine: Machine) -> str | None:
     if job.load:  # the user's own, which need not be Triton's
         kernels = _triton_objects(function)
-        if any("Interpreted" in type(each).__name__ for each in kernels):
+        if any("Interpreted" in type(kernel).__name__ for kernel in kernels):
             return _INTERPRETED
         return unusable(machine.torch_device) if kernels else None
     if job.impl == "triton" and (not machine.gpu or interpreting()):
@@ -28,9 +28,11 @@ def obstacle(job: Job, function: Function, machine: Machine) -> str | None:
 
 
 def _triton_objects(function: Function) -> list[object]:
-    """Those in its module, with the kernels that autotuners wrap."""
-    found = list(filter(_is_tritons, getattr(function, "__globals__", {}).values()))
-    return found + list(filter(_is_tritons, (getattr(each, "fn", None) for each in found)))
+    """The Triton objects in the function's module, and the kernels that autotuners wrap."""
+    objects = list(filter(_is_tritons, getattr(function, "__globals__", {}).values()))
+    return objects + list(
+        filter(_is_tritons, (getattr(wrapper, "fn", None) for wrapper in objects))
+    )
 
 
 def _is_tritons(value: object) -> bool:

@@ -16,7 +16,7 @@ _LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platli
 
 
 def own_kernels(spec: Spec, sweep: int) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Each one's name in the cost table, and a function that loads it in any process."""
+    """Each kernel's name in the cost table, and a function that loads it in any process."""
     for name, text in spec.sweeps[sweep].impls.items():
         key = "sweeps", sweep, "impls", name
         load = partial(load_object, spec, key, text)
@@ -28,7 +28,10 @@ def own_kernels(spec: Spec, sweep: int) -> Iterator[tuple[str, Callable[[], Any]
 
 
 def _digest(text: str, function: Any) -> str:
-    """Over its whole file, and the user's files that it uses: a launcher is seldom the kernel."""
+    """A hash of the function's file and the user's files that it uses.
+
+    The function alone would not do: it is often only the launcher of the kernel.
+    """
     owner = getattr(function, "__self__", None)  # of an autograd function's `apply`
     parts = (
         function,
@@ -45,9 +48,9 @@ def _digest(text: str, function: Any) -> str:
         file = vars(home).get("__file__") if home else None
         if not file or file in sources or not Path(file).is_file():
             continue
-        installed = any(Path(file).is_relative_to(each) for each in _LIBRARIES)
+        installed = any(Path(file).is_relative_to(library) for library in _LIBRARIES)
         if named or not installed:
             sources[file] = Path(file).read_bytes()
         if not installed:
-            pending += [(each, False) for each in vars(home).values()]
+            pending += [(member, False) for member in vars(home).values()]
     return sha256(b"\0".join([text.encode(), *sorted(sources.values())])).hexdigest()[:10]

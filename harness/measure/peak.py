@@ -21,7 +21,7 @@ def peak_bytes(run: Callable[[], Any], device: str) -> int:
 
 
 class Changes(list[int]):
-    """In bytes, in order."""
+    """Allocations (positive) and frees (negative) in bytes, in order."""
 
     @property
     def peak(self) -> int:
@@ -30,12 +30,14 @@ class Changes(list[int]):
 
 @contextmanager
 def host_changes(device: str) -> Iterator[Changes]:
-    """Afterwards, what this thread has allocated and freed on that device, if it is the CPU."""
+    """Record this thread's allocations, if the device is the CPU. The list fills on exit."""
     changes = Changes()
     # The CPU allocator keeps no statistics, but it tells the profiler, which would log each use.
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.autograd.profiler.profile(device == "cpu", profile_memory=True) as profiler:
         yield changes
     events: list[Any] = profiler.kineto_results.events() if profiler else []
-    found = sorted((e.start_ns(), e.nbytes()) for e in events if e.name() == "[memory]")
-    changes += (size for _, size in found)
+    in_order = sorted(
+        (event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]"
+    )
+    changes += (size for _, size in in_order)

@@ -10,9 +10,9 @@ from harness.measure.job import Job
 from harness.measure.record import OUT_OF_BUDGET, Machine, Measurement
 from harness.measure.runner import Runner
 from harness.measure.sustained import LOAD_S, load_job, sustained
-from harness.measure.worker import Crew, Worker
+from harness.measure.worker import LockstepWorkers, Worker
 
-_HEAVY_SHARE = 6  # products and attention decide a plan, so they get this many shares of time
+_HEAVY_SHARE = 6  # matmuls and attention decide a plan, so they get this many shares of time
 GRACE_S = 15.0  # beyond an allowance or the budget, before an op counts as hung
 _KNOWN_RUNS = 20
 _COMPILE_S = 120.0  # torch.compile's first use takes half a minute on a small machine
@@ -29,9 +29,11 @@ class Pool:
         clock: Callable[[], float] = time.monotonic,
         in_step: bool = False,
     ) -> None:
-        """Workers share the jobs out, unless they are `in_step`."""
-        workers = [Worker(each) for each in machines]
-        self.workers: Sequence[Worker | Crew] = [Crew(workers)] if in_step else workers
+        """A worker for each machine. They share the jobs out, or if `in_step` all run each one."""
+        workers = [Worker(machine) for machine in machines]
+        self.workers: Sequence[Worker | LockstepWorkers] = (
+            [LockstepWorkers(workers)] if in_step else workers
+        )
         self.gpu = machines[0].gpu
         self.clock, self._threads = clock, ThreadPoolExecutor(len(self.workers))
 
@@ -46,10 +48,10 @@ class Pool:
             worker.close()
 
     def measure_all(self, jobs: Sequence[Job], seconds: float) -> Iterator[Measurement]:
-        """Small jobs go first, and pass the time that they leave on to the large ones."""
+        """Measure the jobs within `seconds`. Small ones go first, and pass on their spare time."""
         deadline, shares = self.clock() + seconds, sum(map(budget_shares, jobs))
         idle = list(self.workers)
-        busy: dict[Future[Measurement], Worker | Crew] = {}
+        busy: dict[Future[Measurement], Worker | LockstepWorkers] = {}
 
         def finished() -> Iterator[Measurement]:
             for future in wait(busy, return_when=FIRST_COMPLETED).done:
@@ -59,11 +61,11 @@ class Pool:
         # Compiling takes longest and cannot be sized to a budget, so it comes last.
         for job in sorted(
             jobs,
-            key=lambda each: (
-                each.impl == "compile",
-                each.impl != "eager",
-                each.compiles(self.gpu),
-                each.work,
+            key=lambda job: (
+                job.impl == "compile",
+                job.impl != "eager",
+                job.compiles(self.gpu),
+                job.work,
             ),
         ):
             if not idle:
@@ -79,9 +81,13 @@ class Pool:
             yield from finished()
 
     def measure(
-        self, job: Job, seconds: float, left_s: float = inf, worker: Worker | Crew | None = None
+        self,
+        job: Job,
+        seconds: float,
+        left_s: float = inf,
+        worker: Worker | LockstepWorkers | None = None,
     ) -> Measurement:
-        """`seconds` are the job's allowance, and `left_s` what remains of the whole budget."""
+        """Measure one job. `seconds` are its allowance, and `left_s` what remains of the budget."""
         patient_s = seconds + GRACE_S + _KNOWN_RUNS * (job.known_us or 0) / 1e6
         timeout_s = patient_s
         if job.compiles(self.gpu):

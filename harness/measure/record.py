@@ -19,7 +19,7 @@ LONGEST_COLD_US = 20_000  # beyond this, what a CPU's cold caches add is lost in
 
 
 class CostKey(NamedTuple):
-    """Within one device and one set of software versions."""
+    """What identifies a row, within one device and one set of software versions."""
 
     signature: str  # the op, its local shapes, strides, dtypes and arguments
     direction: str  # "forward" or "backward"
@@ -31,7 +31,7 @@ class Shape(NamedTuple):
 
     | kind       | name                           | sizes                                         |
     |------------|--------------------------------|-----------------------------------------------|
-    | gemm       | "matmul" or "conv"             | batch, m, n, k of the forward product         |
+    | gemm       | "matmul" or "conv"             | batch, m, n, k of the forward matmul          |
     | attention  | the back end                   | batch, heads, kv_heads, seq, head_dim, causal |
     | pointwise  | the function, such as rms_norm | rows, cols                                    |
     | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
@@ -46,7 +46,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Measurement:
-    """Without a time, it is also how the cost model is asked for one."""
+    """One row of the cost table. Without a time, it is a query to the cost model."""
 
     key: CostKey
     op: str
@@ -80,28 +80,34 @@ class Measurement:
 
     @property
     def lacks_cold_start(self) -> bool:
-        """For a CPU's row."""
+        """Whether a CPU's row is short enough to need a cold-cache time, and has none."""
         short = self.status == "measured" and 0 < (self.time_us or 0) <= LONGEST_COLD_US
         return short and self.launch_us is None
 
     @property
     def timed_out(self) -> bool:
-        """Which, unlike another failure, does not show that the op cannot run."""
+        """Whether it hung, which unlike another failure does not show that the op cannot run."""
         return self.status == "failed" and self.note.startswith(HUNG)
 
     @property
     def falls_back(self) -> bool:
-        """To the cost model. The user's own kernel prices no plan, and must not hang."""
+        """Whether the op timed out, and the cost model estimates it instead.
+
+        Never for a user's own kernel, which is in no plan and must not hang.
+        """
         return self.timed_out and "@" not in self.key.impl
 
     @property
     def is_thin(self) -> bool:
-        """For a GPU's row. Older ones have no flag, and imported ones may give no count."""
+        """Whether a GPU's row has too few samples.
+
+        Older rows have no flag, and imported ones may give no count.
+        """
         return THIN in self.flags or 0 < self.samples < LEAST_SAMPLES
 
     @property
     def error(self) -> float | None:
-        """Of its median, as a share of it. None if the samples are too few to say."""
+        """The median's relative standard error. None if the samples are too few to say."""
         return (
             None
             if self.spread is None or self.samples < LEAST_SAMPLES
@@ -112,11 +118,11 @@ class Measurement:
 def spread_of(times: Sequence[float]) -> float:
     """The median absolute deviation over the median, scaled to a normal distribution's."""
     middle = median(times)
-    return 1.4826 * median(abs(each - middle) for each in times) / middle if middle else 0.0
+    return 1.4826 * median(abs(time - middle) for time in times) / middle if middle else 0.0
 
 
 def median_error(spread: float, samples: int) -> float:
-    """The standard error of a median is 1.2533 times that of a mean."""
+    """The relative standard error of a median, which is 1.2533 times that of a mean."""
     return float(1.2533 * spread / samples**0.5)
 
 
@@ -138,7 +144,7 @@ class Machine:
     memory_bytes: int
     software: Mapping[str, str]
     conditions: tuple[str, ...] = ()  # why it is not a healthy device of its name
-    fp8: bool = False  # it has units for FP8 products
+    fp8: bool = False  # it has units for FP8 matmuls
     chip: Chip | None = None
     dry: bool = False  # it is the dry GPU, whose times and values mean nothing
     fault: str = ""  # why torch cannot run on it

@@ -20,7 +20,7 @@ from harness.shard.sharded import Compute
 
 
 def recipe_of(region: Compute, eager: Mapping[str, Node]) -> str:
-    """A region's signature names it by a hash. This holds its ops, and the size of its shard."""
+    """JSON of a fused region's ops and its shard's size, as its signature holds only a hash."""
     numbers: dict[str, int] = {}
 
     def numbered(names: Sequence[str]) -> list[int]:
@@ -35,11 +35,11 @@ def recipe_of(region: Compute, eager: Mapping[str, Node]) -> str:
 
 
 def job_of(row: Measurement, registry: Registry) -> Job | None:
-    """None for an imported row, and for an op or a kernel that only its own spec can load."""
+    """The job that gave the row. None if it was imported, or only its own spec can load it."""
     if row.key.impl not in ("eager", "triton", "compile"):
         return None
     try:
-        found = (
+        instances = (
             _regions(row.recipe, registry)
             if row.recipe
             else [_instance(row.key.signature, registry)]
@@ -47,7 +47,7 @@ def job_of(row: Measurement, registry: Registry) -> Job | None:
     except (OpError, ValueError, TypeError, LookupError, AttributeError):
         return None
     backward = row.key.direction == "backward"
-    jobs = (Job(each, backward, row.key.impl, recipe=row.recipe) for each in found)
+    jobs = (Job(instance, backward, row.key.impl, recipe=row.recipe) for instance in instances)
     return next((job for job in jobs if job.key == row.key), None)
 
 
@@ -61,7 +61,7 @@ def _regions(recipe: str, registry: Registry) -> list[Instance]:
     data, nodes, types = json.loads(recipe), list[Node](), dict[str, TensorType]()
 
     def add(instance: Instance, inputs: Sequence[object], outputs: Sequence[object]) -> None:
-        read, made = (tuple(map(str, each)) for each in (inputs, outputs))
+        read, made = (tuple(map(str, names)) for names in (inputs, outputs))
         nodes.append(Node(f"n{len(nodes)}", instance.call.op.name, instance, read, made))
         types.update(zip(read + made, instance.tensors, strict=True))
 

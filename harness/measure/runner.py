@@ -45,10 +45,25 @@ _NOISY = 4  # times the timer's tolerance
 
 
 class _Probe(NamedTuple):
+    """A first look at one rung of a job's ladder."""
+
     job: Job
     first: Sample
     cost_s: float  # to measure it, setting up included
     peak_bytes: int
+
+
+class _Climb(NamedTuple):
+    trial: Trial  # of the highest rung
+    lowest: _Probe
+    highest: _Probe
+    deadline: float
+
+
+class _Sampled(NamedTuple):
+    timing: Timing
+    clock: Clock | None
+    flags: list[str]
 
 
 @dataclass(frozen=True)
@@ -79,11 +94,13 @@ class Runner:
             return job.record(note="it needs a GPU")
         if job.instance.call.op.name == "recipe.fp8_matmul" and gpu and not self.machine.fp8:
             return job.record(note="this GPU has no FP8")  # a CPU emulates it
-        room = free // 2 if gpu else min(free // 4, _CPU_BYTES)  # kernels have workspaces too
-        room = room if job.impl == "eager" else min(room, free // (2 * _CHECK_COPIES))
+        # Kernels have workspaces too.
+        limit_bytes = free // 2 if gpu else min(free // 4, _CPU_BYTES)
+        if job.impl != "eager":
+            limit_bytes = min(limit_bytes, free // (2 * _CHECK_COPIES))
 
         def fits(rung: Job) -> bool:
-            return not job.touches_data or footprint_bytes(rung.instance, gpu) <= room
+            return not job.touches_data or footprint_bytes(rung.instance, gpu) <= limit_bytes
 
         def safe(rung: Job) -> bool:
             small = footprint_bytes(rung.instance, gpu) <= _SAFE[gpu].bytes
@@ -92,7 +109,7 @@ class Runner:
 
         rungs = list(filter(fits, ladder(job, safe)))
         if not rungs:
-            return job.record(note=_too_large(needed, room))
+            return job.record(note=_too_large(needed, limit_bytes))
         try:
             with warnings.catch_warnings(action="ignore"), torch.enable_grad():
                 return self._measure(job, rungs, seconds)
@@ -110,8 +127,8 @@ class Runner:
         if job.impl == "eager":
             trial, lowest, probe, deadline = self._climb(rungs, timer, seconds)
         else:  # each size would compile again, so the eager op chooses the size
-            eager = [replace(each, impl="eager", load=None) for each in rungs]
-            size = self._climb(eager, timer, seconds / 3)[2].job if rungs[1:] else eager[0]
+            eager = [replace(rung, impl="eager", load=None) for rung in rungs]
+            size = self._climb(eager, timer, seconds / 3).highest.job if rungs[1:] else eager[0]
             rung = rungs[eager.index(size)]
             if fault := self._fault(rung, function):
                 return job.record("failed", note=f"{DIFFERS}: {fault}")
@@ -121,7 +138,7 @@ class Runner:
         timing, clock, flags = self._sample(timer, trial, probe.first, deadline)
         if flags and timer.clock() + probe.cost_s < deadline:
             again = self._sample(timer, trial, timer.sample(trial), deadline)
-            if (len(again[2]), again[0].error) < (len(flags), timing.error):
+            if (len(again.flags), again.timing.error) < (len(flags), timing.error):
                 timing, clock, flags = again
         whole, launch_us = probe.job is job, timing.launch_us
         if self.evict:
@@ -138,7 +155,7 @@ class Runner:
             flags=" ".join(flags),
             scale=scale(probe.job, job),
             note="" if whole else f"extrapolated from {probe.job.instance.call}",
-            samples_us=tuple(each.device_us * factor for each in timing.samples),
+            samples_us=tuple(sample.device_us * factor for sample in timing.samples),
         )
         if row.shape.kind != "attention" or job.impl != "eager" or not self.machine.gpu:
             return row
@@ -153,20 +170,16 @@ class Runner:
         result = check_call(call, device)
         return None if result.passed else result.detail
 
-    def _sample(
-        self, timer: Timer, trial: Trial, first: Sample, deadline: float
-    ) -> tuple[Timing, Clock | None, list[str]]:
+    def _sample(self, timer: Timer, trial: Trial, first: Sample, deadline: float) -> _Sampled:
         timing, clock = repeat(timer, trial, first, deadline), self.clock()
         # An op of a few microseconds is no noisier than the device's clock is coarse.
         noisy = timing.error > _NOISY * timer.tolerance and timing.error * timing.median_us > 0.2
         thin = self.machine.gpu and len(timing.samples) < LEAST_SAMPLES
         flags = {"noisy": noisy, "throttled": clock and clock.throttled, THIN: thin}
-        return timing, clock, [name for name, raised in flags.items() if raised]
+        return _Sampled(timing, clock, [name for name, raised in flags.items() if raised])
 
-    def _climb(
-        self, rungs: list[Job], timer: Timer, seconds: float
-    ) -> tuple[Trial, _Probe, _Probe, float]:
-        """The highest rung that time allows: its trial, the lowest probe, its own, the deadline."""
+    def _climb(self, rungs: list[Job], timer: Timer, seconds: float) -> _Climb:
+        """Probe ever larger rungs, up to the highest that time allows."""
         if len(rungs) > 1:  # the first use of an op loads code, which says nothing of its cost
             rungs[0].trial(self.machine.torch_device).once()
         deadline = timer.clock() + seconds
@@ -177,7 +190,7 @@ class Runner:
             left_s = deadline - timer.clock()
             higher = self._next_rung(probe, rungs, left_s)
             # One stall must not end the climb, if looking again costs little.
-            tries = [each for each in probes if each.job is probe.job]
+            tries = [earlier for earlier in probes if earlier.job is probe.job]
             if not higher and (len(tries) == _TRIES or _LONGEST_CLIMB * probe.cost_s > left_s):
                 break
             del trial  # free its tensors first
@@ -185,12 +198,16 @@ class Runner:
             trial, probe = self._probe(higher or probe.job, timer)
             probes.append(probe)
         lowest = min(
-            (each for each in probes if each.job is rungs[0]), key=lambda each: each.first[0]
+            (earlier for earlier in probes if earlier.job is rungs[0]),
+            key=lambda earlier: earlier.first.device_us,
         )
-        return trial, lowest, probe, deadline
+        return _Climb(trial, lowest, probe, deadline)
 
     def _warm_up(self, job: Job, timer: Timer) -> float:
-        """On a GPU, a new shape may load a library, make a plan or compile. Gives the seconds."""
+        """Run the job once on a GPU, and return the seconds that took.
+
+        A new shape may load a library, make a plan or compile.
+        """
         began = timer.clock()
         if self.machine.gpu:
             job.trial(self.machine.torch_device).once()
@@ -211,6 +228,7 @@ class Runner:
         return trial, _Probe(job, first, setup_s + _RUNS_AFFORDED * first.device_us / 1e6, peak)
 
     def _next_rung(self, probe: _Probe, rungs: list[Job], left_s: float) -> Job | None:
+        """The rung to probe next, or None if no higher one fits in `left_s`."""
         above = rungs[rungs.index(probe.job) + 1 :]
         ratios = [(growth(probe.job, rung, self.machine.gpu), rung) for rung in above]
         afforded = [(ratio, rung) for ratio, rung in ratios if ratio * probe.cost_s <= left_s]
@@ -221,9 +239,9 @@ class Runner:
         # way would pay for nearly the same size twice.
         if ratio * probe.cost_s * _LONGEST_CLIMB <= left_s or ratio <= 4 * _LONGEST_CLIMB:
             return last
-        return ([afforded[0][1]] + [rung for ratio, rung in afforded if ratio <= _LONGEST_CLIMB])[
-            -1
-        ]
+        within_reach = [rung for ratio, rung in afforded if ratio <= _LONGEST_CLIMB]
+        _, nearest = afforded[0]
+        return within_reach[-1] if within_reach else nearest
 
 
 def _extrapolation(lowest: _Probe, timed: Job, time_us: float, job: Job) -> float:
@@ -231,11 +249,11 @@ def _extrapolation(lowest: _Probe, timed: Job, time_us: float, job: Job) -> floa
 
     The line keeps a call's fixed cost from being multiplied. It needs two distinct points.
     """
-    at, to = scale(lowest.job, timed), scale(lowest.job, job)
-    if at < 2 or time_us < 2 * lowest.first.device_us:
-        return to / at
-    slope_us = (time_us - lowest.first.device_us) / (at - 1)
-    return 1 + slope_us * (to - at) / time_us
+    timed_scale, job_scale = scale(lowest.job, timed), scale(lowest.job, job)
+    if timed_scale < 2 or time_us < 2 * lowest.first.device_us:
+        return job_scale / timed_scale
+    slope_us = (time_us - lowest.first.device_us) / (timed_scale - 1)
+    return 1 + slope_us * (job_scale - timed_scale) / time_us
 
 
 def _too_large(needed: int, free: int) -> str:

@@ -41,7 +41,9 @@ def sustained(
         if not (thin := burst.samples < timer.least_samples):
             break
     row = replace(burst, key=KEY, op="sustained", shape=Shape("sustained", "matmul", ()))
-    row = replace(row, call=f"{burst.call} for {LOAD_S:g} s", samples_us=(), flags=THIN * thin)
+    row = replace(
+        row, call=f"{burst.call} for {LOAD_S:g} s", samples_us=(), flags=THIN if thin else ""
+    )
     if not burst.time_us:
         return row
     run, clock = job.trial(runner.machine.torch_device).run, timer.clock

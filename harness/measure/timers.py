@@ -23,6 +23,8 @@ class Sample(NamedTuple):
 
 
 class Trial(NamedTuple):
+    """A call that is ready to be timed."""
+
     run: Callable[[], Any]
     reset: Callable[[], Any] | None = None  # before each run, and not timed
 
@@ -124,16 +126,16 @@ class Timing:
 
     @property
     def median_us(self) -> float:
-        return statistics.median(each.device_us for each in self.samples)
+        return statistics.median(sample.device_us for sample in self.samples)
 
     @property
     def launch_us(self) -> float | None:
-        launches = [each.launch_us for each in self.samples if each.launch_us is not None]
+        launches = [sample.launch_us for sample in self.samples if sample.launch_us is not None]
         return statistics.median(launches) if launches else None
 
     @property
     def spread(self) -> float:
-        return spread_of([each.device_us for each in self.samples])
+        return spread_of([sample.device_us for sample in self.samples])
 
     @property
     def error(self) -> float:
@@ -147,10 +149,10 @@ def repeat(timer: Timer, trial: Trial, first: Sample, deadline: float) -> Timing
     started that would end after the deadline.
     """
     samples, began = [first], timer.clock()
-    each_s, give_up = first.device_us / 1e6, deadline
-    while len(samples) < MOST_SAMPLES and timer.clock() + each_s <= give_up:
+    sample_s, give_up = first.device_us / 1e6, deadline
+    while len(samples) < MOST_SAMPLES and timer.clock() + sample_s <= give_up:
         samples.append(timer.sample(trial))
-        each_s = (timer.clock() - began) / (len(samples) - 1)
+        sample_s = (timer.clock() - began) / (len(samples) - 1)
         if len(samples) < timer.least_samples or timer.clock() - began < timer.least_s:
             continue
         give_up = min(give_up, timer.clock() + timer.patience_s)
@@ -180,9 +182,9 @@ def cold_start_us(
 
     if time_us > LONGEST_COLD_US:
         return None
-    # Most of a short op's price may be this, so it is worth a moment past the deadline.
+    # This may be most of a short op's time, so it is worth a moment past the deadline.
     early, late = sorted((clock() + _COLD_S, deadline))
-    found: list[float] = []
-    while not found or clock() < (late if len(found) < _COLD_PAIRS else early):
-        found.append(timed(evict) - timed(lambda: None))
-    return max(statistics.median(found), 0.0)
+    differences: list[float] = []
+    while not differences or clock() < (late if len(differences) < _COLD_PAIRS else early):
+        differences.append(timed(evict) - timed(lambda: None))
+    return max(statistics.median(differences), 0.0)

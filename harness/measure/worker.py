@@ -18,7 +18,7 @@ Task = Callable[[Runner], Measurement]
 
 
 class Worker:
-    """Starts its process when it is first needed, and again after losing it."""
+    """A measuring process, started when it is first needed and again if it is lost."""
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
@@ -70,7 +70,7 @@ class Worker:
         return f"the worker {fate}"
 
 
-class Crew:
+class LockstepWorkers:
     """Workers that each take every task at once, as ranks that share a CPU do.
 
     Ranks wait for each other, so the slowest one's time counts.
@@ -80,17 +80,17 @@ class Crew:
         self.workers = workers
 
     def start(self) -> None:
-        self._each(lambda worker: worker.start())
+        self._on_all(lambda worker: worker.start())
 
     def run(self, task: Task, job: Job, timeout_s: float) -> Measurement:
-        rows = self._each(lambda worker: worker.run(task, job, timeout_s))
+        rows = self._on_all(lambda worker: worker.run(task, job, timeout_s))
         return max(rows, key=lambda row: (row.status == "measured", row.time_us or 0))
 
     def close(self) -> None:
         for worker in self.workers:
             worker.close()
 
-    def _each(self, action: Callable[[Worker], T]) -> list[T]:
+    def _on_all(self, action: Callable[[Worker], T]) -> list[T]:
         with ThreadPoolExecutor(len(self.workers)) as threads:
             return list(threads.map(action, self.workers))
 

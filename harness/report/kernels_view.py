@@ -6,7 +6,7 @@ from dataclasses import asdict
 from math import isfinite
 from typing import Any
 
-from harness.measure.kernel_bench import DRY, Bench, Row
+from harness.measure.kernel_bench import DRY, Bench, BenchRow
 from harness.report.text import escape, markdown_table, micros, percent, plain_table, rate, versions
 from harness_kernels.check import Check
 
@@ -34,7 +34,7 @@ def bench_data(bench: Bench) -> dict[str, Any]:
 
 def bench_markdown(bench: Bench) -> str:
     impls = list(dict.fromkeys(row.implementation for row in bench.rows))
-    grouped: dict[tuple[str, str], dict[str, Row]] = defaultdict(dict)
+    grouped: dict[tuple[str, str], dict[str, BenchRow]] = defaultdict(dict)
     for row in bench.rows:
         grouped[row.case, row.direction][row.implementation] = row
     table = markdown_table(
@@ -66,13 +66,13 @@ def bench_markdown(bench: Bench) -> str:
     )
 
 
-def _cell(row: Row | None) -> str:
+def _cell(row: BenchRow | None) -> str:
     if row is None or row.time_us is None:
         return "failed" if row and row.failed else "ran" if row and row.note == DRY else ""
     return micros(row.time_us) + (f" ({percent(row.copy_share)})" if row.copy_share else "")
 
 
-def _verdict(rows: dict[str, Row]) -> str:
+def _verdict(rows: dict[str, BenchRow]) -> str:
     own = rows.get("triton")
     if not (own and own.time_us and own.copy_share):
         return ""

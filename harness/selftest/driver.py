@@ -24,7 +24,7 @@ _SAVE_EVERY_S = 1.0
 def selftest(
     path: Path, budget_s: float, names: Sequence[str], progress: Callable[[str], None]
 ) -> Record:
-    """Gives what it has written to `path`. With no `names`, it runs every stage."""
+    """Run the named stages, or all with no `names`, and return the record written to `path`."""
     for name in set(names) - STAGES.keys():
         raise InputError(f"--stage: no stage {name!r}.\n  {suggest(name, STAGES)}")
     if not (machine := this_machine()).gpu:
@@ -42,8 +42,8 @@ def selftest(
     waiting = [name for name in STAGES if name in names or not names]
     deadline = time.monotonic() + budget_s
     with tempfile.TemporaryDirectory(prefix="harness-") as folder:
-        for at, name in enumerate(waiting):
-            share = STAGES[name].shares / sum(STAGES[each].shares for each in waiting[at:])
+        for index, name in enumerate(waiting):
+            share = STAGES[name].shares / sum(STAGES[later].shares for later in waiting[index:])
             limit_s = max(deadline - time.monotonic(), 0) * share
             progress(f"{name}: at most {limit_s:.0f} s")
             stage = record["stages"][name] = {"status": "interrupted", "limit_s": limit_s}
@@ -75,7 +75,7 @@ def _run_stage(name: str, setup: Setup, stage: Record, save: Callable[[], None])
     finally:
         child.close()
         stage["seconds"] = time.monotonic() - began
-    verdicts = {each["passed"] for each in stage["results"]}
+    verdicts = {result["passed"] for result in stage["results"]}
     if False in verdicts or (status == "timed out" and not verdicts):
         status = "failed"
     elif status == "passed" and (setup.machine.dry or True not in verdicts):
@@ -91,7 +91,7 @@ def _next(replies: queue.SimpleQueue[Any], deadline: float) -> Any:
 
 
 def _serve() -> None:
-    """Replies with each result, and then with a status and a note."""
+    """Run one stage in the child: reply with each result, and then with a status and a note."""
     parent = Parent()
     name, setup = parent.request()
     try:

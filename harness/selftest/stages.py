@@ -1,4 +1,4 @@
-"""The stages. Each yields its results one by one, so that a stage that is cut short keeps them.
+"""The selftest's stages. Each yields its results one by one, so one that is cut short keeps them.
 
 A result says `what` it is of, and has `passed`: true, false, or None if it only informs or
 cannot be judged.
@@ -67,7 +67,7 @@ class Setup:
 
 
 def timer(setup: Setup) -> Results:
-    """Our device events against the kernels' durations in torch's profiler."""
+    """Check our timer's device events against the kernels' durations in torch's profiler."""
     runner, small, large = Runner.on(setup.machine), _bf16(64, 1024), _bf16(4096, 4096)
     heads = _bf16(1, 32, 4096, 128)
     for job in (
@@ -88,7 +88,10 @@ def timer(setup: Setup) -> Results:
 
 
 def _profiled_us(job: Job, machine: Machine) -> list[float]:
-    """From a cold cache. Empty where the profiler sees no kernel, as without access to CUPTI."""
+    """The job's kernel times by the profiler, from a cold cache.
+
+    Empty where the profiler sees no kernel, as without access to CUPTI.
+    """
     trial, times = job.trial(machine.torch_device), []
     cache = torch.empty(CudaTimer.FLUSH_BYTES, dtype=torch.uint8, device=machine.torch_device)
     trial.once()
@@ -98,8 +101,8 @@ def _profiled_us(job: Job, machine: Machine) -> list[float]:
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             trial.once()
             torch.cuda.synchronize()
-        kernels = (each for each in profile.events() if each.device_type.name == "CUDA")
-        times.append(sum(each.time_range.elapsed_us() for each in kernels))
+        kernels = (event for event in profile.events() if event.device_type.name == "CUDA")
+        times.append(sum(kernel.time_range.elapsed_us() for kernel in kernels))
     return times if all(times) else []
 
 
@@ -118,7 +121,7 @@ def cold_run(setup: Setup) -> Results:
 
 
 def attention(setup: Setup) -> Results:
-    """Torch's own pick, then each back end by name. A card need not have them all."""
+    """Time attention on torch's own pick, then on each back end. A card need not have them all."""
     runner = Runner.on(setup.machine)
     named = SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
     for kv_heads, seq in ((32, 4096), (8, 8192)):
@@ -133,7 +136,7 @@ def attention(setup: Setup) -> Results:
 
 
 def verify(setup: Setup) -> Results:
-    """With a quarter of the batch, so that three plans take a minute."""
+    """Verify three plans, with a quarter of the batch so that they take a minute."""
     spec = setup.spec(0.25, "train.global_batch=256")
     verified = verify_plans(spec, ranks=1, top=3, steps=3, costs=setup.costs)
     assert verified
@@ -155,8 +158,8 @@ def verify(setup: Setup) -> Results:
 
 def kernel_values(setup: Setup) -> Results:
     device = _triton_device(setup)
-    own = (pending() for _, pending in pending_checks(device))
-    for check in chain(own, (check_call(call, device) for call in example_calls())):
+    hand_written = (pending() for _, pending in pending_checks(device))
+    for check in chain(hand_written, (check_call(call, device) for call in example_calls())):
         if not isfinite(check.error):  # as after an exception
             yield {"what": check.kernel, "passed": False, "error": None, "detail": check.detail}
         elif setup.machine.dry:
@@ -202,10 +205,10 @@ def gpu_tests(setup: Setup) -> Results:
     output = []
     for line in process.stdout:
         output.append(line)
-        if found := re.match(r"(tests/\S+::.*?) (PASSED|FAILED|ERROR|SKIPPED)\b", line):
+        if match := re.match(r"(tests/\S+::.*?) (PASSED|FAILED|ERROR|SKIPPED)\b", line):
             yield {
-                "what": found[1],
-                "passed": None if found[2] == "SKIPPED" else found[2] == "PASSED",
+                "what": match[1],
+                "passed": None if match[2] == "SKIPPED" else match[2] == "PASSED",
             }
     if process.wait():
         yield {"what": "pytest", "passed": False, "output": "".join(output[-400:])}
