@@ -39,47 +39,58 @@ def predict_runs(
 ) -> Predicted:
     """Predict each run of a CSV. `fit` learns a correction from them, which later plans use."""
     table = CostTable(costs)
-    priced = estimate_runs(read_runs(path, trust_code=trust_code), table, profile)
-    learnt, fitted = _fit(path, priced, table) if fit else ({}, None)
+    estimates = estimate_runs(read_runs(path, trust_code=trust_code), table, profile)
+    learnt, fitted = _fit(path, estimates, table) if fit else ({}, None)
     rows = tuple(
-        each.predict(learnt.get(each.device)) if isinstance(each, EstimatedRun) else each
-        for each in priced
+        estimated.predict(learnt.get(estimated.device))
+        if isinstance(estimated, EstimatedRun)
+        else estimated
+        for estimated in estimates
     )
-    return Predicted(
-        rows, scores([each for each in rows if isinstance(each, RunPrediction)]), fitted
-    )
+    return Predicted(rows, scores([row for row in rows if isinstance(row, RunPrediction)]), fitted)
 
 
 def _fit(
-    path: File, priced: list[EstimatedRun | Run], table: CostTable
+    path: File, estimates: list[EstimatedRun | Run], table: CostTable
 ) -> tuple[dict[str, Factors], Fitted]:
-    """The factors for each device that has measured runs."""
-    usable = [each for each in priced if isinstance(each, EstimatedRun)]
-    devices = {each.device for each in usable if each.run.step_s or each.run.peak_gib}
+    """The factors learnt for each device that has measured runs, and the report of the fit."""
+    usable = [estimated for estimated in estimates if isinstance(estimated, EstimatedRun)]
+    devices = {
+        estimated.device for estimated in usable if estimated.run.step_s or estimated.run.peak_gib
+    }
     if not devices:
-        errors = (each.error for each in priced if isinstance(each, Run))
-        cause = "--fit needs measured runs, and no row that can be priced has any"
+        errors = (run.error for run in estimates if isinstance(run, Run))
+        cause = "--fit needs measured runs, and no row that can be estimated has any"
         raise InputError(f"{path}: {cause}.\n  {next(errors, 'Fill in step_s or peak_gib.')}")
-    learnt, own, unseen = {}, {}, []
+    learnt, corrections, unseen = {}, {}, []
     for device in sorted(devices):
-        learnt[device], held_out = _learn([e for e in usable if e.device == device], device, table)
-        own[device] = {s: f for s, f in learnt[device].items() if s not in shipped_factors()}
+        learnt[device], held_out = _learn(
+            [run for run in usable if run.device == device], device, table
+        )
+        corrections[device] = {
+            scope: by_name
+            for scope, by_name in learnt[device].items()
+            if scope not in shipped_factors()
+        }
         unseen += held_out
-    before = [each.predict() for each in usable if each.device in devices]
-    return learnt, Fitted(table.path, own, scores(before), scores(unseen))
+    before = [estimated.predict() for estimated in usable if estimated.device in devices]
+    return learnt, Fitted(table.path, corrections, scores(before), scores(unseen))
 
 
 def _learn(
     runs: list[EstimatedRun], device: str, table: CostTable
 ) -> tuple[Factors, list[RunPrediction]]:
-    """Store the correction, in place of any earlier one. Each run is also predicted unseen."""
-    learner = Learner(runs, lambda each: each.conditions.own, shipped_factors())
+    """Learn a device's factors, and store them in place of any earlier ones.
+
+    Also gives each run's cross-validated prediction.
+    """
+    learner = Learner(runs, lambda estimated: estimated.conditions.own, shipped_factors())
     factors, unseen = learner.factors(), list[RunPrediction]()
     for fold in range(min(MOST_FOLDS, len(runs))):
-        places = range(fold, len(runs), MOST_FOLDS)
-        without = learner.factors(without=places)
-        unseen += (runs[at].predict(without) for at in places)
-    unknowns = {(scope, name) for each in runs for scope, name, _ in each.conditions.own}
+        indices = range(fold, len(runs), MOST_FOLDS)
+        without = learner.factors(without=indices)
+        unseen += (runs[index].predict(without) for index in indices)
+    unknowns = {(scope, name) for estimated in runs for scope, name, _ in estimated.conditions.own}
     rows = (
         correction_row(scope, name, factors.get(scope, {}).get(name, 1.0))
         for scope, name in sorted(unknowns)
@@ -91,44 +102,44 @@ def _learn(
 def estimate_runs(
     runs: Sequence[Run], table: CostTable, profile: bool = True
 ) -> list[EstimatedRun | Run]:
-    """In their order. A run that cannot be priced comes back with its `error`."""
-    found: list[EstimatedRun | Run] = list(runs)
+    """Estimate each run, in order. One that cannot be estimated comes back with its `error`."""
+    results: list[EstimatedRun | Run] = list(runs)
     models, rounded = defaultdict(list), []
-    for at, run in enumerate(runs):
+    for index, run in enumerate(runs):
         if run.spec:
             try:
                 layout = stated_layout(run.spec)
             except HarnessError as error:
-                found[at] = replace(run, error=str(error))
+                results[index] = replace(run, error=str(error))
                 continue
             spec = with_whole_micro_batches(run.spec, layout)
             if run.spec.train.global_batch not in (None, spec.train.global_batch):
                 rounded.append((run, spec.train.global_batch))
             model = spec.model_dump_json(exclude={"mesh", "plan"})
-            models[spec.source.path, model, spec.mesh.device].append((at, spec, layout))
+            models[spec.source.path, model, spec.mesh.device].append((index, spec, layout))
     if rounded:
         log.warning(
             "warning: in %d of the runs, dp × micro_batch does not divide global_batch. Each is "
-            "priced at the next batch that it does divide: run %r at %d.",
+            "estimated at the next batch that it does divide: run %r at %d.",
             len(rounded),
             rounded[0][0].id,
             rounded[0][1],
         )
-    for alike in models.values():
+    for same_model in models.values():
         plannings: dict[str, Planning] = {}
-        for at, spec, layout in alike:
+        for index, spec, layout in same_model:
             try:
-                found[at] = _priced(runs[at], spec, layout, plannings, table, profile)
+                results[index] = _estimate_run(runs[index], spec, layout, plannings, table, profile)
             except HarnessError as error:
-                found[at] = replace(runs[at], error=str(error))
+                results[index] = replace(runs[index], error=str(error))
             except CannotRun as error:
-                found[at] = replace(
-                    runs[at], error=str(spec.error((), f"{error}.", "Change the run."))
+                results[index] = replace(
+                    runs[index], error=str(spec.error((), f"{error}.", "Change the run."))
                 )
-    return found
+    return results
 
 
-def _priced(
+def _estimate_run(
     run: Run,
     spec: Spec,
     layout: Layout,
@@ -136,7 +147,7 @@ def _priced(
     table: CostTable,
     profile: bool,
 ) -> EstimatedRun:
-    """`plannings` are those of the same model so far, by their meshes. They share its graphs."""
+    """Estimate one run. `plannings` caches its model's by mesh, so that they share graphs."""
     if (key := spec.mesh.model_dump_json()) not in plannings:
         other = next(iter(plannings.values()), None)
         graph = other.graph if other else build_graph(spec)

@@ -23,20 +23,21 @@ _PEAK_KINDS = ("allocated", "reserved", "device")
 
 
 class Column(NamedTuple):
-    kind: type  # bool, int, float or str
+    value_type: type  # bool, int, float or str
     key: Key = ()  # the spec's, if it has one
 
     def value(self, name: str, cell: str, figures: Figures) -> Any:
+        """Parse one cell of this column, whose name is `name`."""
         if self.key in _LISTS:
             parts = re.findall(r"""[^\s,;|'"]+""", cell.removeprefix("[").removesuffix("]"))
-            return [figures.whole(name, each) if self.kind is int else each for each in parts]
-        if self.kind is bool:
+            return [figures.whole(name, part) if self.value_type is int else part for part in parts]
+        if self.value_type is bool:
             return truth(name, cell)
-        if self.kind is int:
+        if self.value_type is int:
             return figures.whole(name, cell)
         if name == "tokens" and (short := re.fullmatch(r"(.*\d)\s*([kmbgt])", cell, re.IGNORECASE)):
             return figures.plain(name, short[1]) + short[2]
-        if self.kind is float:
+        if self.value_type is float:
             return float(figures.plain(name, cell)) if self.key else figures.time(name, cell)
         if name == "peak_kind":
             if cell.lower() not in _PEAK_KINDS:
@@ -46,18 +47,21 @@ class Column(NamedTuple):
 
 
 def _columns(table: type[BaseModel], place: tuple[str, ...]) -> Iterator[tuple[str, Column]]:
+    """A column for each key of this table of the spec, and of the tables within it."""
     for name, field in table.model_fields.items():
-        key, held = (*place, name), set(leaves(field.annotation))
+        key, leaf_types = (*place, name), set(leaves(field.annotation))
         if inner := next(tables(field.annotation), None):
             if key[0] != "model":  # whose tables are a written graph
                 yield from _columns(inner, key)
-        elif dict not in held:
-            kind = next((each for each in (bool, float, int) if each in held), str)
-            yield "_".join(key[1:]), Column(kind, key)
+        elif dict not in leaf_types:
+            value_type = next(
+                (option for option in (bool, float, int) if option in leaf_types), str
+            )
+            yield "_".join(key[1:]), Column(value_type, key)
 
 
 COLUMNS = {name: Column(str) for name in ("id", "source", "group", "spec", "peak_kind")}
 COLUMNS |= {"step_s": Column(float), "peak_gib": Column(float), "oom": Column(bool)}
 for _name, _table in _TABLES.items():
-    COLUMNS |= {name: each for name, each in _columns(_table, (_name,)) if name not in COLUMNS}
+    COLUMNS |= {name: column for name, column in _columns(_table, (_name,)) if name not in COLUMNS}
 KEYS = {column.key: name for name, column in COLUMNS.items() if column.key}

@@ -10,7 +10,7 @@ from harness.simulate.step import Step, StepWork
 
 @dataclass(frozen=True)
 class RunPrediction:
-    """Of a run that has no `error`."""
+    """The predicted step time and peak memory of a run that has no `error`."""
 
     run: Run
     step_s: float
@@ -41,4 +41,4 @@ class EstimatedRun:
     def peak_gib(self, constants: Constants, kind: str | None) -> float:
         memory = self.footprint.memory(constants)
         peak = float((memory.allocated if kind == "allocated" else memory.total).max())
-        return peak / GIB + constants["context_gib"] * (kind == "device")
+        return peak / GIB + (constants["context_gib"] if kind == "device" else 0.0)

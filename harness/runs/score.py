@@ -11,30 +11,39 @@ Score = dict[str, float]
 
 
 def scores(predictions: Sequence[RunPrediction]) -> dict[str, Score]:
-    """Of all the runs under "", and of each source's if there are several."""
+    """The score of all the runs under "", and of each source's if there are several."""
     sources = defaultdict(list)
-    for each in predictions:
-        sources[each.run.source].append(each)
-    parts = {name: own for name, own in sorted(sources.items()) if name and len(sources) > 1}
-    found = {name: score(own) for name, own in ({"": predictions} | parts).items()}
-    return {name: each for name, each in found.items() if each}
+    for prediction in predictions:
+        sources[prediction.run.source].append(prediction)
+    parts = {name: part for name, part in sorted(sources.items()) if name and len(sources) > 1}
+    by_source = {name: score(part) for name, part in ({"": predictions} | parts).items()}
+    return {name: figures for name, figures in by_source.items() if figures}
 
 
 def score(predictions: Sequence[RunPrediction]) -> Score:
-    """It has a figure only where some run has the measurement for it."""
-    timed = [(each, each.run.step_s) for each in predictions if each.run.step_s]
-    peaks = [(each.peak_gib, each.run.peak_gib) for each in predictions if each.run.peak_gib]
-    found = _errors("step", [abs(each.step_s / step_s - 1) for each, step_s in timed])
-    found |= _errors("peak", [abs(predicted / measured - 1) for predicted, measured in peaks])
-    found |= _errors("pick", list(_regrets(predictions)))
+    """The error figures of these predictions, each only if some run has its measurement."""
+    timed = [
+        (prediction, prediction.run.step_s) for prediction in predictions if prediction.run.step_s
+    ]
+    peaks = [
+        (prediction.peak_gib, prediction.run.peak_gib)
+        for prediction in predictions
+        if prediction.run.peak_gib
+    ]
+    figures = _errors("step", [abs(prediction.step_s / step_s - 1) for prediction, step_s in timed])
+    figures |= _errors("peak", [abs(predicted / measured - 1) for predicted, measured in peaks])
+    figures |= _errors("pick", list(_regrets(predictions)))
     shares = {
         "in_range": [
-            each.step_s_range[0] <= step_s <= each.step_s_range[1] for each, step_s in timed
+            prediction.step_s_range[0] <= step_s <= prediction.step_s_range[1]
+            for prediction, step_s in timed
         ],
-        "oom_called": [not each.fits for each in predictions if each.run.oom],
-        "oom_false": [not each.fits for each in predictions if each.run.oom is False],
+        "oom_called": [not prediction.fits for prediction in predictions if prediction.run.oom],
+        "oom_false": [
+            not prediction.fits for prediction in predictions if prediction.run.oom is False
+        ],
     }
-    return found | {name: fmean(each) for name, each in shares.items() if each}
+    return figures | {name: fmean(flags) for name, flags in shares.items() if flags}
 
 
 def _errors(name: str, errors: list[float]) -> Score:
@@ -43,12 +52,12 @@ def _errors(name: str, errors: list[float]) -> Score:
 
 
 def _regrets(predictions: Sequence[RunPrediction]) -> Iterator[float]:
-    """In each group, how much slower than the fastest run the one is that was predicted to be."""
+    """For each group, how much slower its predicted-fastest run was than its fastest."""
     groups = defaultdict(list)
-    for each in predictions:
-        if each.run.group and each.run.step_s:
-            groups[each.run.source, each.run.group].append(
-                (not each.fits, each.step_s, each.run.step_s)
+    for prediction in predictions:
+        if prediction.run.group and prediction.run.step_s:
+            groups[prediction.run.source, prediction.run.group].append(
+                (not prediction.fits, prediction.step_s, prediction.run.step_s)
             )
     for runs in groups.values():
         if len(runs) >= LEAST_GROUP:

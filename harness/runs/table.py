@@ -28,7 +28,10 @@ _UNSTATED = {"", "-", "–", "—", "na", "n/a", "#n/a", "null"}
 
 @dataclass(frozen=True)
 class Run:
-    """One of `spec` and `error` is set. The last four fields are what was measured, if stated."""
+    """One row of a runs table. One of `spec` and `error` is set.
+
+    The last four fields are what was measured, if stated.
+    """
 
     id: str
     line: int
@@ -43,7 +46,7 @@ class Run:
 
 
 def read_runs(path: str | os.PathLike[str], *, trust_code: bool = False) -> list[Run]:
-    """In the file's order. A bad row has an `error`, and the others go on."""
+    """The runs of a CSV, in its order. A bad row gets an `error`, and the others are still read."""
     path = Path(path)
     try:
         sheet = Sheet(path, decoded(read_bytes(path)), COLUMNS)
@@ -53,21 +56,21 @@ def read_runs(path: str | os.PathLike[str], *, trust_code: bool = False) -> list
                 "It needs a column that gives each run's model (family with its sizes, preset, "
                 "hf_config or spec) beside others such as device, nodes, seq, dp and tp.",
             )
-        reader = _Reader(sheet, trust_code)
-        if not (runs := [reader.run(*row) for row in sheet.rows()]):
+        parser = _RunParser(sheet, trust_code)
+        if not (runs := [parser.run(*row) for row in sheet.rows()]):
             raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
     except Refusal as refusal:
         raise refusal.at(path) from None
-    _question_columns(sheet)
+    _warn_of_misspelt_columns(sheet)
     return runs
 
 
-class _Reader:
+class _RunParser:
     def __init__(self, sheet: Sheet, trust_code: bool) -> None:
         self.path, self.trust_code = sheet.path, trust_code
         sizes, times = (
-            [name for name, column in COLUMNS.items() if column.kind is kind]
-            for kind in (int, float)
+            [name for name, column in COLUMNS.items() if column.value_type is number_type]
+            for number_type in (int, float)
         )
         self.figures = sheet.figures([name for name in sizes if name != "stage_layers"], times)
         self.value, self.base = cache(self._value), cache(self._base)  # rows repeat each other
@@ -81,16 +84,18 @@ class _Reader:
                     values[name] = value
             except Refusal as refusal:
                 refusals.append(Refusal(f"column {refusal.cause}", refusal.remedy))
-        own = {"id": str(line), "line": line}
-        own |= {name: values[name] for name in Run.__dataclass_fields__ if name in values}
-        own.pop("spec", None)
-        errors = [str(each.at(self.path, line)) for each in ([excess] if excess else refusals)]
+        fields = {"id": str(line), "line": line}
+        fields |= {name: values[name] for name in Run.__dataclass_fields__ if name in values}
+        fields.pop("spec", None)
+        errors = [
+            str(refusal.at(self.path, line)) for refusal in ([excess] if excess else refusals)
+        ]
         if not errors:
             try:
-                own["spec"] = self._spec(line, values)
+                fields["spec"] = self._spec(line, values)
             except InputError as error:
                 errors = [str(error)]
-        return Run(**own, error="\n".join(errors) or None)  # type: ignore[arg-type]
+        return Run(**fields, error="\n".join(errors) or None)  # type: ignore[arg-type]
 
     def _value(self, name: str, cell: str) -> Any:
         cell = uncoloured(cell).strip().strip("\u200b\ufeff")
@@ -106,6 +111,7 @@ class _Reader:
         return self.path.parent / os.path.expanduser(written.replace("\0", "?"))
 
     def _spec(self, line: int, values: dict[str, Any]) -> Spec:
+        """The spec that the row names, or an empty one, with the row's cells written over it."""
         path, text, data = self.path, "", dict[str, Any]()
         if "spec" in values:
             try:
@@ -124,15 +130,15 @@ class _Reader:
             raise Refusal(cause, remedy).at(self.path, line)
         try:
             for key, value in cells.items():
-                _own_table(data, key[:-1])[str(key[-1])] = value
-            _complete_mesh(_own_table(data, ("mesh",)), values)
+                _copied_table(data, key[:-1])[str(key[-1])] = value
+            _complete_mesh(_copied_table(data, ("mesh",)), values)
         except Refusal as refusal:
             raise refusal.within(f"column spec: {path}").at(self.path, line) from None
         return spec_from(data, source)
 
 
-def _own_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
-    """A copy in its place, because other rows share the spec's."""
+def _copied_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
+    """The table at `key`, replaced in `data` by a copy, because other rows share the original."""
     for name in map(str, key):
         if not isinstance(table := data.get(name, {}), dict):
             raise Refusal(f"a row needs a single [{name}] table", "Name a spec that has one.")
@@ -142,7 +148,7 @@ def _own_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
 
 
 def _complete_mesh(mesh: dict[str, Any], values: dict[str, Any]) -> None:
-    """A whole layout says how many nodes it fills."""
+    """Derive the node count from a row that gives its whole layout but no `nodes`."""
     if "nodes" in values:
         mesh.pop("axes", None)
     elif "dp" in values and not mesh.keys() & {"nodes", "axes"}:
@@ -152,8 +158,8 @@ def _complete_mesh(mesh: dict[str, Any], values: dict[str, Any]) -> None:
             mesh |= {"nodes": devices // size, "devices_per_node": size}
 
 
-def _question_columns(sheet: Sheet) -> None:
-    """A misspelt column would leave its key unstated without a word."""
+def _warn_of_misspelt_columns(sheet: Sheet) -> None:
+    """Warn of near misses, since a misspelt column would silently leave its key unstated."""
     absent = {squeezed(name): name for name in COLUMNS if name not in sheet.columns}
     for name in sheet.unknown[:100]:
         if near := difflib.get_close_matches(squeezed(name[:100]), absent, n=1, cutoff=0.75):

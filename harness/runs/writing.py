@@ -19,7 +19,7 @@ _OF_THE_FILE = ("name", "preset", "hf_config", "exported", "module", "grid")
 
 
 def spec_cells(spec: Spec, folder: Path, with_file: bool = False) -> dict[str, Any]:
-    """All that the spec says but for its layout, with its path if columns cannot say that."""
+    """The cells for all of a spec but its layout, with its path if columns cannot say it all."""
     cells: dict[str, Any] = {}
     for name, column in COLUMNS.items():
         if column.key[:1] not in ((), ("plan",)) and name not in _OF_THE_FILE:
@@ -45,23 +45,25 @@ def with_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> str:
     try:
         text = path.read_text(encoding="utf-8") if path.exists() else ""
         reader = csv.DictReader(io.StringIO(text, newline=""))
-        found: list[dict[str, Any]] = list(reader)
+        records: list[dict[str, Any]] = list(reader)
     except (OSError, ValueError, csv.Error):
-        reader, found = None, [{}]
+        reader, records = None, [{}]
     header = list(reader.fieldnames or ()) if reader else []
-    if (found or header) and ({"id", "step_s"} - set(header) or any(None in r for r in found)):
+    if (records or header) and (
+        {"id", "step_s"} - set(header) or any(None in record for record in records)
+    ):
         raise InputError(f"{path}: it is not a table of runs.\n  Name another file with --rows.")
-    ids = {row["id"] for row in found}
+    ids = {row["id"] for row in records}
     for row in rows:
-        name, turn = row["id"], 1
+        name, number = row["id"], 1
         while name in ids:
-            name = f"{row['id']}-{(turn := turn + 1)}"
+            name = f"{row['id']}-{(number := number + 1)}"
         ids.add(name)
-        found.append({key: _cell(value) for key, value in row.items()} | {"id": name})
-    names = dict.fromkeys([*header, *_ALWAYS.split(), *(key for row in found for key in row)])
+        records.append({key: _cell(value) for key, value in row.items()} | {"id": name})
+    names = dict.fromkeys([*header, *_ALWAYS.split(), *(key for row in records for key in row)])
     writer = csv.DictWriter(out := io.StringIO(), list(names), lineterminator="\n")
     writer.writeheader()
-    writer.writerows(found)
+    writer.writerows(records)
     return out.getvalue()
 
 

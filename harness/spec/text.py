@@ -33,7 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def _unfenced(text: str) -> str:
-    """Pasted from markdown. The lines keep their numbers."""
+    """The text without a markdown code fence around it. The lines keep their numbers."""
     if (fence := re.match(r"(\s*)```\w* *\n", text)) and text.rstrip().endswith("\n```"):
         return fence[1] + text.rstrip()[fence.end() - 1 : -3]
     return text

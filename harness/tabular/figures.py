@@ -19,7 +19,9 @@ _NUMBER = {
     for mark, other in _OTHER.items()
 }
 _LONGEST = 100
-_ASCII = {ord("−"): "-"} | {0xFEE0 + ord(each): each for each in "0123456789+-.,"}  # full width
+_ASCII = {ord("−"): "-"} | {
+    0xFEE0 + ord(character): character for character in "0123456789+-.,"
+}  # full width
 # A spreadsheet saves these in its own language.
 _TRUE = "1 1.0 1,0 true t yes y wahr vrai verdadero verdadeiro vero waar"
 _FALSE = "0 0.0 0,0 false f no n falsch faux falso onwaar"
@@ -27,7 +29,10 @@ _TRUTHS = dict.fromkeys(_TRUE.split(), True) | dict.fromkeys(_FALSE.split(), Fal
 
 
 def decimal_mark(cells: Iterable[tuple[str, bool]]) -> str | None:
-    """The mark that the first telling cell shows. Each comes with whether it must be whole."""
+    """The decimal mark of the first cell that shows one.
+
+    Each cell comes with whether it must be a whole number.
+    """
     for cell, whole in cells:
         if cell.isdigit() or len(cell) > _LONGEST:
             continue
@@ -41,7 +46,7 @@ def decimal_mark(cells: Iterable[tuple[str, bool]]) -> str | None:
 
 
 class Figures:
-    """`mark` is the file's decimal mark. Unless it is `shown`, it is only the usual one."""
+    """Parses a file's numbers. `mark` is its decimal mark: `shown` by a cell, or else assumed."""
 
     def __init__(self, mark: str, shown: bool = True) -> None:
         self.mark, self.shown = mark, shown
@@ -56,7 +61,7 @@ class Figures:
         return self.whole(name, cell)
 
     def whole(self, name: str, cell: str) -> int:
-        """Also zero, or negative."""
+        """A whole number, which unlike a size may be zero or negative."""
         if number := abs(float(text := self.plain(name, cell))):
             positive(name, number)
         if (value := Decimal(text)) != int(value):
@@ -67,7 +72,7 @@ class Figures:
         return int(value)
 
     def plain(self, name: str, cell: str) -> str:
-        """As Python writes it."""
+        """The cell's number as Python writes it, with no thousands marks and a decimal point."""
         text = _SPACES.sub("", cell.strip().translate(_ASCII))
         if text.lower().lstrip("+-") in ("nan", "inf", "infinity"):
             return text
@@ -91,6 +96,6 @@ def positive(name: str, value: float) -> float:
 
 
 def truth(name: str, cell: str) -> bool:
-    if (found := _TRUTHS.get(cell.lower())) is None:
+    if (value := _TRUTHS.get(cell.lower())) is None:
         raise Refusal(f"{name} is {cell[:40]!r}", "Write 1 or 0, or true or false.")
-    return found
+    return value

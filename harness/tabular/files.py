@@ -9,7 +9,7 @@ from harness.errors import InputError
 from harness.spec.text import encoding_of
 
 MAX_ROWS = 1_000_000
-MAX_BYTES = 2**30  # room for that many exported rows
+MAX_BYTES = 2**30  # enough for that many exported rows
 
 
 class Refusal(Exception):

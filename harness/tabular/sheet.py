@@ -20,7 +20,7 @@ _HEADER_WITHIN = 100  # lines
 
 
 class Sheet:
-    """Its header is the early line that names most of the `known` columns."""
+    """A CSV's rows. The header is the early line that names most of the `known` columns."""
 
     def __init__(self, path: Path, text: str, known: Collection[str]) -> None:
         self.path, self._text = path, text
@@ -31,10 +31,12 @@ class Sheet:
         for number, line in enumerate(islice(self._lines(), _HEADER_WITHIN), 1):
             for delimiter in ",;\t|":
                 cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-                found = {name: at for at, name in enumerate(map(self._column, cells)) if name}
-                if len(found) > max(len(self.columns), 1):
+                columns = {
+                    name: index for index, name in enumerate(map(self._column, cells)) if name
+                }
+                if len(columns) > max(len(self.columns), 1):
                     self.line, self._delimiter, self._header = number, delimiter, cells
-                    self.columns = found
+                    self.columns = columns
 
     def read(self, convert: Callable[[Cells], T]) -> list[T]:
         """Convert each row, and give any refusal its line."""
@@ -53,22 +55,28 @@ class Sheet:
         self._check()
         for line, cells in self._rows():
             cells += [""] * (len(self._header) - len(cells))
-            yield line, {name: cells[at] for name, at in self.columns.items()}, self._excess(cells)
+            yield (
+                line,
+                {name: cells[index] for name, index in self.columns.items()},
+                self._excess(cells),
+            )
 
     @property
     def unknown(self) -> list[str]:
-        """The header's other cells."""
+        """The header's cells that name no known column."""
         return [cell.strip() for cell in self._header if cell.strip() and not self._column(cell)]
 
     def figures(self, sizes: Collection[str], times: Collection[str]) -> Figures:
-        """How these columns write their numbers."""
+        """A parser for these columns' numbers, with the decimal mark that they show."""
         self._check()
-        places = [(self.columns[n], n in sizes) for n in (*times, *sizes) if n in self.columns]
+        places = [
+            (self.columns[name], name in sizes) for name in (*times, *sizes) if name in self.columns
+        ]
         shown = decimal_mark(
-            (cells[at], whole)
+            (cells[index], whole)
             for _, cells in self._rows()
-            for at, whole in places
-            if at < len(cells)
+            for index, whole in places
+            if index < len(cells)
         )
         return Figures(shown or ("," if self._delimiter == ";" else "."), bool(shown))
 
@@ -95,7 +103,7 @@ class Sheet:
         return map(re.Match.group, _LINE.finditer(self._text))
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
-        """Without blank rows, comments, code fences, or the headers of joined files."""
+        """Each row's line and cells, without blank rows, comments, fences or repeated headers."""
         lines = islice(self._lines(), self.line, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
         header = [cell.lstrip(" ") for cell in self._header]
