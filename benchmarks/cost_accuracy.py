@@ -25,28 +25,35 @@ Rows = Sequence[Imported]
 
 
 def fitted(device: Device, rows: Rows) -> CostModel:
-    return CostModel(one_node(device), {each.row.key: each.row for each in rows}, profile=False)
+    return CostModel(
+        one_node(device), {imported.row.key: imported.row for imported in rows}, profile=False
+    )
 
 
-def score(prices: CostModel, rows: Rows) -> tuple[float, float]:
+def score(cost_model: CostModel, rows: Rows) -> tuple[float, float]:
     """The mean error, and the share of the rows that lie in their 90 % intervals."""
-    found = prices.predict_all([replace(each.row, time_us=None) for each in rows])
-    ratios = np.array([p.time_us / e.row.time_us for p, e in zip(found, rows, strict=True)])
-    widths = Z90 * np.array([price.uncertainty for price in found])
+    estimates = cost_model.predict_all([replace(imported.row, time_us=None) for imported in rows])
+    ratios = np.array(
+        [
+            estimate.time_us / imported.row.time_us
+            for estimate, imported in zip(estimates, rows, strict=True)
+        ]
+    )
+    widths = Z90 * np.array([estimate.uncertainty for estimate in estimates])
     return np.abs(ratios - 1).mean(), (np.abs(np.log(ratios)) <= widths).mean()
 
 
 def cells(device: Device, rows: Rows, seeds: int) -> list[str]:
     few, most, stored = [], [], []
     for seed in range(seeds):
-        order = [rows[at] for at in np.random.default_rng(seed).permutation(len(rows))]
+        order = [rows[index] for index in np.random.default_rng(seed).permutation(len(rows))]
         few.append(score(fitted(device, order[:200]), order[200:2200]))
         if seed == 0 or len(rows) < MANY_ROWS:
             seen, unseen = order[: len(rows) * 4 // 5], order[len(rows) * 4 // 5 :]
             most.append(score(fitted(device, seen), unseen))
             profile = loads(dumps(build_profile(device, seen)))
             stored.append(score(CostModel(one_node(device), {}, profile), unseen))
-    by_time = sorted(rows, key=lambda each: each.row.time_us or 0)
+    by_time = sorted(rows, key=lambda imported: imported.row.time_us or 0)
     half = score(fitted(device, by_time[: len(rows) // 2]), by_time[len(rows) // 2 :])
     bare = score(CostModel(one_node(device), {}, Profile()), rows)
     means = (np.mean(scores, axis=0) for scores in (few, most, stored, [half], [bare]))
@@ -62,10 +69,10 @@ def main() -> None:
     for kind, source in SOURCES.items():
         for name in DEVICES:
             rows = [
-                each
-                for each in measured
-                if (each.device, each.row.shape.kind) == (name, kind)
-                and each.software["source"].startswith(source)
+                imported
+                for imported in measured
+                if (imported.device, imported.row.shape.kind) == (name, kind)
+                and imported.software["source"].startswith(source)
             ]
             if len(rows) > 200:
                 table.append([kind, name, *cells(shipped()[name], rows, options.seeds)])

@@ -36,8 +36,8 @@ REGIONS = {
 }
 
 
-class Row(NamedTuple):
-    """Bytes are for one element of the region's first result."""
+class RegionTraffic(NamedTuple):
+    """One pass of one region. Bytes are for one element of the region's first result."""
 
     region: str
     direction: str
@@ -48,7 +48,7 @@ class Row(NamedTuple):
     eager_launches: int
 
 
-def measure() -> Iterator[Row]:
+def measure() -> Iterator[RegionTraffic]:
     cases = runpy.run_path(str(TESTS / "kernels" / "generated" / "generated_cases.py"))
     for name, (shapes, trained, read, written) in REGIONS.items():
         args = [
@@ -59,16 +59,17 @@ def measure() -> Iterator[Row]:
         generated = Generated(cases[name], name)
         generated.kernel(*args)  # tracing is no part of a call
         _, fused = _count(generated, args)
-        results, elements = sum(each.nbytes for each in outputs), outputs[0].numel()
+        results, elements = sum(output.nbytes for output in outputs), outputs[0].numel()
         least = [
-            results + sum(args[n].nbytes for n in x) for x in (range(len(args)), read + written)
+            results + sum(args[n].nbytes for n in indices)
+            for indices in (range(len(args)), read + written)
         ]
         for direction, bound, ours, theirs in zip(
             ("forward", "backward"), least, fused, eager, strict=True
         ):
             moved = [bound, ours.moved_bytes(elements), theirs.moved_bytes(elements)]
             launches = len(ours.launches), len(theirs.launches)
-            yield Row(name, direction, *(each / elements for each in moved), *launches)
+            yield RegionTraffic(name, direction, *(count / elements for count in moved), *launches)
 
 
 def _count(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> tuple[Any, list[Any]]:
@@ -82,9 +83,9 @@ def _count(function: Callable[..., Any], args: Sequence[torch.Tensor]) -> tuple[
     with mock.patch("torch.nn.functional.dropout", patched), count_traffic() as forward:
         result = function(*args)
     outputs = result if isinstance(result, tuple) else (result,)
-    grads = [torch.randn_like(each) for each in outputs]
+    grads = [torch.randn_like(output) for output in outputs]
     with count_traffic() as backward:
-        torch.autograd.grad(outputs, [each for each in args if each.requires_grad], grads)
+        torch.autograd.grad(outputs, [arg for arg in args if arg.requires_grad], grads)
     return outputs, [forward, backward]
 
 

@@ -18,7 +18,7 @@ from harness.tabular.files import MAX_ROWS
 DEVICE = "h100-sxm-80gb"
 
 
-def write_products(path: Path, rows: int) -> Path:
+def write_matmuls(path: Path, rows: int) -> Path:
     draw = random.Random(0)
     with path.open("w") as file:
         file.write("source,device,dtype,batch,m,n,k,time_us\n")
@@ -43,10 +43,10 @@ def main(rows: int) -> None:
             done = subprocess.run([sys.executable, *words], capture_output=True, text=True)
             assert done.returncode == status, done.stderr
 
-        products = write_products(Path(folder, "products.csv"), rows)
-        too_many = write_products(Path(folder, "too_many.csv"), MAX_ROWS + 1)
-        report(f"import {rows:,} rows, start-up included", lambda: run_import(products, 0))
-        report("import them again", lambda: run_import(products, 0))
+        matmuls = write_matmuls(Path(folder, "matmuls.csv"), rows)
+        too_many = write_matmuls(Path(folder, "too_many.csv"), MAX_ROWS + 1)
+        report(f"import {rows:,} rows, start-up included", lambda: run_import(matmuls, 0))
+        report("import them again", lambda: run_import(matmuls, 0))
         report(f"refuse {MAX_ROWS + 1:,} rows", lambda: run_import(too_many, 2))
         report("read them for a plan", lambda: table.known(DEVICE))
         table.add(table.open_set(DEVICE, {}), collective_row("all_reduce", 2, 2, 8, time_us=9.0))

@@ -65,7 +65,7 @@ def thread_instructions(code: Code) -> dict[str, float]:
 
 
 def row(case: Case, direction: str, codes: list[Code]) -> dict[str, str]:
-    """Of each kernel that the pass launches, the tiling with the most instructions counts."""
+    """One pass's table row. For each kernel, the tiling with most instructions counts."""
     by_kernel: dict[str, list[dict[str, float]]] = {}
     for code in codes:
         by_kernel.setdefault(code.kernel, []).append(thread_instructions(code))

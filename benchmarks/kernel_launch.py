@@ -31,22 +31,22 @@ from harness_kernels.generated import Generated
 REGIONS = Path(__file__).parents[1] / "tests" / "kernels" / "generated" / "generated_cases.py"
 CALLS = 32  # in one sample: they share a backward, as a model's layers do
 WARM_UPS, SAMPLES = 3, 101
-RIVALS = ("liger", "compile", "eager")
+BASELINES = ("liger", "compile", "eager")
 
 Function = Callable[..., Any]
 
 
-class Workload(NamedTuple):
+class LaunchCase(NamedTuple):
     name: str
     implementations: Mapping[str, Function]
     args: tuple[Tensor, ...]
 
 
-def workloads() -> Iterator[Workload]:
+def launch_cases() -> Iterator[LaunchCase]:
     for case in kernel_cases():
         # The bench's own entry looks the kernel up at each call, which a model does not.
         direct = {"triton": getattr(harness_kernels, case.name)}
-        yield Workload(case.name, {**case.implementations, **direct}, case.make_inputs("cuda")[0])
+        yield LaunchCase(case.name, {**case.implementations, **direct}, case.make_inputs("cuda")[0])
     regions = runpy.run_path(str(REGIONS))["REGIONS"]
     for name in ("geglu", "sum_and_gate", "bias_dropout_add", "modulate"):
         eager, _, shapes = regions[name]
@@ -55,7 +55,7 @@ def workloads() -> Iterator[Workload]:
             "compile": compiled_later(eager),
             "eager": eager,
         }
-        yield Workload(name, implementations, tuple(map(trained, shapes)))
+        yield LaunchCase(name, implementations, tuple(map(trained, shapes)))
 
 
 def trained(shape: tuple[int, ...]) -> Tensor:
@@ -76,15 +76,17 @@ def sample_us(function: Function, args: tuple[Tensor, ...]) -> dict[str, float]:
     starts: list[float] = []
     outputs[-1].register_hook(lambda _: starts.append(perf_counter()))
     with torch.autograd.set_multithreading_enabled(False):
-        found = torch.autograd.grad(outputs, inputs, grads)
+        gradients = torch.autograd.grad(outputs, inputs, grads)
         backward = perf_counter() - starts[0]
-    del found  # only now, since freeing the gradients is no part of backward
+    del gradients  # only now, since freeing the gradients is no part of backward
     return {"forward": forward / CALLS * 1e6, "backward": backward / CALLS * 1e6}
 
 
-def measure(workload: Workload) -> Iterator[dict[str, str]]:
+def measure(launch_case: LaunchCase) -> Iterator[dict[str, str]]:
     pair = trained((4096, 4096)), trained((4096, 4096))
-    entrants = {name: (call, workload.args) for name, call in workload.implementations.items()}
+    entrants = {
+        name: (call, launch_case.args) for name, call in launch_case.implementations.items()
+    }
     entrants["add"] = torch.add, pair
     samples: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(WARM_UPS + SAMPLES):
@@ -97,21 +99,25 @@ def measure(workload: Workload) -> Iterator[dict[str, str]]:
         return median([a / b for a, b in zip(ours, theirs, strict=True)][WARM_UPS:])
 
     # Liger's loss finds its gradient in forward, so only the sum compares like with like.
-    directions = ["forward", "backward"] + (["both"] if workload.name == "cross_entropy" else [])
+    directions = ["forward", "backward"]
+    if launch_case.name == "cross_entropy":
+        directions.append("both")
     for direction in directions:
         ours = samples["triton", direction]
-        row = {"kernel": f"`{workload.name}`", "pass": direction}
+        row = {"kernel": f"`{launch_case.name}`", "pass": direction}
         row["µs"] = f"{median(ours[WARM_UPS:]):.0f}"
-        for rival in RIVALS:
-            theirs = samples[rival, direction]
-            row[f"÷ {rival}"] = f"{ratio(ours, theirs):.2f}" if theirs else "–"
+        for baseline in BASELINES:
+            theirs = samples[baseline, direction]
+            row[f"÷ {baseline}"] = f"{ratio(ours, theirs):.2f}" if theirs else "–"
         # A sum's backward launches nothing, so both passes are set against its forward.
         yield row | {"÷ `torch.add`": f"{ratio(ours, samples['add', 'forward']):.1f}"}
 
 
 def main(*names: str) -> None:
-    chosen = (workload for workload in workloads() if not names or workload.name in names)
-    rows = [row for workload in chosen for row in measure(workload)]
+    chosen = (
+        launch_case for launch_case in launch_cases() if not names or launch_case.name in names
+    )
+    rows = [row for launch_case in chosen for row in measure(launch_case)]
     print(tabulate(rows, headers="keys", tablefmt="github", disable_numparse=True))
 
 

@@ -28,35 +28,40 @@ HEADER = """\
 """
 
 
-def model_of(each: EstimatedRun) -> object:
-    """Models that differ only in depth, heads or vocabulary count as one, in every source."""
-    model = each.run.spec and each.run.spec.model
+def model_of(estimated: EstimatedRun) -> object:
+    """A run's fold by model. Those that differ only in depth, heads or vocabulary count as one."""
+    model = estimated.run.spec and estimated.run.spec.model
     return model and (model.family, model.hidden)
 
 
-def source_of(each: EstimatedRun) -> object:
-    return each.run.source
+def source_of(estimated: EstimatedRun) -> object:
+    return estimated.run.source
 
 
 def unseen(learner: Learner, fold_of) -> list[RunPrediction]:
-    folds, found = defaultdict(set), []
-    for at, each in enumerate(learner.runs):
-        folds[fold_of(each)].add(at)
-    for places in folds.values():
-        factors = learner.factors(without=places)
-        found += (learner.runs[at].predict(factors) for at in places)
-    return found
+    """Each run's prediction by a fit that leaves its fold out."""
+    folds, predictions = defaultdict(set), []
+    for index, estimated in enumerate(learner.runs):
+        folds[fold_of(estimated)].add(index)
+    for indices in folds.values():
+        factors = learner.factors(without=indices)
+        predictions += (learner.runs[index].predict(factors) for index in indices)
+    return predictions
 
 
 def show(title: str, predictions: list[RunPrediction]) -> None:
-    def small(each: RunPrediction) -> bool:
-        return bool(each.run.spec and (each.run.spec.mesh.nodes or 1) <= FEW_NODES)
+    def small(prediction: RunPrediction) -> bool:
+        return bool(prediction.run.spec and (prediction.run.spec.mesh.nodes or 1) <= FEW_NODES)
 
     table = scores(predictions)
     table[f"all, up to {FEW_NODES} nodes"] = score(list(filter(small, predictions)))
     for name, wanted in ((f"up to {FEW_NODES} nodes", True), ("larger", False)):
-        own = [e for e in predictions if e.run.source == "ultrascale" and small(e) == wanted]
-        table[f"ultrascale, {name}"] = score(own)
+        part = [
+            prediction
+            for prediction in predictions
+            if prediction.run.source == "ultrascale" and small(prediction) == wanted
+        ]
+        table[f"ultrascale, {name}"] = score(part)
     print(f"\n{title}\n{scores_table(table)}", flush=True)
 
 
@@ -64,20 +69,22 @@ def write(factors: Factors) -> None:
     rounded = {
         scope: {
             name: float(f"{factor:.3g}")
-            for name, factor in sorted(own.items())
+            for name, factor in sorted(by_name.items())
             if abs(factor - 1) > 0.005
         }
-        for scope, own in sorted(factors.items())
+        for scope, by_name in sorted(factors.items())
     }
-    FITTED.write_text(HEADER + tomli_w.dumps({s: own for s, own in rounded.items() if own}))
+    FITTED.write_text(
+        HEADER + tomli_w.dumps({scope: by_name for scope, by_name in rounded.items() if by_name})
+    )
 
 
 def main(path: str, *flags: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        priced = estimate_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
-    runs = [each for each in priced if isinstance(each, EstimatedRun)]
-    print(f"{len(runs)} of {len(priced)} runs are priced.")
-    learner = Learner(runs, lambda each: each.conditions.shipped, {})
+        estimates = estimate_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
+    runs = [estimated for estimated in estimates if isinstance(estimated, EstimatedRun)]
+    print(f"{len(runs)} of {len(estimates)} runs are estimated.")
+    learner = Learner(runs, lambda estimated: estimated.conditions.shipped, {})
     if "--write" in flags:
         write(learner.factors())
     show("With the run's model left out", unseen(learner, model_of))

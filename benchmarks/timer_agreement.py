@@ -30,8 +30,8 @@ sweeps = [
 """
 
 
-def torchs(job: Job) -> tuple[float, float]:
-    """Its median in microseconds, and the seconds that it took, without making the inputs."""
+def torch_timing(job: Job) -> tuple[float, float]:
+    """Torch's median for the job in µs, and the seconds that took, without making the inputs."""
     names = {"run": job.trial("cpu").run}
     timer = benchmark.Timer("run()", globals=names, num_threads=torch.get_num_threads())
     began = time.perf_counter()
@@ -47,12 +47,12 @@ def main() -> None:
     for job in jobs:  # neither side pays for loading code or for growing the heap
         job.trial("cpu").run()
     for job in jobs:
-        expected_us, torch_s = torchs(job)
+        expected_us, torch_s = torch_timing(job)
         began = time.perf_counter()
         row = runner.measure(job, seconds=10)
-        own_s = time.perf_counter() - began
-        ratios = row.time_us / expected_us, torchs(job)[0] / expected_us
-        rows.append((row.call[:60], row.key.direction, row.time_us, *ratios, own_s, torch_s))
+        runner_s = time.perf_counter() - began
+        ratios = row.time_us / expected_us, torch_timing(job)[0] / expected_us
+        rows.append((row.call[:60], row.key.direction, row.time_us, *ratios, runner_s, torch_s))
     headers = "op", "pass", "µs", "over torch's", "torch's again", "s", "torch's s"
     print(tabulate(rows, headers, "pipe", floatfmt=".2f"))
     close, itself = (sum(abs(row[column] - 1) <= 0.1 for row in rows) for column in (3, 4))
