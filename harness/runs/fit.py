@@ -93,7 +93,14 @@ def _merged(*factors: Factors) -> Factors:
 
 
 class _TargetFit:
-    """Gauss-Newton. A fit to some of the runs starts from the fit to all, and keeps its slopes."""
+    """The factors for one target, by Gauss-Newton with a Student's t loss.
+
+    A fit to some of the runs starts from the fit to all, and keeps its slopes.
+
+    Each source's noise is estimated anew within every iteration, on the linearised errors, which
+    costs no simulation. `scipy.optimize.least_squares` needs a fixed loss: with the noise fixed it
+    is less accurate, and in a loop that updates the noise it is slower and no more accurate.
+    """
 
     def __init__(
         self, runs: Sequence[EstimatedRun], target: _Target, unknowns: Unknowns, under: Factors

@@ -1,11 +1,12 @@
 """Fit a law's constants, and each variant's factors, to measured times."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import exp
 
 import numpy as np
+from numpy.typing import NDArray
 
 from harness.costs.model.law import Law, Level, Terms
 from harness.costs.model.ops import Array, Ops, Variant
@@ -18,7 +19,8 @@ _SCATTER = 0.08  # of a measurement about its law; errors far beyond it count le
 _INDEPENDENT_ROWS = 300
 _FEW_ROWS = 100
 _ALL, _ALL_WIDTH = "all", 0.2  # the label that every op carries
-_MOST_ITERATIONS = 30
+_MOST_EVALUATIONS = 60
+_DIFFERENCE = 1e-4  # of a constant's logarithm, for a slope by finite differences
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,7 @@ def labels(law: Law, variant: Variant) -> list[str]:
 def fit_constants(
     law: Law, start: Constants, ops: Ops, log_times: Array, weights: Array
 ) -> Constants:
-    """The most probable constants, with log-normal priors centred on `start`.
-
-    Levenberg-Marquardt on the normal equations: the factors' derivatives are known, and a general
-    solver that does not use them takes seconds over a few hundred factors.
-    """
+    """The most probable constants and factors, with priors centred on `start`."""
     names, (free, member) = list(law.priors), _free_labels(law, ops)
     # A law's errors are alike from row to row, so a thousand rows do not outvote the priors.
     weights = weights / (1 + weights.sum() / _INDEPENDENT_ROWS)
@@ -67,9 +65,9 @@ def fit_constants(
     if law.anchored and len(ops) < _FEW_ROWS:
         # Few rows cannot tell the constants apart, and a slow card is usually slow throughout.
         free, member = {**free, _ALL: _ALL_WIDTH}, np.hstack([member, np.ones((len(ops), 1))])
-    precision = np.array([*widths, *free.values(), *free.values()]) ** -2.0
-    # A factor's prior is Student's t: one op that is ten times slower says little about the rest.
-    is_factor = np.arange(len(precision)) >= len(names)
+    # The unknowns are shifts of logarithms: the constants', the fixed factors', the busy factors'.
+    prior_widths = np.array([*widths, *free.values(), *free.values()])
+    is_factor = np.arange(len(prior_widths)) >= len(names)
     start_factors = [
         [start.factors.get(label, (0, 0)) for label in labels(law, variant)]
         for variant in ops.variants
@@ -88,36 +86,17 @@ def fit_constants(
         return terms.fixed_us * fixed, terms.busy_us * busy
 
     def errors(shift: Array) -> Array:
-        return log_times - np.log(np.add(*parts(shift)))
+        return np.log(np.add(*parts(shift))) - log_times
 
-    def loss(shift: Array, error: Array) -> float:
-        """The prior's penalty plus a pseudo-Huber loss: quadratic near the law, linear beyond."""
-        squares = precision * shift**2
-        prior = np.where(is_factor, 2 * np.log1p(squares / 3), squares / 2)
-        return float(weights @ np.hypot(1, error / _SCATTER) + prior.sum())
-
-    shift, damping = np.zeros(len(precision)), 1.0
-    error = errors(shift)
-    for _ in range(_MOST_ITERATIONS):
-        offsets = 1e-4 * np.eye(len(names), len(shift))
-        slopes = np.array([(error - errors(shift + offset)) / 1e-4 for offset in offsets]).T
+    def slopes(shift: Array) -> Array:
+        """The errors' Jacobian: by differences for the constants, and exact for the factors."""
+        error, offsets = errors(shift), _DIFFERENCE * np.eye(len(names), len(shift))
+        of_constants = np.array([errors(shift + offset) - error for offset in offsets]).T
         fixed, busy = parts(shift)
         share = (fixed / (fixed + busy))[:, None]
-        root = np.sqrt(weights / np.hypot(1, error / _SCATTER)) / _SCATTER
-        jacobian = np.hstack([slopes, member * share, member * (1 - share)]) * root[:, None]
-        prior_weight = precision * np.where(is_factor, 4 / (3 + precision * shift**2), 1)
-        normal, descent = jacobian.T @ jacobian, jacobian.T @ (root * error) - prior_weight * shift
-        old = loss(shift, error)
-        while damping < 1e6:
-            move = np.linalg.solve(normal + np.diag(prior_weight + damping), descent)
-            tried = shift + np.clip(move, -1.5, 1.5)
-            if loss(tried, new_error := errors(tried)) < old:
-                shift, error, damping = tried, new_error, damping / 4
-                break
-            damping = 8 * damping + 1
-        if old - loss(shift, error) < 2e-4 * old:
-            break
+        return np.hstack([of_constants / _DIFFERENCE, member * share, member * (1 - share)])
 
+    shift = _most_probable(errors, slopes, weights, prior_widths, is_factor)
     factors = dict.fromkeys(
         (label for variant in ops.variants for label in labels(law, variant)), (0.0, 0.0)
     )
@@ -125,6 +104,46 @@ def fit_constants(
     for label, (fixed_by, busy_by) in zip(free, shift[len(names) :].reshape(2, -1).T, strict=True):
         factors[label] = factors[label][0] + fixed_by, factors[label][1] + busy_by
     return Constants(values(shift), factors)
+
+
+def _most_probable(
+    errors: Callable[[Array], Array],
+    slopes: Callable[[Array], Array],
+    weights: Array,
+    prior_widths: Array,
+    is_factor: NDArray[np.bool_],
+) -> Array:
+    """The shifts that minimise a robust loss on the rows' errors plus their priors' penalty.
+
+    The solver's unknowns are the shifts over their priors' widths. Its residuals are the rows'
+    errors, and then those unknowns.
+    """
+    from scipy import sparse  # here, so that a plan with no table does not import SciPy
+    from scipy.optimize import least_squares
+
+    def residuals(unknowns: Array) -> Array:
+        return np.concatenate([errors(unknowns * prior_widths) / _SCATTER, unknowns])
+
+    def jacobian(unknowns: Array) -> sparse.csr_matrix:
+        # Sparse, or SciPy takes an SVD of it: seconds over a few hundred factors.
+        of_rows = sparse.csr_matrix(slopes(unknowns * prior_widths) * prior_widths / _SCATTER)
+        return sparse.vstack([of_rows, sparse.identity(len(unknowns), format="csr")], "csr")
+
+    def loss(squares: Array) -> Array:
+        """Each squared residual's loss and its derivatives. A zero second one only reweights."""
+        of_rows, of_priors = np.split(squares, [len(weights)])
+        # A row's loss is pseudo-Huber: quadratic near the law, and linear far from it. A factor's
+        # prior is Student's t: one op that is ten times slower says little about the rest.
+        root = np.sqrt(1 + of_rows)
+        value = 2 * weights * root, np.where(is_factor, 4 * np.log1p(of_priors / 3), of_priors)
+        derivative = weights / root, np.where(is_factor, 4 / (3 + of_priors), 1)
+        return np.array([np.concatenate(value), np.concatenate(derivative), np.zeros_like(squares)])
+
+    start = np.zeros_like(prior_widths)
+    solution = least_squares(
+        residuals, start, jacobian, loss=loss, ftol=2e-4, max_nfev=_MOST_EVALUATIONS
+    )
+    return solution.x * prior_widths
 
 
 def _free_labels(law: Law, ops: Ops) -> tuple[dict[str, float], Array]:
