@@ -1,16 +1,11 @@
 """Read a text file however an editor saved it."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from harness.errors import InputError
 from harness.spec.fields import MAX_SPEC_BYTES
-
-_MARKS = {  # UTF-32's marks begin with UTF-16's, so they come first
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 
 
 def read_text(path: Path) -> str:
@@ -25,7 +20,7 @@ def read_text(path: Path) -> str:
             "  Check that it is the right file, and write repeated ops once, as a block."
         )
     try:
-        text = data.decode(encoding_of(data))
+        text = decode(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text.\n  Save it as UTF-8.") from None
@@ -39,9 +34,17 @@ def _unfenced(text: str) -> str:
     return text
 
 
-def encoding_of(data: bytes) -> str:
-    if marked := next((name for marks, name in _MARKS.items() if data.startswith(marks)), None):
-        return marked
-    if b"\0" in data[:2]:  # UTF-16 with no mark: the first character is ASCII
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return "utf-8-sig"
+def decode(data: bytes, *, or_cp1252: bool = False) -> str:
+    """Decode UTF-8, UTF-16 or UTF-32, with or without a byte-order mark.
+
+    With `or_cp1252`, what is not valid UTF-8 is taken for Windows-1252, as in Excel's plain CSV.
+    Libraries that guess will not do: charset-normalizer misreads short UTF-8 files, and chardet
+    takes short files with terminal colours for binary.
+    """
+    encoding = json.detect_encoding(data)  # by the mark, or the zero bytes of an ASCII first letter
+    try:
+        return data.decode(encoding)
+    except UnicodeDecodeError:
+        if or_cp1252 and encoding.startswith("utf-8"):
+            return data.decode("cp1252")
+        raise

@@ -6,7 +6,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from harness.errors import InputError
-from harness.spec.text import encoding_of
+from harness.spec.text import decode
 
 MAX_ROWS = 1_000_000
 MAX_BYTES = 2**30  # enough for that many exported rows
@@ -47,13 +47,10 @@ def read_bytes(path: Path) -> bytes:
 def decoded(data: bytes) -> str:
     if data.startswith((b"PK\3\4", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise Refusal("it is a workbook or an archive", "Unpack it, or save the sheet as CSV.")
-    found = encoding_of(data)
-    for encoding in (found, "cp1252") if found == "utf-8-sig" else (found,):  # Excel's plain "CSV"
-        try:
-            return data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-    raise Refusal("it is not text in a known encoding", "Save it as UTF-8.")
+    try:
+        return decode(data, or_cp1252=True)
+    except UnicodeDecodeError:
+        raise Refusal("it is not text in a known encoding", "Save it as UTF-8.") from None
 
 
 def uncoloured(text: str) -> str:
