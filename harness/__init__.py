@@ -13,11 +13,11 @@ if TYPE_CHECKING:
     from harness.api.measuring import calibrate, run
     from harness.api.planning import plan_layouts
     from harness.api.predicting import predict_runs
+    from harness.api.reporting import write_report
     from harness.api.verifying import verify_plans
     from harness.graph.build import build_graph
     from harness.graph.graph import Graph
     from harness.layout.layout import Layout
-    from harness.report.markdown import write_report
     from harness.report.result import Result
     from harness.simulate.plan import Plan
     from harness.spec.load import load_spec
@@ -56,7 +56,7 @@ _HOMES = {
     "predict_runs": "api.predicting",
     "run": "api.measuring",
     "verify_plans": "api.verifying",
-    "write_report": "report.markdown",
+    "write_report": "api.reporting",
 }
 
 

@@ -259,15 +259,18 @@ def _devices(asked: str | None) -> str | None:
 def _finish(
     result: "Result", as_json: bool, out: Path | None, with_report: bool, explain: bool = False
 ) -> None:
+    from harness.api.reporting import explained
     from harness.report.data import result_data
     from harness.report.files import write_exports
     from harness.report.summary import summary
 
     if out and not with_report:
         write_exports(result, out)
+    if explain or (out and with_report):
+        result = explained(result)
     report = harness.write_report(result, out) if out and with_report else None
     if as_json:
-        print(json.dumps(result_data(result, report, out, explain), indent=2))
+        print(json.dumps(result_data(result, report, out), indent=2))
     else:
         print(summary(result, report, out, explain))
     if result.failed_checks:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from harness.report.files import Attachments
-from harness.report.reasons import batch_advice, fate, launch_lines
+from harness.report.reasons import batch_advice, launch_lines, outcome
 from harness.report.result import Planned, Result
 from harness.report.tables import frontier_table
 from harness.report.text import escape, fenced, markdown_table, size
 
 
 def launch(result: Result, planned: Planned) -> Iterator[str]:
-    if not (export := planned.export or planned.answers.launch):
+    if not (export := planned.explanation and planned.explanation.launch):
         return
     yield f"## Launch config for {export.trainer.NAME}"
     yield from map(escape, launch_lines(export, result.plans[0]))
@@ -21,20 +21,24 @@ def launch(result: Result, planned: Planned) -> Iterator[str]:
 
 
 def advice(planned: Planned) -> Iterator[str]:
-    return (f"> {escape(line)}" for line in batch_advice(planned.answers))
+    return (f"> {escape(line)}" for line in batch_advice(planned))
 
 
-def rivals(planned: Planned) -> Iterator[str]:
-    answers = planned.answers
-    if found := (*planned.asked, *answers.rivals):
+def alternatives(planned: Planned) -> Iterator[str]:
+    usual = planned.explanation.alternatives if planned.explanation else ()
+    if shown := (*planned.asked, *usual):
         yield "## Why it wins"
-        yield "\n".join(f"- **{escape(e.name)}** {escape(fate(e, answers))}" for e in found)
+        yield "\n".join(
+            f"- **{escape(alternative.name)}** {escape(outcome(alternative, planned))}"
+            for alternative in shown
+        )
 
 
 def frontier(planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import frontier_plot
 
-    plans, best, limit = planned.answers.frontier, planned.answers.best, planned.ranking.limit_bytes
+    plans = planned.explanation.frontier if planned.explanation else ()
+    best, limit = planned.best, planned.ranking.limit_bytes
     if len(plans) > 1:
         yield "## Time against memory"
         yield "No layout is both faster and smaller than any of these." + (

@@ -9,7 +9,6 @@ from harness.layout.layout import Layout
 from harness.report.files import export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
-from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
@@ -21,12 +20,10 @@ _SETTINGS = (
 _SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
-def result_data(
-    result: Result, report: Path | None = None, out: Path | None = None, explain: bool = False
-) -> Any:
+def result_data(result: Result, report: Path | None = None, out: Path | None = None) -> Any:
     """A table or, for several meshes, a list of them. `out` is where any export went."""
     if result.meshes:
-        return [result_data(each, report, out, explain) for each in result.meshes]
+        return [result_data(mesh, report, out) for mesh in result.meshes]
     planned, measured, mesh = result.planned, result.measured, result.spec.mesh
     data: dict[str, Any] = {"mesh": mesh.name} if mesh.name else {}
     data |= {
@@ -56,23 +53,28 @@ def result_data(
             "plan": _described(result, export.plan),
         }
     if planned and planned.asked:
-        data["why"] = [_alternative_data(each, planned.answers) for each in planned.asked]
-    if planned and (explain or report):
-        answers = planned.answers
-        data["rivals"] = [_alternative_data(each, answers) for each in answers.rivals]
-        data["frontier"] = [plan_data(each) for each in answers.frontier]
+        data["why"] = [_alternative_data(asked, planned.best) for asked in planned.asked]
+    if planned and (explanation := planned.explanation):
+        data["rivals"] = [
+            _alternative_data(alternative, planned.best) for alternative in explanation.alternatives
+        ]
+        data["frontier"] = [plan_data(plan) for plan in explanation.frontier]
         data["better_batches"] = [
-            {"global_batch": batch} | plan_data(plan) for batch, plan in answers.batches
+            {"global_batch": batch} | plan_data(plan) for batch, plan in explanation.better_batches
         ]
     return data
 
 
-def _alternative_data(rival: Alternative, answers: Answers) -> dict[str, Any]:
-    data: dict[str, Any] = {"name": rival.name, "runs": bool(rival.plan)}
-    if not rival.plan:
-        return data | {"error": rival.refusal}
-    gaps = _keyed(differences_s(rival.plan, answers.best))
-    return data | {"fits": rival.fits, "differences_s": gaps, "plan": plan_data(rival.plan)}
+def _alternative_data(alternative: Alternative, best: Plan) -> dict[str, Any]:
+    data: dict[str, Any] = {"name": alternative.name, "runs": bool(alternative.plan)}
+    if not alternative.plan:
+        return data | {"error": alternative.refusal}
+    gaps = _keyed(differences_s(alternative.plan, best))
+    return data | {
+        "fits": alternative.fits,
+        "differences_s": gaps,
+        "plan": plan_data(alternative.plan),
+    }
 
 
 def _keyed(parts: Mapping[str, float]) -> dict[str, float]:

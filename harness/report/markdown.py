@@ -14,8 +14,11 @@ from harness.report.tables import meshes_table
 from harness.report.text import escape, fenced, markdown_table
 
 
-def write_report(result: Result, out: str | os.PathLike[str] = "reports") -> Path:
-    """Write the markdown report, its pictures and its data into `out`. Returns the first's path."""
+def write_markdown(result: Result, out: str | os.PathLike[str] = "reports") -> Path:
+    """Write the report, its pictures and its data into `out`. Returns the report's path.
+
+    This starts no search: a section that needs an `Explanation` is left out if there is none.
+    """
     files = Attachments(report_path(result.spec, out))
     body = _comparison(result, files) if result.meshes else _sections(result, files)
     blocks = [f"# {escape(title(result))}", *body, *reproduce(result, files)]
@@ -42,7 +45,7 @@ def _plan(result: Result, planned: Planned, files: Attachments) -> Iterator[str]
     yield from plan_view.recommendation(result, planned)
     yield from answers_view.advice(planned)
     yield from answers_view.launch(result, planned)
-    yield from answers_view.rivals(planned)
+    yield from answers_view.alternatives(planned)
     yield from plan_view.runners_up(planned)
     yield from plan_view.step_time(planned, files)
     yield from plan_view.schedule(result, files)

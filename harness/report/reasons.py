@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from math import gcd
 
+from harness.report.result import Planned
 from harness.report.tables import label, memory_parts, varying
 from harness.report.text import duration, percent, size
-from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.answers.batch import nearby_batches
 from harness.search.answers.export import Export
@@ -14,14 +14,14 @@ from harness.simulate.plan import Plan
 _MOST_PARTS = 3
 
 
-def fate(rival: Alternative, answers: Answers) -> str:
-    """What follows the rival's name."""
-    best, plan, limit = answers.best, rival.plan, answers.planner.limit_bytes
+def outcome(alternative: Alternative, planned: Planned) -> str:
+    """How an alternative compares with the winner, as a sentence that follows its name."""
+    best, plan, limit = planned.best, alternative.plan, planned.ranking.limit_bytes
     if not plan:
-        return f"cannot run: {rival.refusal}"
+        return f"cannot run: {alternative.refusal}"
     if plan.layout == best.layout:
         return "is the winner."
-    if not rival.fits:
+    if not alternative.fits:
         parts = sorted(memory_parts(plan.memory).items(), key=lambda each: -each[1])
         largest = ", ".join(f"{part} {size(n)}" for part, n in parts[:_MOST_PARTS])
         return (
@@ -46,23 +46,22 @@ def _causes(plan: Plan, best: Plan) -> str:
     )
 
 
-def batch_advice(answers: Answers) -> Iterator[str]:
-    best = answers.best
-    for batch, plan in answers.batches:
-        gain = plan.tokens_per_s / best.tokens_per_s
+def batch_advice(planned: Planned) -> Iterator[str]:
+    for batch, plan in planned.explanation.better_batches if planned.explanation else ():
+        gain = plan.tokens_per_s / planned.best.tokens_per_s
         faster = f"{gain:.1f} times as fast" if gain >= 2 else f"{percent(gain - 1)} faster"
         yield (
-            f"A global batch of {batch:,}, in place of {answers.planning.graph.batch:,}, would "
+            f"A global batch of {batch:,}, in place of {planned.graph.batch:,}, would "
             f"train {faster}: {plan.layout}."
         )
 
 
-def batch_hint(answers: Answers) -> Iterator[str]:
+def batch_hint(planned: Planned) -> Iterator[str]:
     """From divisibility alone, for when nothing is planned again."""
-    batch, devices = answers.planning.graph.batch, answers.planning.cluster.devices
+    batch, devices = planned.graph.batch, planned.cost_model.cluster.devices
     most = gcd(batch, devices)
-    for other in nearby_batches(answers.planning)[-1:]:
-        if answers.best.layout.dp == most:
+    for other in nearby_batches(planned.graph, devices)[-1:]:
+        if planned.best.layout.dp == most:
             yield (
                 f"A global batch of {batch:,} holds dp to {most:,}, and {other:,} would allow "
                 f"{gcd(other, devices):,}. --explain plans the batches nearby."

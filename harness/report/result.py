@@ -13,6 +13,7 @@ from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
 from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative
+from harness.search.answers.batch import BetterBatch
 from harness.search.answers.export import Export
 from harness.search.training_cost import TrainingCost, training_cost
 from harness.simulate.plan import Plan, Ranking
@@ -21,15 +22,33 @@ from harness_kernels.check import Check
 
 
 @dataclass(frozen=True)
+class Explanation:
+    """Why the winner wins, and what else could be run. `harness.api.reporting` searches for it."""
+
+    alternatives: tuple[Alternative, ...]  # the runner-up, and the layouts most people try first
+    frontier: tuple[Plan, ...]  # step time against memory, least memory first
+    better_batches: tuple[BetterBatch, ...]
+    launch: Export | None  # the trainer's config that a report shows
+
+
+@dataclass(frozen=True)
 class Planned:
+    """The ranked plans for one mesh, and what they were estimated from."""
+
     graph: Graph
     ranking: Ranking
     cost_model: CostModel
     sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
     assumed: Mapping[str, Any]
+    # For Python callers. Reading an answer starts a search, so the views read `explanation`.
     answers: Answers = field(repr=False, compare=False)
     export: Export | None = None
-    asked: tuple[Alternative, ...] = ()  # the layouts that the user named
+    asked: tuple[Alternative, ...] = ()  # the layouts that the user named with --why
+    explanation: Explanation | None = None  # None unless a report or --explain needs it
+
+    @property
+    def best(self) -> Plan:
+        return self.ranking.plans[0]
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.costs.calibration import Measured
 from harness.layout.layout import Layout
 from harness.report.files import export_path
-from harness.report.reasons import batch_advice, batch_hint, fate, launch_lines
+from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome
 from harness.report.result import Planned, Result
 from harness.report.tables import frontier_table, meshes_table, plans_table, ranged, sweeps_table
 from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
@@ -19,12 +19,15 @@ _SWEEP_LINES = 40
 def summary(
     result: Result, report: Path | None, out: Path | None = None, explain: bool = False
 ) -> str:
-    """`out` is where any export went. What a report has worked out is shown unasked."""
+    """What `plan`, `run` and `calibrate` print. `out` is the folder of any exported config.
+
+    `explain` prints all of the result's explanation. Its better batches are printed in any case.
+    """
     lines: list[str] = []
     for each in result.meshes or (result,):
         lines += _lines(each)
         if each.planned:
-            lines += map(printable, _answers(each.planned, explain, bool(report)))
+            lines += map(printable, _answers(each.planned, explain))
             lines += _export(each, each.planned, out)
         lines += [""] * bool(result.meshes)
     if result.meshes:
@@ -32,14 +35,14 @@ def summary(
     return "\n".join([*lines, *([f"Report: {printable(report)}"] if report else [])])
 
 
-def _answers(planned: Planned, explain: bool, reported: bool) -> Iterator[str]:
-    answers = planned.answers
-    for rival in (*planned.asked, *(answers.rivals if explain else ())):
-        yield f"{rival.name} {fate(rival, answers)}"
-    yield from batch_advice(answers) if explain or reported else batch_hint(answers)
-    if explain and len(answers.frontier) > 1:
+def _answers(planned: Planned, explain: bool) -> Iterator[str]:
+    explanation = planned.explanation if explain else None
+    for alternative in (*planned.asked, *(explanation.alternatives if explanation else ())):
+        yield f"{alternative.name} {outcome(alternative, planned)}"
+    yield from batch_advice(planned) if planned.explanation else batch_hint(planned)
+    if explanation and len(explanation.frontier) > 1:
         yield from ("", "Time against memory:")
-        yield from plain_table(*frontier_table(answers.frontier, answers.best)).splitlines()
+        yield from plain_table(*frontier_table(explanation.frontier, planned.best)).splitlines()
 
 
 def _export(result: Result, planned: Planned, out: Path | None) -> Iterator[str]:

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from itertools import pairwise
 from pathlib import Path
 from urllib.parse import unquote
@@ -16,10 +17,16 @@ from markdown_it import MarkdownIt
 from PIL import Image
 
 import harness
+from harness.api.reporting import explained
+from harness.report.data import result_data
 from harness.report.files import safe_name
+from harness.report.markdown import write_markdown
 from harness.report.plots.ops import sweep_plot
+from harness.report.summary import summary
 from harness.report.text import escape, fenced
 from harness.report.trace import chrome_trace, whole_step
+from harness.search.answers import Answers
+from harness.search.search import Planner
 from support import command, small_llama, write_spec
 
 MESH = {"device": "h100-sxm-80gb", "devices_per_node": 4}
@@ -56,6 +63,50 @@ def test_a_report_is_whole_and_can_be_made_again():
     _, *words = shlex.split(re.findall("^harness plan .*", text, re.MULTILINE)[0])
     shutil.rmtree("reports")
     assert command(*words, "--json", "--no-report").json["plans"] == data["plans"]
+
+
+def forbidden(*args, **kwargs):
+    pytest.fail("a search was started")
+
+
+@pytest.mark.parametrize("explain", [False, True])
+def test_rendering_starts_no_search(explain, monkeypatch):
+    tables = small_llama(train={"kernels": "eager", "global_batch": 17}, mesh=MESH, plan={"cp": 1})
+    result = harness.plan_layouts(harness.load_spec(write_spec(**tables)), top=2, why=["tp=2"])
+    if explain:
+        result = explained(result, with_launch=True)
+    monkeypatch.setattr(Planner, "candidates", forbidden)
+    result = replace(result, planned=replace(result.planned, answers=None))
+
+    report = write_markdown(result, "reports")
+    assert ("## Launch config" in report.read_text()) == explain
+    assert ("The runner-up" in report.read_text()) == explain
+    assert ("The runner-up" in summary(result, report, explain=True)) == explain
+    assert ("rivals" in result_data(result, report)) == explain
+
+
+def test_write_report_explains_the_winner_of_each_mesh():
+    meshes = [MESH | {"name": "a"}, MESH | {"name": "b"}]
+    tables = small_llama(train={"kernels": "eager"}, mesh=meshes, plan=PINS)
+    report = harness.write_report(harness.plan_layouts(harness.load_spec(write_spec(**tables))))
+    assert report.read_text().count("**The runner-up**") == 2
+    for mesh in json.loads(report.with_suffix(".result.json").read_text()):
+        assert {"rivals", "frontier", "better_batches"} <= mesh.keys()
+
+
+@pytest.mark.parametrize(
+    ("options", "unasked"),
+    [
+        ([], ["rivals", "frontier", "batches", "launch"]),
+        (["--json"], ["rivals", "frontier", "batches", "launch"]),
+        (["--explain"], ["launch"]),
+    ],
+)
+def test_without_a_report_nothing_is_searched_unasked(options, unasked, monkeypatch):
+    for answer in unasked:
+        monkeypatch.setattr(Answers, answer, property(forbidden))
+    path = write_spec(**small_llama(train={"kernels": "eager"}, mesh=MESH, plan=PINS))
+    assert command("plan", path, "--no-report", *options).status == 0
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from math import gcd
 from typing import NamedTuple
 
 from harness.errors import InputError
+from harness.graph.graph import Graph
 from harness.layout.space import divisors
 from harness.search.planning import Planning
 from harness.search.search import Planner
@@ -20,10 +21,10 @@ class BetterBatch(NamedTuple):
     plan: Plan
 
 
-def nearby_batches(planning: Planning) -> list[int]:
+def nearby_batches(graph: Graph, devices: int) -> list[int]:
     """Those that allow a larger dp than any nearer one does, nearest first."""
-    batch, devices = planning.graph.batch, planning.cluster.devices
-    if not planning.graph.sizes:  # the batch is a size of the user's own tensors
+    batch = graph.batch
+    if not graph.sizes:  # the batch is a size of the user's own tensors
         return []
     multiples = {dp * (batch // dp + up) for dp in divisors(devices) for up in (0, 1)}
     found = [batch]
@@ -45,7 +46,7 @@ def better_batches(planning: Planning, planner: Planner, best: Plan) -> tuple[Be
             return None
         return BetterBatch(batch, plan) if plan else None
 
-    *nearer, furthest = nearby_batches(planning) or [0]
+    *nearer, furthest = nearby_batches(planning.graph, planning.cluster.devices) or [0]
     if not (last := furthest and planned(furthest)):
         return ()
     tried = map(planned, nearer[:_MOST_TRIED])
