@@ -69,7 +69,7 @@ def _alternative_data(alternative: Alternative, best: Plan) -> dict[str, Any]:
     data: dict[str, Any] = {"name": alternative.name, "runs": bool(alternative.plan)}
     if not alternative.plan:
         return data | {"error": alternative.refusal}
-    gaps = _keyed(differences_s(alternative.plan, best))
+    gaps = _keyed(differences_s(alternative.plan.parts_s, best.parts_s))
     return data | {
         "fits": alternative.fits,
         "differences_s": gaps,
@@ -105,6 +105,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "provenance": dict(plan.provenance),
         "kernels": dict(sorted(plan.program.impls.items())),
         "parts_s": _keyed(plan.parts_s),
+        "communication_s": dict(plan.communication_s),
         "parts_gib": {part: size / 2**30 for part, size in plan.memory._asdict().items()},
         "stage_peak_gib": [each.total / 2**30 for each in plan.stage_memory],
     }

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
 from harness.report.summary import outlook, placement, sources, title, whole_run
-from harness.report.tables import label, memory_parts, plans_table, varying
+from harness.report.tables import label, memory_parts, plans_table, time_parts, varying
 from harness.report.text import duration, escape, markdown_table, percent, rate, size
 from harness.report.trace import chrome_trace, whole_step
 from harness.simulate.plan import Plan
@@ -73,9 +73,9 @@ def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
     best, keys = plans[0], varying(plans)
     bars = {f"#{at} {label(plan, keys) * bool(keys)}": plan for at, plan in enumerate(plans, 1)}
     yield "## Where the time goes"
-    yield "One step on the busiest stage. Traffic counts only where compute does not hide it."
+    yield "One step on the busiest stage. Communication counts only where compute does not hide it."
     yield files.picture("The parts of a step", "time", time_plot(bars))
-    parts = [*((part, s) for part, s in best.parts_s.items() if s), ("step", best.step_s)]
+    parts = [*((part, s) for part, s in time_parts(best).items() if s), ("step", best.step_s)]
     rows = ((part, duration(s), percent(s / best.step_s)) for part, s in parts)
     yield markdown_table(("part", "time", "share"), rows)
 

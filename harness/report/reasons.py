@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from math import gcd
 
 from harness.report.result import Planned
-from harness.report.tables import label, memory_parts, varying
+from harness.report.tables import label, memory_parts, time_parts, varying
 from harness.report.text import duration, percent, size
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.answers.batch import nearby_batches
@@ -38,7 +38,7 @@ def outcome(alternative: Alternative, planned: Planned) -> str:
 
 
 def _causes(plan: Plan, best: Plan) -> str:
-    gaps = differences_s(plan, best)
+    gaps = differences_s(time_parts(plan), time_parts(best))
     least = max(map(abs, gaps.values())) / 20
     shown = sorted([*gaps.items()][: _MOST_PARTS + 1], key=lambda each: -each[1])
     return ", ".join(

@@ -10,6 +10,12 @@ from harness.search.training_cost import Interval
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
 
+_OP_COMMUNICATION = {
+    "tp": "TP communication",
+    "cp": "CP communication",
+    "ep": "EP communication",
+    "other": "other communication",
+}
 _MEMORY_PARTS = {
     "optimizer": "optimizer state",
     "activations": "saved activations",
@@ -123,6 +129,21 @@ def _sweep_rows(result: Result) -> Iterator[list[object]]:
             if time_us is not None
             else f"{row['status']}: {row['note']}",
         ]
+
+
+def time_parts(plan: Plan) -> dict[str, float]:
+    """The seconds in each part of a step, under the names that people are shown.
+
+    Every plan has the same parts in the same order, and they add up to its step.
+    """
+    parts = {}
+    for part, time_s in plan.parts_s.items():
+        if part == "collectives in ops":
+            for key, name in _OP_COMMUNICATION.items():
+                parts[name] = plan.communication_s.get(key, 0.0)
+        else:
+            parts["DP communication" if part == "data-parallel traffic" else part] = time_s
+    return parts
 
 
 def memory_parts(memory: Memory) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from harness.layout.layout import Layout
 from harness.layout.stages import Chunk
@@ -31,6 +32,12 @@ class Plan:
     @property
     def stage_layers(self) -> tuple[int, ...]:
         return tuple(chunk.layers for chunk in self.chunks)
+
+    @cached_property
+    def communication_s(self) -> Mapping[str, float]:
+        """The part "collectives in ops" of `parts_s`, by "tp", "cp", "ep" and perhaps "other"."""
+        users_axes = self.program.graph.placed or self.layout.sharded is not None
+        return {name: us / 1e6 for name, us in self.step.op_communication_us(users_axes).items()}
 
     def timeline(self) -> list[TimedAction]:
         """The simulated step. Of very many micro-batches it shows only the simulated ones."""

@@ -9,8 +9,9 @@ import numpy as np
 from harness.costs.cost_model import PROVENANCES
 from harness.costs.model.fit import Z90
 from harness.layout.layout import Layout
+from harness.layout.mesh import dimension_of
 from harness.layout.stages import Array
-from harness.program.work import Lane, Phase
+from harness.program.work import Communication, Lane, Phase, Work
 from harness.simulate import schedule
 from harness.simulate.constants import Constants
 from harness.simulate.estimate import Estimates
@@ -37,6 +38,15 @@ class StepWork:
 def hiding_passes(pp: int, vpp: Array | int, micro_batches: Array | int) -> Array:
     """An interleaved rank takes pp micro-batches through a chunk before it needs the next."""
     return np.where(vpp > 1, np.minimum(pp, micro_batches), 1)
+
+
+def _parallelism_of(work: Work, ep: int) -> str:
+    """Which of "tp", "cp" and "ep" needs an op's collective; "other" if it runs along dp."""
+    assert isinstance(work.task, Communication)
+    kind, axis = work.task.parts[-1]  # several parts are all all-to-alls
+    if ep > 1 and (kind == "all_to_all" or work.role == "expert"):
+        return "ep"
+    return dimension if (dimension := dimension_of(axis)) in ("tp", "cp") else "other"
 
 
 class Step:
@@ -89,6 +99,25 @@ class Step:
         )
         waiting = busy - float(in_step.sum())
         return parts | {WAITING: waiting if waiting > 1e-9 * busy else 0.0}
+
+    def op_communication_us(self, users_axes: bool) -> dict[str, float]:
+        """The part "collectives in ops", split into "tp", "cp", "ep" and, if there is any, "other".
+
+        With `users_axes` the mesh's axes are not named parallelisms, so all of it is "other".
+        Collectives that overlap alike share the exposed time in proportion to their own times.
+        """
+        estimates, ep = self.work.estimates, self.work.layout.ep
+        by_chunk = self.work.counts[:, estimates.owner] * estimates.training_us(self.constants)
+        exposed_us = (np.array(self._exposed) * self._runs).reshape(len(Lane), len(Phase), -1)
+        parts = {"tp": 0.0, "cp": 0.0, "ep": 0.0} | ({"other": 0.0} if users_axes else {})
+        for index, work in enumerate(estimates.work):
+            if work.lane in (Lane.BLOCKING, Lane.BEHIND_MATMUL, Lane.BEHIND_ATTENTION):
+                alike = (estimates.lane == work.lane) & (estimates.phase == work.phase)
+                share = by_chunk[:, index] / np.maximum(by_chunk[:, alike].sum(1), 1e-30)
+                if time_us := float(share @ exposed_us[work.lane, work.phase]):
+                    name = "other" if users_axes else _parallelism_of(work, ep)
+                    parts[name] = parts.get(name, 0.0) + time_us
+        return parts
 
     @property
     def provenance(self) -> dict[str, float]:

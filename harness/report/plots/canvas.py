@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import wraps
 from io import BytesIO
+from itertools import cycle
 from typing import Any, ParamSpec
 
 import matplotlib as mpl
@@ -88,10 +89,11 @@ def legend(axes: Axes, columns: int = 5, last: Sequence[str] = ()) -> None:
 def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
     """A bar for each row, the first on top. A part keeps its colour from report to report."""
     left = np.zeros(len(rows))
-    for index, part in enumerate(rows[0]):
+    colours = dict(zip((part for part in rows[0] if part != grey), cycle(COLOURS)))
+    for part in rows[0]:
         widths = np.array([row.get(part, 0) for row in rows])
         if widths.max() > 1e-3 * max(sum(row.values()) for row in rows):
-            colour = GREY if part == grey else COLOURS[index % len(COLOURS)]
+            colour = colours.get(part, GREY)
             axes.barh(range(len(rows)), widths, 0.7, left, color=colour, label=part)
         left += widths
     axes.set_ylim(len(rows) - 0.4, -0.6)

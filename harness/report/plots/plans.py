@@ -21,7 +21,7 @@ from harness.report.plots.canvas import (
     stack,
 )
 from harness.report.result import Result
-from harness.report.tables import memory_parts
+from harness.report.tables import memory_parts, time_parts
 from harness.report.text import days, dollars, duration, rate
 from harness.report.trace import KINDS
 from harness.search.training_cost import Interval
@@ -42,7 +42,7 @@ def time_plot(plans: Mapping[str, Plan]) -> Axes:
     longest = max(plan.step_s for plan in plans.values())
     unit, step = _unit(longest)
     [axes] = panels(["Where a step's time goes"], 1.6 + 0.36 * len(plans))
-    parts = [{part: s / step for part, s in plan.parts_s.items()} for plan in plans.values()]
+    parts = [{part: s / step for part, s in time_parts(plan).items()} for plan in plans.values()]
     stack(axes, parts, grey="pipeline bubble")
     axes.set_yticks(range(len(plans)), [fill(each, 46) for each in plans], fontsize=8.5)
     for row, plan in enumerate(plans.values()):

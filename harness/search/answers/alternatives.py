@@ -1,7 +1,7 @@
 """What becomes of a layout that did not win: it is slower, does not fit, or cannot run."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -96,7 +96,10 @@ def _space(planner: Planner, pins: PlanSpec) -> Layouts:
     return layout_space(spec, planner.graph, planner.cost_model.cluster)
 
 
-def differences_s(plan: Plan, best: Plan) -> dict[str, float]:
-    """How much longer each part takes than the winner's, largest first. They sum to the gap."""
-    gaps = {part: s - best.parts_s.get(part, 0) for part, s in plan.parts_s.items()}
-    return dict(sorted(gaps.items(), key=lambda each: -abs(each[1])))
+def differences_s(parts_s: Mapping[str, float], winner_s: Mapping[str, float]) -> dict[str, float]:
+    """How much longer each part of a step takes than the winner's, largest difference first.
+
+    The differences add up to the gap between the two steps.
+    """
+    gaps = {part: time_s - winner_s.get(part, 0) for part, time_s in parts_s.items()}
+    return {part: gaps[part] for part in sorted(gaps, key=lambda part: -abs(gaps[part]))}
