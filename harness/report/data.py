@@ -5,18 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.layout.layout import Layout
+from harness.layout.layout import FOLDED_DEGREES, Layout
 from harness.report.files import export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
+from harness.spec.knobs import KNOBS
 
-_SETTINGS = (
-    *("dp", "tp", "pp", "vpp", "cp", "ep", "zero", "sp"),
-    *("recompute", "recompute_layers", "micro_batch", "schedule"),
-)
 _SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
@@ -111,10 +108,18 @@ def plan_data(plan: Plan) -> dict[str, Any]:
     }
 
 
+def degrees() -> list[str]:
+    """The knobs that are degrees of parallelism, in the order in which they are shown."""
+    return ["dp", "tp", "pp", "cp", *FOLDED_DEGREES]
+
+
 def layout_data(layout: Layout) -> dict[str, Any]:
-    group = layout.zero_group or layout.dp * layout.cp
-    data = {key: getattr(layout, key) for key in _SETTINGS}
-    return data | {"zero_group": group, "order": list(layout.order), "per_op": bool(layout.sharded)}
+    """Every knob of a layout, the degrees first. One that is left to its default may be None."""
+    return {knob: getattr(layout, knob) for knob in (*degrees(), *KNOBS)} | {
+        "zero_group": layout.zero_group or layout.dp * layout.cp,
+        "order": list(layout.order),
+        "per_op": bool(layout.sharded),
+    }
 
 
 def _cost_data(cost: TrainingCost) -> dict[str, Any]:

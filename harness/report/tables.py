@@ -3,13 +3,21 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from harness.report.data import sweep_data
+from harness.layout.layout import Layout
+from harness.report.data import degrees, sweep_data
 from harness.report.result import Result
 from harness.report.text import days, dollars, duration, micros, percent, rate
 from harness.search.training_cost import Interval
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
+from harness.spec.knobs import KNOBS
 
+# Knobs that `settings` words itself or, for the stages' layers, leaves out. Any other knob gets a
+# column with its name and its value.
+_WORDED_KNOBS = {
+    *("schedule", "vpp", "zero", "zero_group", "sp"),
+    *("recompute", "recompute_layers", "stage_layers"),
+}
 _OP_COMMUNICATION = {
     "tp": "TP communication",
     "cp": "CP communication",
@@ -29,51 +37,85 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
 
 
-def settings(plan: Plan) -> dict[str, str]:
-    """A layout in a cell for each setting. An empty one does not apply to it."""
+class SettingText(NamedTuple):
+    """One setting of a layout, as people read it."""
+
+    cell: str  # in a table, under the setting's header; empty for a knob left to its default
+    phrase: str  # in a sentence, where it has to name itself
+
+
+def settings(plan: Plan) -> dict[str, SettingText | None]:
+    """A plan's settings by column header. None marks one that does not apply to this plan."""
     layout = plan.layout
-    zero = f"{layout.zero}" + f" over {layout.zero_group}" * bool(layout.zero_group)
+    sharding = "written" if plan.program.graph.placed else "named"
+    schedule = f"{layout.schedule}, vpp {layout.vpp}" if layout.vpp > 1 else layout.schedule
+    has_tp = layout.tp > 1 and not layout.sharded
+    others = [knob for knob in KNOBS if knob not in (*degrees(), *_WORDED_KNOBS)]
     return {
-        "sharding": "per-op"
-        if layout.sharded
-        else "written"
-        if plan.program.graph.placed
-        else "named",
-        **{axis: str(getattr(layout, axis)) for axis in ("dp", "tp", "pp", "cp", "ep")},
-        "schedule": (layout.schedule + f" ×{layout.vpp}" * (layout.vpp > 1)) * (layout.pp > 1),
-        "ZeRO": zero * (not layout.sharded),
-        "sp": ("yes" if layout.sp else "no") * (layout.tp > 1 and not layout.sharded),
-        "recompute": layout.recompute
-        + f" ×{layout.recompute_layers}" * bool(layout.recompute_layers),
-        "micro-batch": str(layout.micro_batch),
-        "ranks": " ".join(layout.order),
+        "sharding": _setting("sharding", "per-op" if layout.sharded else sharding),
+        **_knob_settings(layout, degrees()),
+        "schedule": _setting("schedule", schedule) if layout.pp > 1 else None,
+        "ZeRO": None if layout.sharded else _zero_setting(layout),
+        "sp": _setting("sp", layout.sp) if has_tp else None,
+        "recompute": _recompute_setting(plan),
+        **_knob_settings(layout, others),
+        "rank order": _setting("rank order", " ".join(layout.order)),
     }
 
 
+def _setting(header: str, value: object) -> SettingText:
+    if value is None:
+        return SettingText("", f"default {header}")
+    if isinstance(value, bool):
+        value = "yes" if value else "no"
+    return SettingText(str(value), f"{header} {value}")
+
+
+def _knob_settings(layout: Layout, knobs: Sequence[str]) -> dict[str, SettingText]:
+    values = {knob.replace("_", "-"): getattr(layout, knob) for knob in knobs}
+    return {header: _setting(header, value) for header, value in values.items()}
+
+
+def _zero_setting(layout: Layout) -> SettingText:
+    if not layout.zero_group:
+        return SettingText(str(layout.zero), f"ZeRO-{layout.zero}")
+    groups = f"in groups of {layout.zero_group}"
+    return SettingText(f"{layout.zero}, {groups}", f"ZeRO-{layout.zero} {groups}")
+
+
+def _recompute_setting(plan: Plan) -> SettingText:
+    """The mode of recompute or, if only some layers use it, how many of the longest chunk's do."""
+    layout, layers = plan.layout, max(plan.stage_layers)
+    if not layout.recompute_layers:
+        return _setting("recompute", layout.recompute)
+    some = f"{min(layout.recompute_layers, layers)} of {layers} layers"
+    if layout.recompute == "full":
+        return SettingText(f"{some} checkpointed", f"{some} checkpointed")
+    return _setting("recompute", f"{layout.recompute} on {some}")
+
+
 def varying(plans: Sequence[Plan]) -> list[str]:
-    cells = [settings(plan) for plan in plans]
-    return [key for key in cells[0] if len({each[key] for each in cells} - {""}) > 1]
+    """The headers of the settings that differ between plans to which they apply."""
+    rows = [settings(plan) for plan in plans]
+    return [header for header in rows[0] if len({row[header] for row in rows} - {None}) > 1]
 
 
-def label(plan: Plan, keys: Sequence[str]) -> str:
-    """A layout by only these settings."""
-    cells = settings(plan)
-    return ", ".join(f"{key} {cells[key]}" for key in keys if cells[key]) or "the same settings"
+def label(plan: Plan, headers: Sequence[str]) -> str:
+    """A plan's layout in words, by only the settings with these headers."""
+    shown = map(settings(plan).get, headers)
+    return ", ".join(setting.phrase for setting in shown if setting) or "the same settings"
 
 
 def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> Table:
-    """Only the settings in which the plans differ, from each other or from `best`."""
+    """A row for each plan, with only the settings in which they, and `best`, differ."""
     best = best or plans[0]
-    keys = varying([best, *plans])
-    rows = [
-        [
-            *(place, *(settings(plan)[key] for key in keys), duration(plan.step_s)),
-            f"{100 * (plan.step_s / best.step_s - 1):+.1f} %" * (plan is not best),
-            *(f"{plan.peak_gib:,.1f}", percent(plan.mfu)),
-        ]
-        for place, plan in enumerate(plans, 1)
-    ]
-    return Table(("#", *keys, "step", "slower", "GiB", "MFU"), rows)
+    headers, rows = varying([best, *plans]), []
+    for place, plan in enumerate(plans, 1):
+        cells = [setting.cell if setting else "" for setting in map(settings(plan).get, headers)]
+        slower = "" if plan is best else f"{100 * (plan.step_s / best.step_s - 1):+.1f} %"
+        figures = duration(plan.step_s), slower, f"{plan.peak_gib:,.1f}", percent(plan.mfu)
+        rows.append([place, *cells, *figures])
+    return Table(("#", *headers, "step", "slower", "GiB", "MFU"), rows)
 
 
 def frontier_table(plans: Sequence[Plan], best: Plan) -> Table:

@@ -24,12 +24,10 @@ from harness.report.text import (
     versions,
 )
 from harness.runs.writing import spec_cells
+from harness.spec.knobs import KNOBS
 from harness.spec.schema import Spec
 from harness.verify.links import volumes
 from harness.verify.verdict import Verdict, Verified
-
-_LAYOUT = """dp tp pp vpp cp ep zero zero_group sp recompute recompute_layers micro_batch
-schedule"""
 
 
 def verified_data(result: Verified, report: Path | None, runs: Path | None) -> dict[str, Any]:
@@ -178,7 +176,7 @@ def run_rows(result: Verified, folder: Path) -> Iterator[dict[str, Any]]:
         elif spec.plan.per_op:
             row |= {"per_op": False}
         if not graph.placed:
-            row |= {key: getattr(plan.layout, key) for key in _LAYOUT.split()}
-            row |= {"stage_layers": plan.layout.stage_layers, "global_batch": graph.batch}
+            row |= {knob: getattr(plan.layout, knob) for knob in KNOBS}
+            row |= {"global_batch": graph.batch}
         if not verdict.failures:
             yield row
