@@ -1,4 +1,4 @@
-"""The report's sections on what follows from a plan: its launch, its rivals, its frontier."""
+"""The report's sections that explain a plan: launch config, alternatives and frontier."""
 
 from collections.abc import Iterator
 
@@ -15,7 +15,7 @@ def launch(result: Result, planned: Planned) -> Iterator[str]:
     yield f"## Launch config for {export.trainer.NAME}"
     yield from map(escape, launch_lines(export, result.plans[0]))
     yield fenced(export.text, export.trainer.LANGUAGE, f"{result.spec.name} {result.device}")
-    if export.trainer.LANGUAGE == "json":  # the others hold their notes as comments
+    if export.trainer.LANGUAGE == "json":  # other languages hold the notes as comments
         yield "\n".join(f"- {escape(note)}" for note in export.notes)
     yield "`--export megatron`, `torchtitan` or `deepspeed` writes that trainer's config to a file."
 
@@ -41,8 +41,9 @@ def frontier(planned: Planned, files: Attachments) -> Iterator[str]:
     best, limit = planned.best, planned.ranking.limit_bytes
     if len(plans) > 1:
         yield "## Time against memory"
-        yield "No layout is both faster and smaller than any of these." + (
-            f" The last is over the limit of {size(limit)}." * (plans[-1].memory.total > limit)
-        )
+        caption = "No layout is both faster and smaller than any of these."
+        if plans[-1].memory.total > limit:
+            caption += f" The last is over the limit of {size(limit)}."
+        yield caption
         yield files.picture("The frontier", "frontier", frontier_plot(plans, best, limit))
         yield markdown_table(*frontier_table(plans, best))

@@ -14,7 +14,9 @@ def _ops() -> Rows:
     from harness.ops.registry import builtin
 
     registry = builtin()
-    return [{"name": n, "category": registry.op(n).category} for n in sorted(registry.entries)]
+    return [
+        {"name": name, "category": registry.op(name).category} for name in sorted(registry.entries)
+    ]
 
 
 def _presets() -> Rows:
@@ -38,15 +40,15 @@ def _devices() -> Rows:
 
     return [
         {
-            "name": each.name,
-            "aliases": list(each.aliases),
-            "tflops": each.tflops,
-            "memory_gib": round(each.memory_mib / 1024, 1),
-            "memory_gb_per_s": each.memory_gb_per_s,
-            "link_gb_per_s": each.link_gb_per_s,
-            "nic_gbps": each.nic_gbps,
+            "name": device.name,
+            "aliases": list(device.aliases),
+            "tflops": device.tflops,
+            "memory_gib": round(device.memory_mib / 1024, 1),
+            "memory_gb_per_s": device.memory_gb_per_s,
+            "link_gb_per_s": device.link_gb_per_s,
+            "nic_gbps": device.nic_gbps,
         }
-        for each in shipped().values()
+        for device in shipped().values()
     ]
 
 
@@ -54,7 +56,7 @@ def _frameworks() -> Rows:
     from harness.spec.framework import shipped_frameworks
 
     shown = {"name", "axes", "zero", "schedules", "recompute"}
-    return [each.model_dump(include=shown) for each in shipped_frameworks().values()]
+    return [framework.model_dump(include=shown) for framework in shipped_frameworks().values()]
 
 
 def _architectures() -> Rows:
@@ -72,8 +74,9 @@ CATALOGUES: dict[str, Callable[[], Rows]] = {
 }
 
 
-def catalogue_text(kind: str, rows: Rows) -> str:
-    if kind != "ops":
+def catalogue_text(catalogue: str, rows: Rows) -> str:
+    """A catalogue as a table or, for the many ops, as their names under each category."""
+    if catalogue != "ops":
         return plain_table(list(rows[0]), [list(map(_cell, row.values())) for row in rows])
     names = defaultdict(list)
     for row in rows:

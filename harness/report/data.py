@@ -14,11 +14,14 @@ from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
 from harness.spec.knobs import KNOBS
 
-_SWEPT = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
+_SWEEP_FIELDS = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
 
 
 def result_data(result: Result, report: Path | None = None, out: Path | None = None) -> Any:
-    """A table or, for several meshes, a list of them. `out` is where any export went."""
+    """A result as a JSON object or, for several meshes, as a list of them.
+
+    `report` is the report's path, and `out` the folder of any exported config.
+    """
     if result.meshes:
         return [result_data(mesh, report, out) for mesh in result.meshes]
     planned, measured, mesh = result.planned, result.measured, result.spec.mesh
@@ -37,7 +40,9 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
         data["sweeps"] = sweep_data(result)
     if planned and (solved := planned.ranking.solved):
         data["per_op"] = {"gap": solved.gap, "solve_s": solved.seconds} | (
-            {"plan": _described(result, solved.plan)} if solved.plan else {"error": solved.reason}
+            {"plan": _full_plan_data(result, solved.plan)}
+            if solved.plan
+            else {"error": solved.reason}
         )
     data["plans"] = plans_data(result)
     if planned and (export := planned.export):
@@ -47,7 +52,7 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
             "text": export.text,
             "refused": list(export.refused),
             "notes": list(export.notes),
-            "plan": _described(result, export.plan),
+            "plan": _full_plan_data(result, export.plan),
         }
     if planned and planned.asked:
         data["why"] = [_alternative_data(asked, planned.best) for asked in planned.asked]
@@ -66,7 +71,7 @@ def _alternative_data(alternative: Alternative, best: Plan) -> dict[str, Any]:
     data: dict[str, Any] = {"name": alternative.name, "runs": bool(alternative.plan)}
     if not alternative.plan:
         return data | {"error": alternative.refusal}
-    gaps = _keyed(differences_s(alternative.plan.parts_s, best.parts_s))
+    gaps = _with_json_keys(differences_s(alternative.plan.parts_s, best.parts_s))
     return data | {
         "fits": alternative.fits,
         "differences_s": gaps,
@@ -74,16 +79,17 @@ def _alternative_data(alternative: Alternative, best: Plan) -> dict[str, Any]:
     }
 
 
-def _keyed(parts: Mapping[str, float]) -> dict[str, float]:
-    return {part.replace(" ", "_").replace("-", "_"): s for part, s in parts.items()}
+def _with_json_keys(parts: Mapping[str, float]) -> dict[str, float]:
+    return {part.replace(" ", "_").replace("-", "_"): time_s for part, time_s in parts.items()}
 
 
 def plans_data(result: Result) -> list[dict[str, Any]]:
-    return [_described(result, plan) for plan in result.plans]
+    return [_full_plan_data(result, plan) for plan in result.plans]
 
 
-def _described(result: Result, plan: Plan) -> dict[str, Any]:
-    data = plan_data(plan) | _cost_data(result.training_cost(plan))
+def _full_plan_data(result: Result, plan: Plan) -> dict[str, Any]:
+    """`plan_data`, with the training cost and, for a per-op plan, each op's sharding."""
+    data = plan_data(plan) | _training_cost_data(result.training_cost(plan))
     if (planned := result.planned) and (solved := planned.ranking.solved) and plan is solved.plan:
         data |= {"gap": solved.gap} | sharding_data(plan, planned.cost_model.cluster.device.gpu)
     return data
@@ -101,10 +107,10 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "tokens_per_s": plan.tokens_per_s,
         "provenance": dict(plan.provenance),
         "kernels": dict(sorted(plan.program.impls.items())),
-        "parts_s": _keyed(plan.parts_s),
+        "parts_s": _with_json_keys(plan.parts_s),
         "communication_s": dict(plan.communication_s),
         "parts_gib": {part: size / 2**30 for part, size in plan.memory._asdict().items()},
-        "stage_peak_gib": [each.total / 2**30 for each in plan.stage_memory],
+        "stage_peak_gib": [memory.total / 2**30 for memory in plan.stage_memory],
     }
 
 
@@ -122,34 +128,37 @@ def layout_data(layout: Layout) -> dict[str, Any]:
     }
 
 
-def _cost_data(cost: TrainingCost) -> dict[str, Any]:
+def _training_cost_data(cost: TrainingCost) -> dict[str, Any]:
     data: dict[str, Any] = {"steps": cost.steps} if cost.steps else {}
-    for key, each in cost._asdict().items():
-        if isinstance(each, Interval):
-            data |= {key: each.value, f"{key}_range": [each.low, each.high]}
+    for key, figure in cost._asdict().items():
+        if isinstance(figure, Interval):
+            data |= {key: figure.value, f"{key}_range": [figure.low, figure.high]}
     return data
 
 
 def sweep_data(result: Result) -> list[dict[str, Any]]:
-    rows = defaultdict(list)
+    """A record for each sweep point, pass and implementation; forward and eager come first."""
+    by_signature = defaultdict(list)
     for row in result.measured.rows if result.measured else ():
-        rows[row.key.signature].append(row)
-    found = []
+        by_signature[row.key.signature].append(row)
+    records = []
     for point in result.points:
-        own = rows[point.node.instance.call.signature]
-        eager = {row.key.direction: row.time_us for row in own if row.key.impl == "eager"}
-        for row in sorted(own, key=lambda r: (r.key.direction != "forward", r.key.impl != "eager")):
-            base_us = eager.get(row.key.direction)
-            found.append(
+        rows = by_signature[point.node.instance.call.signature]
+        eager_us = {row.key.direction: row.time_us for row in rows if row.key.impl == "eager"}
+        for row in sorted(
+            rows, key=lambda row: (row.key.direction != "forward", row.key.impl != "eager")
+        ):
+            base_us = eager_us.get(row.key.direction)
+            records.append(
                 {
                     "sweep": point.sweep,
                     "op": point.node.op,
                     "point": dict(point.values),
-                    "inputs": [str(each) for each in point.node.instance.call.operands],
+                    "inputs": [str(operand) for operand in point.node.instance.call.operands],
                     "pass": row.key.direction,
                     "impl": row.key.impl.rpartition("@")[0] or row.key.impl,
                     "speedup": base_us / row.time_us if base_us and row.time_us else None,
-                    **{name: getattr(row, name) for name in _SWEPT},
+                    **{name: getattr(row, name) for name in _SWEEP_FIELDS},
                 }
             )
-    return found
+    return records

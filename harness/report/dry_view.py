@@ -10,7 +10,7 @@ from harness.report.text import plain_table, printable, size
 GIB = 2**30
 _MOST_LINES = 8
 _WIDEST_CODE = 60
-_NCCL_GIB = 3  # with less than this to spare, NCCL's own buffers may decide
+_NCCL_GIB = 3  # with less than this to spare, NCCL's own buffers may not fit
 
 
 def dry_run_data(run: DryRun) -> dict[str, Any]:
@@ -42,7 +42,7 @@ def _blocks(run: DryRun) -> Iterator[str]:
     verdict = {True: "It fits", False: "It does not fit", None: "It failed"}[run.fits]
     if run.fits and not usage.reserved_bytes:
         verdict = "It did not use the GPU"
-    steps = f"{usage.steps} optimizer step{'s' * (usage.steps != 1)}"
+    steps = "1 optimizer step" if usage.steps == 1 else f"{usage.steps} optimizer steps"
     yield (
         f"Rank {usage.rank} of {usage.ranks:,} on a dry {run.device.name}, after {steps}\n"
         f"{verdict}: {'the peak is' if run.fits else 'by then it had reached'} "
@@ -52,20 +52,22 @@ def _blocks(run: DryRun) -> Iterator[str]:
     )
     if usage.holders:
         shown, rest = usage.holders[:_MOST_LINES], usage.holders[_MOST_LINES:]
-        rows = [(size(each.bytes), each.tensors, *_source(each)) for each in shown]
+        rows = [(size(holder.bytes), holder.tensors, *_source(holder)) for holder in shown]
         if rest:
-            totals = sum(each.bytes for each in rest), sum(each.tensors for each in rest)
-            rows.append((size(totals[0]), totals[1], f"{len(rest)} other lines", ""))
+            rest_bytes = sum(holder.bytes for holder in rest)
+            rest_tensors = sum(holder.tensors for holder in rest)
+            rows.append((size(rest_bytes), rest_tensors, f"{len(rest)} other lines", ""))
         held = "held when it ran out" if usage.out_of_memory else "held at the peak"
         yield plain_table((held, "tensors", "allocated at", ""), rows)
     if usage.collectives:
         headers = ("collectives of " + ("the last step" if usage.steps > 1 else "the run"), "ranks")
         cells = (
-            (each.kind, each.ranks, each.calls, size(each.bytes)) for each in usage.collectives
+            (collective.kind, collective.ranks, collective.calls, size(collective.bytes))
+            for collective in usage.collectives
         )
         yield plain_table((*headers, "calls", "bytes"), cells)
     if usage.reads:
-        reads = ((each.calls, *_source(each)) for each in usage.reads[:_MOST_LINES])
+        reads = ((read.calls, *_source(read)) for read in usage.reads[:_MOST_LINES])
         yield plain_table(("reads from the device", "at", ""), reads)
     if notes := list(_notes(run)):
         yield "\n".join(map(printable, notes))
@@ -74,10 +76,11 @@ def _blocks(run: DryRun) -> Iterator[str]:
 def _notes(run: DryRun) -> Iterator[str]:
     usage = run.usage
     if usage.reads:
+        lines = "1 line" if len(usage.reads) == 1 else f"{len(usage.reads)} lines"
         yield (
-            f"The script read values from the device, on {len(usage.reads)} "
-            f"line{'s' * (len(usage.reads) > 1)}. No kernel ran to compute them, so it may have "
-            "taken another path than on a real GPU. A read that is only logged does no harm."
+            f"The script read values from the device, on {lines}. No kernel ran to compute them, "
+            "so it may have taken another path than on a real GPU. A read that is only logged does "
+            "no harm."
         )
     yield from usage.notes
     if run.asked_rank != usage.rank and usage.reserved_bytes:
@@ -85,7 +88,7 @@ def _notes(run: DryRun) -> Iterator[str]:
     if usage.caught_out_of_memory and not usage.out_of_memory:
         yield "The script ran out of memory, caught the error, and went on."
     if run.fits is None:
-        yield from _causes(run)
+        yield from _dry_only_causes(run)
     if not run.fits:
         return
     if usage.steps < 2:
@@ -97,14 +100,13 @@ def _notes(run: DryRun) -> Iterator[str]:
         yield "NCCL's own buffers are not counted, and may need more memory than is left."
 
 
-def _causes(run: DryRun) -> Iterator[str]:
-    """Of a failure, that a real cluster would not have."""
+def _dry_only_causes(run: DryRun) -> Iterator[str]:
+    """Possible causes of a failure that a real cluster would not have."""
     if run.usage.ranks > 1:
+        hint = " Try --rank 0, which needs least from the others." if run.usage.rank else ""
         yield (
             "No other rank ran, and each was taken to hold what this one does. A check across "
-            "ranks, such as a sharded checkpoint's, can fail for that alone."
-            + " Try --rank 0, which needs least from the others."
-            * bool(run.usage.rank)
+            f"ranks, such as a sharded checkpoint's, can fail for that alone.{hint}"
         )
     elif not run.asked_ranks:
         yield "One card was visible. If the command counts on more, give --ranks."
@@ -120,6 +122,7 @@ def _allocation(failed: FailedAllocation) -> str:
 
 
 def _source(line: SourceLine) -> tuple[str, str]:
+    """A source line's place and its code, both shortened for a table."""
     if not line.file:
         return "the backward pass", ""
     code = line.code if len(line.code) <= _WIDEST_CODE else line.code[: _WIDEST_CODE - 1] + "…"

@@ -1,4 +1,4 @@
-"""Where a report and its companions go, and how they get there."""
+"""The paths of a report and of the files beside it, and writing them atomically."""
 
 import os
 import re
@@ -13,7 +13,8 @@ from harness.spec.schema import Spec
 
 def report_path(spec: Spec, out: str | os.PathLike[str]) -> Path:
     suffix = safe_name("-".join(spec.source.overrides.values()), 80)
-    return Path(out) / f"{spec.source.path.stem}{'-' * bool(suffix)}{suffix}.md"
+    stem = spec.source.path.stem
+    return Path(out) / (f"{stem}-{suffix}.md" if suffix else f"{stem}.md")
 
 
 def beside(report: Path, name: str) -> Path:
@@ -21,7 +22,7 @@ def beside(report: Path, name: str) -> Path:
 
 
 def mesh_prefix(spec: Spec) -> str:
-    """Keeps apart the files of several meshes."""
+    """The part of a file's name that keeps the files of several meshes apart."""
     return f"{safe_name(spec.mesh.name, 30)}." if spec.mesh.name else ""
 
 
@@ -33,21 +34,21 @@ def export_path(result: Result, out: str | os.PathLike[str]) -> Path | None:
 
 
 def write_exports(result: Result, out: str | os.PathLike[str]) -> None:
-    for each in result.meshes or (result,):
-        if each.planned and each.planned.export and (path := export_path(each, out)):
-            write_file(path, each.planned.export.text)
+    for mesh in result.meshes or (result,):
+        if mesh.planned and mesh.planned.export and (path := export_path(mesh, out)):
+            write_file(path, mesh.planned.export.text)
 
 
-def safe_name(text: str, most: int) -> str:
-    """Part of a file's name. Two texts never share one."""
+def safe_name(text: str, max_length: int) -> str:
+    """The text as part of a file's name. Two different texts never give the same part."""
     safe = re.sub(r"[^A-Za-z0-9_.=-]+", "_", text)
-    if safe != text or len(safe) > most:
-        return f"{safe[: most - 20]}-{sha256(text.encode(errors='replace')).hexdigest()[:8]}"
+    if safe != text or len(safe) > max_length:
+        return f"{safe[: max_length - 20]}-{sha256(text.encode(errors='replace')).hexdigest()[:8]}"
     return safe
 
 
 def write_file(path: Path, content: str | bytes) -> Path:
-    """Whole or not at all, so that a failure leaves the last report as it was."""
+    """Write a file whole or not at all, so that a failure leaves the last report as it was."""
     draft = path.with_name(f".{os.getpid()}.tmp")
     data = content.encode(errors="replace") if isinstance(content, str) else content
     try:
@@ -72,11 +73,13 @@ class Attachments:
         self.contents: dict[Path, str | bytes] = {}
 
     def of_mesh(self, spec: Spec) -> "Attachments":
-        own = Attachments(self.report, mesh_prefix(spec))
-        own.contents = self.contents
-        return own
+        """A view of these attachments that puts the mesh's prefix on each new file's name."""
+        prefixed = Attachments(self.report, mesh_prefix(spec))
+        prefixed.contents = self.contents
+        return prefixed
 
     def link(self, label: str, name: str, content: str | bytes) -> str:
+        """Attach a file, and return a markdown link to it."""
         path = beside(self.report, self.prefix + name)
         self.contents[path] = content
         return f"[{label}]({quote(os.fsencode(path.name), '=')})"

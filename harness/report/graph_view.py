@@ -30,7 +30,8 @@ def graph_data(sharded: Sharded | None, points: Sequence[Point], gpu: bool) -> d
 
 
 def _op(node: Node, local: Instance, gpu: bool) -> dict[str, Any]:
-    whole, op = node.instance, node.instance.call.op
+    """An op's JSON, without its placement. `local` is the op at one device's shapes."""
+    unsharded, op = node.instance, node.instance.call.op
     saved = sum(local.tensors[index].nbytes for index in local.saved(gpu).tensors)
     return {
         "name": node.short_name,
@@ -38,11 +39,11 @@ def _op(node: Node, local: Instance, gpu: bool) -> dict[str, Any]:
         "category": op.declared or op.category,
         "block": node.block and node.block.name,
         "count": node.count,
-        "flops": flops(whole),
-        "bytes": int(workload(whole, backward=False).bytes),
+        "flops": flops(unsharded),
+        "bytes": int(workload(unsharded, backward=False).bytes),
         "params": 0,
-        "shape": list(whole.outputs[0].shape) if whole.outputs else [],
-        "dtype": short_dtype(whole.outputs[0].dtype) if whole.outputs else "int64",
+        "shape": list(unsharded.outputs[0].shape) if unsharded.outputs else [],
+        "dtype": short_dtype(unsharded.outputs[0].dtype) if unsharded.outputs else "int64",
         "local_shape": list(local.outputs[0].shape) if local.outputs else [],
         "new_bytes": local.new_bytes,
         "saved_bytes": saved + local.buffer_bytes(gpu),
@@ -58,30 +59,36 @@ def _placed_ops(sharded: Sharded, gpu: bool) -> Iterator[dict[str, Any]]:
     instructions: dict[Node, list[Instruction]] = defaultdict(list)
     for instruction in sharded.instructions:
         instructions[instruction.node].append(instruction)
-    uncounted = {each.name: each.type.numel for each in sharded.graph.parameters}
+    uncounted = {weight.name: weight.type.numel for weight in sharded.graph.parameters}
     for compute in sharded.computes:
         node = compute.node
-        at = sharded.placements[node.outputs[0]] if node.outputs else ()
-        states = dict(zip(sharded.mesh.axes, at, strict=False))
+        placement = sharded.placements[node.outputs[0]] if node.outputs else ()
+        states = dict(zip(sharded.mesh.axes, placement, strict=False))
         yield _op(node, compute.instance, gpu) | {
             "params": sum(uncounted.pop(name, 0) for name in node.inputs),
             "shard": {axis: dim for axis, dim in states.items() if dim >= 0},
             "partial": [axis for axis, dim in states.items() if dim == PARTIAL],
             "same_seed": list(compute.same_seed),
             "collectives": [
-                each._asdict() for instruction in instructions[node] for each in instruction.forward
+                collective._asdict()
+                for instruction in instructions[node]
+                for collective in instruction.forward
             ],
             "backward_collectives": [
-                each._asdict() for s in instructions[node] for each in s.backward
+                collective._asdict()
+                for instruction in instructions[node]
+                for collective in instruction.backward
             ],
         }
 
 
 def graph_table(name: str, data: dict[str, Any]) -> str:
+    """The ops of `graph_data` as a table without its empty columns, and a line of totals."""
+
     def placement(op: dict[str, Any]) -> str:
-        words = [f"{axis}:{dim}" for axis, dim in op["shard"].items()]
-        words += [f"{axis}:partial" for axis in op["partial"]]
-        return " ".join(words + [f"{axis}:one-seed" for axis in op["same_seed"]])
+        words = [f"Shard({dim}) on {axis}" for axis, dim in op["shard"].items()]
+        words += [f"Partial on {axis}" for axis in op["partial"]]
+        return ", ".join(words + [f"one-seed on {axis}" for axis in op["same_seed"]])
 
     columns = {
         "name": lambda op: f"{op['block']}.{op['name']}" if op["block"] else op["name"],
@@ -92,8 +99,8 @@ def graph_table(name: str, data: dict[str, Any]) -> str:
         "on a device": lambda op: op["local_shape"] if op["local_shape"] != op["shape"] else "",
         "placement": placement,
         "collectives": lambda op: ", ".join(
-            f"{each['kind']} on {each['axis']} ({size(each['bytes'])})"
-            for each in op["collectives"]
+            f"{collective['kind']} on {collective['axis']} ({size(collective['bytes'])})"
+            for collective in op["collectives"]
         ),
     }
     cells = {title: list(map(cell, data["ops"])) for title, cell in columns.items()}
@@ -106,46 +113,52 @@ def graph_table(name: str, data: dict[str, Any]) -> str:
 
 
 def mermaid(sharded: Sharded) -> str:
+    """The sharded graph as a Mermaid flowchart, with a subgraph for each repeated block."""
     graph, lines = sharded.graph, ["flowchart TD"]
-    makers: dict[str, str] = {}
+    producers: dict[str, str] = {}  # the chart's node that makes each tensor
 
     def label(*parts: object) -> str:
         """Mermaid takes any character by its number, so a name cannot become markup."""
         safe = (
-            "".join(c if c.isalnum() or c in " ._,[]" else f"#{ord(c)};" for c in str(p))
-            for p in parts
+            "".join(c if c.isalnum() or c in " ._,[]" else f"#{ord(c)};" for c in str(part))
+            for part in parts
         )
         return '"' + "<br>".join(safe) + '"'
 
-    for each in graph.inputs:
-        if each.usage == "data":
-            makers[each.name] = f"n{len(lines)}"
-            lines.append(f"  n{len(lines)}([{label(each.name, each.type)}])")
+    for tensor in graph.inputs:
+        if tensor.usage == "data":
+            producers[tensor.name] = f"n{len(lines)}"
+            lines.append(f"  n{len(lines)}([{label(tensor.name, tensor.type)}])")
     edges = []
     for segment in sharded.segments:
         if block := segment.block:
             lines.append(f"  subgraph n{len(lines)} [{label(f'{block.name} x {block.count}')}]")
-            makers[block.carry] = makers.get(segment.input, "")
+            producers[block.carry] = producers.get(segment.input, "")
         for instruction in segment.instructions:
             if not (instruction.forward or isinstance(instruction, Compute)):
-                makers[instruction.outputs[0]] = makers.get(instruction.inputs[0], "")
+                producers[instruction.outputs[0]] = producers.get(instruction.inputs[0], "")
                 continue
-            node, moves = f"n{len(lines)}", [f"{c.kind} on {c.axis}" for c in instruction.forward]
+            node, collectives = (
+                f"n{len(lines)}",
+                [f"{c.kind} on {c.axis}" for c in instruction.forward],
+            )
             if isinstance(instruction, Compute):
                 text = label(
                     instruction.node.short_name,
                     instruction.node.op,
                     *instruction.instance.outputs[:1],
-                    *moves,
+                    *collectives,
                 )
                 lines.append(f"  {node}[{text}]")
             else:
-                lines.append(f"  {node}{{{{{label(*moves)}}}}}")
+                lines.append(f"  {node}{{{{{label(*collectives)}}}}}")
             edges += [
-                f"  {makers[name]} --> {node}" for name in instruction.inputs if makers.get(name)
+                f"  {producers[name]} --> {node}"
+                for name in instruction.inputs
+                if producers.get(name)
             ]
-            makers |= dict.fromkeys(instruction.outputs, node)
+            producers |= dict.fromkeys(instruction.outputs, node)
         if block:
             lines.append("  end")
-            makers[block.name] = makers.get(segment.output, "")
+            producers[block.name] = producers.get(segment.output, "")
     return "\n".join(lines + edges)

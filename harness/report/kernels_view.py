@@ -10,12 +10,13 @@ from harness.measure.kernel_bench import DRY, Bench, BenchRow
 from harness.report.text import escape, markdown_table, micros, percent, plain_table, rate, versions
 from harness_kernels.check import Check
 
-TARGET_SHARE = 0.9  # of the copy's bandwidth
+TARGET_SHARE = 0.9  # of a plain copy's bandwidth
 
 
 def checks_data(checks: Sequence[Check], where: str) -> dict[str, Any]:
     rows = [
-        asdict(each) | {"error": each.error if isfinite(each.error) else None} for each in checks
+        asdict(check) | {"error": check.error if isfinite(check.error) else None}
+        for check in checks
     ]
     return {"where": where, "checks": rows}
 
@@ -23,7 +24,9 @@ def checks_data(checks: Sequence[Check], where: str) -> dict[str, Any]:
 def checks_table(checks: Sequence[Check], where: str) -> str:
     if not checks:
         return "The graph has no ops to fuse."
-    rows = ((each.kernel, "passed" if each.passed else "FAILED", each.detail) for each in checks)
+    rows = (
+        (check.kernel, "passed" if check.passed else "FAILED", check.detail) for check in checks
+    )
     table = plain_table(("kernel", "check", "worst case"), rows)
     return f"{table}\n\nForward and backward against float64 torch, in {where}."
 
@@ -60,7 +63,7 @@ def bench_markdown(bench: Bench) -> str:
             f"The target for Triton is {TARGET_SHARE:.0%}, and no slower than torch.compile or "
             f"Liger. Measured in {bench.elapsed_s:.0f} s under {versions(bench.machine.software)}."
         )
-    listed = "\n".join(f"- {escape(each)}" for each in notes)
+    listed = "\n".join(f"- {escape(note)}" for note in notes)
     return "\n\n".join(
         filter(None, (f"# Kernels on {escape(bench.machine.name)}", escape(method), table, listed))
     )
@@ -73,14 +76,12 @@ def _cell(row: BenchRow | None) -> str:
 
 
 def _verdict(rows: dict[str, BenchRow]) -> str:
-    own = rows.get("triton")
-    if not (own and own.time_us and own.copy_share):
+    """Whether the Triton kernel reaches `TARGET_SHARE`, and is no slower than its baselines."""
+    triton = rows.get("triton")
+    if not (triton and triton.time_us and triton.copy_share):
         return ""
-    rivals = [
+    baselines_us = [
         row.time_us for name, row in rows.items() if name in ("compile", "liger") and row.time_us
     ]
-    return (
-        "yes"
-        if own.copy_share >= TARGET_SHARE and own.time_us <= min(rivals, default=own.time_us)
-        else "no"
-    )
+    is_fastest = triton.time_us <= min(baselines_us, default=triton.time_us)
+    return "yes" if triton.copy_share >= TARGET_SHARE and is_fastest else "no"

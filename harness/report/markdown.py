@@ -20,7 +20,7 @@ def write_markdown(result: Result, out: str | os.PathLike[str] = "reports") -> P
     This starts no search: a section that needs an `Explanation` is left out if there is none.
     """
     files = Attachments(report_path(result.spec, out))
-    body = _comparison(result, files) if result.meshes else _sections(result, files)
+    body = _meshes_sections(result, files) if result.meshes else _sections(result, files)
     blocks = [f"# {escape(title(result))}", *body, *reproduce(result, files)]
     write_exports(result, out)
     for path, content in files.contents.items():
@@ -30,10 +30,10 @@ def write_markdown(result: Result, out: str | os.PathLike[str] = "reports") -> P
 
 def _sections(result: Result, files: Attachments) -> Iterator[str]:
     if planned := result.planned:
-        yield from _plan(result, planned, files)
+        yield from _plan_sections(result, planned, files)
         yield "## Ops"
         yield from ops_view.roofline(result, files)
-        yield from ops_view.priced_ops(result.plans[0], planned)
+        yield from ops_view.estimated_ops(result.plans[0], planned)
     if result.points:
         yield from ops_view.sweeps(result, files)
     if not planned:
@@ -41,7 +41,7 @@ def _sections(result: Result, files: Attachments) -> Iterator[str]:
     yield from provenance(result)
 
 
-def _plan(result: Result, planned: Planned, files: Attachments) -> Iterator[str]:
+def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iterator[str]:
     yield from plan_view.recommendation(result, planned)
     yield from answers_view.advice(planned)
     yield from answers_view.launch(result, planned)
@@ -54,20 +54,25 @@ def _plan(result: Result, planned: Planned, files: Attachments) -> Iterator[str]
     yield from per_op_view.section(planned.ranking)
 
 
-def _comparison(result: Result, files: Attachments) -> Iterator[str]:
+def _meshes_sections(result: Result, files: Attachments) -> Iterator[str]:
+    """Several meshes side by side, and then each mesh's own sections."""
     from harness.report.plots.plans import meshes_plot
 
-    planned = [each for each in result.meshes if each.planned]
+    planned = [mesh for mesh in result.meshes if mesh.planned]
     yield "## Meshes compared"
     yield f"**{escape(verdict(result))}**"
     yield markdown_table(*meshes_table(result))
     yield files.picture("The meshes side by side", "meshes", meshes_plot(planned))
-    for each in result.meshes:
-        yield f"## {escape(title(each))}"
-        if each.planned:
-            blocks = *_plan(each, each.planned, files.of_mesh(each.spec)), *provenance(each)
-            yield from ("#" * block.startswith("## ") + block for block in blocks)
+    for mesh in result.meshes:
+        yield f"## {escape(title(mesh))}"
+        if mesh.planned:
+            blocks = (
+                *_plan_sections(mesh, mesh.planned, files.of_mesh(mesh.spec)),
+                *provenance(mesh),
+            )
+            # The mesh's sections go one level down, under its title.
+            yield from (f"#{block}" if block.startswith("## ") else block for block in blocks)
         else:
-            yield from ("It has no plan:", fenced(each.failure or ""))
+            yield from ("It has no plan:", fenced(mesh.failure or ""))
     if planned[0].points:
         yield from ops_view.sweeps(planned[0], files)

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from harness.costs.cost_model import Estimate
 from harness.costs.device import Device, device_of
 from harness.measure.record import Measurement
 from harness.report.data import sweep_data
@@ -16,7 +17,7 @@ from harness.simulate.plan import Plan
 
 MOST_OPS = 60
 _MOST_SWEEPS, _MOST_POINTS = 12, 500
-_NO_TIME_US = 0.01  # as a view takes on a GPU
+_NO_TIME_US = 0.01  # an op this quick, such as a view on a GPU, is left out
 
 
 def sweeps(result: Result, files: Attachments) -> Iterator[str]:
@@ -37,12 +38,12 @@ def sweeps(result: Result, files: Attachments) -> Iterator[str]:
 
 
 def _longest_axis(rows: Sequence[Mapping[str, Any]]) -> str | None:
-    """The grid's name with the most values, of those that a log scale can show."""
+    """The key of a sweep's grid with the most values, among those that a log scale can show."""
     values = {name: [row["point"][name] for row in rows] for name in rows[0]["point"]}
     lengths = {
-        name: len(set(each))
-        for name, each in values.items()
-        if all(type(value) in (int, float) and value > 0 for value in each)
+        name: len(set(taken))
+        for name, taken in values.items()
+        if all(type(value) in (int, float) and value > 0 for value in taken)
     }
     return max(
         (name for name in lengths if lengths[name] > 1), key=lengths.__getitem__, default=None
@@ -50,17 +51,17 @@ def _longest_axis(rows: Sequence[Mapping[str, Any]]) -> str | None:
 
 
 def roofline(result: Result, files: Attachments) -> Iterator[str]:
-    """Of what this run measured or, if it measured nothing, of the winner's ops as priced."""
+    """The roofline of the ops that were measured or, if none were, of the winner's estimates."""
     if result.measured and not result.measured.machine.dry:
         device = device_of(result.measured.machine)
         rows = [row for row in result.measured.rows if row.status == "measured"]
         yield from _roofline(f"Measured ops on {device.name}", rows, device, files)
-    elif result.planned and not (prices := result.planned.cost_model).cluster.device.nominal:
+    elif result.planned and not (cost_model := result.planned.cost_model).cluster.device.nominal:
         jobs = {job.key: job for _, job in result.plans[0].program.counted_jobs()}.values()
-        rows = [replace(job.record(), time_us=prices.op(job).time_us) for job in jobs]
-        kinds = sorted({prices.op(job).provenance for job in jobs if job.record().flops})
-        title = f"The winner's ops on {result.device}, as priced ({', '.join(kinds)})"
-        yield from _roofline(title, rows, prices.cluster.device, files)
+        rows = [replace(job.record(), time_us=cost_model.op(job).time_us) for job in jobs]
+        sources = sorted({cost_model.op(job).provenance for job in jobs if job.record().flops})
+        title = f"The winner's ops on {result.device}, as estimated ({', '.join(sources)})"
+        yield from _roofline(title, rows, cost_model.cluster.device, files)
 
 
 def _roofline(
@@ -69,42 +70,47 @@ def _roofline(
     from harness.report.plots.ops import roofline_plot
 
     ops = (row for row in rows if row.shape.kind not in ("collective", "sustained"))
-    if shown := [r for r in ops if r.bytes and (r.time_us or 0) > _NO_TIME_US]:
+    if shown := [row for row in ops if row.bytes and (row.time_us or 0) > _NO_TIME_US]:
         yield files.picture("Ops on the roofline", "roofline", roofline_plot(title, shown, device))
 
 
-def priced_ops(best: Plan, planned: Planned) -> Iterator[str]:
-    """Ops with one signature share a row."""
+def estimated_ops(best: Plan, planned: Planned) -> Iterator[str]:
+    """A table of the winner's ops with their estimated times. Ops of one signature share a row."""
+    # All are keyed by signature, and `estimates` then by whether the pass is backward.
     names: dict[str, list[str]] = defaultdict(list)
-    calls: dict[str, int] = defaultdict(int)
-    prices: dict[str, dict[bool, tuple[float, str]]] = defaultdict(dict)
-    shown = {}
+    counts: dict[str, int] = defaultdict(int)
+    estimates: dict[str, dict[bool, Estimate]] = defaultdict(dict)
+    calls = {}
     for work, repeats, (job, _) in best.program.counted_ops():
-        price, key = planned.cost_model.op(job), job.key.signature
-        prices[key][job.backward], shown[key] = price[:2], job.instance.call
+        key = job.key.signature
+        estimates[key][job.backward], calls[key] = planned.cost_model.op(job), job.instance.call
         if not job.backward:
             names[key].append(work.name.rpartition(".")[2])
-            calls[key] += repeats
-    totals = {key: calls[key] * sum(t for t, _ in prices[key].values()) for key in shown}
+            counts[key] += repeats
+    totals_us = {
+        key: counts[key] * sum(estimate.time_us for estimate in passes.values())
+        for key, passes in estimates.items()
+    }
     keys = sorted(
-        (key for key in totals if totals[key] > _NO_TIME_US * calls[key]),
-        key=totals.__getitem__,
+        (key for key in totals_us if totals_us[key] > _NO_TIME_US * counts[key]),
+        key=totals_us.__getitem__,
         reverse=True,
     )
-    some = f" (the first {MOST_OPS} of {len(keys):,})" * (len(keys) > MOST_OPS)
-    table = markdown_table(
-        ("name", "op", "inputs", "calls", "forward", "backward", "share", "source"),
-        (
-            (
-                ", ".join([*dict.fromkeys(names[key])][:2]),
-                shown[key].op.name,
-                " ".join(map(str, shown[key].operands)),
-                calls[key],
-                *(micros(prices[key].get(back, (None,))[0]) for back in (False, True)),
-                percent(totals[key] / sum(totals.values())),
-                ", ".join(dict.fromkeys(source for _, source in prices[key].values())),
-            )
-            for key in keys[:MOST_OPS]
-        ),
-    )
-    yield folded(f"One micro-batch's ops at one device's shapes, costliest first{some}", table)
+
+    def row(key: str) -> tuple[object, ...]:
+        passes = estimates[key]
+        return (
+            ", ".join([*dict.fromkeys(names[key])][:2]),
+            calls[key].op.name,
+            " ".join(map(str, calls[key].operands)),
+            counts[key],
+            *(micros(passes[back].time_us) if back in passes else "" for back in (False, True)),
+            percent(totals_us[key] / sum(totals_us.values())),
+            ", ".join(dict.fromkeys(estimate.provenance for estimate in passes.values())),
+        )
+
+    caption = "One micro-batch's ops at one device's shapes, slowest first"
+    if len(keys) > MOST_OPS:
+        caption += f" (the first {MOST_OPS} of {len(keys):,})"
+    headers = "name", "op", "inputs", "calls", "forward", "backward", "share", "source"
+    yield folded(caption, markdown_table(headers, map(row, keys[:MOST_OPS])))

@@ -14,7 +14,7 @@ MOST_ROWS = 500
 
 
 def sharding_data(plan: Plan, gpu: bool) -> dict[str, Any]:
-    """For one micro-batch. The ops are as `validate` gives them, before any are fused."""
+    """A per-op plan's JSON for one micro-batch. Its ops are as `validate` gives them, unfused."""
     if not (sharded := plan.layout.sharded):
         return {}
     ops = graph_data(sharded, (), gpu)["ops"]
@@ -23,12 +23,13 @@ def sharding_data(plan: Plan, gpu: bool) -> dict[str, Any]:
         for key in ("partial", "same_seed"):
             op[key] = [axis for axis in op[key] if axis != MICRO]
         for key in ("collectives", "backward_collectives"):
-            op[key] = [each for each in op[key] if each["axis"] != MICRO]
+            op[key] = [collective for collective in op[key] if collective["axis"] != MICRO]
     placements = {
-        e.name: _states(sharded, sharded.placements[e.name]) for e in sharded.graph.inputs
+        tensor.name: _by_axis(sharded, sharded.placements[tensor.name])
+        for tensor in sharded.graph.inputs
     }
     return {
-        "axes": _states(sharded, sharded.mesh.sizes),
+        "axes": _by_axis(sharded, sharded.mesh.sizes),
         "recompute_blocks": sorted(plan.layout.recompute_blocks or ()),
         "inputs": placements,
         "ops": ops,
@@ -42,18 +43,22 @@ def section(ranking: Ranking) -> Iterator[str]:
     if not (plan := solved.plan) or not (sharded := plan.layout.sharded):
         yield f"The solver gave no plan: {escape(solved.reason)}."
         return
-    mesh = " × ".join(f"{a} {n}" for a, n in _states(sharded, sharded.mesh.sizes).items())
+    mesh = " × ".join(
+        f"{axis} {ranks}" for axis, ranks in _by_axis(sharded, sharded.mesh.sizes).items()
+    )
     yield (
         f"On the mesh {escape(mesh)}, the solver's plan takes {duration(plan.step_s)} a step and "
-        f"{plan.peak_gib:,.1f} GiB a device. {_standing(plan, ranking)} {proof(solved)}"
+        f"{plan.peak_gib:,.1f} GiB a device. {_against_winner(plan, ranking)} "
+        f"{_gap_sentence(solved)}"
     )
     if blocks := plan.layout.recompute_blocks:
         yield f"It recomputes {escape(', '.join(sorted(blocks)))}."
     yield (
-        "`axis:1` splits dimension 1 over that axis, and `axis:sum` is a sum still to be taken. "
+        "Placements are DTensor's, one for each axis of the mesh: `Shard(1)` splits dimension 1, "
+        "`Replicate` is a whole copy on each rank, and `Partial` is a sum still to be taken. "
         "Shapes and bytes are those of one micro-batch."
     )
-    headers = "op", "calls", "inputs", "result", "local shape"
+    headers = "op", "calls", "inputs", "output", "local shape"
     yield from _table(headers, [_op_row(sharded, instruction) for instruction in sharded.computes])
     if rows := list(_collective_rows(sharded)):
         yield from _table(("op", "on", "pass", "collective", "axis", "bytes", "calls"), rows)
@@ -61,13 +66,13 @@ def section(ranking: Ranking) -> Iterator[str]:
         yield "It needs no collective."
 
 
-def proof(solved: Solved) -> str:
+def _gap_sentence(solved: Solved) -> str:
     if solved.gap is None:
         return "The search was cut short, so its gap is unknown."
     return f"Its gap to the solver's bound is {solved.gap:.2%}."
 
 
-def _standing(plan: Plan, ranking: Ranking) -> str:
+def _against_winner(plan: Plan, ranking: Ranking) -> str:
     best = ranking.plans[0]
     if plan is best:
         return "It is the recommended plan."
@@ -85,44 +90,45 @@ def _table(headers: tuple[str, ...], rows: list[tuple[object, ...]]) -> Iterator
 def _op_row(sharded: Sharded, instruction: Compute) -> tuple[object, ...]:
     node = instruction.node
     inputs = []
-    for name, moved in zip(node.inputs, instruction.inputs, strict=True):
-        held, used = (_words(sharded, sharded.placements[each]) for each in (name, moved))
+    for name, resharded in zip(node.inputs, instruction.inputs, strict=True):
+        held, used = (
+            _placement_text(sharded, sharded.placements[tensor]) for tensor in (name, resharded)
+        )
         inputs.append(f"{held} → {used}" if held != used else used)
     return (
         f"{node.name} ({node.op})",
         node.count,
         ", ".join(inputs),
-        ", ".join(_words(sharded, sharded.placements[name]) for name in node.outputs),
-        ", ".join(str(list(each.shape)) for each in instruction.instance.outputs),
+        ", ".join(_placement_text(sharded, sharded.placements[name]) for name in node.outputs),
+        ", ".join(str(list(output.shape)) for output in instruction.instance.outputs),
     )
 
 
 def _collective_rows(sharded: Sharded) -> Iterator[tuple[object, ...]]:
     for segment in sharded.segments:
         for instruction in segment.instructions:
+            op = instruction.node.name
             tensor = "its statistics" if isinstance(instruction, Compute) else instruction.inputs[0]
-            for way, found in (
-                ("forward", instruction.forward),
-                ("backward", instruction.backward),
-            ):
-                for kind, axis, count in found:
+            passes = {"forward": instruction.forward, "backward": instruction.backward}
+            for direction, collectives in passes.items():
+                for kind, axis, nbytes in collectives:
                     if axis != MICRO:
-                        yield (
-                            instruction.node.name,
-                            tensor,
-                            way,
-                            kind,
-                            axis,
-                            size(count),
-                            segment.count,
-                        )
+                        yield op, tensor, direction, kind, axis, size(nbytes), segment.count
 
 
-def _states(sharded: Sharded, placement: Placement) -> Mapping[str, int]:
+def _by_axis(sharded: Sharded, placement: Placement) -> Mapping[str, int]:
+    """A placement, or the mesh's sizes, by axis name; without replicated axes and micro-batches."""
     pairs = zip(sharded.mesh.axes, placement, strict=True)
     return {axis: state for axis, state in pairs if axis != MICRO and state != WHOLE}
 
 
-def _words(sharded: Sharded, placement: Placement) -> str:
-    states = _states(sharded, placement).items()
-    return " ".join(f"{a}:{'sum' if dim == PARTIAL else dim}" for a, dim in states) or "whole"
+def _placement_text(sharded: Sharded, placement: Placement) -> str:
+    """A placement as DTensor writes it: `Shard(0)` or, on two axes, `(Shard(0), Replicate)`."""
+    names = [
+        {WHOLE: "Replicate", PARTIAL: "Partial"}.get(state, f"Shard({state})")
+        for axis, state in zip(sharded.mesh.axes, placement, strict=True)
+        if axis != MICRO
+    ]
+    if len(names) > 1:
+        return f"({', '.join(names)})"
+    return names[0] if names else "Replicate"

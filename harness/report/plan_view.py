@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
-from harness.report.summary import outlook, placement, sources, title, whole_run
+from harness.report.summary import headline, sources, title, training_cost_line, unnamed_settings
 from harness.report.tables import label, memory_parts, plans_table, time_parts, varying
 from harness.report.text import duration, escape, markdown_table, percent, rate, size
 from harness.report.trace import chrome_trace, whole_step
@@ -16,24 +16,27 @@ _MOST_BARS, _MOST_REASONS = 5, 60
 def recommendation(result: Result, planned: Planned) -> Iterator[str]:
     best, graph = result.plans[0], planned.graph
     yield "## Recommended layout"
-    yield f"**{escape(best.layout)}**: {outlook(best)}. The range is a 90 % interval."
-    if whole := whole_run(result):
-        yield f"**{escape(whole)}**, without start-up, checkpoints or failures."
-    trained = f", {graph.trainable_params:,} trained" * (graph.trainable_params < graph.params)
+    yield f"**{escape(best.layout)}**: {headline(best)}. The range is a 90 % interval."
+    if cost := training_cost_line(result):
+        yield f"**{escape(cost)}**, without start-up, checkpoints or failures."
+    trained = (
+        f", {graph.trainable_params:,} trained" if graph.trainable_params < graph.params else ""
+    )
+    batch = f"{graph.batch:,} × {graph.seq:,} tokens" if graph.seq > 1 else f"{graph.batch:,}"
     rows = [
         ("throughput", f"{rate(best.tokens_per_s)} {'tokens' if graph.seq > 1 else 'samples'}/s"),
         ("MFU", percent(best.mfu)),
         ("parameters", f"{graph.params:,}{trained}"),
-        ("global batch", f"{graph.batch:,}" + f" × {graph.seq:,} tokens" * (graph.seq > 1)),
+        ("global batch", batch),
         ("micro-batches a step", f"{best.layout.micro_batches(graph):,}"),
-        *placement(best),
-        ("figures behind the time", sources(best)),
+        *unnamed_settings(best),
+        ("sources of the estimate", sources(best)),
     ]
     yield markdown_table(("", "prediction"), rows)
     if graph.experts:
         yield _imbalance(result.spec.train.expert_imbalance, best.layout.ep)
     if graph.placed and not best.layout.sharded:
-        yield "The spec places its own tensors, and this layout was priced as it is written."
+        yield "The spec places its own tensors, and this layout was estimated as it is written."
     if not planned.sets:
         yield (
             f"The cost table has no measurements of {escape(result.device)}. To measure the ops "
@@ -45,12 +48,13 @@ def _imbalance(ratio: float, ep: int) -> str:
     if ratio == 1:
         return (
             "The router is assumed to spread tokens evenly over the experts. Real ones do not: "
-            "`train.expert_imbalance` prices the busiest rank."
+            "`train.expert_imbalance` sets the busiest rank's load."
         )
+    cap = f" With ep {ep}, no rank can take more than {ep} times the mean." if ep < ratio else ""
     return (
         f"The busiest expert-parallel rank is assumed to take {ratio:g} times the mean load "
-        "(`train.expert_imbalance`), which sets the experts' time and memory."
-    ) + f" With ep {ep}, no rank can take more than {ep} times the mean." * (ep < ratio)
+        f"(`train.expert_imbalance`), which sets the experts' time and memory.{cap}"
+    )
 
 
 def runners_up(planned: Planned) -> Iterator[str]:
@@ -62,7 +66,7 @@ def runners_up(planned: Planned) -> Iterator[str]:
     )
     yield markdown_table(*plans_table(ranking.plans))
     if ranking.excluded:
-        reasons = zip(ranking.excluded[:_MOST_REASONS])
+        reasons = [(reason,) for reason in ranking.excluded[:_MOST_REASONS]]
         yield markdown_table(("some layouts were excluded because",), reasons)
 
 
@@ -70,13 +74,19 @@ def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import time_plot
 
     plans = planned.ranking.plans[:_MOST_BARS]
-    best, keys = plans[0], varying(plans)
-    bars = {f"#{at} {label(plan, keys) * bool(keys)}": plan for at, plan in enumerate(plans, 1)}
+    best, headers = plans[0], varying(plans)
+    bars = {
+        f"#{place} {label(plan, headers) if headers else ''}": plan
+        for place, plan in enumerate(plans, 1)
+    }
     yield "## Where the time goes"
     yield "One step on the busiest stage. Communication counts only where compute does not hide it."
     yield files.picture("The parts of a step", "time", time_plot(bars))
-    parts = [*((part, s) for part, s in time_parts(best).items() if s), ("step", best.step_s)]
-    rows = ((part, duration(s), percent(s / best.step_s)) for part, s in parts)
+    parts = [
+        *((part, time_s) for part, time_s in time_parts(best).items() if time_s),
+        ("step", best.step_s),
+    ]
+    rows = ((part, duration(time_s), percent(time_s / best.step_s)) for part, time_s in parts)
     yield markdown_table(("part", "time", "share"), rows)
 
 
@@ -87,22 +97,25 @@ def schedule(result: Result, files: Attachments) -> Iterator[str]:
     spans = whole_step(best)
     yield files.picture("The simulated step", "timeline", timeline_plot(best, spans))
     trace = files.link("this trace", "trace.json", chrome_trace(title(result), spans))
-    pale = "Paler spans are a stage's later chunks. " * (best.layout.vpp > 1)
+    pale = "Paler spans are a stage's later chunks. " if best.layout.vpp > 1 else ""
     yield f"{pale}To zoom in, open {trace} in [Perfetto](https://ui.perfetto.dev)."
 
 
 def memory(best: Plan, planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import memory_plot
 
-    whole, limit = planned.cost_model.cluster.device.memory_bytes, planned.ranking.limit_bytes
+    capacity, limit = planned.cost_model.cluster.device.memory_bytes, planned.ranking.limit_bytes
     peak = best.memory
     yield "## Where the memory goes"
     yield (
         f"At its peak, the fullest device has {size(peak.allocated)} allocated and "
-        f"{size(peak.total)} reserved, of {size(whole)}. A layout may fill {size(limit)}, which "
-        f"leaves a headroom of {percent(1 - limit / whole)}."
+        f"{size(peak.total)} reserved, of {size(capacity)}. A layout may fill {size(limit)}, which "
+        f"leaves a headroom of {percent(1 - limit / capacity)}."
     )
-    yield files.picture("Memory by stage", "memory", memory_plot(best, limit, whole))
-    parts = [*((part, n) for part, n in memory_parts(peak).items() if n), ("peak", peak.total)]
-    rows = ((part, size(n), percent(n / peak.total)) for part, n in parts)
+    yield files.picture("Memory by stage", "memory", memory_plot(best, limit, capacity))
+    parts = [
+        *((part, nbytes) for part, nbytes in memory_parts(peak).items() if nbytes),
+        ("peak", peak.total),
+    ]
+    rows = ((part, size(nbytes), percent(nbytes / peak.total)) for part, nbytes in parts)
     yield markdown_table(("part", "memory", "share"), rows)

@@ -13,20 +13,21 @@ _LINE_EVERY_S = 10
 
 @contextmanager
 def show_progress() -> Iterator[Callable[[int, int, float], None]]:
+    """Gives a callback that takes the measurements done, their total and the seconds left."""
     console = Console(stderr=True)
     columns = "Measuring", BarColumn(), MofNCompleteColumn(), "{task.description}"
     # No thread redraws it: that would take a core from the op that is being timed.
     bar = Progress(*columns, console=console, auto_refresh=False, transient=True)
-    task, printed_at = bar.add_task(""), inf
+    task, left_at_last_line = bar.add_task(""), inf
 
     def update(done: int, total: int, left_s: float) -> None:
-        nonlocal printed_at
+        nonlocal left_at_last_line
         left = f"at most {left_s:.0f} s left"
         if console.is_terminal:
             bar.start()
             bar.update(task, completed=done, total=total, description=left, refresh=True)
-        elif done < total and printed_at - left_s >= _LINE_EVERY_S:
-            printed_at = left_s
+        elif done < total and left_at_last_line - left_s >= _LINE_EVERY_S:
+            left_at_last_line = left_s
             print(f"Measuring: {done}/{total}, {left}", file=sys.stderr, flush=True)
 
     try:

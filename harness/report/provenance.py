@@ -54,13 +54,13 @@ def _kernels(result: Result) -> Iterator[str]:
             ),
             (
                 (
-                    *(each.kernel, len(each.fused_ops.instructions[0].node.replaces)),
-                    *map(_price, (each.eager, *each.fused.values())),
-                    f"{size(each.eager_ops.moved_bytes)} → {size(each.fused_ops.moved_bytes)}",
-                    f"{size(each.eager_ops.saved_bytes)} → {size(each.fused_ops.saved_bytes)}",
-                    used.get(each.kernel, "eager"),
+                    *(fusion.kernel, len(fusion.fused_ops.instructions[0].node.replaces)),
+                    *map(_estimate_cell, (fusion.eager, *fusion.fused.values())),
+                    f"{size(fusion.eager_ops.moved_bytes)} → {size(fusion.fused_ops.moved_bytes)}",
+                    f"{size(fusion.eager_ops.saved_bytes)} → {size(fusion.fused_ops.saved_bytes)}",
+                    used.get(fusion.kernel, "eager"),
                 )
-                for each in fusions[:_MOST_ROWS]
+                for fusion in fusions[:_MOST_ROWS]
             ),
         )
     if result.interpreted:
@@ -70,49 +70,57 @@ def _kernels(result: Result) -> Iterator[str]:
         )
         yield markdown_table(
             ("kernel", "check", "worst case"),
-            ((c.kernel, "passed" if c.passed else "FAILED", c.detail) for c in result.interpreted),
+            (
+                (check.kernel, "passed" if check.passed else "FAILED", check.detail)
+                for check in result.interpreted
+            ),
         )
 
 
-def _part(scale: float) -> str:
+def _smaller_size(scale: float) -> str:
+    """Names the smaller version of an op from which its time was extrapolated."""
     return f"1/{scale:,.0f} of its work" if scale >= 2 else "a smaller size"
 
 
-def _price(price: Estimate | None) -> str:
-    return f"{micros(price.time_us)}, {price.provenance}" if price else "failed"
+def _estimate_cell(estimate: Estimate | None) -> str:
+    return f"{micros(estimate.time_us)}, {estimate.provenance}" if estimate else "failed"
 
 
 def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     yield "## Run on the dry GPU" if measured.machine.dry else "## Measured on this machine"
-    apart = planned and planned.cost_model.cluster.device.name != measured.device
     cpu = not measured.machine.gpu
-    method = "CPU clock, warm cache" if cpu else "device events, cold cache"
-    how = "They ran" if measured.machine.dry else f"Medians ({method})"
-    yield escape(
-        f"{counts(measured)} {how} under {versions(measured.machine.software)}."
-        + " These are the winner's ops on another device; the plan does not use them." * bool(apart)
-    )
+    timer = "CPU clock, warm cache" if cpu else "device events, cold cache"
+    method = "They ran" if measured.machine.dry else f"Medians ({timer})"
+    caption = f"{counts(measured)} {method} under {versions(measured.machine.software)}."
+    if planned and planned.cost_model.cluster.device.name != measured.device:
+        caption += " These are the winner's ops on another device; the plan does not use them."
+    yield escape(caption)
     rows = sorted(measured.rows, key=lambda row: (row.time_us is not None, -(row.time_us or 0)))
+    times = ("time", "cold caches add") if cpu else ("time",)
     table = markdown_table(
-        ("call", "pass", "time", *["cold caches add"] * cpu, "spread", "samples", "source"),
-        (
-            (
-                row.call,
-                row.key.direction + f", {row.key.impl}" * (row.key.impl != "eager"),
-                micros(row.time_us),
-                *[micros(row.launch_us)] * cpu,
-                percent(row.spread) if row.spread is not None and row.samples > 2 else "",
-                row.samples or "",
-                f"fitted from {_part(row.scale)}"
-                if row.status == "fitted"
-                else ": ".join(filter(None, (row.status, _backend(row), row.flags, row.note))),
-            )
-            for row in rows[:_MOST_ROWS]
-        ),
+        ("call", "pass", *times, "spread", "samples", "source"),
+        (_measurement_cells(row, cpu) for row in rows[:_MOST_ROWS]),
     )
     yield folded("Each measurement, slowest first", table) if planned else table
     if len(rows) > _MOST_ROWS:
         yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
+
+
+def _measurement_cells(row: Measurement, cpu: bool) -> tuple[object, ...]:
+    direction, impl = row.key.direction, row.key.impl
+    times_us = (row.time_us, row.launch_us) if cpu else (row.time_us,)
+    if row.status == "fitted":
+        source = f"fitted from {_smaller_size(row.scale)}"
+    else:
+        source = ": ".join(filter(None, (row.status, _backend(row), row.flags, row.note)))
+    return (
+        row.call,
+        direction if impl == "eager" else f"{direction}, {impl}",
+        *map(micros, times_us),
+        percent(row.spread) if row.spread is not None and row.samples > 2 else "",
+        row.samples or "",
+        source,
+    )
 
 
 def _backend(row: Measurement) -> str:
@@ -120,43 +128,49 @@ def _backend(row: Measurement) -> str:
 
 
 def _cold_starts(planned: Planned) -> str:
+    """How a CPU's measured times allow for cold caches, to append to another sentence."""
     lacking = sum(row.lacks_cold_start for row in planned.cost_model.rows.values())
     return (
         f". {lacking:,} rows lack what cold caches add, so the step is too short: measure again "
         "with a larger --budget"
         if lacking
-        else ". A price is the warm time plus, for short ops, what cold caches add"
+        else ". An op's estimate is its warm time plus, for short ops, what cold caches add"
     )
 
 
 def _sources(planned: Planned) -> Iterator[str]:
-    cluster, profile, known = planned.cost_model.cluster, planned.cost_model.profile, planned.sets
+    """What share of the step is measured, fitted and from a datasheet, and what was assumed."""
+    cluster, profile, sets = planned.cost_model.cluster, planned.cost_model.profile, planned.sets
     device, shares = cluster.device, planned.ranking.plans[0].provenance
     table = f"the cost table has nothing for {device.name}"
-    if known:
+    if sets:
         table = f"this very op on {device.name}, under "
-        table += "; ".join(versions(each.software) for each in known)
+        table += "; ".join(versions(measured.software) for measured in sets)
         table += "" if device.gpu else _cold_starts(planned)
-    sheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
+    datasheet = f"a roofline of {device.tflops:,g} TFLOP/s and {device.memory_gb_per_s:,g} GB/s"
     if device.nominal:
-        sheet = f"{device.name} has no datasheet, so this is a nominal roofline"
-        sheet += ", from its multiprocessors and clocks" * device.gpu
+        datasheet = f"{device.name} has no datasheet, so this is a nominal roofline"
+        if device.gpu:
+            datasheet += ", from its multiprocessors and clocks"
     elif profile:
-        sheet += ", with the launch costs, tiles and shares of those rates that are usual on GPUs"
+        datasheet += (
+            ", with the launch costs, tiles and shares of those rates that are usual on GPUs"
+        )
     fitted = f"a model of {device.name}, fitted to the cost table"
     if profile and profile.credits:
         makers = "; ".join(dict.fromkeys(profile.credits.values()))
         fitted = f"the profile of {device.name}, fitted to measurements by {makers}"
-        fitted += ", and corrected by the cost table" * bool(planned.cost_model.rows)
-    links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links" * (
-        cluster.devices > 1
-    )
+        if planned.cost_model.rows:
+            fitted += ", and corrected by the cost table"
+    links = ""
+    if cluster.devices > 1:
+        links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links"
     if cluster.devices > cluster.node_size:
         links += f" and {cluster.inter_node_gbps:,g} Gbit/s between nodes"
     meanings = {
         "measured": table,
         "fitted": fitted,
-        "datasheet": sheet + links,
+        "datasheet": datasheet + links,
     }
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
     yield markdown_table(("source", "share of the step", "meaning"), rows)
@@ -167,7 +181,9 @@ def _sources(planned: Planned) -> Iterator[str]:
     )
     yield folded(
         "Constants",
-        markdown_table(("constant", "value"), ((k, rate(v)) for k, v in constants.items())),
+        markdown_table(
+            ("constant", "value"), ((name, rate(value)) for name, value in constants.items())
+        ),
     )
     if planned.assumed:
         yield markdown_table(("left to its default", "value"), planned.assumed.items())

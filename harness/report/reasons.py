@@ -1,5 +1,6 @@
-"""The answers to the questions that follow a plan, in words."""
+"""Sentences that explain a plan: why an alternative loses, a better batch, a launch config."""
 
+from collections import Counter
 from collections.abc import Iterator
 from math import gcd
 
@@ -22,27 +23,30 @@ def outcome(alternative: Alternative, planned: Planned) -> str:
     if plan.layout == best.layout:
         return "is the winner."
     if not alternative.fits:
-        parts = sorted(memory_parts(plan.memory).items(), key=lambda each: -each[1])
-        largest = ", ".join(f"{part} {size(n)}" for part, n in parts[:_MOST_PARTS])
+        parts = Counter(memory_parts(plan.memory)).most_common(_MOST_PARTS)
+        largest = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in parts)
         return (
             f"does not fit. Its smallest form ({plan.layout}) needs {size(plan.memory.total)}, "
             f"or {size(plan.memory.total - limit)} over the limit of {size(limit)}: {largest}."
         )
-    keys, gap = varying([best, plan]), plan.step_s / best.step_s - 1
-    form = f"({label(plan, keys) if keys else 'with other layers in its stages'})"
+    headers, gap = varying([best, plan]), plan.step_s / best.step_s - 1
+    form = f"({label(plan, headers) if headers else 'with other layers in its stages'})"
     if abs(gap) < 5e-4:
         return f"{form} is as fast, and needs {size(plan.memory.total)}."
     verdict = f"{percent(gap)} slower" if gap > 0 else f"{percent(-gap)} less"
-    outside = " The spec's [plan] rules it out." * (gap < 0)
+    outside = " The spec's [plan] rules it out." if gap < 0 else ""
     return f"{form} takes {duration(plan.step_s)}, {verdict}: {_causes(plan, best)}.{outside}"
 
 
 def _causes(plan: Plan, best: Plan) -> str:
-    gaps = differences_s(time_parts(plan), time_parts(best))
-    least = max(map(abs, gaps.values())) / 20
-    shown = sorted([*gaps.items()][: _MOST_PARTS + 1], key=lambda each: -each[1])
+    """The parts of a step that differ most from the winner's, the greatest loss first."""
+    gaps_s = differences_s(time_parts(plan), time_parts(best))
+    negligible_s = max(map(abs, gaps_s.values())) / 20
+    largest = sorted(list(gaps_s)[: _MOST_PARTS + 1], key=lambda part: -gaps_s[part])
     return ", ".join(
-        f"{part} {'+' if s > 0 else '−'}{duration(abs(s))}" for part, s in shown if abs(s) > least
+        f"{part} {'+' if gaps_s[part] > 0 else '−'}{duration(abs(gaps_s[part]))}"
+        for part in largest
+        if abs(gaps_s[part]) > negligible_s
     )
 
 
@@ -57,19 +61,19 @@ def batch_advice(planned: Planned) -> Iterator[str]:
 
 
 def batch_hint(planned: Planned) -> Iterator[str]:
-    """From divisibility alone, for when nothing is planned again."""
+    """Suggest a global batch from divisibility alone, when no other batch has been planned."""
     batch, devices = planned.graph.batch, planned.cost_model.cluster.devices
-    most = gcd(batch, devices)
+    largest_dp = gcd(batch, devices)
     for other in nearby_batches(planned.graph, devices)[-1:]:
-        if planned.best.layout.dp == most:
+        if planned.best.layout.dp == largest_dp:
             yield (
-                f"A global batch of {batch:,} holds dp to {most:,}, and {other:,} would allow "
-                f"{gcd(other, devices):,}. --explain plans the batches nearby."
+                f"A global batch of {batch:,} holds dp to {largest_dp:,}, and {other:,} would "
+                f"allow {gcd(other, devices):,}. --explain plans the batches nearby."
             )
 
 
 def launch_lines(export: Export, best: Plan) -> Iterator[str]:
-    """What a reader should know before using the config."""
+    """Warn if an exported config is not the winner's, or if its trainer changes the figures."""
     name, plan = export.trainer.NAME, export.plan
     figures = f"{duration(plan.step_s)} a step and {plan.peak_gib:,.1f} GiB a device"
     if export.refused:

@@ -28,29 +28,32 @@ def reproduce(result: Result, files: Attachments) -> Iterator[str]:
         yield f"The spec is too long to show: {files.link('a copy', 'spec.toml', source.text)}."
     software = {"harness": harness.__version__, "torch": version("torch")}
     rows = [("planned with", versions(software | {"Python": platform.python_version()}))]
-    for each in results:
-        if each.planned:
-            known = "; ".join(versions(one.software) for one in each.planned.sets)
-            times = f"measurements under {known}" if known else "no measurements in the table"
-            rows.append(("planned for", f"{each.device}: {times}"))
-        if each.measured:
-            rows.append(("measured on", f"{each.measured.machine.name} ({each.measured.device})"))
+    for mesh in results:
+        if mesh.planned:
+            versions_used = "; ".join(versions(measured.software) for measured in mesh.planned.sets)
+            times = (
+                f"measurements under {versions_used}"
+                if versions_used
+                else "no measurements in the table"
+            )
+            rows.append(("planned for", f"{mesh.device}: {times}"))
+        if mesh.measured:
+            rows.append(("measured on", f"{mesh.measured.machine.name} ({mesh.measured.device})"))
     rows.append(("cost table", result.costs.name))
     yield markdown_table(("", "provenance"), dict.fromkeys(rows))
-    yield f"The figures in full: {', '.join(_data(result, files))}."
+    yield f"The figures in full: {', '.join(_data_links(result, files))}."
 
 
 def _command(result: Result) -> Iterator[str]:
     source, first = result.spec.source, (result.meshes or (result,))[0]
-    measured = any(each.measured for each in (result, *result.meshes))
-    verb = (
-        "plan"
-        if not measured
-        else "run"
-        if result.meshes or first.planned or first.points
-        else "calibrate"
-    )
-    yield from ("harness", verb, _shown(source.path))
+    measured = any(mesh.measured for mesh in (result, *result.meshes))
+    if not measured:
+        verb = "plan"
+    elif result.meshes or first.planned or first.points:
+        verb = "run"
+    else:
+        verb = "calibrate"
+    yield from ("harness", verb, _shareable_path(source.path))
     for override in source.overrides.values():
         yield from ("--set", override)
     yield from result.options
@@ -58,27 +61,26 @@ def _command(result: Result) -> Iterator[str]:
         yield "--trust-code"
 
 
-def _shown(path: Path) -> str:
-    """A report is shared, so it does not name the folders above the working one."""
-    inside = path.is_absolute() and path.is_relative_to(Path.cwd())
-    text = (
-        str(path.relative_to(Path.cwd()))
-        if inside
-        else path.name
-        if path.is_absolute()
-        else str(path)
-    )
-    return "./" * text.startswith("-") + text
+def _shareable_path(path: Path) -> str:
+    """The spec's path without the folders above the working one, since reports get shared."""
+    if not path.is_absolute():
+        text = str(path)
+    elif path.is_relative_to(Path.cwd()):
+        text = str(path.relative_to(Path.cwd()))
+    else:
+        text = path.name
+    return f"./{text}" if text.startswith("-") else text
 
 
-def _data(result: Result, files: Attachments) -> Iterator[str]:
+def _data_links(result: Result, files: Attachments) -> Iterator[str]:
+    """Attach the JSON and the CSVs, and yield a link to each."""
     results = result.meshes or (result,)
     data = json.dumps(result_data(result, files.report, files.report.parent), indent=1)
     yield files.link("JSON", "result.json", data + "\n")
     plans = [
-        {"mesh": each.spec.mesh.name, "device": each.device, "place": place} | plan
-        for each in results
-        for place, plan in enumerate(plans_data(each), 1)
+        {"mesh": mesh.spec.mesh.name, "device": mesh.device, "place": place} | plan
+        for mesh in results
+        for place, plan in enumerate(plans_data(mesh), 1)
     ]
     if plans:
         yield files.link("the plans as CSV", "plans.csv", as_csv(plans))

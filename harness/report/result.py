@@ -38,7 +38,7 @@ class Planned:
     graph: Graph
     ranking: Ranking
     cost_model: CostModel
-    sets: tuple[MeasurementSet, ...]  # those of the planned device that it used
+    sets: tuple[MeasurementSet, ...]  # the planned device's measurements that were used
     assumed: Mapping[str, Any]
     # For Python callers. Reading an answer starts a search, so the views read `explanation`.
     answers: Answers = field(repr=False, compare=False)
@@ -62,18 +62,18 @@ class Result:
     points: tuple[Point, ...] = field(default=(), repr=False)
     interpreted: tuple[Check, ...] = ()  # the kernels' checks in Triton's interpreter
     notes: tuple[str, ...] = ()
-    meshes: tuple["Result", ...] = ()  # of a spec with several; they then hold all that was found
-    options: tuple[str, ...] = ()  # those of the command line that shaped it, besides --set
+    meshes: tuple["Result", ...] = ()  # a result for each, if the spec has several meshes
+    options: tuple[str, ...] = ()  # the command-line options that shaped it, besides --set
     failure: str | None = None  # why one of several meshes has no plan
 
     @property
     def plans(self) -> tuple[Plan, ...]:
-        """Fastest first."""
+        """The leading plans, fastest first."""
         return self.planned.ranking.plans if self.planned else ()
 
     @property
     def device(self) -> str:
-        """The one that was planned for or, without a plan, measured."""
+        """The device that was planned for or, without a plan, measured."""
         if self.planned:
             return self.planned.cost_model.cluster.device.name
         if self.measured:
@@ -87,9 +87,13 @@ class Result:
     @property
     def failed_checks(self) -> list[str]:
         if self.meshes:
-            return list(dict.fromkeys(each for mesh in self.meshes for each in mesh.failed_checks))
+            return list(
+                dict.fromkeys(check for mesh in self.meshes for check in mesh.failed_checks)
+            )
         rows = self.measured.rows if self.measured else ()
-        return [f"{each.kernel}: {each.detail}" for each in self.interpreted if not each.passed] + [
+        return [
+            f"{check.kernel}: {check.detail}" for check in self.interpreted if not check.passed
+        ] + [
             f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager" and not row.falls_back

@@ -12,7 +12,7 @@ from harness.runs.table import Run
 from harness.simulate.constants import Factors
 
 _MOST_LINES = 40
-_NOTABLE = 0.03
+_NOTABLE = 0.03  # a fitted factor is shown if it differs from 1 by more
 _SCORES = {
     "step_mean": "step, mean",
     "step_median": "median",
@@ -29,6 +29,8 @@ _SCORES = {
 
 @dataclass(frozen=True)
 class Fitted:
+    """What `predict --fit` learnt, and the scores that show whether it helped."""
+
     costs: Path
     factors: Mapping[str, Factors]  # by device
     before: Mapping[str, Score]
@@ -37,7 +39,7 @@ class Fitted:
 
 @dataclass(frozen=True)
 class Predicted:
-    """What `predict_runs` returns. A row that cannot be priced is a `Run` with its `error`."""
+    """What `predict_runs` returns. A row that cannot be estimated is a `Run` with its `error`."""
 
     rows: tuple[RunPrediction | Run, ...]
     scores: Mapping[str, Score]  # by source, and of all the runs under ""
@@ -68,11 +70,14 @@ def _row_data(row: RunPrediction | Run) -> dict[str, Any]:
 
 
 def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
-    return {**scores.get("", {}), "sources": {name: s for name, s in scores.items() if name}}
+    return {
+        **scores.get("", {}),
+        "sources": {name: score for name, score in scores.items() if name},
+    }
 
 
 def runs_text(predicted: Predicted) -> str:
-    rows = [each for each in predicted.rows if isinstance(each, RunPrediction)]
+    rows = [row for row in predicted.rows if isinstance(row, RunPrediction)]
     headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
     blocks = [plain_table(headers, map(_row, rows[:_MOST_LINES]))] if rows else []
     if len(rows) > _MOST_LINES:
@@ -84,7 +89,7 @@ def runs_text(predicted: Predicted) -> str:
             "fitted": predicted.scores,
         }
         blocks += [
-            scores_table({name: each[""] for name, each in scores.items()}),
+            scores_table({name: by_source[""] for name, by_source in scores.items()}),
             *_learnt(fitted),
         ]
     elif predicted.scores:
@@ -94,26 +99,27 @@ def runs_text(predicted: Predicted) -> str:
 
 def _row(row: RunPrediction) -> tuple[str, ...]:
     run = row.run
+    measured_peak = f"{run.peak_gib:,.1f}" if run.peak_gib else ""
     return (
         run.id,
         duration(row.step_s),
         " to ".join(map(duration, row.step_s_range)),
         duration(run.step_s) if run.step_s else "",
         f"{row.peak_gib:,.1f}",
-        "OOM" if run.oom else f"{run.peak_gib:,.1f}" if run.peak_gib else "",
+        "OOM" if run.oom else measured_peak,
         "yes" if row.fits else "no",
     )
 
 
 def scores_table(scores: Mapping[str, Score]) -> str:
-    keys = [key for key in _SCORES if any(key in each for each in scores.values())]
+    keys = [key for key in _SCORES if any(key in score for score in scores.values())]
     rows = (
         [
             name or "all",
-            each.get("step_count", ""),
-            *(percent(each[k]) if k in each else "" for k in keys),
+            score.get("step_count", ""),
+            *(percent(score[key]) if key in score else "" for key in keys),
         ]
-        for name, each in scores.items()
+        for name, score in scores.items()
     )
     return plain_table(("error", "timed", *(_SCORES[key] for key in keys)), rows)
 
@@ -121,6 +127,10 @@ def scores_table(scores: Mapping[str, Score]) -> str:
 def _learnt(fitted: Fitted) -> Iterator[str]:
     for device, scopes in fitted.factors.items():
         for scope, factors in scopes.items():
-            moved = (f"{name} × {f:.2f}" for name, f in factors.items() if abs(f - 1) > _NOTABLE)
+            moved = (
+                f"{name} × {factor:.2f}"
+                for name, factor in factors.items()
+                if abs(factor - 1) > _NOTABLE
+            )
             yield printable(f"{device}, {scope}: {', '.join(moved) or 'no change'}")
     yield f"Stored in {printable(fitted.costs)}. Plans for the same device and mesh.fabric use it."

@@ -10,13 +10,16 @@ _MOST_FAILURES = 20
 def selftest_summary(record: dict[str, Any]) -> str:
     machine, rows, failures = record["machine"], [], list[str]()
     for name, stage in record["stages"].items():
-        verdicts = [each["passed"] for each in stage["results"]]
+        verdicts = [check["passed"] for check in stage["results"]]
         counts = len(verdicts), verdicts.count(False)
         rows.append((name, stage["status"], f"{stage['seconds']:.0f} s", *counts, stage["note"]))
         failures += (
-            f"Failed in {name}: {e['what']}" for e in stage["results"] if e["passed"] is False
+            f"Failed in {name}: {check['what']}"
+            for check in stage["results"]
+            if check["passed"] is False
         )
-    title = f"{'A dry ' * machine['dry']}{machine['name']}, under {versions(machine['software'])}"
+    device = f"A dry {machine['name']}" if machine["dry"] else machine["name"]
+    title = f"{device}, under {versions(machine['software'])}"
     table = plain_table(("stage", "status", "took", "results", "failed", ""), rows)
     notes = failures[:_MOST_FAILURES]
     if machine["dry"]:

@@ -12,11 +12,14 @@ def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
     rows = [dict(_cells(record)) for record in records]
     columns = list(dict.fromkeys(column for row in rows for column in row))
     text = StringIO()
-    csv.writer(text).writerows([columns, *([row.get(each) for each in columns] for row in rows)])
+    csv.writer(text).writerows(
+        [columns, *([row.get(column) for column in columns] for row in rows)]
+    )
     return text.getvalue()
 
 
 def _cells(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A record's columns and cells. Nested keys are joined by dots; a range takes two columns."""
     for key, value in record.items():
         if isinstance(value, Mapping):
             yield from _cells(value, f"{prefix}{key}.")

@@ -24,15 +24,18 @@ def summary(
     `explain` prints all of the result's explanation. Its better batches are printed in any case.
     """
     lines: list[str] = []
-    for each in result.meshes or (result,):
-        lines += _lines(each)
-        if each.planned:
-            lines += map(printable, _answers(each.planned, explain))
-            lines += _export(each, each.planned, out)
-        lines += [""] * bool(result.meshes)
+    for mesh in result.meshes or (result,):
+        lines += _lines(mesh)
+        if mesh.planned:
+            lines += map(printable, _answers(mesh.planned, explain))
+            lines += _export(mesh, mesh.planned, out)
+        if result.meshes:
+            lines.append("")
     if result.meshes:
         lines += [plain_table(*meshes_table(result)), "", printable(verdict(result))]
-    return "\n".join([*lines, *([f"Report: {printable(report)}"] if report else [])])
+    if report:
+        lines.append(f"Report: {printable(report)}")
+    return "\n".join(lines)
 
 
 def _answers(planned: Planned, explain: bool) -> Iterator[str]:
@@ -48,7 +51,7 @@ def _answers(planned: Planned, explain: bool) -> Iterator[str]:
 def _export(result: Result, planned: Planned, out: Path | None) -> Iterator[str]:
     if export := planned.export:
         yield from ("", *map(printable, launch_lines(export, result.plans[0])), export.text)
-        if export.trainer.LANGUAGE == "json":  # the others hold their notes as comments
+        if export.trainer.LANGUAGE == "json":  # other languages hold the notes as comments
             yield from map(printable, export.notes)
         if out:
             yield f"Config for {export.trainer.NAME}: {printable(export_path(result, out))}"
@@ -73,13 +76,14 @@ def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
     best = result.plans[0]
     yield printable(title(result))
     yield f"Recommended: {best.layout}"
-    yield f"  {outlook(best)}; {sources(best)}"
-    if whole := whole_run(result):
-        yield f"  {whole}"
-    yield from (f"  {what}: {value}" for what, value in placement(best))
+    yield f"  {headline(best)}; {sources(best)}"
+    if cost := training_cost_line(result):
+        yield f"  {cost}"
+    yield from (f"  {name}: {value}" for name, value in unnamed_settings(best))
     yield from ("", plain_table(*plans_table(result.plans)), "")
     if planned.assumed:
-        yield printable("Assumed: " + ", ".join(f"{k} = {v}" for k, v in planned.assumed.items()))
+        defaults = ", ".join(f"{key} = {value}" for key, value in planned.assumed.items())
+        yield printable(f"Assumed: {defaults}")
 
 
 def title(result: Result) -> str:
@@ -90,50 +94,55 @@ def title(result: Result) -> str:
     return f"{result.spec.name} on " + (f"{mesh.name} ({where})" if mesh.name else where)
 
 
-def outlook(plan: Plan) -> str:
+def headline(plan: Plan) -> str:
+    """A plan's step time with its 90 % interval, and its peak memory."""
     low, high = map(duration, plan.step_s_range)
     return f"{duration(plan.step_s)} a step ({low} to {high}), {plan.peak_gib:,.1f} GiB a device"
 
 
-def whole_run(result: Result) -> str:
-    """Empty unless the spec has `tokens` or a price."""
-    spent, tokens = result.training_cost(result.plans[0]), result.spec.train.tokens
-    if tokens and spent.days:
-        cost = f" and {ranged(spent.usd, dollars)}" if spent.usd else ""
-        return f"{amount(tokens)} tokens take {ranged(spent.days, days)}{cost}"
-    cost_of_some = spent.usd_per_billion_tokens
-    return f"A billion tokens cost {ranged(cost_of_some, dollars)}" if cost_of_some else ""
+def training_cost_line(result: Result) -> str:
+    """The winner's days and dollars. Empty unless the spec has `tokens` or an hourly price."""
+    cost, tokens = result.training_cost(result.plans[0]), result.spec.train.tokens
+    if tokens and cost.days:
+        usd = f" and {ranged(cost.usd, dollars)}" if cost.usd else ""
+        return f"{amount(tokens)} tokens take {ranged(cost.days, days)}{usd}"
+    per_billion = cost.usd_per_billion_tokens
+    return f"A billion tokens cost {ranged(per_billion, dollars)}" if per_billion else ""
 
 
-def placement(plan: Plan) -> Iterator[tuple[str, str]]:
-    """The settings that a layout's name leaves out."""
+def unnamed_settings(plan: Plan) -> Iterator[tuple[str, str]]:
+    """The settings that `str(layout)` leaves out: each stage's layers, and the order of ranks."""
     if plan.layout.pp > 1:
         layers = plan.stage_layers
         even = len(set(layers)) == 1
-        yield "layers in each stage", str(layers[0]) if even else _runs(layers)
+        yield "layers in each stage", str(layers[0]) if even else _run_lengths(layers)
     if plan.layout.order != Layout().order:
         yield "ranks, innermost first", ", ".join(plan.layout.order)
 
 
-def _runs(numbers: tuple[int, ...]) -> str:
-    runs = ((number, len(list(alike))) for number, alike in groupby(numbers))
-    return ", ".join(f"{n} ({k} times)" if k > 3 else ", ".join([str(n)] * k) for n, k in runs)
+def _run_lengths(numbers: tuple[int, ...]) -> str:
+    """The numbers as a list in which long runs are counted, as in "4 (18 times), 5, 3"."""
+    words = []
+    for number, run in groupby(numbers):
+        length = len(list(run))
+        words += [f"{number} ({length} times)"] if length > 3 else [str(number)] * length
+    return ", ".join(words)
 
 
 def verdict(result: Result) -> str:
     """Which of several meshes is fastest, and which is cheapest."""
-    planned = [each for each in result.meshes if each.plans]
-    fastest = max(planned, key=lambda each: each.plans[0].tokens_per_s).spec.mesh.name
+    planned = [mesh for mesh in result.meshes if mesh.plans]
+    fastest = max(planned, key=lambda mesh: mesh.plans[0].tokens_per_s).spec.mesh.name
     if len(planned) == 1:
         return f"Only {fastest} has a plan."
     costs = {
-        each.spec.mesh.name: cost.value
-        for each in planned
-        if (cost := each.training_cost(each.plans[0]).usd_per_billion_tokens)
+        mesh.spec.mesh.name: cost.value
+        for mesh in planned
+        if (cost := mesh.training_cost(mesh.plans[0]).usd_per_billion_tokens)
     }
     if len(costs) < 2:
         return f"The fastest is {fastest}."
-    among = " of those with a price" * (len(costs) < len(planned))
+    among = " of those with a price" if len(costs) < len(planned) else ""
     cheapest = min(costs, key=costs.__getitem__)
     if cheapest == fastest:
         return f"The fastest is {fastest}, which is also the cheapest{among}."
@@ -141,12 +150,14 @@ def verdict(result: Result) -> str:
 
 
 def sources(plan: Plan) -> str:
+    """The shares of a plan's time that are measured, fitted and from a datasheet."""
     return ", ".join(
         f"{percent(share)} {name}" for name, share in plan.provenance.items() if share >= 5e-4
     )
 
 
 def counts(measured: Measured) -> str:
+    """A sentence that counts the measurements that were new, reused, skipped and failed."""
     if measured.machine.dry:
         return (
             f"Ran on a dry {measured.device}, which times nothing: {measured.dry} ran, "

@@ -32,7 +32,7 @@ _MEMORY_PARTS = {
 }
 
 
-class Table(NamedTuple):
+class TextTable(NamedTuple):
     headers: Sequence[str]
     rows: Sequence[Sequence[object]]
 
@@ -106,7 +106,7 @@ def label(plan: Plan, headers: Sequence[str]) -> str:
     return ", ".join(setting.phrase for setting in shown if setting) or "the same settings"
 
 
-def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> Table:
+def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> TextTable:
     """A row for each plan, with only the settings in which they, and `best`, differ."""
     best = best or plans[0]
     headers, rows = varying([best, *plans]), []
@@ -115,19 +115,19 @@ def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> Table:
         slower = "" if plan is best else f"{100 * (plan.step_s / best.step_s - 1):+.1f} %"
         figures = duration(plan.step_s), slower, f"{plan.peak_gib:,.1f}", percent(plan.mfu)
         rows.append([place, *cells, *figures])
-    return Table(("#", *headers, "step", "slower", "GiB", "MFU"), rows)
+    return TextTable(("#", *headers, "step", "slower", "GiB", "MFU"), rows)
 
 
-def frontier_table(plans: Sequence[Plan], best: Plan) -> Table:
+def frontier_table(plans: Sequence[Plan], best: Plan) -> TextTable:
     headers, rows = plans_table(plans, best)
-    return Table(headers[:-1], [row[:-1] for row in rows])  # without MFU
+    return TextTable(headers[:-1], [row[:-1] for row in rows])  # without MFU
 
 
-def meshes_table(result: Result) -> Table:
-    rows = [_mesh_cells(each) for each in result.meshes]
+def meshes_table(result: Result) -> TextTable:
+    rows = [_mesh_cells(mesh) for mesh in result.meshes]
     keys = ["mesh", "devices", "step", "tokens/s", "MFU", "time", "cost", "a billion tokens"]
     keys = [key for key in keys if any(key in row for row in rows)]
-    return Table(keys, [[row.get(key, "") for key in keys] for row in rows])
+    return TextTable(keys, [[row.get(key, "") for key in keys] for row in rows])
 
 
 def _mesh_cells(result: Result) -> dict[str, str]:
@@ -136,29 +136,30 @@ def _mesh_cells(result: Result) -> dict[str, str]:
     if not result.plans:
         return cells | {"step": "no plan"}
     best = result.plans[0]
-    spent = result.training_cost(best)
+    training = result.training_cost(best)
     cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
     cells["MFU"] = percent(best.mfu)
-    if spent.days:
-        cells["time"] = days(spent.days.value)
-    if cost := spent.usd or spent.usd_per_billion_tokens:
-        cells["cost" if spent.usd else "a billion tokens"] = dollars(cost.value)
+    if training.days:
+        cells["time"] = days(training.days.value)
+    if cost := training.usd or training.usd_per_billion_tokens:
+        cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value)
     return cells
 
 
-def ranged(estimate: Interval, shown: Callable[[float], str]) -> str:
-    return "{} ({} to {})".format(*map(shown, estimate))
+def ranged(interval: Interval, formatted: Callable[[float], str]) -> str:
+    """A figure with its interval, as in `12 days (10 days to 14 days)`."""
+    return "{} ({} to {})".format(*map(formatted, interval))
 
 
-def sweeps_table(result: Result) -> Table:
+def sweeps_table(result: Result) -> TextTable:
     headers = ("op", "point", "pass", "impl", "time", "to eager", "TFLOP/s", "GB/s", "source")
-    return Table(headers, list(_sweep_rows(result)))
+    return TextTable(headers, list(_sweep_rows(result)))
 
 
 def _sweep_rows(result: Result) -> Iterator[list[object]]:
     for row in sweep_data(result):
         time_us = row["time_us"]
-        rates = (row["flops"] / 1e6, row["bytes"] / 1e3)
+        amounts = (row["flops"] / 1e6, row["bytes"] / 1e3)  # over µs, these are TFLOP/s and GB/s
         yield [
             row["op"],
             ", ".join(f"{name}={value}" for name, value in row["point"].items())
@@ -166,7 +167,7 @@ def _sweep_rows(result: Result) -> Iterator[list[object]]:
             else " ".join(row["inputs"]),
             *(row["pass"], row["impl"], micros(time_us)),
             f"{row['speedup']:.2f}×" if row["speedup"] and row["impl"] != "eager" else "",
-            *(rate(each / time_us) if time_us and each else "" for each in rates),
+            *(rate(amount / time_us) if time_us and amount else "" for amount in amounts),
             f"{row['status']} {row['flags']}".strip()
             if time_us is not None
             else f"{row['status']}: {row['note']}",
@@ -189,4 +190,5 @@ def time_parts(plan: Plan) -> dict[str, float]:
 
 
 def memory_parts(memory: Memory) -> dict[str, float]:
+    """The bytes in each part of a device's memory, under the names that people are shown."""
     return {_MEMORY_PARTS.get(part, part): size for part, size in memory._asdict().items()}

@@ -1,4 +1,4 @@
-"""Figures and users' text, as people read them."""
+"""Format figures, tables and users' text for the terminal and for markdown."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -6,10 +6,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from tabulate import tabulate
 
 
+def time_unit(seconds: float) -> tuple[str, float]:
+    """The unit that suits this time, and the seconds in that unit."""
+    return ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
+
+
 def duration(seconds: float) -> str:
-    unit, step = ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
-    value = seconds / step
-    return f"{value:,.{0 if value >= 100 or not value else 1 if value >= 10 else 2}f} {unit}"
+    unit, scale = time_unit(seconds)
+    value = seconds / scale
+    decimals = 0 if value >= 100 or not value else 1 if value >= 10 else 2
+    return f"{value:,.{decimals}f} {unit}"
 
 
 def micros(time_us: float | None) -> str:
@@ -17,9 +23,9 @@ def micros(time_us: float | None) -> str:
 
 
 def size(count: float) -> str:
-    for unit, step in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
-        if count >= step:
-            return f"{count / step:,.1f} {unit}"
+    for unit, scale in (("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
+        if count >= scale:
+            return f"{count / scale:,.1f} {unit}"
     return f"{count:.0f} B"
 
 
@@ -30,16 +36,16 @@ def days(count: float) -> str:
 
 
 def dollars(usd: float) -> str:
-    """To three figures, which is more than a prediction has."""
-    unit, step = (" M", 1e6) if usd >= 999_500 else ("", 1)
-    return f"${rate(float(f'{usd / step:.3g}'))}{unit}"
+    """Dollars to three significant figures, which is more precision than a prediction has."""
+    unit, scale = (" M", 1e6) if usd >= 999_500 else ("", 1)
+    return f"${rate(float(f'{usd / scale:.3g}'))}{unit}"
 
 
 def amount(number: float) -> str:
-    """Of tokens, as in 1.4T."""
+    """A number of tokens, as in 1.4T."""
     units = (("T", 1e12), ("B", 1e9), ("M", 1e6))
-    unit, step = next((each for each in units if number >= each[1]), ("", 1))
-    return f"{rate(number / step)}{unit}"
+    unit, scale = next(((unit, scale) for unit, scale in units if number >= scale), ("", 1))
+    return f"{rate(number / scale)}{unit}"
 
 
 def percent(share: float) -> str:
@@ -55,30 +61,30 @@ def versions(software: Mapping[str, str]) -> str:
 
 
 def printable(text: object) -> str:
-    """On one line, and without the control characters that a terminal would act on."""
-    return "".join(each if each.isprintable() else " " for each in str(text))
+    """The text on one line, without the control characters that a terminal would act on."""
+    return "".join(char if char.isprintable() else " " for char in str(text))
 
 
 def escape(text: object) -> str:
-    """Text that stays text in markdown."""
+    """The text with its markup escaped, so that markdown shows it as it is."""
     safe = printable(text).replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
     # An underscore inside a word marks nothing, and a bracket only before a link's target.
     return re.sub(r"[\\`*|$~#]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:])", r"\\\g<0>", safe)
 
 
-def fenced(text: str, language: str = "", users: str | None = None) -> str:
-    """A code block. `users` is the part of the text that a user wrote; by default, all of it.
+def fenced(text: str, language: str = "", user_text: str | None = None) -> str:
+    """A code block. `user_text` is the part of the text that a user wrote; by default, all of it.
 
     Renderers differ in what they act on within a fence, so markup goes into HTML, as entities.
     """
     lines = "\n".join(map(printable, text.rstrip().split("\n")))
-    if not re.search(r"[<|$]|```|\]\(", text if users is None else users):
+    if not re.search(r"[<|$]|```|\]\(", text if user_text is None else user_text):
         return f"```{language}\n{lines}\n```"
     return "<pre>\n" + re.sub(r"[&<>|$`\]]", lambda m: f"&#{ord(m[0])};", lines) + "\n</pre>"
 
 
 def folded(caption: str, markdown: str) -> str:
-    """Detail that a reader opens. The caption is not a user's text."""
+    """A collapsed section that a reader can open. The caption is not escaped."""
     return f"<details><summary>{caption}</summary>\n\n{markdown}\n\n</details>"
 
 

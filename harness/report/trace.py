@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from harness.simulate.plan import Plan
 from harness.simulate.schedule import TimedAction
 
-KINDS = {
+SPAN_NAMES = {
     "F": "forward",
     "B": "backward",
     "W": "weight gradients",
@@ -16,10 +16,10 @@ KINDS = {
 
 
 def whole_step(plan: Plan) -> list[TimedAction]:
-    """The timeline, made to last the whole step.
+    """A plan's timeline, lengthened to cover the whole step.
 
     Micro-batches that were not simulated take one span of kind "M" on each rank, half way
-    through. Its `micro` is their number.
+    through. That span's `micro` is their number.
     """
     spans, count = plan.timeline(), plan.step.work.micro_batches
     simulated = 1 + max(span.micro for span in spans)
@@ -28,14 +28,17 @@ def whole_step(plan: Plan) -> list[TimedAction]:
     end_s = max(span.end_s for span in spans)
     # Each rank pauses at its first action after one instant, which keeps every dependency.
     extra_s, instant = plan.step_s - end_s, end_s / 2
-    gaps = dict.fromkeys(range(plan.layout.pp), instant)
+    pauses_s = dict.fromkeys(range(plan.layout.pp), instant)
     for span in spans:
         if span.start_s < instant:
-            gaps[span.rank] = max(gaps[span.rank], span.end_s)
-    more = count - simulated
+            pauses_s[span.rank] = max(pauses_s[span.rank], span.end_s)
+    unsimulated = count - simulated
     return [
         *(span for span in spans if span.start_s < instant),
-        *(TimedAction(rank, "M", rank, more, at, at + extra_s) for rank, at in gaps.items()),
+        *(
+            TimedAction(rank, "M", rank, unsimulated, pause_s, pause_s + extra_s)
+            for rank, pause_s in pauses_s.items()
+        ),
         *(
             span._replace(start_s=span.start_s + extra_s, end_s=span.end_s + extra_s)
             for span in spans
@@ -45,7 +48,7 @@ def whole_step(plan: Plan) -> list[TimedAction]:
 
 
 def chrome_trace(name: str, spans: Sequence[TimedAction]) -> str:
-    """A thread for each pipeline rank, and a line for each event."""
+    """The spans as trace JSON, with a thread for each pipeline rank and a line for each event."""
     events: list[dict[str, object]] = [
         {"ph": "M", "pid": 1, "tid": 0, "name": "process_name", "args": {"name": name}}
     ]
@@ -57,7 +60,7 @@ def chrome_trace(name: str, spans: Sequence[TimedAction]) -> str:
         start, end = round(span.start_s * 1e9), round(span.end_s * 1e9)
         events.append(
             {"ph": "X", "pid": 1, "tid": span.rank + 1, "ts": start / 1e3}
-            | {"dur": max(end - start - 1, 0) / 1e3, "name": KINDS[span.kind]}
+            | {"dur": max(end - start - 1, 0) / 1e3, "name": SPAN_NAMES[span.kind]}
             | {"args": _arguments(span)}
         )
     lines = ",\n".join(json.dumps(event, separators=(",", ":")) for event in events)

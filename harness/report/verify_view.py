@@ -12,7 +12,7 @@ from harness.costs.device import LOCAL, shipped
 from harness.report.data import plan_data
 from harness.report.files import safe_name
 from harness.report.summary import counts, sources
-from harness.report.tables import Table
+from harness.report.tables import TextTable
 from harness.report.text import (
     duration,
     escape,
@@ -39,18 +39,18 @@ def verified_data(result: Verified, report: Path | None, runs: Path | None) -> d
         "assumed": dict(result.assumed),
         "measured": result.measured.data(),
         "stopped": result.stopped and str(result.stopped),
-        "plans": [plan_data(each.plan) | _verdict_data(each) for each in result.verdicts],
+        "plans": [plan_data(verdict.plan) | _verdict_data(verdict) for verdict in result.verdicts],
     }
 
 
 def _collectives(verdict: Verdict) -> list[dict[str, Any]]:
-    """Of the first rank."""
-    calls = Counter(each[:2] for each in verdict.outcomes[0].issued)
+    """The first rank's collectives by kind and axis: those it issued, and those the plan lists."""
+    calls = Counter((call.kind, call.axis) for call in verdict.outcomes[0].issued)
     issued, listed = volumes(verdict.outcomes[0].issued), volumes(verdict.listed[0])
     return [
-        {"kind": key[0], "axis": key[1], "calls": calls[key]}
-        | {"bytes": issued[key], "listed_bytes": listed[key]}
-        for key in sorted(issued.keys() | listed.keys())
+        {"kind": kind, "axis": axis, "calls": calls[kind, axis]}
+        | {"bytes": issued[kind, axis], "listed_bytes": listed[kind, axis]}
+        for kind, axis in sorted(issued.keys() | listed.keys())
     ]
 
 
@@ -61,13 +61,13 @@ def _verdict_data(verdict: Verdict) -> dict[str, Any]:
         "measured_steps_s": verdict.steps_s,
         "measured_peak_gib": verdict.measured_peak_gib,
         "measured_allocated_gib": verdict.measured_allocated_gib,
-        "inherited_gib": max(each.inherited_bytes for each in verdict.outcomes) / 2**30,
+        "inherited_gib": max(outcome.inherited_bytes for outcome in verdict.outcomes) / 2**30,
         "predicted_step_s": verdict.predicted_step_s,
         "predicted_allocated_gib": verdict.predicted.allocated / 2**30,
-        "loss": _figure(verdict.loss),
-        "loss_error": _figure(verdict.loss_error),
-        "gradient_error": _figure(worst.error if worst else None),
-        "gradient_tolerance": _figure(worst.tolerance if worst else None),
+        "loss": _finite_or_none(verdict.loss),
+        "loss_error": _finite_or_none(verdict.loss_error),
+        "gradient_error": _finite_or_none(worst.error if worst else None),
+        "gradient_tolerance": _finite_or_none(worst.tolerance if worst else None),
         "unchecked": verdict.unchecked,
         "ranks": len(verdict.outcomes),
         "fake_process_group": verdict.alone,
@@ -77,13 +77,16 @@ def _verdict_data(verdict: Verdict) -> dict[str, Any]:
     }
 
 
-def _figure(value: float | None) -> float | None:
-    """JSON has no NaN."""
+def _finite_or_none(value: float | None) -> float | None:
+    """None in place of NaN or infinity, which JSON lacks."""
     return value if value is not None and isfinite(value) else None
 
 
 def verified_summary(result: Verified) -> str:
-    lines = [_title(result), *(f"{at}. {each.plan.layout}" for at, each in _placed(result))]
+    lines = [
+        _title(result),
+        *(f"{place}. {verdict.plan.layout}" for place, verdict in _numbered(result)),
+    ]
     table = plain_table(*_table(result))
     return "\n".join([*map(printable, lines), "", table, "", counts(result.measured)])
 
@@ -98,7 +101,9 @@ def _blocks(result: Verified, command: Sequence[str]) -> Iterator[str]:
     yield from map(escape, result.notes)
     if result.stopped:
         yield escape(f"Stopped: {result.stopped}")
-    yield "\n".join(f"{at}. {escape(each.plan.layout)}" for at, each in _placed(result))
+    yield "\n".join(
+        f"{place}. {escape(verdict.plan.layout)}" for place, verdict in _numbered(result)
+    )
     yield markdown_table(*_table(result))
     if steps := len(result.verdicts[0].steps_s):
         yield (
@@ -106,15 +111,24 @@ def _blocks(result: Verified, command: Sequence[str]) -> Iterator[str]:
             "fullest rank's. The errors of the loss and of the worst gradient are relative to the "
             "unsharded model."
         )
-    for at, each in _placed(result):
-        yield f"## Plan {at}"
-        yield f"Its predicted time is {sources(each.plan)}."
-        if each.unchecked:
-            yield escape(f"The loss and the gradients were not checked: {each.unchecked}.")
-        yield from (escape(f"Failed: {failure}.") for failure in each.failures)
-        if rows := [list(row.values()) for row in _collectives(each)]:
-            cells = [[*row[:3], *map(size, row[3:])] for row in rows]
-            yield f"The collectives of one step on rank {each.outcomes[0].rank}:"
+    for place, verdict in _numbered(result):
+        yield f"## Plan {place}"
+        yield f"Its predicted time is {sources(verdict.plan)}."
+        if verdict.unchecked:
+            yield escape(f"The loss and the gradients were not checked: {verdict.unchecked}.")
+        yield from (escape(f"Failed: {failure}.") for failure in verdict.failures)
+        if rows := _collectives(verdict):
+            cells = [
+                (
+                    row["kind"],
+                    row["axis"],
+                    row["calls"],
+                    size(row["bytes"]),
+                    size(row["listed_bytes"]),
+                )
+                for row in rows
+            ]
+            yield f"The collectives of one step on rank {verdict.outcomes[0].rank}:"
             yield markdown_table(("kind", "axis", "calls", "issued", "listed"), cells)
     yield "## How to reproduce it"
     yield fenced(shlex.join(command), "bash")
@@ -123,22 +137,25 @@ def _blocks(result: Verified, command: Sequence[str]) -> Iterator[str]:
 
 
 def _title(result: Verified) -> str:
-    share = "one rank's share of " * result.verdicts[0].alone
-    device = "dry " * result.measured.machine.dry + result.device
+    share = "one rank's share of " if result.verdicts[0].alone else ""
+    device = f"dry {result.device}" if result.measured.machine.dry else result.device
     return f"{result.spec.name} verified on {share}{result.spec.mesh.devices:,} × {device}"
 
 
-def _placed(result: Verified) -> Iterator[tuple[int, Verdict]]:
+def _numbered(result: Verified) -> Iterator[tuple[int, Verdict]]:
     return enumerate(result.verdicts, 1)
 
 
-def _table(result: Verified) -> Table:
+def _table(result: Verified) -> TextTable:
     headers = "# step measured off memory measured off loss gradients collectives"
-    return Table(headers.split(), [_cells(*each) for each in _placed(result)])
+    return TextTable(
+        headers.split(), [_cells(place, verdict) for place, verdict in _numbered(result)]
+    )
 
 
 def _cells(place: int, verdict: Verdict) -> list[object]:
     def beside(show: Any, predicted: float, measured: float | None) -> list[str]:
+        """Three cells: the prediction, the measurement, and how far off the prediction is."""
         if measured is None:
             return [show(predicted), "", ""]
         return [show(predicted), show(measured), f"{100 * (predicted / measured - 1):+.1f} %"]
@@ -148,25 +165,31 @@ def _cells(place: int, verdict: Verdict) -> list[object]:
         place,
         *beside(duration, verdict.predicted_step_s, verdict.measured_step_s),
         *beside(size, verdict.predicted.total, max(verdict.measured_peak_gib * 2**30, 1)),
-        *("" if e is None else f"{e:.1e}" for e in (verdict.loss_error, worst and worst.error)),
+        *(
+            "" if error is None else f"{error:.1e}"
+            for error in (verdict.loss_error, worst and worst.error)
+        ),
         "differ" if verdict.stray_collectives else "as listed",
     ]
 
 
 def job_key(spec: Spec, device: str) -> str:
-    """Only layouts of one job are rivals, and `--set` changes a job without changing its name."""
+    """A digest of the job, which groups the runs whose layouts can be compared.
+
+    The spec's name would not do, since `--set` changes a job without changing its name.
+    """
     job = spec.model_dump_json(include={"model", "train", "mesh"}) + device
     return sha256(job.encode()).hexdigest()[:8]
 
 
 def run_rows(result: Verified, folder: Path) -> Iterator[dict[str, Any]]:
-    """Of the plans that passed. A rank that ran alone has a peak, but not a whole step."""
+    """A runs-table row for each plan that passed. A rank that ran alone gives no step time."""
     spec = result.spec
     common = spec_cells(spec, folder) | {"source": "verify", "peak_kind": "reserved", "oom": False}
     device = result.device if result.device in shipped() else LOCAL
     name = f"{safe_name(spec.name, 60).lstrip('=-')}-on-{spec.mesh.devices}"
     group = f"{name}-{job_key(spec, result.device)}"
-    for place, verdict in _placed(result):
+    for place, verdict in _numbered(result):
         plan, graph = verdict.plan, verdict.plan.program.graph
         row = common | {"id": f"{name}-plan{place}", "group": group, "device": device}
         row |= {"step_s": None if verdict.alone else verdict.measured_step_s}

@@ -280,7 +280,8 @@ def test_the_report_shows_each_placement_and_collective():
     path = write_spec(**mlp(16, 1024, 65536), **cluster(axes={"m|x": 4}))
     text = Path(command("plan", path, "--json").json["report"]).read_text()
     section = text[text.index("## Per-op sharding") : text.index("## Ops")]
-    assert all(word in section for word in ("up (F.linear)", "m\\|x:sum", "| backward", "0.00%"))
+    words = "up (F.linear)", "m\\|x 4", "Shard(0)", "Partial", "| backward", "0.00%"
+    assert all(word in section for word in words)
 
 
 def test_run_measures_the_sharding_that_it_recommends(quick):

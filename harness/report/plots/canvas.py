@@ -47,6 +47,8 @@ _STYLE = {
 
 
 def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
+    """Decorate a function that draws, so that it draws in our style and returns a PNG."""
+
     @wraps(draw)
     def render(*args: P.args, **kwargs: P.kwargs) -> bytes:
         style: Any = {**mpl.rcParamsDefault, **_STYLE}
@@ -64,6 +66,7 @@ def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
 
 
 def panels(titles: Sequence[str], height_inches: float, sharey: bool = False) -> list[Axes]:
+    """A new figure with a row of axes, one for each title."""
     figure = Figure((_WIDTH_INCHES, height_inches), layout="constrained")
     row = figure.subplots(1, len(titles), sharey=sharey, squeeze=False)[0]
     for axes, title in zip(row, titles, strict=True):
@@ -71,23 +74,26 @@ def panels(titles: Sequence[str], height_inches: float, sharey: bool = False) ->
     return list(row)
 
 
-def short(text: object, most: int = 48) -> str:
+def short(text: object, max_length: int = 48) -> str:
     line = printable(text)
-    return line if len(line) <= most else line[: most - 1] + "…"
+    return line if len(line) <= max_length else line[: max_length - 1] + "…"
 
 
 def legend(axes: Axes, columns: int = 5, last: Sequence[str] = ()) -> None:
-    """Under the picture, where it covers nothing, and in the order of reading."""
+    """One legend under the whole figure, in reading order, with the labels in `last` at its end."""
     figure: Any = axes.figure
-    pairs = (zip(*each.get_legend_handles_labels(), strict=True) for each in figure.axes)
-    handles = {label: handle for each in pairs for handle, label in each}
+    handles = {
+        label: handle
+        for panel in figure.axes
+        for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
+    }
     labels = sorted(handles, key=lambda label: label in last)
     labels = [label for column in range(columns) for label in labels[column::columns]]
     figure.legend(map(handles.get, labels), labels, loc="outside lower center", ncols=columns)
 
 
 def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
-    """A bar for each row, the first on top. A part keeps its colour from report to report."""
+    """A stacked bar for each row, the first on top. A part has one colour in every report."""
     left = np.zeros(len(rows))
     colours = dict(zip((part for part in rows[0] if part != grey), cycle(COLOURS)))
     for part in rows[0]:
@@ -101,11 +107,11 @@ def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
     axes.grid(axis="x")
 
 
-def logarithmic(axis: Axis, shown: Callable[[float], str], sparse: bool = False) -> None:
-    """Plain ticks for an axis that has a log scale and its data."""
+def logarithmic(axis: Axis, formatted: Callable[[float], str], sparse: bool = False) -> None:
+    """Put plain ticks on a log-scale axis. Call it once the data are drawn."""
     low, high = axis.get_view_interval()
     decades = np.log10(high / low) * (1 + sparse)
-    steps = (1,) if decades > 2.3 else (1, 2, 5) if decades > 0.7 else (1, 1.5, 2, 3, 4, 5, 7)
-    axis.set_major_locator(LogLocator(subs=steps, numticks=7 if sparse else 12))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: shown(value)))
+    multiples = (1,) if decades > 2.3 else (1, 2, 5) if decades > 0.7 else (1, 1.5, 2, 3, 4, 5, 7)
+    axis.set_major_locator(LogLocator(subs=multiples, numticks=7 if sparse else 12))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: formatted(value)))
     axis.set_minor_locator(NullLocator())

@@ -22,32 +22,31 @@ from harness.report.plots.canvas import (
 )
 from harness.report.result import Result
 from harness.report.tables import memory_parts, time_parts
-from harness.report.text import days, dollars, duration, rate
-from harness.report.trace import KINDS
+from harness.report.text import days, dollars, duration, rate, time_unit
+from harness.report.trace import SPAN_NAMES
 from harness.search.training_cost import Interval
 from harness.simulate.plan import Plan
 from harness.simulate.schedule import TimedAction
 
 GIB = 2**30
-_SPANS_ACROSS = 60  # that half a picture shows well
+_SPANS_ACROSS = 60  # as many spans as half a picture's width shows well
 _SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733", "M": GREY}
-
-
-def _unit(seconds: float) -> tuple[str, float]:
-    return ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
 
 
 @png
 def time_plot(plans: Mapping[str, Plan]) -> Axes:
     longest = max(plan.step_s for plan in plans.values())
-    unit, step = _unit(longest)
+    unit, unit_s = time_unit(longest)
     [axes] = panels(["Where a step's time goes"], 1.6 + 0.36 * len(plans))
-    parts = [{part: s / step for part, s in time_parts(plan).items()} for plan in plans.values()]
+    parts = [
+        {part: time_s / unit_s for part, time_s in time_parts(plan).items()}
+        for plan in plans.values()
+    ]
     stack(axes, parts, grey="pipeline bubble")
-    axes.set_yticks(range(len(plans)), [fill(each, 46) for each in plans], fontsize=8.5)
+    axes.set_yticks(range(len(plans)), [fill(label, 46) for label in plans], fontsize=8.5)
     for row, plan in enumerate(plans.values()):
-        axes.text(plan.step_s / step, row, f" {duration(plan.step_s)}", va="center")
-    axes.set(xlim=(0, longest / step * 1.12), xlabel=f"time on the busiest stage ({unit})")
+        axes.text(plan.step_s / unit_s, row, f" {duration(plan.step_s)}", va="center")
+    axes.set(xlim=(0, longest / unit_s * 1.12), xlabel=f"time on the busiest stage ({unit})")
     legend(axes)
     return axes
 
@@ -56,13 +55,15 @@ def time_plot(plans: Mapping[str, Plan]) -> Axes:
 def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
     stages = plan.stage_memory
     [axes] = panels(["Peak memory of a device, by stage"], 1.8 + min(0.26 * len(stages), 3.6))
-    rows = [{part: n / GIB for part, n in memory_parts(each).items()} for each in stages]
+    rows = [
+        {part: nbytes / GIB for part, nbytes in memory_parts(memory).items()} for memory in stages
+    ]
     stack(axes, rows, grey=[*rows[0]][-1])
-    limit, whole, fullest = limit_bytes / GIB, device_bytes / GIB, plan.peak_gib
-    if fullest > whole / 20:  # or the bars would be too short to see
-        axes.axvspan(limit, whole, color=RED, alpha=0.12, linewidth=0, label="headroom")
-        axes.axvline(whole, color=RED, linewidth=1.2, label="the device's memory")
-        axes.set_xlim(0, whole * 1.02)
+    limit, capacity, fullest = limit_bytes / GIB, device_bytes / GIB, plan.peak_gib
+    if fullest > capacity / 20:  # or the bars would be too short to see
+        axes.axvspan(limit, capacity, color=RED, alpha=0.12, linewidth=0, label="headroom")
+        axes.axvline(capacity, color=RED, linewidth=1.2, label="the device's memory")
+        axes.set_xlim(0, capacity * 1.02)
     axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
     axes.set(xlabel="GiB", ylabel="stage")
     legend(axes, 5, last=("headroom", "the device's memory"))
@@ -71,32 +72,38 @@ def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
 
 @png
 def meshes_plot(results: Sequence[Result]) -> Axes:
-    """Each mesh has a plan. Without `tokens`, speed stands in for days."""
-    spent = [each.training_cost(each.plans[0]) for each in results]
-    costs = [each.usd or each.usd_per_billion_tokens for each in spent]
+    """Time and cost of meshes that each have a plan. Without `tokens`, throughput replaces days."""
+    trainings = [mesh.training_cost(mesh.plans[0]) for mesh in results]
+    costs = [training.usd or training.usd_per_billion_tokens for training in trainings]
     charts: list[tuple[str, str, list[Interval | None], Callable[[float], str]]]
-    if spent[0].days:
-        charts = [("Time to train", "days", [each.days for each in spent], days)]
+    if trainings[0].days:
+        charts = [("Time to train", "days", [training.days for training in trainings], days)]
     else:
-        charts = [("Throughput", "tokens/s", [_speed(each.plans[0]) for each in results], rate)]
+        charts = [
+            ("Throughput", "tokens/s", [_throughput(mesh.plans[0]) for mesh in results], rate)
+        ]
     if any(costs):
-        charts.append(("Cost" if spent[0].days else "Cost of a billion tokens", "", costs, dollars))
-    row_of_axes = panels([each[0] for each in charts], 1.1 + 0.42 * len(results), sharey=True)
-    for axes, (_, unit, figures, shown), colour in zip(
+        charts.append(
+            ("Cost" if trainings[0].days else "Cost of a billion tokens", "", costs, dollars)
+        )
+    row_of_axes = panels([title for title, *_ in charts], 1.1 + 0.42 * len(results), sharey=True)
+    for axes, (_, unit, intervals, shown), colour in zip(
         row_of_axes, charts, COLOURS[1:], strict=False
     ):
-        for row, each in enumerate(figures):
-            if each:
-                errors = [[each.value - each.low], [each.high - each.value]]
-                axes.barh(row, each.value, 0.6, color=colour, xerr=errors, ecolor=INK, capsize=3)
-                axes.text(each.high, row, f"  {shown(each.value)}", va="center")
-        axes.set(xlim=(0, 1.35 * max(each.high for each in figures if each)))
+        for row, interval in enumerate(intervals):
+            if interval:
+                errors = [[interval.value - interval.low], [interval.high - interval.value]]
+                axes.barh(
+                    row, interval.value, 0.6, color=colour, xerr=errors, ecolor=INK, capsize=3
+                )
+                axes.text(interval.high, row, f"  {shown(interval.value)}", va="center")
+        axes.set(xlim=(0, 1.35 * max(interval.high for interval in intervals if interval)))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(_formatter(rate if unit else dollars))
         axes.set_xlabel(f"{unit or 'US dollars'}, with the 90 % interval")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
-    axes.set_yticks(range(len(results)), [short(each.spec.mesh.name, 30) for each in results])
+    axes.set_yticks(range(len(results)), [short(mesh.spec.mesh.name, 30) for mesh in results])
     axes.set_ylim(len(results) - 0.4, -0.6)
     return axes
 
@@ -105,27 +112,32 @@ def _formatter(shown: Callable[[float], str]) -> FuncFormatter:
     return FuncFormatter(lambda value, _: shown(value))
 
 
-def _speed(plan: Plan) -> Interval | None:
-    fast, slow = (plan.tokens_per_s * plan.step_s / each for each in plan.step_s_range)
+def _throughput(plan: Plan) -> Interval | None:
+    fast, slow = (plan.tokens_per_s * plan.step_s / step_s for step_s in plan.step_s_range)
     return Interval(plan.tokens_per_s, slow, fast)
 
 
 @png
 def timeline_plot(plan: Plan, spans: Sequence[TimedAction]) -> Axes:
     """The whole step or, if its spans would be too thin to tell apart, its two ends."""
-    pp, (unit, step) = plan.layout.pp, _unit(plan.step_s)
+    pp, (unit, unit_s) = plan.layout.pp, time_unit(plan.step_s)
     windows = {"The simulated step": (0.0, plan.step_s)}
-    first = [span for span in spans if span.rank == 0]
-    if len(first) > 2 * _SPANS_ACROSS:
-        filling = next(at for at, span in enumerate(first) if span.kind == "B")
-        shown = min(max(_SPANS_ACROSS, filling * 3 // 2), len(first) // 3)
-        width_s = first[shown].end_s
+    first_rank = [span for span in spans if span.rank == 0]
+    if len(first_rank) > 2 * _SPANS_ACROSS:
+        filling = next(index for index, span in enumerate(first_rank) if span.kind == "B")
+        shown = min(max(_SPANS_ACROSS, filling * 3 // 2), len(first_rank) // 3)
+        width_s = first_rank[shown].end_s
         windows = {"The simulated step's start": (0.0, width_s)}
         windows["… and its end"] = plan.step_s - width_s, plan.step_s
     row_of_axes = panels(list(windows), 1.7 + min(0.24 * pp, 4), sharey=True)
     for axes, (start_s, end_s) in zip(row_of_axes, windows.values(), strict=True):
-        _spans(axes, plan, [s for s in spans if s.end_s > start_s and s.start_s < end_s], step)
-        axes.set(xlim=(start_s / step, end_s / step), xlabel=f"time ({unit})")
+        _spans(
+            axes,
+            plan,
+            [span for span in spans if span.end_s > start_s and span.start_s < end_s],
+            unit_s,
+        )
+        axes.set(xlim=(start_s / unit_s, end_s / unit_s), xlabel=f"time ({unit})")
         axes.ticklabel_format(axis="x", useOffset=False)
         axes.tick_params(axis="y", length=0)
     axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
@@ -134,30 +146,32 @@ def timeline_plot(plan: Plan, spans: Sequence[TimedAction]) -> Axes:
     return axes
 
 
-def _spans(axes: Axes, plan: Plan, spans: Sequence[TimedAction], step: float) -> None:
-    """A rank's later chunks are paler. Where a rank waits, its row is blank."""
+def _spans(axes: Axes, plan: Plan, spans: Sequence[TimedAction], unit_s: float) -> None:
+    """Draw the spans, a row for each rank. Later chunks are paler, and a wait is left blank."""
     pp, vpp = plan.layout.pp, plan.layout.vpp
     edge = 0.4 if len(spans) <= 2 * _SPANS_ACROSS * pp else 0
     for kind, colour in _SPAN_COLOURS.items():
-        if own := [span for span in spans if span.kind == kind]:
+        if of_kind := [span for span in spans if span.kind == kind]:
             rank, chunk, start, end = np.array(
-                [(s.rank, s.chunk, s.start_s, s.end_s) for s in own]
+                [(span.rank, span.chunk, span.start_s, span.end_s) for span in of_kind]
             ).T
-            x, y = np.array([start, end, end, start]) / step, rank + np.c_[[-0.4, -0.4, 0.4, 0.4]]
+            x, y = np.array([start, end, end, start]) / unit_s, rank + np.c_[[-0.4, -0.4, 0.4, 0.4]]
             pale = np.c_[0.5 * (chunk // pp) / max(vpp - 1, 1)]
             faces = np.array(to_rgb(colour)) * (1 - pale) + pale
             corners = list(np.stack([x.T, y.T], axis=2))
             axes.add_collection(PolyCollection(corners, fc=faces, ec="white", lw=edge, snap=False))
-            axes.fill([], [], color=colour, label=KINDS[kind])
+            axes.fill([], [], color=colour, label=SPAN_NAMES[kind])
 
 
 @png
 def frontier_plot(plans: Sequence[Plan], best: Plan, limit_bytes: float) -> Axes:
-    unit, step = _unit(best.step_s)
-    x, y = [plan.peak_gib for plan in plans], [plan.step_s / step for plan in plans]
+    unit, unit_s = time_unit(best.step_s)
+    x, y = [plan.peak_gib for plan in plans], [plan.step_s / unit_s for plan in plans]
     [axes] = panels(["Time against memory"], 3.2)
     axes.plot(x, y, "o:", color=COLOURS[0], label="numbered as in the table")
-    axes.plot(best.peak_gib, best.step_s / step, "*", color=RED, markersize=15, label="the winner")
+    axes.plot(
+        best.peak_gib, best.step_s / unit_s, "*", color=RED, markersize=15, label="the winner"
+    )
     for place, point in enumerate(zip(x, y, strict=True), 1):
         axes.annotate(str(place), point, xytext=(6, 6), textcoords="offset points")
     right = 1.08 * max(x)
