@@ -1,7 +1,7 @@
 """A declarative benchmarking harness and parallel-layout planner for PyTorch.
 
-The names in `__all__` are the public API; the packages below are free to change. They load on
-first use, because importing torch takes seconds.
+The names in `__all__` are the public API; the packages below are free to change. The public names
+load on first use, because importing torch takes seconds.
 """
 
 from importlib import import_module
@@ -43,7 +43,7 @@ __all__ = [
     "write_report",
 ]
 
-_HOMES = {
+_MODULE_OF = {
     "Spec": "spec.schema",
     "Graph": "graph.graph",
     "Layout": "layout.layout",
@@ -67,6 +67,6 @@ def __dir__() -> list[str]:
 if not TYPE_CHECKING:  # a type checker would take any misspelt name for one of its results
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULE_OF:
             raise AttributeError(f"module 'harness' has no attribute {name!r}")
-        return getattr(import_module(f"harness.{_HOMES[name]}"), name)
+        return getattr(import_module(f"harness.{_MODULE_OF[name]}"), name)

@@ -23,7 +23,7 @@ class NoFitError(HarnessError):
 
 
 class OpError(Exception):
-    """An op refuses its arguments. Whoever knows where they were written adds the place."""
+    """An op refuses its arguments. The caller that knows their line in the spec adds that."""
 
     def __init__(self, cause: str, remedy: str = "Check the op's inputs and args.") -> None:
         super().__init__(cause)
@@ -31,6 +31,7 @@ class OpError(Exception):
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known name that `word` is most likely a misspelling of, if any is close."""
     names = {name.lower(): name for name in known}
     # Comparing is quadratic in the length, and a long word is no misspelling.
     near = difflib.get_close_matches(word[:100].lower(), names, n=1)
@@ -48,6 +49,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """What a library's exception says, without the stack that torch appends."""
+    """A library exception's message, without the stack that torch appends."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
     return " ".join(line.strip(" *") for line in lines[: 2 if lines[0].endswith(":") else 1])

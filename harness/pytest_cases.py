@@ -21,6 +21,8 @@ from harness.spec.load import load_spec
 
 
 class Cases:
+    """The pytest plugin that turns a spec's ops into cases, and shares the budget among them."""
+
     def __init__(self, config: pytest.Config) -> None:
         if not config.pluginmanager.hasplugin("benchmark"):
             raise pytest.UsageError("--harness needs the pytest-benchmark plugin enabled.")
@@ -51,13 +53,13 @@ class Cases:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         file = SpecFile.from_parent(session, path=self.path, nodeid=self.path.name, cases=self)
-        own = dict(zip(file.collect(), self.jobs, strict=True))
-        items.extend(own)
+        job_of = dict(zip(file.collect(), self.jobs, strict=True))
+        items.extend(job_of)
         yield  # -k and -m select here, and the chosen cases share the budget
-        self.shares_left = sum(budget_shares(own[item]) for item in items if item in own)
+        self.shares_left = sum(budget_shares(job_of[item]) for item in items if item in job_of)
 
     def run(self, job: Job, clock: list[float], benchmark: Any) -> None:
-        """The runner times the op. pytest-benchmark reads those samples off a stand-in clock."""
+        """Time an op with our runner, and replay its samples to pytest-benchmark's clock."""
         row = self.measure(job)
         benchmark.extra_info.update(
             device=self.calibration.device,
@@ -72,6 +74,7 @@ class Cases:
         benchmark.pedantic(tick, rounds=row.samples)
 
     def measure(self, job: Job) -> Measurement:
+        """Measure an op in its share of the budget. Skips or fails the case if the op does."""
         shares = budget_shares(job)
         seconds = max(self.calibration.left_s, 0) * shares / max(self.shares_left, shares)
         self.shares_left -= shares

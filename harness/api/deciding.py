@@ -1,8 +1,9 @@
-"""Measure only what decides: plan, measure what the leaders are least sure of, and plan again."""
+"""Measure only the ops that decide: plan, measure the leaders' least certain ops, plan again."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from math import exp, hypot
+from typing import NamedTuple
 
 from harness.costs.calibration import Calibration
 from harness.costs.cost_model import CannotRun
@@ -17,93 +18,112 @@ from harness.simulate.plan import Plan, Ranking, Solved
 
 ROUND = 16  # measurements between two plans
 TIE = 0.005  # a layout that could win by no more than this is not worth measuring
-NEGLIGIBLE = 0.002  # nor is an op whose doubt is no more than this share of a step
-_RIVALS = 12  # in doubt, that one search puts forward
-_FURTHEST = 1.5  # times the winner's step: no slower layout is a rival
-_STALE = 1.5  # once measuring has changed the best step by this factor, the rivals are sought again
+NEGLIGIBLE = 0.002  # nor is an op whose uncertainty is no more than this share of a step
+_MOST_UNCERTAIN = 12  # alternatives with uncertain ops that one search puts forward
+_SLOWEST = 1.5  # times the winner's step: no slower layout is an alternative
+_STALE = 1.5  # search again once measuring has changed the best step by this factor
 _PREFERENCE = 4  # how steeply likelier winners go first
 _HURRY = 0.4  # with this share of the budget left, only the winner is measured
 _FIRST_ROUND = 0.5  # of the budget, for a per-op sharding that leads before anything is measured
 _LAST_ROUND = 0.7  # of the time left; the rest is for a layout that the new times bring forward
 
 Rows = Mapping[CostKey, Measurement]
-Lacks = Callable[[Job], bool]
-Doubts = dict[CostKey, tuple[float, Job]]  # ops still to be measured, with their uncertain seconds
+Lacks = Callable[[Job], bool]  # whether an op is still to be measured
+
+
+class UnmeasuredOp(NamedTuple):
+    job: Job
+    uncertainty_s: float  # of its estimated time in one step, over all its calls
 
 
 def measure_deciding(
-    planning: Planning, calibration: Calibration, links: Rows, unmeasured: Ranking
+    planning: Planning, calibration: Calibration, collectives: Rows, unmeasured: Ranking
 ) -> Solved | None:
-    """Ends when the winner is measured whole and no other could overtake it, or out of time.
+    """Measure until the winner is fully measured and nothing could overtake it, or time is up.
 
-    Gives the last per-op sharding that was found, which is the one to keep.
+    `unmeasured` is the ranking before any measuring. Returns the last per-op sharding that was
+    found, which is the one to keep.
     """
-    solved, first = unmeasured.solved, unmeasured.plans[0].layout
-    if first.sharded:
-        calibration.ensure(planning.jobs(first), _FIRST_ROUND if planning.space else 1.0)
-    _measure_named(planning, calibration, links)
+    solved, leader = unmeasured.solved, unmeasured.plans[0].layout
+    if leader.sharded:
+        calibration.ensure(planning.jobs(leader), _FIRST_ROUND if planning.space else 1.0)
+    _measure_named(planning, calibration, collectives)
     while solved and calibration.left_s > solved.seconds:
-        planner = planning.planner({**links, **calibration.rows})
+        planner = planning.planner({**collectives, **calibration.rows})
         named = planner.best(planning.space, 1)
         if not ((solved := planning.solved(planner, named)) and solved.plan):
             break
-        own = planning.jobs(solved.plan.layout)
+        jobs = planning.jobs(solved.plan.layout)
         hopeless = named and solved.plan.step_s_range[0] > named[0].step_s
-        if hopeless or not any(map(calibration.lacks, own)):
+        if hopeless or not any(map(calibration.lacks, jobs)):
             break
-        calibration.ensure(own)
-        _measure_named(planning, calibration, links)
+        calibration.ensure(jobs)
+        _measure_named(planning, calibration, collectives)
     return solved
 
 
-def _measure_named(planning: Planning, calibration: Calibration, links: Rows) -> None:
-    """A search takes seconds, so between two the rounds price only the contenders of the first."""
-    alone = len({layout.local_key for layout in grids_of(planning.space)}) == 1
-    alone, lacks = alone and not planning.per_op, calibration.lacks
+def _measure_named(planning: Planning, calibration: Calibration, collectives: Rows) -> None:
+    """Measure the ops that decide among the named layouts, in rounds.
 
-    def now() -> Planner:
-        return planning.planner({**links, **calibration.rows})
+    A search takes seconds, so the rounds between two searches rank only the contenders that the
+    earlier one found.
+    """
+    same_ops = len({layout.local_key for layout in grids_of(planning.space)}) == 1
+    no_choice, lacks = same_ops and not planning.per_op, calibration.lacks
+
+    def current_planner() -> Planner:
+        return planning.planner({**collectives, **calibration.rows})
 
     def hurried() -> bool:
-        return alone or calibration.left_s < calibration.spec.calibrate.budget_s * _HURRY
+        return no_choice or calibration.left_s < calibration.spec.calibrate.budget_s * _HURRY
 
     def measure_round(winner: Plan, contenders: list[Layout]) -> bool:
-        """Whether there was anything to measure."""
-        own = _distinct(planning.jobs(winner.layout))
-        lacking = list(filter(lacks, own))
-        if not hurried() and (urgent := _urgent(planning, now(), winner, contenders, lacks)):
-            # A round gets its jobs' part of the time, were the winner and one rival still to do.
-            ahead = _shares(lacking) + _shares(own)
+        """Measure one round. Returns whether there was anything to measure."""
+        winner_jobs = _distinct(planning.jobs(winner.layout))
+        lacking = list(filter(lacks, winner_jobs))
+        if not hurried() and (
+            urgent := _urgent(planning, current_planner(), winner, contenders, lacks)
+        ):
+            # The round shares the time with what may follow: the winner's remaining ops, and as
+            # many ops as the winner has for one alternative.
+            ahead = _shares(lacking) + _shares(winner_jobs)
             calibration.measure(urgent, _shares(urgent) / (_shares(urgent) + ahead))
             return True
-        calibration.ensure(own, 1.0 if alone else _LAST_ROUND)
+        calibration.ensure(winner_jobs, 1.0 if no_choice else _LAST_ROUND)
         return bool(lacking)
 
-    while plans := now().best(planning.space, 1):
+    while plans := current_planner().best(planning.space, 1):
         [first], rounds = plans, 0
-        contenders = [first.layout, *(() if hurried() else _rivals(planning, now(), first, lacks))]
+        contenders = [
+            first.layout,
+            *(() if hurried() else _alternatives(planning, current_planner(), first, lacks)),
+        ]
         while plans and 1 / _STALE < plans[0].step_s / first.step_s < _STALE:
             measured = measure_round(plans[0], contenders)
             if calibration.left_s <= 0 or not (measured or rounds):
                 return
-            plans, rounds = now().best(contenders, 1) if measured else [], rounds + 1
+            plans, rounds = current_planner().best(contenders, 1) if measured else [], rounds + 1
 
 
-def _rivals(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Layout]:
-    """Best first, one for each set of ops. Of those in doubt, only the first few are looked at."""
-    seen, found, doubtful = {winner.layout.local_key}, [], 0
+def _alternatives(planning: Planning, planner: Planner, winner: Plan, lacks: Lacks) -> list[Layout]:
+    """Layouts that might overtake the winner, best first, and one for each set of ops.
+
+    The search stops after `_MOST_UNCERTAIN` layouts whose ops are still uncertain.
+    """
+    seen, alternatives, uncertain = {winner.layout.local_key}, [], 0
 
     def beaten(bound_s: float) -> bool:
-        return doubtful == _RIVALS or bound_s > _FURTHEST * winner.step_s
+        return uncertain == _MOST_UNCERTAIN or bound_s > _SLOWEST * winner.step_s
 
     for bound_s, layout in planner.candidates(
-        planning.space, beaten, lambda each: each.local_key not in seen
+        planning.space, beaten, lambda layout: layout.local_key not in seen
     ):
         seen.add(layout.local_key)
-        found.append(layout)
-        doubts = _doubts(planning, planner, layout, lacks)
-        doubtful += any(doubt_s > NEGLIGIBLE * bound_s for doubt_s, _ in doubts.values())
-    return found
+        alternatives.append(layout)
+        unmeasured = _unmeasured_ops(planning, planner, layout, lacks)
+        if any(op.uncertainty_s > NEGLIGIBLE * bound_s for op in unmeasured):
+            uncertain += 1
+    return alternatives
 
 
 def _urgent(
@@ -113,38 +133,50 @@ def _urgent(
     contenders: list[Layout],
     lacks: Lacks,
 ) -> list[Job]:
-    """The most doubtful ops of the winner, and of the layouts that could still overtake it."""
-    weights: dict[CostKey, tuple[float, Job]] = {}
+    """The most uncertain ops of the winner, and of the layouts that could still overtake it."""
+    urgency: dict[CostKey, float] = {}
+    jobs: dict[CostKey, Job] = {}
     for step_s, layout in planner.candidates(contenders):
-        doubts = _doubts(planning, planner, layout, lacks)
+        unmeasured = _unmeasured_ops(planning, planner, layout, lacks)
         if layout == winner.layout:
             step_s = winner.step_s
-        elif step_s - _luck_s(planner.ops_s(layout), doubts) >= winner.step_s * (1 - TIE):
+        elif step_s - _possible_gain_s(planner.ops_s(layout), unmeasured) >= winner.step_s * (
+            1 - TIE
+        ):
             continue
-        for key, (doubt_s, job) in doubts.items():
-            weight = doubt_s / step_s * (winner.step_s / step_s) ** _PREFERENCE
-            if doubt_s > NEGLIGIBLE * step_s and weight > weights.get(key, (0,))[0]:
-                weights[key] = weight, job
-    return [job for _, job in sorted(weights.values(), key=lambda each: -each[0])[:ROUND]]
+        for job, uncertainty_s in unmeasured:
+            weight = uncertainty_s / step_s * (winner.step_s / step_s) ** _PREFERENCE
+            if uncertainty_s > NEGLIGIBLE * step_s and weight > urgency.get(job.key, 0):
+                urgency[job.key], jobs[job.key] = weight, job
+    return sorted(jobs.values(), key=lambda job: -urgency[job.key])[:ROUND]
 
 
-def _luck_s(floor_s: float, doubts: Doubts) -> float:
-    """What ops that take `floor_s` may prove faster by. Those of one model also err together."""
-    shares = [doubt_s / floor_s for doubt_s, _ in doubts.values()]
-    return floor_s * (1 - exp(-Z90 * (hypot(*shares) + sum(shares)) / 2))
+def _possible_gain_s(ops_s: float, unmeasured: list[UnmeasuredOp]) -> float:
+    """How much faster ops that are estimated at `ops_s` may prove, once all are measured.
+
+    Estimates from one model also err together, so this takes the mean of the errors' sum and their
+    sum in quadrature.
+    """
+    shares = [op.uncertainty_s / ops_s for op in unmeasured]
+    return ops_s * (1 - exp(-Z90 * (hypot(*shares) + sum(shares)) / 2))
 
 
-def _doubts(planning: Planning, planner: Planner, layout: Layout, lacks: Lacks) -> Doubts:
+def _unmeasured_ops(
+    planning: Planning, planner: Planner, layout: Layout, lacks: Lacks
+) -> list[UnmeasuredOp]:
+    """The layout's distinct ops that are still to be measured."""
     runs = layout.micro_batches(planning.graph) / layout.pp
-    lacking = [(times, job) for times, job in planning.counted_jobs(layout) if lacks(job)]
+    lacking = [(calls, job) for calls, job in planning.counted_jobs(layout) if lacks(job)]
     planner.cost_model.prefetch(job for _, job in lacking)
-    found: Doubts = {}
-    for times, job in lacking:
-        with suppress(CannotRun):  # a rival kernel, which the layout does without
-            price = planner.cost_model.op(job)
-            doubt_s = times * runs * price.time_us * price.uncertainty / 1e6
-            found[job.key] = found.get(job.key, (0,))[0] + doubt_s, job
-    return found
+    ops: dict[CostKey, UnmeasuredOp] = {}
+    for calls, job in lacking:
+        with suppress(CannotRun):  # an optional fused kernel, which the layout does without
+            estimate = planner.cost_model.op(job)
+            uncertainty_s = calls * runs * estimate.time_us * estimate.uncertainty / 1e6
+            if job.key in ops:
+                uncertainty_s += ops[job.key].uncertainty_s
+            ops[job.key] = UnmeasuredOp(job, uncertainty_s)
+    return list(ops.values())
 
 
 def _distinct(jobs: Iterable[Job]) -> list[Job]:

@@ -22,18 +22,18 @@ from harness_kernels.check import Check, available, check_all, pending_checks, u
 
 
 def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
-    """The checks, and where they ran."""
+    """Check the kernels against torch. Returns the checks, and where they ran."""
     _need_triton()
     machine = this_machine()
-    calls = [each.call for each in _regions(spec)]
+    calls = [region.call for region in _regions(spec)]
     cause: str | None = "it computes no values" if machine.dry else machine.fault
     if cause := cause or unusable(machine.torch_device):
         log.info("The kernels are not checked on this %s: %s.", machine.name, cause)
     if cause or not machine.gpu:
         checks = check_calls_interpreted(calls, before=[] if spec else pending_checks("cpu"))
         return checks, "Triton's interpreter, at small shapes"
-    own = [] if spec else check_all(machine.torch_device)
-    return own + [check_call(call, machine.torch_device) for call in calls], machine.name
+    shipped = [] if spec else check_all(machine.torch_device)
+    return shipped + [check_call(call, machine.torch_device) for call in calls], machine.name
 
 
 def bench_kernels(spec: Spec | None, budget_s: float, progress: Callable[[str], None]) -> Bench:
@@ -49,6 +49,7 @@ def bench_kernels(spec: Spec | None, budget_s: float, progress: Callable[[str], 
 
 
 def region_case(instance: Instance) -> Case:
+    """A benchmark of one fused region: eager, our Triton kernel and torch.compile."""
     call, op = instance.call, instance.call.op
     assert op.kernel
 
@@ -70,15 +71,22 @@ def _inputs(call: Call, device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _regions(spec: Spec | None) -> list[Instance]:
-    """A spec's at the shapes of its likeliest layout, whether or not that fits."""
+    """A spec's fused regions at the shapes of its likeliest layout, whether or not that fits.
+
+    Without a spec, the example regions.
+    """
     if spec is None:
         return [infer(call) for call in example_calls()]
     planning = planning_of(spec)
     plans = planning.planner({}).search(planning.space, 1).plans
-    whole = Layout(micro_batch=planning.graph.batch)
-    layout = plans[0].layout if plans else next(iter(planning.space), whole)
-    instructions = planning.programs.all_fused(layout).sharded.computes
-    return list({s.instance.call: s.instance for s in instructions if s.node.replaces}.values())
+    unsharded = Layout(micro_batch=planning.graph.batch)
+    layout = plans[0].layout if plans else next(iter(planning.space), unsharded)
+    computes = planning.programs.all_fused(layout).sharded.computes
+    return list(
+        {
+            compute.instance.call: compute.instance for compute in computes if compute.node.replaces
+        }.values()
+    )
 
 
 def _need_triton() -> None:

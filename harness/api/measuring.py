@@ -40,11 +40,11 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Result:
     """Measure what decides the spec's plan or, without a spec, survey this machine's device."""
-    spec, table, here = spec or load_spec(SURVEY), CostTable(costs), machines(devices)
+    spec, table, local_machines = spec or load_spec(SURVEY), CostTable(costs), machines(devices)
     if not spec.model:
-        return _measure_sweeps(spec, table, here, progress, tag)
-    planning = planning_of(spec, device, profile, here[0])
-    return _measure_model(planning, table, here, progress, tag, every_layout)[0]
+        return _measure_sweeps(spec, table, local_machines, progress, tag)
+    planning = planning_of(spec, device, profile, local_machines[0])
+    return _measure_model(planning, table, local_machines, progress, tag, every_layout)[0]
 
 
 def run(
@@ -60,25 +60,25 @@ def run(
     why: Sequence[str] = (),
 ) -> Result:
     """Measure on this machine, then plan. `devices` shares the measuring out, as --devices does."""
-    table, questions, here = CostTable(costs), Questions(export, why), machines(devices)
+    table, questions, local_machines = CostTable(costs), Questions(export, why), machines(devices)
     if not spec.model:
         if export or why:
             cause = "the spec has only sweeps, so there is no plan to export or explain."
             raise spec.error((), cause, "Add a [model], or leave the option out.")
-        return _measure_sweeps(spec, table, here, progress)
+        return _measure_sweeps(spec, table, local_machines, progress)
 
     def run_mesh(spec: Spec) -> Result:
-        planning = planning_of(spec, device, profile, machine := here[0])
+        planning = planning_of(spec, device, profile, machine := local_machines[0])
         questions.check(planning)
         if machine.fault:
             note = (
                 f"Nothing was measured, since torch cannot run on this {machine.name}: "
                 f"{machine.fault}. The plan is from what was known."
             )
-            result = Result(spec, table.path, notes=_announced([note]) + planning.graph.warnings)
+            result = Result(spec, table.path, notes=_logged([note]) + planning.graph.warnings)
             settled = None
         else:
-            result, settled = _measure_model(planning, table, here, progress)
+            result, settled = _measure_model(planning, table, local_machines, progress)
         planning = _without_failed(planning, result.interpreted)
         return replace(result, planned=planned_from(planning, table, top, None, questions, settled))
 
@@ -87,7 +87,10 @@ def run(
 
 
 def benchmark_jobs(spec: Spec) -> list[Job]:
-    """The sweeps' ops, and the winner's without a table: the same whatever a table holds."""
+    """The ops for `pytest --harness`: the sweeps', and those of the winning layout.
+
+    The winner is planned without a cost table, so the list does not depend on what a table holds.
+    """
     jobs = list(_point_jobs(spec, points_of(spec)))
     if spec.model:
         planning = planning_of(spec)
@@ -96,18 +99,22 @@ def benchmark_jobs(spec: Spec) -> list[Job]:
 
 
 def _point_jobs(spec: Spec, points: Iterable[Point]) -> Iterator[Job]:
-    own = [list(own_kernels(spec, index)) for index in range(len(spec.sweeps))]
+    user_kernels = [list(own_kernels(spec, index)) for index in range(len(spec.sweeps))]
     for point in points:
-        for impl, load in [("eager", None), ("compile", None), *own[point.sweep]]:
+        for impl, load in [("eager", None), ("compile", None), *user_kernels[point.sweep]]:
             yield from jobs_of(point.node.instance, impl, load)
 
 
 def _measure_sweeps(
-    spec: Spec, table: CostTable, here: list[Machine], progress: Progress | None, tag: str = ""
+    spec: Spec,
+    table: CostTable,
+    local_machines: list[Machine],
+    progress: Progress | None,
+    tag: str = "",
 ) -> Result:
     points = points_of(spec)
-    jobs, notes = list(_point_jobs(spec, points)), _announced(_notes(spec, here[0], None))
-    with Calibration(spec, table, here, tag, progress) as calibration:
+    jobs, notes = list(_point_jobs(spec, points)), _logged(_notes(spec, local_machines[0], None))
+    with Calibration(spec, table, local_machines, tag, progress) as calibration:
         if spec.source.path == SURVEY:
             calibration.ensure_sustained()
         calibration.ensure(jobs)
@@ -118,35 +125,37 @@ def _measure_sweeps(
 def _measure_model(
     planning: Planning,
     table: CostTable,
-    here: list[Machine],
+    local_machines: list[Machine],
     progress: Progress | None,
     tag: str = "",
     every_layout: bool = False,
 ) -> tuple[Result, Solved | None]:
-    """The spec's sweeps, and then what decides its plan or, for another device, the winner.
+    """Measure the spec's sweeps, then the ops that decide its plan.
 
-    With the result goes the per-op sharding that was measured, if any.
+    If the plan is for another device, only the winner's ops are measured. Also returns the per-op
+    sharding that was measured, if any.
     """
     spec, target = planning.spec, planning.cluster.device.name
-    points, local = points_of(spec), target == device_of(here[0]).name
+    points, is_local = points_of(spec), target == device_of(local_machines[0]).name
     jobs = list(_point_jobs(spec, points))
     _, known = table.known(target, None, spec.mesh.fabric)
     # Before any time is spent: this raises if nothing fits.
-    ranking = planning.rank({} if local else known, 1)
-    first, settled = ranking.plans[0].layout, None
-    notes = _announced(_notes(spec, here[0], target))
-    checks = [] if here[0].gpu else _check_kernels(planning, first)
+    ranking = planning.rank({} if is_local else known, 1)
+    leader, settled = ranking.plans[0].layout, None
+    notes = _logged(_notes(spec, local_machines[0], target))
+    checks = [] if local_machines[0].gpu else _check_kernels(planning, leader)
     planning = _without_failed(planning, checks)
 
-    with Calibration(spec, table, here, tag, progress) as calibration:
+    with Calibration(spec, table, local_machines, tag, progress) as calibration:
         calibration.ensure_sustained()
-        if local:
+        if is_local:
             calibration.ensure(jobs, share=0.5)
-            # Ops from its own set, even if another was newer. Collectives have sets of their own.
-            links = {key: row for key, row in known.items() if row.shape.kind == "collective"}
-            settled = measure_deciding(planning, calibration, links, ranking)
+            # Ops come from this calibration's set, even if another is newer. Collectives have
+            # sets of their own, so the known ones are passed in.
+            collectives = {key: row for key, row in known.items() if row.shape.kind == "collective"}
+            settled = measure_deciding(planning, calibration, collectives, ranking)
         else:
-            calibration.ensure(jobs + planning.jobs(first))
+            calibration.ensure(jobs + planning.jobs(leader))
         if every_layout:
             calibration.ensure(_jobs_of_every_layout(planning))
         measured = calibration.summary()
@@ -155,10 +164,10 @@ def _measure_model(
 
 
 def _check_kernels(planning: Planning, layout: Layout) -> list[Check]:
-    """In Triton's interpreter."""
+    """Check the layout's fused kernels against torch, in Triton's interpreter."""
     if "triton" not in planning.spec.impls or not available():
         return []
-    calls = {step.node.op: step.instance.call for step in planning.regions(layout)}
+    calls = {region.node.op: region.instance.call for region in planning.regions(layout)}
     return check_calls_interpreted(calls.values())
 
 
@@ -173,14 +182,15 @@ def _jobs_of_every_layout(planning: Planning) -> Iterator[Job]:
         yield from planning.jobs(layout)
 
 
-def _announced(notes: Iterable[str]) -> tuple[str, ...]:
+def _logged(notes: Iterable[str]) -> tuple[str, ...]:
     notes = tuple(notes)
-    for each in notes:
-        log.info(each)
+    for note in notes:
+        log.info(note)
     return notes
 
 
 def _notes(spec: Spec, machine: Machine, target: str | None) -> Iterator[str]:
+    """What a user should know about measuring on this machine for the device `target`."""
     device = device_of(machine).name
     if not machine.gpu:
         yield f"No GPU was found, so ops are measured on the CPU ({machine.name})."

@@ -11,22 +11,27 @@ from harness.spec.schema import Spec
 
 
 def over_meshes(spec: Spec, costs: Path, work: Callable[[Spec], Result]) -> Result:
+    """Call `work` on each mesh of a spec. Raises only if every mesh fails."""
     specs = each_mesh(spec)
     if len(specs) == 1:
         return work(spec)
-    for each in specs:  # a misspelt device is a fault of the spec, not a finding
-        if not is_local(each.mesh.device):
-            named_device(each, each.mesh.device)
+    for mesh_spec in specs:  # a misspelt device is a fault of the spec, not a finding
+        if not is_local(mesh_spec.mesh.device):
+            named_device(mesh_spec, mesh_spec.mesh.device)
     results, errors = [], []
-    for each in specs:
+    for mesh_spec in specs:
         try:
-            results.append(work(each))
+            results.append(work(mesh_spec))
         except (InputError, NoFitError) as error:
             errors.append(error)
-            results.append(Result(each, costs, failure=str(error)))
+            results.append(Result(mesh_spec, costs, failure=str(error)))
     if len(errors) < len(specs):
         return Result(spec, costs, meshes=tuple(results))
-    if len({each.failure for each in results}) == 1:
+    if len({result.failure for result in results}) == 1:
         raise errors[0]
-    kind = NoFitError if any(isinstance(each, NoFitError) for each in errors) else InputError
-    raise kind("\n".join(f"mesh {each.spec.mesh.name!r}: {each.failure}" for each in results))
+    error_type = (
+        NoFitError if any(isinstance(error, NoFitError) for error in errors) else InputError
+    )
+    raise error_type(
+        "\n".join(f"mesh {result.spec.mesh.name!r}: {result.failure}" for result in results)
+    )

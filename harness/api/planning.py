@@ -32,7 +32,7 @@ from harness.spec.schema import Spec
 
 File = str | os.PathLike[str] | None
 log = logging.getLogger("harness")
-_SHAPING = knobs_affecting(Affects.SHARDING | Affects.GROUPS | Affects.MICRO_BATCH)
+_SHAPING_KNOBS = knobs_affecting(Affects.SHARDING | Affects.GROUPS | Affects.MICRO_BATCH)
 
 
 def plan_layouts(
@@ -46,9 +46,10 @@ def plan_layouts(
     export: str | None = None,
     why: Sequence[str] = (),
 ) -> Result:
-    """Plan from what is known. `device` replaces the mesh's, and `use` names a set's tag.
+    """Rank the spec's layouts from the cost table and the cost model, without measuring.
 
-    `export` and `why` are as on the command line.
+    `device` replaces the mesh's, and `use` is the tag of the measurements to use. `export` and
+    `why` are as on the command line.
     """
     table, questions = CostTable(costs), Questions(export, why)
 
@@ -62,7 +63,10 @@ def plan_layouts(
 
 
 def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:
-    """The graph as it is placed or, if `[plan]` narrows the layouts, under the first of them."""
+    """Check a spec, and return its sharded graph, its sweep points and its device.
+
+    The graph is sharded as it is placed or, if `[plan]` narrows the layouts, by the first of them.
+    """
     device, sharded = target_of(spec, name), None
     for index in range(len(spec.sweeps)):
         list(own_kernels(spec, index))
@@ -71,7 +75,7 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
             check_recipes(spec, device)
         graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
-        if spec.plan.model_fields_set.intersection(_SHAPING):
+        if spec.plan.model_fields_set.intersection(_SHAPING_KNOBS):
             layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
         cuts = cuts_of(graph, layout)
         sharded = shard(spec, graph if cuts == UNCUT else padded_graph(spec, cuts), layout)
@@ -81,7 +85,10 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
 def planning_of(
     spec: Spec, device: str | None = None, profile: bool = True, local: Machine | None = None
 ) -> Planning:
-    """`local` is what the device "local" stands for, if the caller has already looked."""
+    """The spec's planning problem on its first mesh.
+
+    `local` is the machine that the device "local" stands for, if the caller has already looked.
+    """
     target = target_of(spec, device, local)
     if len(spec.meshes) > 1:
         log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
@@ -98,6 +105,7 @@ def _graph(spec: Spec) -> Graph:
 
 
 def points_of(spec: Spec) -> list[Point]:
+    """The points of the spec's sweeps. Raises if `calibrate.categories` has an unknown name."""
     known = [*builtin().rules, *spec.categories]
     for name in spec.calibrate.categories or ():
         if name not in known:
@@ -107,13 +115,15 @@ def points_of(spec: Spec) -> list[Point]:
 
 
 def target_of(spec: Spec, name: str | None = None, local: Machine | None = None) -> Device:
-    """This machine's device keeps the links of the mesh's."""
-    own = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
+    """The device to plan for: `name`, or else the mesh's. A local one keeps the mesh's links."""
+    mesh_device = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
     if not is_local(name or spec.mesh.device):
         return named_device(spec, name or spec.mesh.device, typed=name is not None)
-    here = device_of(local or this_machine())
+    local_device = device_of(local or this_machine())
     links = ("link_gb_per_s", "link_latency_us", "nic_gbps")
-    return replace(here, **{key: getattr(own or here, key) for key in links})
+    return replace(
+        local_device, **{key: getattr(mesh_device or local_device, key) for key in links}
+    )
 
 
 def planned_from(
@@ -124,6 +134,10 @@ def planned_from(
     questions: Questions | None = None,
     settled: Solved | None = None,
 ) -> Planned:
+    """Rank the layouts with the table's measurements, and answer any `--export` and `--why`.
+
+    `settled` is a per-op sharding that has been measured, and is kept if it fits.
+    """
     sets, rows = table.known(planning.cluster.device.name, tag, planning.spec.mesh.fabric)
     ranking, planner = planning.rank(rows, top, settled), planning.planner(rows)
     asked = questions or Questions()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from harness.spec.schema import Spec
 
 app = typer.Typer()
+_TOP = 5  # the default of --top, which a report's command leaves out
 
 Export = Annotated[
     str | None,
@@ -41,7 +43,8 @@ Why = Annotated[
     typer.Option(metavar="SETTINGS", help='Say why a layout loses, as in "tp=8,pp=2".'),
 ]
 Explain = Annotated[
-    bool, typer.Option("--explain", help="Print the rivals, the frontier and better batches.")
+    bool,
+    typer.Option("--explain", help="Print alternatives, time against memory, and better batches."),
 ]
 
 
@@ -56,7 +59,7 @@ def run(
     overrides: Set = None,
     device: Device = None,
     devices: Devices = None,
-    top: Top = 5,
+    top: Top = _TOP,
     no_profile: NoProfile = False,
     export: Export = None,
     why: Why = None,
@@ -79,8 +82,10 @@ def run(
             export=export,
             why=why or (),
         )
-    options = _typed(device=device, budget=budget, top=top != 5 and top, no_profile=no_profile)
-    result = replace(result, options=options + _typed(export=export, why=why))
+    options = _as_flags(
+        device=device, budget=budget, top=None if top == _TOP else top, no_profile=no_profile
+    )
+    result = replace(result, options=options + _as_flags(export=export, why=why))
     _finish(result, as_json, out, not no_report, explain)
 
 
@@ -113,13 +118,13 @@ def validate(
         raise InputError("--mermaid draws a model's graph, not a spec or sweeps.\n  Leave it out.")
     if costs:
         CostTable(costs).sets()
-    checked = [(each, *validate(each, device)) for each in each_mesh(spec)]
+    checked = [(mesh_spec.mesh, *validate(mesh_spec, device)) for mesh_spec in each_mesh(spec)]
     _, sharded, points, target = checked[0]
     if resolved:
         defaults = [
             dict(placed.graph.assumed if placed else {})
-            | {"mesh.inter_node_gbps": each.mesh.network_gbps(its.nic_gbps)}
-            for each, placed, _, its in checked
+            | {"mesh.inter_node_gbps": mesh.network_gbps(mesh_device.nic_gbps)}
+            for mesh, placed, _, mesh_device in checked
         ]
         text = resolved_toml(data := resolved_data(spec, *defaults))
     else:
@@ -166,20 +171,19 @@ def calibrate(
     from harness.report.progress import show_progress
 
     planning = {"--all": every_layout, "--device": device}
-    for given, others in [
-        ("--collectives" * collectives, planning | {"--like": like, "--devices": devices}),
-        ("--like" * bool(like), planning),
-        ("a calibration without a spec" * (file is None), planning),
-    ]:
-        for other in filter(others.get, others if given else ()):
-            raise InputError(f"{other} does not apply to {given}.\n  Leave it out.")
+    if collectives:
+        _refuse_options(planning | {"--like": like, "--devices": devices}, "--collectives")
+    if like:
+        _refuse_options(planning, "--like")
+    if file is None:
+        _refuse_options(planning, "a calibration without a spec")
     spec = _load(file or SURVEY, overrides, trust_code, budget)
     with show_progress() as progress:
         if collectives:
             result = calibrate_collectives(spec, CostTable(costs), tag, progress)
         elif like:
-            table, own = CostTable(costs), file is not None
-            result = calibrate_like(spec, table, like, tag, _devices(devices), progress, own)
+            table, has_spec = CostTable(costs), file is not None
+            result = calibrate_like(spec, table, like, tag, _devices(devices), progress, has_spec)
         else:
             result = harness.calibrate(
                 spec,
@@ -205,7 +209,7 @@ def plan(
     budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
-    top: Top = 5,
+    top: Top = _TOP,
     no_profile: NoProfile = False,
     use: Annotated[str | None, typer.Option(metavar="TAG", help="Plan from that set.")] = None,
     export: Export = None,
@@ -225,8 +229,10 @@ def plan(
         export=export,
         why=why or (),
     )
-    options = _typed(device=device, use=use, top=top != 5 and top, no_profile=no_profile)
-    result = replace(result, options=options + _typed(export=export, why=why))
+    options = _as_flags(
+        device=device, use=use, top=None if top == _TOP else top, no_profile=no_profile
+    )
+    result = replace(result, options=options + _as_flags(export=export, why=why))
     _finish(result, as_json, out, not no_report, explain)
 
 
@@ -237,18 +243,30 @@ def _load(
     return spec if budget_s is None else spec.with_budget(budget_s)
 
 
-def _typed(**options: object) -> tuple[str, ...]:
-    """Options as they are typed again, for a report to show. A list stands for a repeated one."""
-    return tuple(
-        f"--{name.replace('_', '-')}" + f"={value}" * (value is not True)
-        for name, given in options.items()
-        for value in (given if isinstance(given, list) else [given])
-        if value
-    )
+def _refuse_options(options: Mapping[str, object], mode: str) -> None:
+    """Raise if any of these options was given, since none applies to this mode."""
+    for flag, value in options.items():
+        if value:
+            raise InputError(f"{flag} does not apply to {mode}.\n  Leave it out.")
+
+
+def _as_flags(**options: object) -> tuple[str, ...]:
+    """Options as a user would type them, for a report to show. A list is a repeated option."""
+    flags = []
+    for name, given in options.items():
+        flag = f"--{name.replace('_', '-')}"
+        for value in given if isinstance(given, list) else [given]:
+            if value:
+                flags.append(flag if value is True else f"{flag}={value}")
+    return tuple(flags)
 
 
 def _devices(asked: str | None) -> str | None:
-    """Under torchrun, the first rank gives each of its node's devices a worker. The others end."""
+    """The devices to measure on.
+
+    Under torchrun, the first rank gives each of its node's devices a worker, and the other ranks
+    exit.
+    """
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return asked
     if os.environ.get("RANK") != "0":
@@ -259,6 +277,7 @@ def _devices(asked: str | None) -> str | None:
 def _finish(
     result: "Result", as_json: bool, out: Path | None, with_report: bool, explain: bool = False
 ) -> None:
+    """Write the result's files and print it. Raises if a kernel failed its check."""
     from harness.api.reporting import explained
     from harness.report.data import result_data
     from harness.report.files import write_exports

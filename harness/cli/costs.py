@@ -13,7 +13,7 @@ app = typer.Typer(help="The cost table.", **STYLE)
 log = logging.getLogger(__name__)
 
 
-def _name(help: str, metavar: str = "NAME") -> Any:
+def _option(help: str, metavar: str = "NAME") -> Any:
     return typer.Option(metavar=metavar, help=help)
 
 
@@ -21,9 +21,9 @@ def _argument(metavar: str, help: str) -> Any:
     return typer.Argument(metavar=metavar, help=help, show_default=False)
 
 
-OnlyDevice = Annotated[str | None, _name("Only this device's sets.")]
-OnlyTag = Annotated[str | None, _name("Only the sets with this tag.")]
-Collective = Annotated[str | None, _name("The collective of an nccl-tests log that names none.")]
+OnlyDevice = Annotated[str | None, _option("Only this device's sets.")]
+OnlyTag = Annotated[str | None, _option("Only the sets with this tag.")]
+Collective = Annotated[str | None, _option("The collective of an nccl-tests log that names none.")]
 
 
 @app.command("list")
@@ -38,14 +38,14 @@ def list_costs(
     from harness.costs.table import CostTable, tagged
     from harness.report.costs_view import rows_text, sets_data, sets_text
 
-    table, of = CostTable(costs), f" of {device}" if device else ""
-    sets = tagged(table.sets(device), tag, f"{table.path} has no set{of}")
+    table, of_device = CostTable(costs), f" of {device}" if device else ""
+    sets = tagged(table.sets(device), tag, f"{table.path} has no set{of_device}")
     if as_json:
         _print_json(sets_data(table, sets))
     elif sets:
         print((rows_text if rows else sets_text)(table, sets))
     else:
-        print(f"{table.path} holds no measurements{of}. `harness calibrate SPEC` adds some.")
+        print(f"{table.path} holds no measurements{of_device}. `harness calibrate SPEC` adds some.")
 
 
 @app.command("import")
@@ -54,9 +54,9 @@ def import_costs(
         list[Path],
         _argument("FILE...", "CSVs of ops, nccl-tests output, pytest-benchmark JSON or tables."),
     ],
-    tag: Annotated[str | None, _name("Give the sets this tag.")] = None,
-    device: Annotated[str | None, _name("Name a file's device, or pick one of several.")] = None,
-    fabric: Annotated[str | None, _name("The network that the collectives ran on.")] = None,
+    tag: Annotated[str | None, _option("Give the sets this tag.")] = None,
+    device: Annotated[str | None, _option("Name a file's device, or pick one of several.")] = None,
+    fabric: Annotated[str | None, _option("The network that the collectives ran on.")] = None,
     collective: Collective = None,
     as_json: Json = False,
     costs: Costs = None,
@@ -68,13 +68,13 @@ def import_costs(
     from harness.report.costs_view import import_data, import_text
 
     entries = read_files(files, Given(device, tag, fabric, collective))
-    if fabric and all(each.row.shape.kind != "collective" for each in entries):
+    if fabric and all(entry.row.shape.kind != "collective" for entry in entries):
         log.warning("warning: --fabric is for collectives, and the files hold none.")
     merged = CostTable(costs).merge(entries)
-    if doubted := too_fast(entries):
-        log.warning("warning: %s", question(doubted))
+    if suspect := too_fast(entries):
+        log.warning("warning: %s", question(suspect))
     if as_json:
-        _print_json(import_data(merged) | {"too_fast": len(doubted)})
+        _print_json(import_data(merged) | {"too_fast": len(suspect)})
     else:
         print(import_text(merged))
 
@@ -102,9 +102,9 @@ def export_costs(
 @app.command("predict")
 def predict_costs(
     file: Annotated[Path, _argument("FILE.csv", "Ops, as for import; time_us is optional.")],
-    use: Annotated[str | None, _name("Use only the sets with this tag.", "TAG")] = None,
-    device: Annotated[str | None, _name("The device of rows that name none.")] = None,
-    fabric: Annotated[str | None, _name("The network of rows that name none.")] = None,
+    use: Annotated[str | None, _option("Use only the sets with this tag.", "TAG")] = None,
+    device: Annotated[str | None, _option("The device of rows that name none.")] = None,
+    fabric: Annotated[str | None, _option("The network of rows that name none.")] = None,
     no_profile: NoProfile = False,
     as_json: Json = False,
     costs: Costs = None,
@@ -117,11 +117,11 @@ def predict_costs(
     from harness.report.costs_view import predictions_data, predictions_text
 
     queries = read_queries(file, Given(device, fabric=fabric))
-    if device and all(each.device != device_name(device) for each in queries):
+    if device and all(query.device != device_name(device) for query in queries):
         log.warning("warning: --device is for rows that name none, and every row names one.")
     predictions = predict(CostTable(costs), queries, use, fabric, not no_profile)
-    if errors := [each.error for each in predictions if each.error]:
-        log.warning("warning: %d of the rows have no price: %s", len(errors), errors[0])
+    if errors := [prediction.error for prediction in predictions if prediction.error]:
+        log.warning("warning: %d of the rows have no estimate: %s", len(errors), errors[0])
     if as_json:
         _print_json(predictions_data(predictions, score(predictions)))
     else:
@@ -133,10 +133,10 @@ def compare_costs(
     base: Annotated[
         str, _argument("BASE", "A tag, a file, a device, or a selector: torch=2.13,impl=eager.")
     ],
-    new: Annotated[str, _argument("NEW", "Likewise.")],
-    threshold: Annotated[str, _name("The slowdown that fails, beyond noise.", "PERCENT")] = "5%",
+    new: Annotated[str, _argument("NEW", "Named in the same ways as BASE.")],
+    threshold: Annotated[str, _option("The slowdown that fails, beyond noise.", "PERCENT")] = "5%",
     everything: Annotated[bool, typer.Option("--all", help="List every op.")] = False,
-    device: Annotated[str | None, _name("The device of files that name none.")] = None,
+    device: Annotated[str | None, _option("The device of files that name none.")] = None,
     collective: Collective = None,
     as_json: Json = False,
     costs: Costs = None,

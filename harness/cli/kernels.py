@@ -35,7 +35,7 @@ def check(
     print(
         json.dumps(checks_data(checks, where), indent=2) if as_json else checks_table(checks, where)
     )
-    if failed := [each.kernel for each in checks if not each.passed]:
+    if failed := [outcome.kernel for outcome in checks if not outcome.passed]:
         raise HarnessError(f"these kernels differ from torch: {', '.join(failed)}")
 
 
@@ -61,8 +61,9 @@ def bench(
     print(texts[".json" if as_json else ".md"])
     for suffix, text in () if no_report else texts.items():
         name = f"{file.stem}-kernels" if file else "kernels"
-        print(f"Wrote {write_file(out / (name + suffix), text + chr(10))}", file=sys.stderr)
-    if failed := {r.case for r in result.rows if r.failed and r.implementation == "triton"}:
+        path = write_file(out / (name + suffix), text + "\n")
+        print(f"Wrote {path}", file=sys.stderr)
+    if failed := {row.case for row in result.rows if row.failed and row.implementation == "triton"}:
         raise HarnessError(f"these kernels failed: {', '.join(sorted(failed))}")
 
 

@@ -9,13 +9,15 @@ import typer
 STYLE: dict[str, Any] = {"no_args_is_help": True, "rich_markup_mode": None}
 
 
-def completing(kind: str) -> Callable[[str], list[str]]:
+def completing(catalogue: str) -> Callable[[str], list[str]]:
     """Shell completion of the names that `harness list` gives."""
 
     def names(incomplete: str) -> list[str]:
         from harness.report.catalogue import CATALOGUES
 
-        return [row["name"] for row in CATALOGUES[kind]() if row["name"].startswith(incomplete)]
+        return [
+            row["name"] for row in CATALOGUES[catalogue]() if row["name"].startswith(incomplete)
+        ]
 
     return names
 

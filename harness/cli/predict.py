@@ -30,15 +30,15 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict each run of a table, and score that against what was measured."""
-    found = harness.predict_runs(
+    predicted = harness.predict_runs(
         file, costs=costs, fit=fit, profile=not no_profile, trust_code=trust_code
     )
     from harness.report.files import write_file
     from harness.report.runs_view import runs_data, runs_text
 
-    data = runs_data(found)
+    data = runs_data(predicted)
     errors = [row["error"] for row in data["rows"] if "error" in row]
-    text = json.dumps(data, indent=2) if as_json else runs_text(found)
+    text = json.dumps(data, indent=2) if as_json else runs_text(predicted)
     if text:
         print(text)
     if out and not no_report:
@@ -46,6 +46,8 @@ def predict(
     for error in errors[:_MOST_ERRORS]:
         log.warning("warning: %s", error)
     if len(errors) == len(data["rows"]):
-        raise InputError(f"{file}: none of its rows could be priced.\n  Correct them as above.")
+        raise InputError(f"{file}: none of its rows could be estimated.\n  Correct them as above.")
     if errors:
-        log.warning("warning: %d of %d rows could not be priced.", len(errors), len(data["rows"]))
+        log.warning(
+            "warning: %d of %d rows could not be estimated.", len(errors), len(data["rows"])
+        )

@@ -11,7 +11,7 @@ from harness.cli.options import Json, completing
 app = typer.Typer()
 
 
-class Kind(StrEnum):
+class Catalogue(StrEnum):
     ops = "ops"
     presets = "presets"
     devices = "devices"
@@ -34,7 +34,7 @@ def init(
 
 @app.command("list")
 def list_names(
-    kind: Annotated[Kind, typer.Argument(case_sensitive=False, show_default=False)],
+    kind: Annotated[Catalogue, typer.Argument(case_sensitive=False, show_default=False)],
     as_json: Json = False,
 ) -> None:
     """List the ops, presets, devices, frameworks and more."""

@@ -31,7 +31,7 @@ def verify(
         typer.Option(
             min=1,
             metavar="N",
-            help="Start so many here. One runs a single device's share of a larger mesh. "
+            help="How many ranks to start here. One runs a single device's share of a larger mesh. "
             "Default: the mesh's devices if this machine has as many, else one.",
         ),
     ] = None,
@@ -72,7 +72,7 @@ def verify(
     report = None if no_report else report_path(spec, out)
     rows = rows or (report and beside(report, "runs.csv"))
     if rows:
-        with_rows(rows, ())  # before any time is spent
+        with_rows(rows, ())  # refuse a file that is no runs table, before any time is spent
     with show_progress() as progress:
         result = harness.verify_plans(
             spec,
@@ -92,7 +92,9 @@ def verify(
     if report:
         given = {"ranks": ranks, "top": top, "steps": steps, "device": device}
         words = [f"--{name}={value}" for name, value in given.items() if value]
-        words += [f"--set={each}" for each in overrides or ()] + ["--trust-code"] * trust_code
+        words += [f"--set={override}" for override in overrides or ()]
+        if trust_code:
+            words.append("--trust-code")
         shown = file.name if file.is_absolute() else str(file)
         write_file(report, verified_report(result, ["harness", "verify", shown, *words]))
     if as_json:

@@ -1,4 +1,4 @@
-"""Answers to the questions that follow a plan. Each searches again, so none is found unasked."""
+"""Answers to the questions that follow a plan. Each needs a search, so it waits until asked."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -27,13 +27,13 @@ from harness.simulate.plan import Plan, Ranking
 
 
 class Questions:
-    """What a user asked besides the plan. It is checked before any time is spent."""
+    """A user's `--export` and `--why`, validated before any time is spent on planning."""
 
     def __init__(self, export: str | None = None, why: Sequence[str] = ()) -> None:
         self.export = None if export is None else trainer_named(export)
         self.why = (why,) if isinstance(why, str) else tuple(why)
-        for each in self.why:
-            parse_settings(each)
+        for settings in self.why:
+            parse_settings(settings)
 
     def check(self, planning: Planning) -> None:
         if self.export:
@@ -41,12 +41,14 @@ class Questions:
 
 
 class Answers:
+    """Follow-up searches on a ranking. Each property searches when first read, then is cached."""
+
     def __init__(self, planning: Planning, planner: Planner, ranking: Ranking) -> None:
         self.planning, self.planner, self.ranking = planning, planner, ranking
         self.best = ranking.plans[0]
 
     def why(self, settings: str) -> Alternative:
-        """The fate of the best layout with these settings, as in "tp=8,pp=2"."""
+        """The best layout with these settings, as in "tp=8,pp=2", or why none can run."""
         return named_alternative(self.planner, settings)
 
     def export(self, framework: str) -> Export:
@@ -54,26 +56,28 @@ class Answers:
 
     @cached_property
     def rivals(self) -> tuple[Alternative, ...]:
-        """The runner-up, and the plain layouts that one would try first."""
-        second = (Alternative("The runner-up", plan) for plan in self.ranking.plans[1:2])
-        return (*second, *usual_alternatives(self.planner, self.best.layout))
+        """The alternatives to the winner: the runner-up, and the layouts most people try first."""
+        runner_up = (Alternative("The runner-up", plan) for plan in self.ranking.plans[1:2])
+        return (*runner_up, *usual_alternatives(self.planner, self.best.layout))
 
     @cached_property
     def frontier(self) -> tuple[Plan, ...]:
-        if self.ranking.solved:  # it would have to solve again under each limit
+        """The fastest plan under each of several memory limits, least memory first."""
+        if self.ranking.solved:  # the per-op solver would have to run again under each limit
             return ()
         return frontier(self.planner, self.planning.space, self.best)
 
     @cached_property
     def batches(self) -> tuple[BetterBatch, ...]:
+        """Global batches near the spec's that would train much faster."""
         return better_batches(self.planning, self.planner, self.best)
 
     @cached_property
     def launch(self) -> Export | None:
-        """For the spec's framework or, if it names none, the trainer that objects least."""
-        own = self.planning.spec.framework.like or self.planning.spec.framework.name
+        """A config for the spec's framework or, if it has none, the trainer that refuses least."""
+        framework = self.planning.spec.framework.like or self.planning.spec.framework.name
         trainers = [
-            name for name in TRAINERS if own in (name, "other") and self.planning.graph.sizes
+            name for name in TRAINERS if framework in (name, "other") and self.planning.graph.sizes
         ]
         trainers.sort(key=lambda name: len(refusals(self.planning, self.best.layout, name)))
         for name in trainers:

@@ -24,6 +24,8 @@ _PAIR = re.compile(r"[\s,]*([\w.-]+)\s*=\s*(\[[^\]]*\]|[^\s,]+)[\s,]*")
 
 @dataclass(frozen=True)
 class Alternative:
+    """A layout to compare with the winner, named by the user or by `usual_alternatives`."""
+
     name: str
     plan: Plan | None = None  # the fastest that fits or, if none does, the smallest
     fits: bool = True
@@ -31,7 +33,7 @@ class Alternative:
 
 
 def parse_settings(text: str) -> dict[str, Any]:
-    """From "tp=8,pp=2" to pins."""
+    """Parse a `--why`, such as "tp=8,pp=2", into pins as `[plan]` holds them."""
     label, pairs = f"--why {text}", _PAIR.findall(text) if len(text) < 10_000 else []
     if not pairs or _PAIR.sub("", text):
         raise InputError(f'{label}: not a list of settings.\n  Write it like --why "tp=8,pp=2".')
@@ -57,6 +59,7 @@ def named_alternative(planner: Planner, text: str) -> Alternative:
 
 
 def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative]:
+    """The layouts that most people try first, except for one that the winner already is."""
     cluster, graph = planner.cost_model.cluster, planner.graph
     if graph.placed or not graph.tp_divides:
         return
@@ -73,7 +76,7 @@ def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative
 
 
 def _alternative(planner: Planner, name: str, pins: dict[str, Any]) -> Alternative:
-    """The spec's own pins still hold, unless they contradict these."""
+    """The best layout with these pins. The spec's own pins hold too, unless they conflict."""
     try:
         try:
             space = _space(planner, planner.spec.plan.model_copy(update=pins))
@@ -92,7 +95,7 @@ def _alternative(planner: Planner, name: str, pins: dict[str, Any]) -> Alternati
 def _space(planner: Planner, pins: PlanSpec) -> Layouts:
     named = pins.model_copy(update={"per_op": None})
     spec = planner.spec.model_copy(update={"plan": named})
-    spec._source = Source()  # the pins are on no line of the spec's
+    spec._source = Source()  # the pins are on no line of the spec, so an error must cite none
     return layout_space(spec, planner.graph, planner.cost_model.cluster)
 
 

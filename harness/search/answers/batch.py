@@ -11,8 +11,8 @@ from harness.search.search import Planner
 from harness.search.variant import variant
 from harness.simulate.plan import Plan
 
-NEAR = 0.125  # as a share of the batch
-MUCH_BETTER = 1.1  # times the tokens a second
+NEAR = 0.125  # how far another batch may be from the spec's, as a share of it
+MUCH_BETTER = 1.1  # times the winner's tokens a second
 _MOST_TRIED = 3
 
 
@@ -22,27 +22,32 @@ class BetterBatch(NamedTuple):
 
 
 def nearby_batches(graph: Graph, devices: int) -> list[int]:
-    """Those that allow a larger dp than any nearer one does, nearest first."""
+    """Global batches near the graph's that allow a larger dp than any nearer one, nearest first."""
     batch = graph.batch
     if not graph.sizes:  # the batch is a size of the user's own tensors
         return []
     multiples = {dp * (batch // dp + up) for dp in divisors(devices) for up in (0, 1)}
-    found = [batch]
-    for each in sorted(multiples, key=lambda each: (abs(each - batch), each)):
-        if abs(each - batch) <= NEAR * batch and gcd(each, devices) > gcd(found[-1], devices):
-            found.append(each)
-    return found[1:]
+    batches = [batch]
+    for candidate in sorted(multiples, key=lambda candidate: (abs(candidate - batch), candidate)):
+        if abs(candidate - batch) <= NEAR * batch and gcd(candidate, devices) > gcd(
+            batches[-1], devices
+        ):
+            batches.append(candidate)
+    return batches[1:]
 
 
 def better_batches(planning: Planning, planner: Planner, best: Plan) -> tuple[BetterBatch, ...]:
-    """The nearest that plans much better and then, if it is better still, the most divisible."""
+    """Up to two global batches that train much faster than the spec's.
+
+    The first is the nearest such batch. The second is the most divisible, if it is faster still.
+    """
 
     def planned(batch: int) -> BetterBatch | None:
         most_s = batch * planning.graph.seq / (best.tokens_per_s * MUCH_BETTER)
         try:
-            other, its_planner = variant(planning, planner, global_batch=batch)
-            plan = its_planner.fastest(other.space, most_s)
-        except InputError:  # the pins do not divide it
+            other_planning, other_planner = variant(planning, planner, global_batch=batch)
+            plan = other_planner.fastest(other_planning.space, most_s)
+        except InputError:  # the pinned degrees do not divide this batch
             return None
         return BetterBatch(batch, plan) if plan else None
 
