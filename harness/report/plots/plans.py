@@ -37,13 +37,15 @@ _SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733",
 def time_plot(plans: Mapping[str, Plan]) -> Axes:
     longest = max(plan.step_s for plan in plans.values())
     unit, unit_s = time_unit(longest)
-    [axes] = panels(["Where a step's time goes"], 1.6 + 0.36 * len(plans))
+    labels = [fill(label, 46, break_on_hyphens=False) for label in plans]
+    label_lines = max(2, *(len(label.splitlines()) for label in labels))
+    [axes] = panels(["Where a step's time goes"], 1.6 + 0.18 * label_lines * len(plans))
     parts = [
         {part: time_s / unit_s for part, time_s in time_parts(plan).items()}
         for plan in plans.values()
     ]
     stack(axes, parts, grey="pipeline bubble")
-    axes.set_yticks(range(len(plans)), [fill(label, 46) for label in plans], fontsize=8.5)
+    axes.set_yticks(range(len(plans)), labels, fontsize=8.5)
     for row, plan in enumerate(plans.values()):
         axes.text(plan.step_s / unit_s, row, f" {duration(plan.step_s)}", va="center")
     axes.set(xlim=(0, longest / unit_s * 1.12), xlabel=f"time on the busiest stage ({unit})")
