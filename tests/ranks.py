@@ -12,8 +12,8 @@ from harness.ops.call import leaves
 from harness.ops.samples import sample, sample_operands
 from harness.shard.placement import WHOLE, gradient_of
 from harness.verify.channels import ProcessGroup
+from harness.verify.comm import MeshComm
 from harness.verify.interpreter import Interpreter
-from harness.verify.links import MeshComm
 from harness.verify.ring import zigzag_axes_of
 
 

@@ -23,15 +23,15 @@ _NODE_SIZE = 8
 
 class Prediction(NamedTuple):
     query: Entry  # with the file's time, if it has one
-    price: Estimate | None
+    estimate: Estimate | None
     error: str = ""
 
     @property
     def range_us(self) -> tuple[float, float]:
         """The 90 % interval of the estimated time."""
-        assert self.price
-        width = exp(Z90 * self.price.uncertainty)
-        return self.price.time_us / width, self.price.time_us * width
+        assert self.estimate
+        width = exp(Z90 * self.estimate.uncertainty)
+        return self.estimate.time_us / width, self.estimate.time_us * width
 
 
 class Score(NamedTuple):
@@ -73,7 +73,7 @@ def predict(
                 continue
             error = f"no datasheet or measurement of {name!r}. {suggest(name, shipped())}"
         by_index.update({index: Prediction(queries[index], None, error) for index in indices})
-    if not any(prediction.price for prediction in by_index.values()):
+    if not any(prediction.estimate for prediction in by_index.values()):
         raise InputError(f"no row can be estimated: {by_index[0].error}")
     return [by_index[index] for index in range(len(queries))]
 
@@ -81,9 +81,9 @@ def predict(
 def score(predictions: Sequence[Prediction]) -> Score | None:
     errors, inside = [], []
     for prediction in predictions:
-        if prediction.price and (time_us := prediction.query.row.time_us):
+        if prediction.estimate and (time_us := prediction.query.row.time_us):
             low, high = prediction.range_us
-            errors.append(abs(prediction.price.time_us / time_us - 1))
+            errors.append(abs(prediction.estimate.time_us / time_us - 1))
             inside.append(low <= time_us <= high)
     if not errors:
         return None

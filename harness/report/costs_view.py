@@ -74,11 +74,11 @@ def import_text(merged: Sequence[Merged]) -> str:
 def predictions_data(predictions: Sequence["Prediction"], score: "Score | None") -> dict[str, Any]:
     rows = [
         {
-            "time_us": prediction.price.time_us,
-            "provenance": prediction.price.provenance,
+            "time_us": prediction.estimate.time_us,
+            "provenance": prediction.estimate.provenance,
             "time_us_range": prediction.range_us,
         }
-        if prediction.price
+        if prediction.estimate
         else {"error": prediction.error}
         for prediction in predictions
     ]
@@ -111,7 +111,9 @@ def predictions_text(predictions: Sequence["Prediction"], score: "Score | None")
     )
     if not score:
         return text
-    sources = Counter(prediction.price.provenance for prediction in predictions if prediction.price)
+    sources = Counter(
+        prediction.estimate.provenance for prediction in predictions if prediction.estimate
+    )
     return (
         f"{text}\n\nError over {score.rows:,} rows: mean {percent(score.mean_error)}, median "
         f"{percent(score.median_error)}, 90th percentile {percent(score.p90_error)}.\n"

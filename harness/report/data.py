@@ -5,7 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.layout.layout import FOLDED_DEGREES, Layout
+from harness.layout.layout import FOLDED_DEGREES
+from harness.layout.mesh import knob_values
 from harness.report.files import export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
@@ -97,7 +98,7 @@ def _full_plan_data(result: Result, plan: Plan) -> dict[str, Any]:
 
 def plan_data(plan: Plan) -> dict[str, Any]:
     return {
-        **layout_data(plan.layout),
+        **_layout_data(plan),
         "stage_layers": list(plan.stage_layers),
         "step_s": plan.step_s,
         "step_s_range": list(plan.step_s_range),
@@ -119,10 +120,10 @@ def degrees() -> list[str]:
     return ["dp", "tp", "pp", "cp", *FOLDED_DEGREES]
 
 
-def layout_data(layout: Layout) -> dict[str, Any]:
-    """Every knob of a layout, the degrees first. One that is left to its default may be None."""
-    return {knob: getattr(layout, knob) for knob in (*degrees(), *KNOBS)} | {
-        "zero_group": layout.zero_group or layout.dp * layout.cp,
+def _layout_data(plan: Plan) -> dict[str, Any]:
+    """Every knob of a plan's layout, the degrees first."""
+    layout, values = plan.layout, knob_values(plan.program.graph, plan.layout)
+    return {knob: values[knob] for knob in (*degrees(), *KNOBS)} | {
         "order": list(layout.order),
         "per_op": bool(layout.sharded),
     }

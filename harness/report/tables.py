@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.layout.layout import Layout
+from harness.layout.mesh import knob_values
 from harness.report.data import degrees, sweep_data
 from harness.report.result import Result
 from harness.report.text import days, dollars, duration, micros, percent, rate
@@ -53,12 +54,12 @@ def settings(plan: Plan) -> dict[str, SettingText | None]:
     others = [knob for knob in KNOBS if knob not in (*degrees(), *_WORDED_KNOBS)]
     return {
         "sharding": _setting("sharding", "per-op" if layout.sharded else sharding),
-        **_knob_settings(layout, degrees()),
+        **_knob_settings(plan, degrees()),
         "schedule": _setting("schedule", schedule) if layout.pp > 1 else None,
         "ZeRO": None if layout.sharded else _zero_setting(layout),
         "sp": _setting("sp", layout.sp) if has_tp else None,
         "recompute": _recompute_setting(plan),
-        **_knob_settings(layout, others),
+        **_knob_settings(plan, others),
         "rank order": _setting("rank order", " ".join(layout.order)),
     }
 
@@ -71,9 +72,9 @@ def _setting(header: str, value: object) -> SettingText:
     return SettingText(str(value), f"{header} {value}")
 
 
-def _knob_settings(layout: Layout, knobs: Sequence[str]) -> dict[str, SettingText]:
-    values = {knob.replace("_", "-"): getattr(layout, knob) for knob in knobs}
-    return {header: _setting(header, value) for header, value in values.items()}
+def _knob_settings(plan: Plan, knobs: Sequence[str]) -> dict[str, SettingText]:
+    values = knob_values(plan.program.graph, plan.layout)
+    return {(header := knob.replace("_", "-")): _setting(header, values[knob]) for knob in knobs}
 
 
 def _zero_setting(layout: Layout) -> SettingText:

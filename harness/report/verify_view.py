@@ -26,7 +26,7 @@ from harness.report.text import (
 from harness.runs.writing import spec_cells
 from harness.spec.knobs import KNOBS
 from harness.spec.schema import Spec
-from harness.verify.links import volumes
+from harness.verify.comm import volumes
 from harness.verify.verdict import Verdict, Verified
 
 

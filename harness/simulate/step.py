@@ -43,14 +43,14 @@ def hiding_passes(pp: int, vpp: Array | int, micro_batches: Array | int) -> Arra
 def _parallelism_of(work: Work, ep: int) -> str:
     """Which of "tp", "cp" and "ep" needs an op's collective; "other" if it runs along dp."""
     assert isinstance(work.task, Communication)
-    kind, axis = work.task.parts[-1]  # several parts are all all-to-alls
+    kind, axis = work.task.parts[-1]  # the parts are of one kind
     if ep > 1 and (kind == "all_to_all" or work.role == "expert"):
         return "ep"
     return dimension if (dimension := dimension_of(axis)) in ("tp", "cp") else "other"
 
 
 class Step:
-    """Times are in microseconds."""
+    """A layout's step under one set of constants. Its times are in microseconds."""
 
     def __init__(self, work: StepWork, constants: Constants) -> None:
         self.work, self.constants, layout = work, constants, work.layout
@@ -107,16 +107,14 @@ class Step:
         Collectives that overlap alike share the exposed time in proportion to their own times.
         """
         estimates, ep = self.work.estimates, self.work.layout.ep
-        by_chunk = self.work.counts[:, estimates.owner] * estimates.training_us(self.constants)
-        exposed_us = (np.array(self._exposed) * self._runs).reshape(len(Lane), len(Phase), -1)
-        parts = {"tp": 0.0, "cp": 0.0, "ep": 0.0} | ({"other": 0.0} if users_axes else {})
-        for index, work in enumerate(estimates.work):
-            if work.lane in (Lane.BLOCKING, Lane.BEHIND_MATMUL, Lane.BEHIND_ATTENTION):
-                alike = (estimates.lane == work.lane) & (estimates.phase == work.phase)
-                share = by_chunk[:, index] / np.maximum(by_chunk[:, alike].sum(1), 1e-30)
-                if time_us := float(share @ exposed_us[work.lane, work.phase]):
-                    name = "other" if users_axes else _parallelism_of(work, ep)
-                    parts[name] = parts.get(name, 0.0) + time_us
+        exposed_us = self._shared_out(estimates.training_us(self.constants)).tolist()
+        parts = dict.fromkeys(
+            ("tp", "cp", "ep", "other") if users_axes else ("tp", "cp", "ep"), 0.0
+        )
+        for work, time_us in zip(estimates.work, exposed_us, strict=True):
+            if time_us and Lane.BLOCKING <= work.lane <= Lane.BEHIND_ATTENTION:
+                name = "other" if users_axes else _parallelism_of(work, ep)
+                parts[name] = parts.get(name, 0.0) + time_us
         return parts
 
     @property
@@ -152,10 +150,8 @@ class Step:
     @cached_property
     def _runs(self) -> Array:
         """By lane, phase and rank, how often it counts: on the busiest rank, or the last to end."""
-        runs, busiest = (
-            np.zeros((len(Lane), len(Phase), 1, self.work.layout.pp)),
-            self._passes_us.argmax(),
-        )
+        runs = np.zeros((len(Lane), len(Phase), 1, self.work.layout.pp))
+        busiest = self._passes_us.argmax()
         runs[:, : Phase.STEP_START, :, busiest] = self.work.micro_batches
         runs[Lane.OPTIMIZER, Phase.BACKWARD, :, busiest] -= 1  # as the first is not accumulated
         runs[:, Phase.STEP_START :, :, self.finish.argmax()] = 1
@@ -167,9 +163,12 @@ class Step:
 
     @cached_property
     def _exposed_us(self) -> Array:
-        """What each piece of work adds to the step. A lane's time goes by its work's estimates."""
+        return self._shared_out(self.work.estimates.time_us)
+
+    def _shared_out(self, weights: Array) -> Array:
+        """What each piece of work adds to the step, if it has this weight in its lane's time."""
         estimates = self.work.estimates
-        by_chunk = (self.work.counts[:, estimates.owner] * estimates.time_us).T
+        by_chunk = (self.work.counts[:, estimates.owner] * weights).T
         in_lanes = np.zeros((len(Lane), len(Phase), len(self.work.counts)))
         np.add.at(in_lanes, (estimates.lane, estimates.phase), by_chunk)
         in_step = (np.array(self._exposed) * self._runs).reshape(in_lanes.shape)

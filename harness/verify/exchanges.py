@@ -13,7 +13,7 @@ from torch import Tensor
 
 from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute
-from harness.verify.links import MeshComm
+from harness.verify.comm import MeshComm
 from harness.verify.ring import ring_attention
 
 Function = Callable[..., Any]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from harness.ops.call import Call, TensorType, leaves
 from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded
+from harness.verify.comm import MeshComm
 from harness.verify.exchanges import Function, exchange_for
 from harness.verify.gradient_sync import GradientSync
-from harness.verify.links import MeshComm
 
 Action = Callable[[list[Tensor], MeshComm], list[Tensor]]
 

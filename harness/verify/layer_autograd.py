@@ -16,9 +16,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from harness.program.deferral import deferred_factors
 from harness.shard.sharded import Compute, Instruction, Segment
+from harness.verify.comm import MeshComm
 from harness.verify.deferred_matmul import PendingGradient, run_deferring
 from harness.verify.interpreter import Interpreter, with_gradient_divided
-from harness.verify.links import MeshComm
 
 Tensors = dict[str, Tensor]
 

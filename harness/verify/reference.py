@@ -12,10 +12,10 @@ from harness.graph.execute import execute
 from harness.graph.graph import Graph, Input
 from harness.shard.placement import WHOLE, gradient_of
 from harness.shard.sharded import Sharded
+from harness.verify.comm import MeshComm
 from harness.verify.deterministic import deterministic_instruction, deterministic_node
 from harness.verify.gradient_sync import GradientSync
 from harness.verify.interpreter import Interpreter, laid_out
-from harness.verify.links import MeshComm
 from harness.verify.values import Values, results_of
 
 Gradients = dict[tuple[str, int], Tensor]  # by input and repeat

@@ -16,7 +16,7 @@ from harness.ops.call import TensorType
 from harness.ops.spans import Span
 from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute, Sharded
-from harness.verify.links import MeshComm
+from harness.verify.comm import MeshComm
 
 
 class _QueryBlock(NamedTuple):

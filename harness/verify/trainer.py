@@ -13,10 +13,10 @@ from harness.ops.call import TensorType
 from harness.shard.placement import WHOLE
 from harness.shard.sharded import Compute
 from harness.verify.channels import RankProcess
+from harness.verify.comm import MeshComm
 from harness.verify.dataflow import Dataflow
 from harness.verify.interpreter import Interpreter
 from harness.verify.layer_autograd import LayerAutograd, LayerPass, Tensors
-from harness.verify.links import MeshComm
 from harness.verify.ring import zigzag_axes_of
 from harness.verify.sends import BACKWARD, FORWARD, Sends
 from harness.verify.task import StageLayer, Task

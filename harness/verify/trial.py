@@ -16,8 +16,8 @@ from harness.measure.peak import host_changes
 from harness.shard.placement import Collective
 from harness.shard.sharded import Compute, Sharded
 from harness.verify.channels import ProcessGroup, RankProcess
+from harness.verify.comm import MeshComm
 from harness.verify.deterministic import deterministic_instruction
-from harness.verify.links import MeshComm
 from harness.verify.reference import Difference, InputShards, Reference
 from harness.verify.task import Task
 from harness.verify.trainer import Trainer

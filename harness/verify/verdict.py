@@ -12,7 +12,7 @@ from harness.shard.placement import Collective
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
-from harness.verify.links import volumes
+from harness.verify.comm import volumes
 from harness.verify.reference import Difference
 from harness.verify.trial import Outcome
 

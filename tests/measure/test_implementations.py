@@ -163,8 +163,9 @@ def test_the_plan_uses_the_fastest_checked_implementation(kernels, triton_us, no
 def test_what_fusion_saves():
     [fusion] = planned(None, 7.0)[1].fusions
     x, b = 8 * 64 * 4, 64 * 4
-    assert (fusion.ops, fusion.saved_bytes) == (3, (2 * x, x + b))
-    assert fusion.bytes[1] == (2 * x + b) + (3 * x + 2 * b) < fusion.bytes[0]
+    eager, fused = fusion.eager_ops, fusion.fused_ops
+    assert (len(eager.instructions), eager.saved_bytes, fused.saved_bytes) == (3, 2 * x, x + b)
+    assert fused.moved_bytes == (2 * x + b) + (3 * x + 2 * b) < eager.moved_bytes
 
 
 @pytest.mark.parametrize("name", ["llama2_7b", "bert_base", "mixtral_8x7b", "resnet50"])

@@ -9,6 +9,7 @@ import pytest
 import harness
 from harness.api.planning import planning_of
 from harness.layout.mesh import groups_of
+from harness.report.data import plan_data
 from support import command, one_op, op, spec_of, write_spec
 from support import tensor as T
 
@@ -213,6 +214,7 @@ def test_etp_slices_each_expert(etp, shape):
         spec_of(**tables, mesh=H100 | {"nodes": 8}, plan=pins), export="megatron"
     )
     assert result.plans[0].program.sharded.types["layers.mlp.experts.up_proj"].shape == shape
+    assert plan_data(result.plans[0])["etp"] == etp
     assert f"--expert-tensor-parallel-size {etp} " in result.planned.export.text
 
 

@@ -19,7 +19,7 @@ from harness.layout.layout import Layout
 from harness.layout.mesh import cuts_of, expert_ranks, shard
 from harness.program.owners import Owners
 from harness.program.programs import Programs
-from harness.verify.links import volumes
+from harness.verify.comm import volumes
 from ranks import check_in_threads, random_inputs
 from support import spec_of
 

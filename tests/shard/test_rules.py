@@ -16,7 +16,7 @@ from harness.layout.mesh import shard
 from harness.ops.registry import builtin
 from harness.shard.placement import PARTIAL, WHOLE, Mesh, changes
 from harness.shard.propagate import propagate
-from harness.verify.links import volumes
+from harness.verify.comm import volumes
 from op_cases import NAMES, cases_of
 from ranks import check_in_threads, placed, single_shards
 from support import ROOT, graph_of, one_op, op, small_llama, spec_of, tensor

@@ -70,7 +70,7 @@ def _mean_width(ops: Ops) -> Array:
     Latent attention's values are narrower. A row's sizes do not say so, but its FLOPs do.
     """
     batch, heads, _, seq, head_dim, _ = ops.sizes
-    passes = ops.each([2.5 if variant.direction == "backward" else 1 for variant in ops.variants])
+    passes = ops.by_op([2.5 if variant.direction == "backward" else 1 for variant in ops.variants])
     share = ops.flops / (4 * batch * heads * seq**2 * head_dim * (1 - ops.last_size / 2) * passes)
     return np.where(ops.flops > 0, share, 1)
 
@@ -78,7 +78,7 @@ def _mean_width(ops: Ops) -> Array:
 def _passes(values: Values, ops: Ops) -> Array:
     """Backward has five matmuls to forward's two, and accumulates the queries' gradient."""
     costs = {"forward": 1.0, "backward": 2.5 * values["backward"]}
-    return ops.each([costs[variant.direction] for variant in ops.variants])
+    return ops.by_op([costs[variant.direction] for variant in ops.variants])
 
 
 ATTENTION = Law(

@@ -10,7 +10,9 @@ from harness.costs.roofline import NETWORK_HOP_US, route
 def _terms(values: Values, ops: Ops) -> Terms:
     ranks, per_node, size = ops.sizes
     device = ops.cluster.device
-    path = route(ops.cluster, ops.each([variant.name for variant in ops.variants]), ranks, per_node)
+    path = route(
+        ops.cluster, ops.by_op([variant.name for variant in ops.variants]), ranks, per_node
+    )
     latency = values["launch_us"] + path.link_hops * device.link_latency_us * values["link_hop"]
     latency = latency + path.network_hops * NETWORK_HOP_US * values["network_hop"]
     link_us = size * path.link_us_per_byte / values["link"]

@@ -73,7 +73,7 @@ class Fit:
             for index, variant in enumerate(ops.variants):
                 if rows := seen.get(variant.group):
                     variances[index] += (self.law.levels[-1].width / (1 + rows**2 / 2)) ** 2
-        return np.sqrt(ops.each(variances))
+        return np.sqrt(ops.by_op(variances))
 
 
 def fit(
@@ -167,7 +167,7 @@ def _codes(law: Law, groups: tuple[str, ...], ops: Ops) -> Indices:
     """The index in `groups` of each op's variant."""
     other = 0 if law.anchored else -1
     names = [variant.group for variant in ops.variants]
-    return ops.each([groups.index(name) if name in groups else other for name in names])
+    return ops.by_op([groups.index(name) if name in groups else other for name in names])
 
 
 def _sample(rows: int, most: int, which: Indices | None = None) -> Indices:

@@ -72,7 +72,7 @@ def forward_matmuls(ops: Ops) -> tuple[Ops, Indices, Array]:
     Also gives the index of each matmul's op, and the share of the matmul that runs.
     """
     backward = np.flatnonzero(
-        ops.each([variant.direction == "backward" for variant in ops.variants])
+        ops.by_op([variant.direction == "backward" for variant in ops.variants])
     )
     owners, shares = np.arange(len(ops)), np.ones(len(ops) + len(backward))
     if not len(backward):

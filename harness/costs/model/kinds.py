@@ -94,6 +94,6 @@ def _times(law: Law, kind_fit: Fit | None, ops: Ops) -> Times:
         none_fitted = np.zeros(len(ops), bool)
         return Times(terms.fixed_us + terms.busy_us, np.full(len(ops), error), none_fitted)
     log_time, near, far = kind_fit.estimate(ops)
-    fitted = ops.each([law.family(variant) in kind_fit.families for variant in ops.variants])
+    fitted = ops.by_op([law.family(variant) in kind_fit.families for variant in ops.variants])
     uncertainty = np.hypot(near, far)
     return Times(np.exp(log_time), np.maximum(uncertainty, error * ~fitted), fitted)

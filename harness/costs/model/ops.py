@@ -63,7 +63,7 @@ class Ops:
     def __getitem__(self, chosen: Indices | slice) -> Self:
         return replace(self, which=self.which[chosen], numbers=self.numbers[:, chosen])
 
-    def each(self, values: Sequence[object]) -> NDArray:
+    def by_op(self, values: Sequence[object]) -> NDArray:
         """Expand a value for each variant into a value for each op."""
         return np.asarray(values)[self.which]
 
