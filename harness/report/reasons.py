@@ -79,8 +79,11 @@ def launch_lines(export: Export, best: Plan) -> Iterator[str]:
     if export.refused:
         yield f"{name} cannot run the winner: {'; '.join(export.refused)}."
         yield f"This is the fastest layout that it can run, at {figures}: {plan.layout}."
+        if plan.step_s < best.step_s:
+            yield f"With its own kernels and precisions it beats the winner: {_causes(plan, best)}."
     elif (plan.step_s, plan.peak_gib) != (best.step_s, best.peak_gib):
+        causes = f" ({_causes(plan, best)})" if plan.step_s != best.step_s else ""
         yield (
-            f"With the kernels and precisions of {name}, the winner takes {figures}. To search "
-            f'under those, set train.framework = "{export.framework}".'
+            f"With the kernels and precisions of {name}, the winner takes {figures}{causes}. To "
+            f'search under those, set train.framework = "{export.framework}".'
         )

@@ -25,7 +25,7 @@ class TrainDefaults(Table):
 
 
 class Framework(Table):
-    """The defaults describe `other`: a trainer that can run every layout, and wastes nothing."""
+    """The defaults describe `other`: plain PyTorch, which `verify` runs, with every layout."""
 
     name: Name = "other"
     like: Name | None = None  # a shipped trainer, which gives all that is left out

@@ -10,7 +10,7 @@ import harness
 from harness.api.planning import planning_of
 from harness.layout.mesh import groups_of
 from harness.report.data import plan_data
-from support import command, one_op, op, spec_of, write_spec
+from support import ROOT, command, one_op, op, spec_of, write_spec
 from support import tensor as T
 
 H100 = {"device": "h100"}
@@ -248,3 +248,11 @@ def test_stages_are_cut_in_the_layers_own_order():
     )
     first, second = plan.step.times.sum(1)
     assert first == pytest.approx(second, rel=0.02)
+
+
+def test_a_trainer_that_beats_plain_pytorch_says_where():
+    """Megatron's matmuls add to the step's gradients themselves, where autograd needs an op."""
+    out = command(
+        "plan", ROOT / "specs" / "llama3_8b.toml", "--export", "megatron", "--no-report"
+    ).out
+    assert re.search(r"own kernels and precisions it beats the winner: .*optimizer −\d+ ms", out)
