@@ -89,6 +89,7 @@ class CostModel:
                     self._collectives[row.shape[1:]] = row
         self._cold = None if cluster.device.gpu else ColdStarts(rows.values())
         self._fits: dict[_FitKey, Fit | None] = {}
+        self._modelled_shapes: dict[Fit | None, dict[object, Estimate]] = defaultdict(dict)
         self._estimates: dict[tuple[object, ...], Estimate] = {}
 
     def op(self, job: "Job") -> Estimate:
@@ -267,14 +268,18 @@ class CostModel:
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
             times = roofline_us(self.cluster, queries)
             return [Estimate(max(time_us, _SMALLEST_US), "datasheet", error) for time_us in times]
-        # The last bits depend on what else is in the batch, and a second run must plan the same.
-        columns = (
-            column.astype("float32").tolist() for column in times_of(self.cluster, fit, queries)
-        )
-        return [
-            Estimate(time_us, "fitted" if fitted else "datasheet", uncertainty)
-            for time_us, uncertainty, fitted in zip(*columns, strict=True)
-        ]
+        # Calls that differ, as in how their leading dimensions split the rows, often cost alike.
+        keys = [(q.op, q.key[1:], q.dtype, q.shape, q.flops, q.bytes) for q in queries]
+        known = self._modelled_shapes[fit]
+        if new := {
+            key: query for key, query in zip(keys, queries, strict=True) if key not in known
+        }:
+            times = times_of(self.cluster, fit, list(new.values()))
+            # The last bits depend on the rest of the batch, and a second run must plan the same.
+            columns = (column.astype("float32").tolist() for column in times)
+            for key, time_us, uncertainty, fitted in zip(new, *columns, strict=True):
+                known[key] = Estimate(time_us, "fitted" if fitted else "datasheet", uncertainty)
+        return [known[key] for key in keys]
 
     def _composites(self, fit_key: _FitKey, queries: list[Measurement]) -> Iterator[Estimate]:
         """Composite ops as sums of kernels, corrected by such sums' errors at measured sizes."""

@@ -34,6 +34,12 @@ class Pipeline(NamedTuple):
     stage_layers: tuple[int, ...] | None  # None for the most equal numbers of layers
 
 
+class Pipelines(tuple[Pipeline, ...]):
+    """All those of a grid. Many grids share one such object, so it is hashed by its identity."""
+
+    __hash__ = object.__hash__
+
+
 class ZeroOption(NamedTuple):
     zero: int
     zero_group: int | None
@@ -181,7 +187,8 @@ class Space:
             for ep in self._values("ep", self.graph.experts or 1):
                 for etp in self._values("etp", tp if self.graph.experts else 1):
                     is_default = etp == default_etp(tp, sp, ep) or not self.graph.experts
-                    yield {"sp": sp, "ep": ep, "etp": None if is_default else etp}
+                    if is_default or pins.etp or tp <= self.cluster.node_size:
+                        yield {"sp": sp, "ep": ep, "etp": None if is_default else etp}
 
     def _micro_batch_sizes(self, dp: int) -> Sequence[int]:
         *smaller, whole = sizes = divisors(self.graph.batch // dp)
@@ -214,7 +221,7 @@ class Space:
             faults = rules.unsupported_pipeline(self.framework, self.graph, layout, micro_batches)
             return bool(self.recompute_options(pipeline)) and not any(faults)
 
-        return tuple(filter(runs, candidates))
+        return Pipelines(filter(runs, candidates))
 
     def _stage_layers(self, pp: int, vpp: int) -> list[tuple[int, ...] | None]:
         chunks = pp * vpp

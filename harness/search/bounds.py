@@ -6,32 +6,34 @@ They have no model of their own. A step takes no less if it has more work, so th
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from harness.costs.cost_model import CannotRun
 from harness.layout.layout import Layout
-from harness.layout.space import Space, with_options
+from harness.layout.space import Space, ZeroOption, with_options
 from harness.layout.stages import Array
 from harness.program.program import LocalProgram
+from harness.program.work import Lane, Phase
 from harness.search.essentials import EssentialWork
 from harness.search.variants import Variants, mean_rank, variants_of
-from harness.simulate.memory import Footprint, group_bytes, state_of
+from harness.simulate.memory import Footprint, State, group_bytes, state_of
 from harness.simulate.passes import Load, Running, pass_times
 from harness.simulate.schedule import earliest_ends
 from harness.simulate.simulator import Simulator
 from harness.simulate.step import hiding_passes
 
 _NEVER_SHORT = 1e9  # passes to hide behind
-_NEAR = 1.3  # grids whose first bounds are within this factor get their second ones together
+_NEAR = 1.5  # grids whose first bounds are within this factor get their second ones together
 
 
 class GridBounds(NamedTuple):
-    """The bounds of a grid's layouts, by ZeRO option and variant."""
+    """The bounds of one grid's layouts. The arrays go by ZeRO option and variant."""
 
-    zeros: list[Layout]
+    grid: Layout
+    zeros: Sequence[ZeroOption]
     variants: Variants
     step_s: Array
     bytes: Array
@@ -40,132 +42,161 @@ class GridBounds(NamedTuple):
         return float(self.step_s.min(initial=np.inf, where=self.bytes <= limit_bytes))
 
     def layouts(self, limit_bytes: float) -> Iterator[tuple[float, Layout]]:
-        """Those that may fit, by ascending bound. Of ranges of recomputed layers, the first."""
+        """The layouts that may fit, by ascending bound.
+
+        Of the ranges of recomputed layers that may fit, only the first is given.
+        """
         fits = self.bytes <= limit_bytes
         fits[:, 1:] &= ~(self.variants.continues[1:] & fits[:, :-1])
         bounds = zip(self.step_s[fits].tolist(), np.argwhere(fits).tolist(), strict=True)
         for bound_s, (zero, variant) in sorted(bounds):
-            yield bound_s, with_options(self.zeros[zero], *self.variants.options[variant])
+            yield (
+                bound_s,
+                with_options(self.grid, self.zeros[zero], *self.variants.options[variant]),
+            )
 
 
 class Bounds:
-    """Three for each grid of a space, each tighter and costlier than the one before."""
+    """Three bounds for each grid of a space, each tighter and costlier than the one before."""
 
     def __init__(self, simulator: Simulator, essentials: EssentialWork, space: Space) -> None:
         self.simulator, self.essentials, self.space = simulator, essentials, space
         self.constants = simulator.constants
-        self.of_all_work = cache(self._of_all_work)
-        self._series = {grid: series for series in space.series for grid in series}
-        self._of_essentials: dict[Layout, GridBounds] = {}
+        self._series = {id(grid): series for series in space.series for grid in series}
+        self._known: dict[tuple[str, Layout, float], GridBounds] = {}
+        self._zero: dict[object, tuple[list[Layout], Array]] = {}
 
     @cached_property
     def of_mean_rank(self) -> dict[Layout, float]:
-        """From the essential work of the mean rank, with no ZeRO or recompute."""
+        """From the essential work of the mean pipeline rank, with no ZeRO or recompute."""
         bounds: dict[Layout, float] = {}
-        by_sharding = defaultdict(list)
+        by_sharding: dict[object, list[Layout]] = defaultdict(list)
         for series in self.space.series:
-            by_sharding[series[0].local_key, series[0].order].append(series)
-        for several in by_sharding.values():
-            grids = [grid for series in several for grid in series]
+            by_sharding[series[0].local_key, series[0].order] += series
+        for grids in by_sharding.values():
             try:
-                sums, owners = (
-                    self.essentials.sums(grids),
-                    self.essentials.local(grids[0]).program.owners,
-                )
+                sums = self.essentials.sums(grids)
             except CannotRun:  # opening a grid will say so
                 bounds |= dict.fromkeys(grids, 0.0)
                 continue
-            paths = np.array([mean_rank(owners, self.space.pipelines(grid)) for grid in grids])
-            own, before = (
-                Load.of(load[..., None, None]) for load in np.einsum("fpgo,gso->sfpg", sums, paths)
-            )
-            defers = [
-                any(p.schedule == "zero_bubble" for p in self.space.pipelines(g)) for g in grids
-            ]
+            owners = self.essentials.local(grids[0]).program.owners
+            ranks = [mean_rank(owners, self.space.pipelines(grid)) for grid in grids]
+            own, before, defers = map(np.array, zip(*ranks, strict=True))
+            loads = (Load.of((sums * counts).sum(-1)[..., None, None]) for counts in (own, before))
             running = self._running(grids, 2)._replace(
-                defers_weight_gradients=np.reshape(defers, (-1, 1, 1))
+                defers_weight_gradients=defers[:, None, None]
             )
-            bounds.update(zip(grids, self._seconds(own, before, running).tolist(), strict=True))
+            bounds.update(zip(grids, self._seconds(*loads, running).tolist(), strict=True))
         return bounds
 
-    def of_essentials(self, grid: Layout) -> GridBounds:
-        """From the essential work of the ranks that may end last."""
-        if grid not in self._of_essentials:
+    def of_essentials(self, grid: Layout, limit_bytes: float) -> GridBounds:
+        """From the essential work of the busiest rank, with ZeRO, recompute and the sends."""
+        limit = max(limit_bytes, self.simulator.limit_bytes)  # which then serves all lower ones
+        if ("essentials", grid, limit) not in self._known:
             first, pipelines = self.of_mean_rank, self.space.pipelines(grid)
             grids = [
                 other
-                for other in self._series[grid]
-                if other not in self._of_essentials and first[other] <= _NEAR * first[grid]
+                for other in self._series[id(grid)]
+                if first[grid] <= first[other] <= _NEAR * first[grid]
                 if self.space.pipelines(other) is pipelines and self.essentials.alike(grid, other)
             ]
             sums = self.essentials.sums(grids) + self.essentials.send_sums(grids)
-            kept = self.essentials.kept_bytes(grids)
-            tables = self._tables(grids, self.essentials.local(grid), sums, kept)
-            self._of_essentials.update(zip(grids, tables, strict=True))
-        return self._of_essentials[grid]
+            local, kept = self.essentials.local(grid), self.essentials.kept_bytes(grids)
+            for bounds in self._of_grids(grids, local, sums, kept, limit):
+                self._known["essentials", bounds.grid, limit] = bounds
+        return self._known["essentials", grid, limit]
 
-    def _of_all_work(self, grid: Layout) -> GridBounds:
-        local = self.simulator.program(grid)
-        sums = self.simulator.sums(self.simulator.pass_estimates(local, grid), local)
-        [table] = self._tables([grid], local, sums[:, :, None], local.activation_bytes.kept[None])
-        return table
+    def of_all_work(self, grid: Layout, limit_bytes: float) -> GridBounds:
+        """The same, from all the work of the program that the grid really runs."""
+        limit, simulator = max(limit_bytes, self.simulator.limit_bytes), self.simulator
+        if (key := ("all", grid, limit)) not in self._known:
+            local = simulator.program(grid)
+            sums = simulator.sums(simulator.pass_estimates(local, grid), local)[:, :, None]
+            kept = local.activation_bytes.kept[None]
+            [self._known[key]] = self._of_grids([grid], local, sums, kept, limit)
+        return self._known[key]
 
-    def _tables(
-        self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array
+    def _of_grids(
+        self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array, limit: float
     ) -> Iterator[GridBounds]:
-        """For grids that differ only in their micro-batch. Arrays go by grid, zero and variant."""
-        simulator, space, owners = self.simulator, self.space, local.program.owners
-        options = tuple((line, space.recompute_options(line)) for line in space.pipelines(grids[0]))
-        variants, zeros = (
-            variants_of(owners, options, space.searches_layers),
-            space.zero_options(grids[0]),
-        )
-        sharded = [with_options(grids[0], zero) for zero in zeros]
-        counts = [grid.micro_batches(space.graph) for grid in grids]
+        """For grids of one series. Arrays go by grid, ZeRO option and variant.
 
-        held = np.array([group_bytes(local, layout) for layout in sharded])
-        state = state_of(variants.own[:, 0, owners.group_columns], held)
-        activations = np.array(
-            [[variants.in_flight(n) @ own] for n, own in zip(counts, kept, strict=True)]
+        Layouts that cannot fit within the limit may be left at an infinite time.
+        """
+        space, owners, zeros = self.space, local.program.owners, self.space.zero_options(grids[0])
+        variants = variants_of(owners, space, space.pipelines(grids[0]))
+        layouts, held = self._under_zero(grids[0], local)
+        state = State(*(part[:, variants.holds] for part in state_of(variants.holdings, held)))
+        in_flight = np.array(
+            [variants.in_flight(grid.micro_batches(space.graph)) for grid in grids]
         )
+        activations = (in_flight @ kept[:, :, None]).swapaxes(1, 2)
         memory = Footprint(state, activations).memory(self.constants).total * (1 - 1e-9)
 
-        def load(sums: Array, counts: Array, at: tuple[slice | None, ...]) -> Load:
-            return Load.of(
-                np.tensordot(sums, counts, (-1, -1))[
-                    (slice(None), slice(None), *at, slice(None), None)
-                ]
-            )
+        step_s, fits = np.full(memory.shape, np.inf), (memory <= limit).any(0)
+        if fits.any():
+            rows, columns = np.flatnonzero(fits.any(1)), np.flatnonzero(fits.any(0))
+            fitting = [layouts[row] for row in rows]
+            times = self._times_s(grids, local, sums, fitting, variants, columns)
+            step_s[:, rows[:, None], columns] = times
+        for grid, own_s, own_bytes in zip(grids, step_s, memory, strict=True):
+            yield GridBounds(grid, zeros, variants, own_s, own_bytes)
 
-        by_grid, by_zero = (slice(None), None), (None, slice(None))
-        weights = load(simulator.parameter_sums(local, sharded), variants.own, by_zero)
-        own, before = (load(sums, paths, by_grid) for paths in (variants.own, variants.before))
-        lanes = own.lanes._replace(data=weights.lanes.data, optimizer=weights.lanes.optimizer)
+    def _under_zero(self, grid: Layout, local: LocalProgram) -> tuple[list[Layout], Array]:
+        """The series' first grid under each ZeRO option, and the bytes of its parameter groups."""
+        first = self._series[id(grid)][0]
+        if (key := (id(first), local.parameters)) not in self._zero:
+            layouts = [with_options(first, zero) for zero in self.space.zero_options(first)]
+            self._zero[key] = layouts, np.array([group_bytes(local, one) for one in layouts])
+        return self._zero[key]
+
+    def _times_s(
+        self,
+        grids: Sequence[Layout],
+        local: LocalProgram,
+        sums: Array,
+        zeros: Sequence[Layout],
+        variants: Variants,
+        chosen: np.ndarray,
+    ) -> Array:
+        """By grid, by the ZeRO option of each of `zeros`, and by each `chosen` variant."""
         running = self._running(grids, 4)
+        # Any rank gives a bound. The one with the most work on its path gives about the best.
+        work_us = sums[: len(Lane), : Phase.STEP_START, 0].sum((0, 1))
+        paths = np.ravel(running.micro_batches)[0] * variants.own[chosen] + variants.before[chosen]
+        ranks = (paths @ work_us).argmax(1)
+        own, before = variants.own[chosen, ranks].T, variants.before[chosen, ranks].T
+
+        load, waiting = (_load(sums, counts, np.s_[:, None]) for counts in (own, before))
+        weights = _load(self.simulator.parameter_sums(local, zeros), own, np.s_[None, :])
+        lanes = load.lanes._replace(data=weights.lanes.data, optimizer=weights.lanes.optimizer)
+
         # Under ZeRO-2 and 3, two kinds of communication hide behind the same passes, and so a
         # longer pass could make a shorter step. Letting one hide wholly rules that out.
-        passes = hiding_passes(grids[0].pp, variants.vpp[:, None, None], running.micro_batches)
-        stages = np.reshape([zero.zero for zero in zeros], (-1, 1, 1, 1))
+        passes = hiding_passes(grids[0].pp, variants.vpp[chosen, None, None], running.micro_batches)
+        stages = np.reshape([layout.zero for layout in zeros], (-1, 1, 1, 1))
         running = running._replace(
-            defers_weight_gradients=variants.defers_weight_gradients[:, None, None],
-            overlaps_data=np.reshape(
-                [simulator.overlaps_data(one) for one in sharded], stages.shape
-            ),
+            defers_weight_gradients=variants.defers_weight_gradients[chosen, None, None],
+            overlaps_data=np.reshape([*map(self.simulator.overlaps_data, zeros)], stages.shape),
             hiding_passes=np.where(stages > 1, _NEVER_SHORT, passes),
         )
-        step_s = self._seconds(
-            own._replace(lanes=lanes, data_units=weights.data_units), before, running
+        return self._seconds(
+            load._replace(lanes=lanes, data_units=weights.data_units), waiting, running
         )
-        for grid, times, sizes in zip(grids, step_s, memory, strict=True):
-            yield GridBounds([with_options(grid, zero) for zero in zeros], variants, times, sizes)
 
     def _running(self, grids: Sequence[Layout], more_dimensions: int) -> Running:
         counts = [(g.micro_batches(self.space.graph), g.dp * g.tp * g.cp) for g in grids]
         return Running(*np.transpose(counts).reshape(2, -1, *[1] * more_dimensions))
 
     def _seconds(self, own: Load, before: Load, running: Running) -> Array:
-        """When the last of some ranks can end, from their `own` load and that `before` them."""
+        """When a rank can end at the earliest, from its `own` load and that `before` it."""
         times = pass_times(own, running, self.constants)
         waits = pass_times(before, running._replace(overlaps_data=False), self.constants)
         ends_us = earliest_ends(times[:3], waits[:3], running.micro_batches)
-        return (ends_us[..., 0, :] + times.finish).max(-1) / 1e6
+        return (ends_us[..., 0, 0] + times.finish[..., 0]) / 1e6
+
+
+def _load(sums: Array, counts: Array, dimensions: tuple[slice | None, ...]) -> Load:
+    """Of one rank for each column of `counts`. `dimensions` spreads the layouts of `sums`."""
+    flat = sums.reshape(-1, len(counts)) @ counts
+    return Load.of(flat.reshape(*sums.shape[:-1], -1, 1, 1)[:, :, *dimensions])

@@ -93,6 +93,7 @@ class Planner(Simulator):
         plain = layout.schedule == "gpipe" and not pins.schedule  # it has 1F1B's bubble
         return replace(
             layout,
+            vpp=layout.vpp if pins.vpp else 1,
             schedule="1f1b" if plain else layout.schedule,
             stage_layers=None,
             order=(),
@@ -161,11 +162,11 @@ class Planner(Simulator):
             yield Branch(bound_s, grid, self._grid(space, grid, limit))
 
     def _grid(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
-        if (bound_s := self.bounds(space).of_essentials(grid).least_s(limit)) < inf:
+        if (bound_s := self.bounds(space).of_essentials(grid, limit).least_s(limit)) < inf:
             yield Branch(bound_s, grid, self._layouts(space, grid, limit))
 
     def _layouts(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
-        for bound_s, layout in self.bounds(space).of_all_work(grid).layouts(limit):
+        for bound_s, layout in self.bounds(space).of_all_work(grid, limit).layouts(limit):
             is_partial = space.searches_layers and layout.recompute_layers
             leaf = self._fewest_recomputed if is_partial else self._leaf
             yield Branch(bound_s, layout, leaf(layout, limit))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.layout.layout import Layout
-from harness.layout.space import Pipeline, RecomputeOption, with_options
+from harness.layout.space import Pipeline, RecomputeOption, Space, with_options
 from harness.layout.stages import Array
 from harness.program.owners import Owners
 from harness.simulate.schedule import in_flight
@@ -41,6 +41,8 @@ class Variants:
     defers_weight_gradients: NDArray[np.bool_]
     vpp: Array
     continues: NDArray[np.bool_]  # whether its range follows that of the variant before it
+    holdings: Array  # the distinct counts of parameter groups that a first rank has
+    holds: NDArray[np.intp]  # which of those each variant's has
     _first_ranks: dict[Pipeline, Array]
     _in_flight: dict[int, Array] = field(default_factory=dict)
 
@@ -57,34 +59,42 @@ class Variants:
 
 
 @lru_cache(maxsize=2**10)
-def variants_of(
-    owners: Owners, by_pipeline: tuple[tuple[Pipeline, Options], ...], in_ranges: bool
-) -> Variants:
+def variants_of(owners: Owners, space: Space, pipelines: tuple[Pipeline, ...]) -> Variants:
+    in_ranges = space.searches_layers
     counts = {
-        pipeline: _counts(owners, pipeline._replace(schedule=""), options, in_ranges)
-        for pipeline, options in by_pipeline
+        line: _counts(owners, line._replace(schedule=""), space.recompute_options(line), in_ranges)
+        for line in pipelines
     }
+    own = np.concatenate([counted.own for counted in counts.values()])
+    holdings, holds = np.unique(own[:, 0, owners.group_columns], axis=0, return_inverse=True)
     options = [(pipeline, option) for pipeline, own in counts.items() for option in own.options]
     return Variants(
         options,
-        np.concatenate([own.own for own in counts.values()]),
+        own,
         np.concatenate([own.before for own in counts.values()]),
         np.array([pipeline.schedule == "zero_bubble" for pipeline, _ in options]),
         np.array([pipeline.vpp for pipeline, _ in options]),
         np.array([in_ranges and (option.recompute_layers or 0) > 1 for _, option in options]),
+        holdings,
+        holds.ravel(),
         {pipeline: own.first_rank for pipeline, own in counts.items()},
     )
 
 
 @lru_cache(maxsize=2**10)
-def mean_rank(owners: Owners, pipelines: tuple[Pipeline, ...]) -> Array:
-    """The mean rank's counts, and the least that it has before it in any of the pipelines."""
+def mean_rank(owners: Owners, pipelines: tuple[Pipeline, ...]) -> tuple[Array, Array, bool]:
+    """The best case among the pipelines, for their mean rank.
+
+    Gives its counts of the owners, those of the chunks before it, and whether it may put off its
+    weights' gradients.
+    """
     paths = []
     for pipeline in pipelines:
         counts = owners.counts(with_options(Layout(), pipeline))
         first = counts[: pipeline.pp]
         paths.append([counts.sum(0), (first.cumsum(0) - first).sum(0)])
-    return np.min(paths, 0) / pipelines[0].pp
+    own, before = np.min(paths, 0) / pipelines[0].pp
+    return own, before, any(pipeline.schedule == "zero_bubble" for pipeline in pipelines)
 
 
 @lru_cache(maxsize=2**12)

@@ -60,7 +60,7 @@ class Estimates(NamedTuple):
     def of(cls, work: WorkList, costs: Array) -> "Estimates":
         """`costs` are by task and field, and may have a dimension for layouts before those."""
         places = work.owner, work.phase, work.lane, work.weight_gradient_share
-        return cls(work.items, *places, *np.moveaxis(costs, -1, 0)[..., work.task_index])
+        return cls(work.items, *places, *costs.swapaxes(0, -2)[work.task_index].T)
 
     @classmethod
     def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":

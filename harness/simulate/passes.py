@@ -4,6 +4,7 @@ This is the only statement of that model. A step evaluates it for each pipeline 
 search's lower bounds for a part of the work of many layouts at once. docs/planner.md derives it.
 """
 
+from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -69,20 +70,30 @@ class PassTimes(NamedTuple):
 def sums_by_owner(estimates: Estimates, owners: int, constants: Constants) -> Array:
     """By field of `Load`, phase and owner. Layouts, if it has several, come before the owners."""
     time_us, lane = estimates.training_us(constants), estimates.lane
-    place = estimates.phase * owners + estimates.owner
-    is_at = (place[:, None] == np.arange(len(Phase) * owners)).astype(float)
     in_ops = (lane != Lane.OPTIMIZER) & (lane < Lane.DATA)
-    terms = [time_us * (lane == own) for own in range(len(Lane))]
-    terms += (
-        time_us * estimates.weight_gradient_share,
-        estimates.launches * in_ops,
-        estimates.ranks * in_ops,
-        estimates.hops * (lane == Lane.PIPELINE),
-        estimates.launches * (lane == Lane.DATA),
+    terms = np.array(
+        [
+            time_us,  # which goes to the field of its lane
+            time_us * estimates.weight_gradient_share,
+            estimates.launches * in_ops,
+            estimates.ranks * in_ops,
+            estimates.hops * (lane == Lane.PIPELINE),
+            estimates.launches * (lane == Lane.DATA),
+        ]
     )
-    sums = np.array(terms) @ is_at
-    sums[-1] = sums[-1] > 0
-    return np.moveaxis(sums.reshape(*sums.shape[:-1], len(Phase), owners), -2, 1)
+    layouts, fields = prod(time_us.shape[:-1]), len(Lane) + len(terms) - 1
+    field = np.vstack([lane, *np.arange(len(Lane), fields)[:, None] + 0 * lane])[:, None]
+    slots = (
+        (field * len(Phase) + estimates.phase) * layouts + np.arange(layouts)[:, None]
+    ) * owners
+    sums = np.bincount(
+        (slots + estimates.owner).ravel(), terms.ravel(), fields * len(Phase) * layouts * owners
+    )
+    by_owner = sums.astype(float, copy=False).reshape(
+        fields, len(Phase), *time_us.shape[:-1], owners
+    )
+    by_owner[-1] = by_owner[-1] > 0
+    return by_owner
 
 
 def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:

@@ -3,7 +3,8 @@
 A model is cut into pp × vpp chunks, and chunk c lies on rank c % pp.
 """
 
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from harness.layout.stages import Array
 
 Ranks = TypeVar("Ranks", int, NDArray[np.intp])
 KINDS = "FBW"  # forward; backward; the weights' gradients, where a schedule puts them off
-_DIRECTIONS = {"F": 1, "B": -1, "W": 0}  # in which each sends to the next chunk
+_DIRECTIONS = np.array([1, -1, 0])  # in which each of those sends to the next chunk
 _SIMULATED = 128  # micro-batches; by then every further one costs what the slowest rank takes
 
 
@@ -47,27 +48,35 @@ class _Pipeline(NamedTuple):
         later = self.pp - 1 - rank
         return later if self.vpp == 1 else 2 * later + (self.vpp - 1) * self.pp
 
-    def order(self, rank: int) -> Iterator[Action]:
-        """Interleaving takes pp micro-batches at a time through each chunk, as Megatron-LM does."""
+    def order(self, rank: int) -> NDArray[np.intp]:
+        """A rank's actions, as rows of their kind's index in KINDS, chunk and micro-batch.
+
+        Interleaving takes pp micro-batches at a time through each chunk, as Megatron-LM does.
+        """
         schedule, pp, vpp, count = self
-        groups = [range(first, first + pp) for first in range(0, count, pp)]
-        chunks = range(rank, pp * vpp, pp)
-        forwards = [Action("F", c, j) for group in groups for c in chunks for j in group]
-        backwards = [Action("B", c, j) for group in groups for c in chunks[::-1] for j in group]
-        warm = len(forwards) if schedule == "gpipe" else self.warm_up(rank)
-        # ZB-H1 (Qi et al., 2023): a rank fills its wait at the end with weights' gradients, and
-        # puts off no more of them than leaves it holding what the first rank does.
-        weights = [Action("W", *each[1:]) for each in backwards] * (schedule == "zero_bubble")
-        found = forwards[:warm]
-        for turn in range(len(backwards) + rank):
-            found += forwards[warm + turn : warm + turn + 1] + backwards[turn : turn + 1]
-            found += weights[turn - rank : turn - rank + 1] if turn >= rank else []
-        return (each for each in found if each.micro < count)  # a last group may be short
+        turn = np.arange(-(-count // pp) * pp * vpp)
+        micro, local = turn // (pp * vpp) * pp + turn % pp, turn // pp % vpp
+        warm = len(turn) if schedule == "gpipe" else self.warm_up(rank)
+        # After the warm-up, each turn has a forward and then a backward. In ZB-H1 (Qi et al., 2023)
+        # a rank fills its wait at the end with weights' gradients, and puts off no more of them
+        # than leaves it holding what the first rank does.
+        passes = [(turn - warm, local), (turn, vpp - 1 - local), (turn + rank, vpp - 1 - local)]
+        passes = passes if schedule == "zero_bubble" else passes[:2]
+        rows = np.concatenate(
+            [
+                [3 * when + kind, kind + 0 * turn, own * pp + rank, micro]
+                for kind, (when, own) in enumerate(passes)
+            ],
+            axis=1,
+        )
+        rows = rows[1:, rows[0].argsort()].T
+        return rows[rows[:, 2] < count]  # a last group may be short
 
 
 def actions(layout: Layout, micro_batches: int) -> list[list[Action]]:
     pipeline = _Pipeline(layout.schedule, layout.pp, layout.vpp, micro_batches)
-    return [list(pipeline.order(rank)) for rank in range(layout.pp)]
+    orders = (pipeline.order(rank).tolist() for rank in range(layout.pp))
+    return [[Action(KINDS[kind], *rest) for kind, *rest in order] for order in orders]
 
 
 def by_rank(layout: Layout, values: Array) -> Array:
@@ -106,11 +115,17 @@ def simulate(layout: Layout, times: Array, micro_batches: int) -> float:
 def timeline(layout: Layout, times_s: Array, micro_batches: int) -> list[TimedAction]:
     """Of a step with very many micro-batches, only as many as are simulated."""
     pipeline = _shortened(layout, micro_batches, max(_SIMULATED, 4 * layout.pp))
+    slots, micros, *_ = _events(pipeline)
     return [
-        TimedAction(each.chunk % layout.pp, *each, end - float(times_s.flat[slot]), end)
-        for (each, slot, _, _), end in zip(
-            _events(pipeline), _ends(pipeline, times_s)[1:], strict=True
+        TimedAction(
+            slot // 3 % layout.pp,
+            KINDS[slot % 3],
+            slot // 3,
+            micro,
+            end - float(times_s.flat[slot]),
+            end,
         )
+        for slot, micro, end in zip(slots, micros, _ends(pipeline, times_s)[1:], strict=True)
     ]
 
 
@@ -146,38 +161,52 @@ def _shortened(layout: Layout, count: int, enough: int) -> _Pipeline:
 
 
 def _ends(pipeline: _Pipeline, times: Array) -> list[float]:
+    """When each of the `_events` ends, after a first entry for the start of the step."""
     flat, ends = times.ravel().tolist(), [0.0]
-    for _, slot, previous, source in _events(pipeline):
-        free, arrived = ends[previous], ends[source]
+    slots, _, previous, senders = _events(pipeline)
+    for slot, before, sender in zip(slots, previous, senders, strict=True):
+        free, arrived = ends[before], ends[sender]
         ends.append((free if free > arrived else arrived) + flat[slot])
     return ends
 
 
-@lru_cache(maxsize=512)
-def _events(pipeline: _Pipeline) -> list[tuple[Action, int, int, int]]:
-    """Every action, after those that it waits for.
+class _Events(NamedTuple):
+    """All ranks' actions, each after those that it waits for. Their numbers count from 1."""
 
-    With it go the slot of its time, and the places of the action before it on its rank and of
-    the one that sends to it. Places count from 1.
-    """
+    slots: list[int]  # of each one's time: 3 × its chunk, plus the index of its kind
+    micros: list[int]
+    previous: list[int]  # the number of the action before it on its rank, or 0
+    senders: list[int]  # the number of the action that sends to it, or 0
+
+
+@lru_cache(maxsize=512)
+def _events(pipeline: _Pipeline) -> _Events:
     pp, chunks = pipeline.pp, pipeline.pp * pipeline.vpp
-    queues = [list(pipeline.order(rank))[::-1] for rank in range(pp)]
-    places: dict[tuple[str, int, int], int] = {}
-    found, previous, woken = [], [0] * pp, [0]
-    while woken:
-        queue = queues[rank := woken.pop()]
-        while queue:
-            kind, chunk, micro = action = queue[-1]
-            step = _DIRECTIONS[kind]
-            source = (
-                places.get((kind, chunk - step, micro))
-                if step and 0 <= chunk - step < chunks
-                else 0
-            )
-            if source is None:
-                break
-            found.append((queue.pop(), 3 * chunk + KINDS.index(kind), previous[rank], source))
-            places[action] = previous[rank] = len(found)
-            if (neighbour := (rank + step) % pp) not in woken:
-                woken.append(neighbour)
-    return found
+    orders = [pipeline.order(rank) for rank in range(pp)]
+    kind, chunk, micro = np.concatenate(orders).T
+    # Index the actions rank by rank, from 1. Those beyond the pipeline's ends have the index 0.
+    index = np.zeros((len(KINDS), chunks + 2, pipeline.micro_batches), np.intp)
+    index[kind, chunk + 1, micro] = own = np.arange(1, len(kind) + 1)
+    direction = _DIRECTIONS[kind]
+    sender = index[kind, chunk + 1 - direction, micro] * (direction != 0)
+    ends = np.cumsum([len(order) for order in orders]).tolist()
+    starts = [0, *ends[:-1]]
+    previous = own - 1
+    previous[starts] = 0
+
+    # The ranks take turns, and each runs until it has to wait.
+    number, waits_for = [0] * (len(kind) + 1), sender.tolist()
+    done, running, next_action = 0, deque(range(pp)), starts
+    while running:
+        rank = running.popleft()
+        action, end = next_action[rank], ends[rank]
+        while action < end and (not waits_for[action] or number[waits_for[action]]):
+            action += 1
+            number[action] = done = done + 1
+        next_action[rank] = action
+        if action < end:
+            running.append(rank)
+    numbers = np.array(number)
+    in_order = numbers[1:].argsort()
+    columns = 3 * chunk + kind, micro, numbers[previous], numbers[sender]
+    return _Events(*(column[in_order].tolist() for column in columns))

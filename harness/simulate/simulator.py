@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
+from functools import cache
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from harness.layout.mesh import groups_of
 from harness.layout.stages import Array
 from harness.program.program import LocalProgram
 from harness.program.programs import EAGER, Kernels, Programs
-from harness.program.work import Lane, Phase, WorkList
+from harness.program.work import Lane, Phase, Work, WorkList
 from harness.program.zero import parameter_work
 from harness.simulate.constants import conditions_of
 from harness.simulate.estimate import Estimates, Estimator
@@ -48,6 +49,7 @@ class Simulator:
         self.limit_bytes = whole - max(whole * pins.headroom, outside)
         op_times = OpTimes(cost_model, self.conditions)
         self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
+        self._trainers_kernels = cache(self._stand_ins)
         self._programs: dict[object, LocalProgram] = {}
         self._estimates: dict[object, Estimates] = {}
         self._parameter_sums: dict[object, Array] = {}
@@ -76,7 +78,7 @@ class Simulator:
 
     def step_work(self, layout: Layout) -> StepWork:
         local = self.program(layout)
-        parts = self.pass_estimates(local, layout), *self.parameter_estimates(local, [layout])
+        parts = self.pass_estimates(local, layout), self.parameter_estimates(local, layout)
         return StepWork(
             layout,
             Estimates.joined(parts),
@@ -108,26 +110,35 @@ class Simulator:
 
         return self._known((local, _groups_key(layout)), estimate)
 
-    def parameter_estimates(
-        self, local: LocalProgram, layouts: Sequence[Layout]
-    ) -> list[Estimates]:
-        """Of the weights' communication and their update, in each of the layouts."""
-        keys = {(local.parameters, _zero_key(layout)): layout for layout in layouts}
-        new = {
-            key: WorkList.of(parameter_work(local.framework, layout, local.parameters))
-            for key, layout in keys.items()
-            if key not in self._estimates
-        }
-        self.estimator.prefetch(task for work in new.values() for task in work.tasks)  # type: ignore[misc]
-        for key, work in new.items():
-            self._estimates[key] = self.estimator.estimate(work, local.sizes, {})
-        return [self._estimates[key] for key in keys]
+    def parameter_estimates(self, local: LocalProgram, layout: Layout) -> Estimates:
+        """Of the weights' communication and their update."""
+
+        def estimate() -> Estimates:
+            work = WorkList.of(parameter_work(local.framework, layout, local.parameters))
+            return self.estimator.estimate(work, local.sizes, {})
+
+        return self._known((local.parameters, _zero_key(layout)), estimate)
 
     def parameter_sums(self, local: LocalProgram, layouts: Sequence[Layout]) -> Array:
-        if (key := (local.parameters, *map(_zero_key, layouts))) not in self._parameter_sums:
-            sums = [self.sums(own, local) for own in self.parameter_estimates(local, layouts)]
-            self._parameter_sums[key] = np.stack(sums, 2)
-        return self._parameter_sums[key]
+        """`sums` of the same work, for several layouts at once."""
+        keys = [(local.parameters, _zero_key(layout)) for layout in layouts]
+        new = {
+            key: one
+            for key, one in zip(keys, layouts, strict=True)
+            if key not in self._parameter_sums
+        }
+        if new:
+            # As one list, in which each layout's owners follow those of the one before.
+            owners = len(local.program.owners)
+            work = WorkList.of(
+                Work(*work[:5], work.owner + index * owners)
+                for index, layout in enumerate(new.values())
+                for work in parameter_work(local.framework, layout, local.parameters)
+            )
+            estimates = self.estimator.estimate(work, local.sizes, {})
+            sums = sums_by_owner(estimates, len(new) * owners, self.constants)
+            self._parameter_sums.update(zip(new, np.split(sums, len(new), -1), strict=True))
+        return np.stack([self._parameter_sums[key] for key in keys], 2)
 
     def sums(self, estimates: Estimates, local: LocalProgram) -> Array:
         return sums_by_owner(estimates, len(local.program.owners), self.constants)
@@ -177,10 +188,13 @@ class Simulator:
             forced = self.spec.kernels is not None
             choices = ((fusion.kernel, fusion.choice(forced)) for fusion in self.fusions(layout))
             return frozenset((kernel, impl) for kernel, impl in choices if impl)
-        # Our kernels stand in for the trainer's, which fuse the same ops.
+        return self._trainers_kernels(self.programs.kernel_names(layout), tuple(patterns))
+
+    def _stand_ins(self, kernels: frozenset[str], patterns: tuple[str, ...]) -> Kernels:
+        """Our kernels stand in for the trainer's, which fuse the same ops."""
         return frozenset(
             (kernel, "triton")
-            for kernel in self.programs.kernel_names(layout)
+            for kernel in kernels
             if "triton" in self.impls and (kernel, "triton") not in self.refused
             if any(fnmatchcase(kernel, pattern) for pattern in patterns)
         )
