@@ -1,7 +1,7 @@
-"""What measuring only what decides costs and loses: python benchmarks/deciding.py
+"""Measuring only the ops that decide the plan, against measuring all: python benchmarks/deciding.py
 
 A small Llama on 8 of this machine's devices. Each run starts from an empty table, and its pick is
-priced under a table that holds every op of every layout.
+estimated under a table that holds every op of every layout.
 """
 
 import tempfile

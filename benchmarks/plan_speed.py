@@ -2,8 +2,8 @@
 
     python benchmarks/plan_speed.py [--repeats N] [--unpruned] [SPEC ...]
 
-The unpruned search finds the memory of every layout and prices each that fits, which takes minutes.
-It only spares itself the simulation of a schedule whose closed form has lost already.
+The unpruned search finds the memory of every layout and estimates each that fits, which takes
+minutes. It only spares itself the simulation of a schedule whose closed form has lost already.
 """
 
 import argparse
@@ -66,8 +66,11 @@ def main() -> None:
             pairs = [
                 (run("-c", "import torch"), run(*plan_with_no_rows)) for _ in range(options.repeats)
             ]
-        torch_s, plan_s = (min(each[0] for each in runs) for runs in zip(*pairs, strict=True))
-        gib, data = max(each[1] for _, each in pairs), json.loads(pairs[0][1][2])
+        torch_s, plan_s = (
+            min(seconds for seconds, _, _ in runs) for runs in zip(*pairs, strict=True)
+        )
+        _, peaks_gib, outputs = zip(*(plan_run for _, plan_run in pairs), strict=True)
+        gib, data = max(peaks_gib), json.loads(outputs[0])
         met &= plan_s <= MOST_RATIO * torch_s and gib < MOST_GIB
         print(
             f"{path.stem}: {data['searched']:,} layouts in {plan_s:.1f} s and {gib:.2f} GiB; "

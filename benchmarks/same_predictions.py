@@ -14,11 +14,20 @@ import sys
 import tempfile
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
 from tabulate import tabulate
 
 TOLERANCE = 1e-6
 MOST_SHOWN = 20
+
+
+class FigureChange(NamedTuple):
+    relative: float
+    run: str
+    figure: str
+    before: float | None
+    after: float | None
 
 
 def predictions(runs: Path) -> list[dict]:
@@ -29,7 +38,7 @@ def predictions(runs: Path) -> list[dict]:
 
 
 def figures(row: dict) -> dict[str, float]:
-    """None of a run that could not be priced. Its message may be reworded."""
+    """A run's figures, or none if it has no prediction. Error messages are not compared."""
     if "error" in row:
         return {}
     low, high = row["step_s_range"]
@@ -38,7 +47,7 @@ def figures(row: dict) -> dict[str, float]:
     }
 
 
-def change(old: float | None, new: float | None) -> float:
+def relative_change(old: float | None, new: float | None) -> float:
     if old is None or new is None:
         return inf
     return abs(new - old) / max(abs(old), abs(new), 1e-30)
@@ -60,12 +69,15 @@ def main() -> None:
     for row, old, new in zip(before, map(figures, before), map(figures, after), strict=True):
         for key in old.keys() | new.keys():
             pair = old.get(key), new.get(key)
-            changes.append((change(*pair), row["id"], key, *pair))
-    moved = sorted((each for each in changes if each[0] > TOLERANCE), key=lambda each: -each[0])
+            changes.append(FigureChange(relative_change(*pair), row["id"], key, *pair))
+    moved = sorted(
+        (change for change in changes if change.relative > TOLERANCE),
+        key=lambda change: -change.relative,
+    )
     if moved:
         print(tabulate(moved[:MOST_SHOWN], ("change", "run", "figure", "before", "after")))
-    largest = max((each[0] for each in changes), default=0)
-    runs_moved = len({each[1] for each in moved})
+    largest = max((change.relative for change in changes), default=0)
+    runs_moved = len({change.run for change in moved})
     print(f"{runs_moved:,} of {len(after):,} runs moved. The largest change is {largest:.2g}.")
     sys.exit(bool(moved))
 

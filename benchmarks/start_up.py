@@ -23,11 +23,13 @@ def seconds(arguments: list[str]) -> float:
 
 
 def main() -> None:
-    runs = [[seconds(each) for each in COMMANDS.values()] for _ in range(REPEATS)]
-    times = [median(each) for each in zip(*runs, strict=True)]
-    rows = [(name, each, each / times[0]) for name, each in zip(COMMANDS, times, strict=True)]
+    runs = [[seconds(arguments) for arguments in COMMANDS.values()] for _ in range(REPEATS)]
+    times = [median(samples) for samples in zip(*runs, strict=True)]
+    medians = dict(zip(COMMANDS, times, strict=True))
+    torch_s = medians["import torch"]
+    rows = [(name, median_s, median_s / torch_s) for name, median_s in medians.items()]
     print(tabulate(rows, ("command", "median s", "of import torch"), "pipe", floatfmt=".2f"))
-    sys.exit(times[1] >= times[0] / 4)
+    sys.exit(medians["harness --help"] >= torch_s / 4)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ REPEATS = 3
 
 
 def chain(folder: Path, length: int) -> Path:
-    """Written last op first, the worst order for a sort."""
+    """Write a spec with a chain of `length` ops, last op first: the worst order for the sort."""
     ops = (
         f'[[model.ops]]\nname = "n{i + 1}"\nop = "{OPS[i % len(OPS)]}"\ninputs = ["n{i}"]\n'
         for i in reversed(range(length))

@@ -29,7 +29,7 @@ class Device:
     link_latency_us: float = 1.0  # for each hop of a ring
     processors: int | None = None  # streaming multiprocessors or compute units
     fp8_tflops: float | None = None  # dense; None if it has no FP8
-    host_gb_per_s: float = 25.0  # to the host, one way, as reached: PCIe 4.0 x16 by default
+    host_gb_per_s: float = 25.0  # to the host, one way, as achieved: PCIe 4.0 x16 by default
     architecture: str = ""
     capability: str = ""  # CUDA's compute capability, such as "9.0"
     aliases: tuple[str, ...] = ()
@@ -59,16 +59,16 @@ def is_local(name: str) -> bool:
 
 
 def shipped_device(name: str) -> Device:
-    """The one that --device names, where there is no spec to declare others."""
-    if not (found := _by_word(shipped().values()).get(_plain(name))):
+    """The shipped device that --device names, for commands with no spec to declare others."""
+    if not (device := _by_any_name(shipped().values()).get(_plain(name))):
         raise InputError(f"--device: no device {name!r}.\n  {suggest(name, shipped())}")
-    return found
+    return device
 
 
 def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
-    """`typed` says that the name comes from --device, not from the spec."""
-    declared = {own: _declared(spec, own) for own in spec.devices}
-    known = _by_word([*shipped().values(), *declared.values()])
+    """The shipped or declared device of this name. `typed` says that it came from --device."""
+    declared = {key: _declared(spec, key) for key in spec.devices}
+    known = _by_any_name([*shipped().values(), *declared.values()])
     if _plain(name) not in known:
         remedy = suggest(name, [*shipped(), *declared, LOCAL])
         remedy += " Or declare it under [devices.NAME]."
@@ -79,7 +79,7 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
 
 
 def _declared(spec: Spec, name: str) -> Device:
-    """One of the spec's own devices."""
+    """The device that the spec declares under `[devices.NAME]`."""
     written = spec.devices[name]
     given = written.model_dump(
         exclude={"like"}, exclude_none=True, exclude_unset=bool(written.like)
@@ -88,18 +88,18 @@ def _declared(spec: Spec, name: str) -> Device:
         given["memory_mib"] = given.pop("memory_gib") * 1024
     if not written.like:
         return Device(name, fp32_tflops=given["tflops"], **given)
-    if not (base := _by_word(shipped().values()).get(_plain(written.like))):
+    if not (base := _by_any_name(shipped().values()).get(_plain(written.like))):
         cause, remedy = f"no shipped device {written.like!r}.", suggest(written.like, shipped())
         raise spec.error(("devices", name, "like"), cause, remedy)
-    faster = given.get("tflops", base.tflops) / base.tflops  # its other rates keep their ratios
-    rates = {"fp32_tflops": faster * base.fp32_tflops}
+    speedup = given.get("tflops", base.tflops) / base.tflops  # its other rates keep their ratios
+    rates = {"fp32_tflops": speedup * base.fp32_tflops}
     if base.fp8_tflops:
-        rates["fp8_tflops"] = faster * base.fp8_tflops
+        rates["fp8_tflops"] = speedup * base.fp8_tflops
     return replace(base, name=name, like=base.name, aliases=(), driver_names=(), **rates | given)
 
 
 def device_of(machine: Machine) -> Device:
-    """A slice of a card, or one that is capped or shared, gets a name of its own."""
+    """A machine's device. A MIG slice, or a capped or shared card, gets a name of its own."""
     device = _by_name(machine, machine.memory_bytes / 2**20)
     if not machine.conditions:
         return device
@@ -120,10 +120,10 @@ def _by_name(machine: Machine, memory_mib: float) -> Device:
 
 
 def _unlisted(machine: Machine) -> Device:
-    """Its rates are those of its multiprocessors at their clock. Its link is taken for PCIe 4."""
+    """A GPU with no datasheet: rates from its multiprocessors and clock, and a PCIe 4 link."""
     chip = machine.chip or _USUAL_CHIP
     generation = generation_of(chip.capability, machine.name)
-    cycles = chip.processors * chip.clock_mhz / 1e6  # in all multiprocessors, a picosecond
+    cycles = chip.processors * chip.clock_mhz / 1e6  # per picosecond, over all multiprocessors
     return Device(
         _plain(machine.name),
         tflops=cycles * generation.tensor_flops,
@@ -138,7 +138,7 @@ def _unlisted(machine: Machine) -> Device:
     )
 
 
-def _by_word(devices: Iterable[Device]) -> dict[str, Device]:
+def _by_any_name(devices: Iterable[Device]) -> dict[str, Device]:
     return {
         _plain(word): device
         for device in devices

@@ -39,7 +39,7 @@ _ALIKE = ({"separate_qkv", "packed_qkv"}, {"gated_mlp", "packed_gated_mlp"})
 
 
 class Cuts(NamedTuple):
-    """The equal parts that a layout cuts a model into."""
+    """The numbers of equal shards that a layout splits a model into."""
 
     tp: int = 1
     seq_shards: int = 1
@@ -52,6 +52,8 @@ UNCUT = Cuts()
 
 @dataclass(frozen=True)
 class Expanded:
+    """A family at given sizes: its written graph, all its sizes, and the defaults assumed."""
+
     graph: GraphSpec
     sizes: dict[str, Any]
     tp_divides: dict[str, int]
@@ -64,9 +66,9 @@ def families() -> list[str]:
 
 
 def expand_family(spec: Spec, name: str, given: Mapping[str, Any], cuts: Cuts = UNCUT) -> Expanded:
-    """`given` holds sizes, the family's options, and any `warnings` to pass on.
+    """Expand the family `name` into a written graph, with sizes padded where `cuts` need it.
 
-    Sizes are padded where `cuts` need it.
+    `given` holds sizes, the family's options, and any `warnings` to pass on.
     """
     if name not in families():
         raise spec.error(("model", "family"), f"no family {name!r}.", suggest(name, families()))
@@ -89,21 +91,21 @@ def expand_family(spec: Spec, name: str, given: Mapping[str, Any], cuts: Cuts = 
 
 
 def padded(sizes: Mapping[str, Any], cuts: Cuts) -> dict[str, int]:
-    """The sizes that have to grow. Keys' and values' heads grow by being held several times."""
+    """The sizes that must grow to be divisible by `cuts`. KV heads grow by being replicated."""
     needed = dict.fromkeys(("ffn", "dense_ffn", "vocab"), cuts.tp) | {"seq": cuts.seq_shards}
-    steps = needed | {"vocab": _VOCAB_MULTIPLE * cuts.tp}
-    found = {
-        size: sizes[size] + -sizes[size] % steps[size]
+    multiples = needed | {"vocab": _VOCAB_MULTIPLE * cuts.tp}
+    grown = {
+        size: sizes[size] + -sizes[size] % multiples[size]
         for size, parts in needed.items()
         if sizes.get(size, 0) % parts
     }
     if sizes.get("kv_heads", 0) % cuts.tp:
-        found["kv_heads"] = lcm(sizes["kv_heads"], cuts.tp)
-    return found
+        grown["kv_heads"] = lcm(sizes["kv_heads"], cuts.tp)
+    return grown
 
 
 def _preferred(spec: Spec, family: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """The trainer's options, where the spec leaves them open and the model stays what it is."""
+    """The trainer's model options that the spec leaves open and that keep the model equivalent."""
     wanted = getattr(getattr(spec, "framework", None), "model_options", {})
     named = spec.train.lora or spec.train.frozen  # both go by the projections' names
     return {
@@ -122,31 +124,33 @@ def evaluate(value: Any, names: Mapping[str, Any]) -> Any:
     if isinstance(value, list):
         return [evaluate(item, names) for item in value]
     if isinstance(value, dict):
-        found = {key: evaluate(item, names) for key, item in value.items()}
-        return {key: item for key, item in found.items() if item is not None}
+        evaluated = {key: evaluate(item, names) for key, item in value.items()}
+        return {key: item for key, item in evaluated.items() if item is not None}
     return value
 
 
-def inherit(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
-    """Tables merge, rules and warnings add up, and anything else is replaced."""
-    merged = {**base, **own}
-    for key in base.keys() & own.keys():
-        if isinstance(own[key], dict):
-            merged[key] = base[key] | own[key]
+def inherit(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """Merge a template over its base: tables merge, rules and warnings add up, the rest replace."""
+    merged = {**base, **overrides}
+    for key in base.keys() & overrides.keys():
+        if isinstance(overrides[key], dict):
+            merged[key] = base[key] | overrides[key]
         elif key in ("rules", "warnings"):
-            merged[key] = base[key] + own[key]
+            merged[key] = base[key] + overrides[key]
     return merged
 
 
 def warnings_of(template: Mapping[str, Any], names: Mapping[str, Any]) -> list[str]:
-    found = (each for each in template.get("warnings", []) if evaluate(each["when"], names))
-    return [each["text"].format_map(names) for each in found]
+    raised = (
+        warning for warning in template.get("warnings", []) if evaluate(warning["when"], names)
+    )
+    return [warning["text"].format_map(names) for warning in raised]
 
 
 @cache
 def _template(name: str) -> dict[str, Any]:
-    own = tomli.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
-    return inherit(_template(own["like"]), own) if "like" in own else own
+    template = tomli.loads((_FOLDER / f"{name}.toml").read_text(encoding="utf-8"))
+    return inherit(_template(template["like"]), template) if "like" in template else template
 
 
 @cache
@@ -156,6 +160,7 @@ def _parts() -> dict[str, Any]:
 
 
 def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Check the given sizes. Returns all the sizes, and the defaults assumed, by dotted key."""
     family = _template(name)
     given |= spec.train.model_dump(include=set(_TRAINING), exclude_defaults=True)
     known = {*family["needs"], *family["defaults"], *family["options"]}
@@ -170,14 +175,16 @@ def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any]
     if problems:
         raise spec.source.error(problems)
     batch = spec.train.global_batch or spec.mesh.devices
-    about = {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
-    about["unfused"] = spec.train.attention == "unfused"
-    sizes = _filled(family, given | about | UNCUT._asdict())
+    job = {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
+    job["unfused"] = spec.train.attention == "unfused"
+    sizes = _filled(family, given | job | UNCUT._asdict())
     for rule in family["rules"]:
         if not evaluate(rule["holds"], sizes):
             cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
             raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
-    assumed = {".".join(_key(s)): sizes[s] for s in family["defaults"] if s not in given}
+    assumed = {
+        ".".join(_key(size)): sizes[size] for size in family["defaults"] if size not in given
+    }
     if "expert_imbalance" in sizes:  # given or not, it is only a guess at the router
         assumed["train.expert_imbalance"] = sizes["expert_imbalance"]
     return sizes, assumed | ({} if spec.train.global_batch else {"train.global_batch": batch})
@@ -196,6 +203,7 @@ def _key(size: str) -> tuple[str, str]:
 
 
 def _blamed(spec: Spec, size: str) -> Key:
+    """The key that an error in a size points at: `hf_config` if the size came from there."""
     imported = spec.model and spec.model.hf_config and size not in (*spec.model.sizes, *_TRAINING)
     return _key("hf_config" if imported else size)
 
@@ -232,8 +240,9 @@ def _weights(ops: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _present(tensors: Mapping[str, Any], sizes: Mapping[str, Any]) -> dict[str, Any]:
-    found = evaluate(tensors, sizes)
-    return {name: tensor for name, tensor in found.items() if tensor.pop("when", True)}
+    """The evaluated tensors whose `when` holds."""
+    evaluated = evaluate(tensors, sizes)
+    return {name: tensor for name, tensor in evaluated.items() if tensor.pop("when", True)}
 
 
 def _ops(
@@ -254,8 +263,8 @@ def _ops(
         if not (op.pop("when", True) and op.keys() & {"op", "part"}):
             names[local] = tensor(op["inputs"][0])
             continue
-        own = _present(op.get("parameters", {}), sizes)
-        names |= {key: full_name(key) for key in own}
+        weights = _present(op.get("parameters", {}), sizes)
+        names |= {key: full_name(key) for key in weights}
         inputs = _as_lists(map_leaves(op["inputs"], str, tensor))
         if "part" in op:
             part = _parts()[op["part"]]
@@ -268,7 +277,7 @@ def _ops(
             names[local] = inner[part["ops"][-1]["name"]]
         else:
             names[local] = full_name(local)
-            parameters = {names[key]: each for key, each in own.items()}
+            parameters = {names[key]: weight for key, weight in weights.items()}
             yield op | {"name": names[local], "inputs": inputs, "parameters": parameters}
 
 

@@ -66,7 +66,7 @@ class Node:
 
     @property
     def role(self) -> Role:
-        """Its part in the model: as the graph's author declared it, or else its op's kind's."""
+        """The op's part in the model: as the graph declares it, or else its `OpKind.role`."""
         return self.declared_role or kind_of(self.instance).role
 
     @property
@@ -75,7 +75,7 @@ class Node:
 
     @property
     def kernel_name(self) -> str | None:
-        """None unless it is fused."""
+        """The name of the fused kernel, or None if the node is not fused."""
         return self.instance.call.op.kernel_name if self.replaces else None
 
     @property
@@ -104,7 +104,7 @@ class Graph:
     layer_order: tuple[str, ...] = ()
 
     def splits_by(self, tp: int) -> bool:
-        """Whether trainers can run it on so many tensor-parallel ranks. Keys' heads may repeat."""
+        """Whether trainers can run the model on `tp` tensor-parallel ranks. KV heads may repeat."""
         if not self.tp_divides:
             return tp == 1
         nested = self.kv_heads % tp == 0 or tp % self.kv_heads == 0
@@ -123,7 +123,7 @@ class Graph:
 
     @cached_property
     def in_place_of(self) -> Mapping[Block, list[tuple[Block, int]]]:
-        """The layers that run where each block stands, as their blocks and their repeats in those.
+        """For each block, the layers that run at its position, as (block, repeat index) pairs.
 
         They are the block's own repeats, unless the graph has a `layer_order`.
         """
@@ -138,15 +138,15 @@ class Graph:
     @cached_property
     def readers(self) -> Mapping[str, list[tuple[Node, int]]]:
         """For each tensor that is read, the nodes that read it, and as which operand."""
-        found: dict[str, list[tuple[Node, int]]] = {}
+        readers: dict[str, list[tuple[Node, int]]] = {}
         for node in self.nodes:
             for index, name in enumerate(node.inputs):
-                found.setdefault(name, []).append((node, index))
-        return found
+                readers.setdefault(name, []).append((node, index))
+        return readers
 
     @cached_property
     def parameters(self) -> tuple[Input, ...]:
-        return tuple(each for each in self.inputs if each.usage == "parameter")
+        return tuple(tensor for tensor in self.inputs if tensor.usage == "parameter")
 
     @cached_property
     def trained_weights(self) -> frozenset[str]:
@@ -154,12 +154,12 @@ class Graph:
 
     @property
     def params(self) -> int:
-        return sum(each.type.numel * each.packed * each.count for each in self.parameters)
+        return sum(weight.type.numel * weight.packed * weight.count for weight in self.parameters)
 
     @property
     def trainable_params(self) -> int:
-        trained = (each for each in self.parameters if each.type.requires_grad)
-        return sum(each.type.numel * each.count for each in trained)
+        trained = (weight for weight in self.parameters if weight.type.requires_grad)
+        return sum(weight.type.numel * weight.count for weight in trained)
 
     @property
     def forward_flops(self) -> int:
@@ -167,17 +167,22 @@ class Graph:
 
     @property
     def step_flops(self) -> int:
-        """Of forward and backward, which counts as twice forward. Recompute is left out."""
+        """The FLOPs of forward and backward, which counts as twice forward. No recompute."""
         return 3 * self.forward_flops
 
     @cached_property
     def useful_flops(self) -> float:
-        """What MFU counts: `step_flops`, less unneeded gradients and scores beyond a window."""
+        """The FLOPs that MFU counts: `step_flops`, less unneeded gradients and masked scores.
+
+        Scores are left out only if they lie beyond a window or a document.
+        """
         total = 0.0
         for node in self.nodes:
-            forward, backward = (workload(node.instance, way).flops for way in (False, True))
+            forward, backward = (
+                workload(node.instance, is_backward).flops for is_backward in (False, True)
+            )
             ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
             if node.instance.call.op.composite:  # whose forward may take the gradients
-                ratio = sum(each.requires_grad for each in node.instance.call.operands[:2])
+                ratio = sum(operand.requires_grad for operand in node.instance.call.operands[:2])
             total += kind_of(node.instance).useful_flops(node.instance) * node.count * (1 + ratio)
         return total

@@ -23,7 +23,7 @@ _AS_SAVED = "Use the config.json that transformers saves with a model."
 
 
 def read_config(spec: Spec, model: ModelSpec) -> tuple[str, dict[str, Any]]:
-    """The family, and what `expand_family` is to be given."""
+    """The config's family, and the sizes, options and warnings to give `expand_family`."""
     config = _load(_path(spec, model.hf_config or ""))
     architecture = _architecture(config)
     keys = dict(_read_keys(config, architecture))
@@ -43,14 +43,14 @@ class _Config:
     values: dict[str, Any]  # a nested key also as "outer.inner"
 
     def error(self, key: str, cause: str, remedy: str) -> InputError:
-        """On the key's line. Of several, the outermost is the least indented."""
+        """An error on the key's line. Of several, it takes the outermost: the least indented."""
         name = re.escape(key.rpartition(".")[2])
-        found = [
+        matches = [
             (match.start(), number)
             for number, line in enumerate(self.text.split("\n"), 1)
             if key in self.values and (match := re.search(rf'"{name}"\s*:', line))
         ]
-        place = f"{self.path}:{min(found)[1]}" if found else self.path
+        place = f"{self.path}:{min(matches)[1]}" if matches else self.path
         return InputError(f"{place}: {key}: {cause}\n  {remedy}")
 
 
@@ -65,11 +65,11 @@ def _path(spec: Spec, written: str) -> Path:
 
 def _load(path: Path) -> _Config:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = dict(pairs)
+        by_key = dict(pairs)
         for key, value in pairs:
-            if value is not found[key] and value != found[key]:
-                raise _Config(path, text, found).error(key[:80], "has two values.", "Keep one.")
-        return found
+            if value is not by_key[key] and value != by_key[key]:
+                raise _Config(path, text, by_key).error(key[:80], "has two values.", "Keep one.")
+        return by_key
 
     if not (text := read_text(path)).strip():
         raise InputError(f"{path}:1: not valid JSON: the file is empty.\n  {_AS_SAVED}")
@@ -96,11 +96,11 @@ def _architecture(config: _Config) -> dict[str, Any]:
         remedy = f"These are: {', '.join(model_types())}. {_OTHER_WAYS}."
         raise config.error("model_type", f"{_shown(name)} is not supported.", remedy)
     architecture = _entry(name)
-    classes, own = config.values.get("architectures") or [], architecture["class"]
-    for each in classes if isinstance(classes, list) else [classes]:
-        if not isinstance(each, str) or each.lower() != own.lower():
-            remedy = f"{_OTHER_WAYS}, or remove this key to price it as {own}."
-            raise config.error("architectures", f"{_shown(each)} is not supported.", remedy)
+    classes, supported = config.values.get("architectures") or [], architecture["class"]
+    for listed in classes if isinstance(classes, list) else [classes]:
+        if not isinstance(listed, str) or listed.lower() != supported.lower():
+            remedy = f"{_OTHER_WAYS}, or remove this key to estimate it as {supported}."
+            raise config.error("architectures", f"{_shown(listed)} is not supported.", remedy)
     return architecture
 
 
@@ -113,7 +113,7 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
         if key not in read and (value := config.values.get(written)) not in (None, covered):
             if value == json.dumps(covered):
                 raise config.error(written, f"{_shown(value)} is text.", "Remove its quotes.")
-            remedy = f"{_OTHER_WAYS}, or remove this key to price it as {json.dumps(covered)}."
+            remedy = f"{_OTHER_WAYS}, or remove this key to estimate it as {json.dumps(covered)}."
             raise config.error(written, f"{_shown(value)} is not supported.", remedy)
     for key in read:
         if (written := _spelling(config, architecture, key)) not in config.values:
@@ -133,8 +133,9 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
 
 
 def _spelling(config: _Config, architecture: Mapping[str, Any], key: str) -> str:
+    """The name under which the config holds `key`: the key itself, or one of its aliases."""
     others = [alias for alias, usual in architecture.get("aliases", {}).items() if usual == key]
-    first, *rest = [each for each in (key, *others) if each in config.values] or [key]
+    first, *rest = [name for name in (key, *others) if name in config.values] or [key]
     for other in rest:
         if config.values[other] != config.values[first]:
             raise config.error(other, f"disagrees with {first}, which means the same.", "Keep one.")
@@ -142,6 +143,8 @@ def _spelling(config: _Config, architecture: Mapping[str, Any], key: str) -> str
 
 
 class _Kind(NamedTuple):
+    """A kind of config value: its test, its description in errors, and the remedy."""
+
     holds: Callable[[Any], bool]
     wanted: str
     remedy: str = "Correct it, and write it with no quotes."
@@ -165,7 +168,7 @@ def _kind(key: str) -> _Kind:
             f"These are: {', '.join(activations)}. {_OTHER_WAYS}.",
         ),
         "attention_kinds": _Kind(
-            lambda value: isinstance(value, list) and all(each in layers for each in value),
+            lambda value: isinstance(value, list) and all(layer in layers for layer in value),
             f"a list of only {' and '.join(layers)}",
             f"{_OTHER_WAYS}.",
         ),
@@ -173,7 +176,7 @@ def _kind(key: str) -> _Kind:
         "quantisation": _Kind(
             lambda value: isinstance(value, dict) and value.get("quant_method") == "fp8",
             "supported",
-            "Use the unquantised model's config, or remove this key to price it in train.dtype.",
+            "Use the unquantised model's config, or remove this key to estimate it in train.dtype.",
         ),
     }
     listed = (kind for name, kind in kinds.items() if key in _data()["kinds"][name].split())
@@ -194,5 +197,5 @@ def _data() -> dict[str, Any]:
 
 
 def _entry(name: str) -> dict[str, Any]:
-    own = _data()["types"][name]
-    return inherit(_entry(own["like"]), own) if "like" in own else own
+    entry = _data()["types"][name]
+    return inherit(_entry(entry["like"]), entry) if "like" in entry else entry

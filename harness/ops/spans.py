@@ -9,9 +9,11 @@ from harness.ops.call import Call
 
 
 class Span(NamedTuple):
+    """An attention mask: causal or not, within packed documents, within a sliding window."""
+
     is_causal: bool = False
     doc_len: int | None = None  # documents of this length are packed from the first token on
-    window: int | None = None  # the query's own token and so many less one before it; causal
+    window: int | None = None  # the query's own token and the `window - 1` before it; causal
 
     @classmethod
     def of(cls, call: Call) -> "Span":
@@ -22,7 +24,7 @@ class Span(NamedTuple):
         return bool(self.doc_len or self.window)
 
     def mask(self, queries: Tensor, keys: Tensor) -> Tensor:
-        """From positions, true where a query sees a key."""
+        """The boolean mask for these query and key positions: true where a query sees a key."""
         behind = queries[:, None] - keys
         seen = behind >= 0 if self.is_causal else behind == behind
         if self.doc_len:
@@ -37,23 +39,26 @@ class Span(NamedTuple):
         return range(first, min(last, seq))
 
     def scores(self, seq: int) -> float:
-        """Of one head. The diagonal counts half, so that plain causal attention has seq² / 2."""
+        """The unmasked scores of one head. The diagonal counts half: plain causal has seq² / 2."""
 
         def within(length: int) -> float:
             reach = min(self.window or length, length)
             return length * reach - reach**2 / 2 if self.is_causal else length**2
 
-        whole, rest = divmod(seq, self.doc_len or max(seq, 1))
-        return whole * within(self.doc_len or seq) + within(rest)
+        documents, rest = divmod(seq, self.doc_len or max(seq, 1))
+        return documents * within(self.doc_len or seq) + within(rest)
 
     def as_sequences(self, seq: int) -> tuple[int, int]:
-        """So many plain sequences of this length have as many queries and scores."""
+        """The count and length of plain sequences that have as many queries and scores."""
         squares = self.scores(seq) * (1 + self.is_causal)
         count = max(round(seq**2 / max(squares, 1)), 1)
         return count, round(sqrt(squares / count))
 
     def in_ring(self, seq: int, ranks: int) -> tuple[int, dict[str, Any]]:
-        """The fewest calls on one shard that do a rank's equal share, and their arguments."""
+        """A rank's equal share of ring attention, as the fewest calls on one shard.
+
+        Returns the number of calls and their arguments.
+        """
         if not self.is_local:
             return ranks, {}
         shard, share = seq // ranks, self.scores(seq) / ranks

@@ -1,4 +1,4 @@
-"""What training keeps for a weight, and the ops that update it."""
+"""The gradient and optimizer state that training keeps for a weight, and its update ops."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -29,15 +29,18 @@ class Orthogonalized(TensorType):
 
 
 class Optimizer:
-    """Weights are trained ones at one device's shapes, as `held` gives them, before ZeRO."""
+    """The memory and the ops of the spec's optimizer.
+
+    Its methods take trained weights at one device's shapes, as `held` gives them, before ZeRO.
+    """
 
     def __init__(self, spec: Spec, graph: Graph) -> None:
         self.train, self.on_host = spec.train, spec.train.offload == "optimizer"
         muon = spec.train.optimizer == "muon"
         self._matrices = hidden_matrices(graph) if muon else set()
         self._others = "adamw" if muon else spec.train.optimizer
-        trained = [each.type for each in graph.parameters if each.type.requires_grad]
-        dtype = max(trained, key=lambda each: each.numel).dtype if trained else torch.float32
+        trained = [weight.type for weight in graph.parameters if weight.type.requires_grad]
+        dtype = max(trained, key=lambda weight: weight.numel).dtype if trained else torch.float32
         size = min(BUCKET, 1 << (graph.trainable_params - 1).bit_length())
         self.bucket = TensorType((size,), dtype)  # the flat weights that one call updates
 
@@ -57,21 +60,21 @@ class Optimizer:
         return weight.numel * self.gradient_dtype(weight).itemsize
 
     def state_bytes(self, weight: TensorType) -> int:
-        """On the device."""
+        """The bytes of a weight's optimizer state on the device: 0 if it is offloaded."""
         if self.on_host:
             return 0
         return _bytes(self.name_for(weight), weight.numel, weight.dtype != torch.float32)
 
     def scratch_bytes(self, weights: Sequence[TensorType]) -> int:
-        """The most that an update holds for a moment, when no activation is left."""
+        """The peak temporary memory of an update, which runs when no activation is left."""
         return max((scratch_bytes(job.instance) for _, job in self._by_matrix(weights)), default=0)
 
     def update(self, weights: Sequence[TensorType]) -> Calls:
-        others = [each for each in weights if not isinstance(each, Orthogonalized)]
+        others = [weight for weight in weights if not isinstance(weight, Orthogonalized)]
         return self._in_buckets(others, self._bucket_update) + self._by_matrix(weights)
 
     def accumulation(self, weights: Sequence[TensorType]) -> Calls:
-        """Adding one micro-batch's gradients to those that are held."""
+        """The calls that add one micro-batch's gradients to the accumulated ones."""
         return self._in_buckets(weights, self._bucket_accumulation)
 
     @cached_property
@@ -85,9 +88,9 @@ class Optimizer:
 
     def _by_matrix(self, weights: Sequence[TensorType]) -> Calls:
         counts: Counter[TensorType] = Counter()
-        for each in weights:
-            if isinstance(each, Orthogonalized):
-                counts[TensorType(each.shape[-2:], each.dtype)] += prod(each.shape[:-2])
+        for weight in weights:
+            if isinstance(weight, Orthogonalized):
+                counts[TensorType(weight.shape[-2:], weight.dtype)] += prod(weight.shape[:-2])
         return [(count, self._job("muon", matrix)) for matrix, count in counts.items()]
 
     def _job(self, name: str, weight: TensorType) -> Job:
@@ -95,10 +98,14 @@ class Optimizer:
         if self.on_host:
             return job_of("optim.offloaded", weight, gradient, name)
         state = state_of(name, weight.shape, weight.dtype != torch.float32)
-        return job_of(f"optim.{name}", weight, gradient, *(TensorType(*each) for each in state))
+        return job_of(
+            f"optim.{name}", weight, gradient, *(TensorType(shape, dtype) for shape, dtype in state)
+        )
 
     def _in_buckets(self, weights: Sequence[TensorType], job: Job) -> Calls:
-        return [(sum(each.numel for each in weights) / self.bucket.numel, job)] if weights else []
+        return (
+            [(sum(weight.numel for weight in weights) / self.bucket.numel, job)] if weights else []
+        )
 
 
 def _bytes(optimizer: str, size: int, mastered: bool) -> int:

@@ -1,4 +1,4 @@
-"""The recipes that a device cannot run."""
+"""Refuse a recipe (FP8, offload) that the device cannot run."""
 
 from harness.costs.device import Device, shipped
 from harness.spec.schema import Spec
@@ -6,8 +6,8 @@ from harness.spec.schema import Spec
 
 def check_recipes(spec: Spec, device: Device) -> None:
     if spec.train.matmul_dtype and not device.fp8_tflops:
-        able = ", ".join(name for name, each in shipped().items() if each.fp8_tflops)
-        remedy = f"Remove it, or plan for one of: {able}."
+        with_fp8 = ", ".join(name for name, other in shipped().items() if other.fp8_tflops)
+        remedy = f"Remove it, or plan for one of: {with_fp8}."
         if device.name in spec.devices:
             remedy = f"Remove it, or give the device's fp8_tflops under [devices.{device.name}]."
         raise spec.error(("train", "matmul_dtype"), f"{device.name} has no FP8.", remedy)

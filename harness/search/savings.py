@@ -16,26 +16,37 @@ from harness.simulate.plan import Plan
 from harness.spec.schema import LoraSpec, Spec
 
 Settings = dict[str, Any]
-_RANK = 16  # a usual one; an adapter's memory is small at any
+_RANK = 16  # a usual LoRA rank; an adapter's memory is small at any rank
 
 
 def savings(planner: Planner, leanest: Layout) -> list[str]:
-    """A line for each. Plans keep the degrees of `leanest`, since a search for each takes long."""
-    same, other = _candidates(planner.spec)
-    found = [line for each in same if (line := _line(planner, leanest, each))]
-    # Several together, those that cost least first; then those that train something else.
-    together: Settings = {}
-    for index, each in enumerate([] if found else same):
-        together = together | each
-        if index and (line := _line(planner, leanest, together)):
-            found.append(line)
+    """A line of advice for each setting that makes the job fit.
+
+    Plans keep the parallel degrees of `leanest`, because a full search for each setting is slow.
+    """
+    same_weights, other_weights = _candidates(planner.spec)
+    lines = [line for settings in same_weights if (line := _line(planner, leanest, settings))]
+    if not lines:  # none is enough alone, so combine them, the cheapest first
+        together: Settings = {}
+        for index, settings in enumerate(same_weights):
+            together = together | settings
+            if index and (line := _line(planner, leanest, together)):
+                lines.append(line)
+                break
+    for (
+        settings
+    ) in other_weights:  # these change what is trained, so offer only the first that fits
+        if line := _line(planner, leanest, settings):
+            lines.append(line)
             break
-    lines = (_line(planner, leanest, each) for each in other)
-    return found + list(filter(None, [next(filter(None, lines), None)]))
+    return lines
 
 
 def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
-    """Those that train the same weights, and those that do not, each saving more than the last."""
+    """The settings to try: those that train the same weights, and those that do not.
+
+    In each list, a setting saves more memory than the one before it.
+    """
     train = spec.train
     fused = {"loss": "fused"} if train.loss == "plain" else {}
     same = [
@@ -52,7 +63,7 @@ def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
 
 
 def _line(planner: Planner, leanest: Layout, settings: Settings) -> str | None:
-    """None if the model or the device cannot take the settings, or if they do not make it fit."""
+    """The advice for these settings. None if they cannot be used, or do not make the job fit."""
     with suppress(InputError, CannotRun):
         for plan in _plans(planner, leanest, settings):
             change = plan.step_s / planner.plan(plan.layout).step_s - 1
@@ -66,6 +77,7 @@ def _line(planner: Planner, leanest: Layout, settings: Settings) -> str | None:
 
 
 def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Plan]:
+    """The best plan with these settings at the parallel degrees of `leanest`, if one fits."""
     spec, cluster = planner.spec, planner.cost_model.cluster
     kept = {key: [getattr(leanest, key)] for key in ("dp", "tp", "pp", "cp", "ep", "micro_batch")}
     plan = spec.plan if planner.graph.placed else spec.plan.model_copy(update=kept)

@@ -8,7 +8,7 @@ from harness.spec.schema import Spec
 
 
 class Interval(NamedTuple):
-    """With the 90 % interval of the step that it comes from."""
+    """A figure, with the 90 % interval that follows from that of the step time."""
 
     value: float
     low: float
@@ -16,7 +16,7 @@ class Interval(NamedTuple):
 
 
 class TrainingCost(NamedTuple):
-    """Steps alone: no start-up, checkpoints, evaluation or failures."""
+    """The cost of the training steps alone: no start-up, checkpoints, evaluation or failures."""
 
     steps: int | None
     days: Interval | None
@@ -26,15 +26,19 @@ class TrainingCost(NamedTuple):
 
 
 def training_cost(spec: Spec, graph: Graph, plan: Plan) -> TrainingCost:
-    """Each figure is None unless the spec has the `tokens` or the price that it needs."""
+    """The run's days and dollars. A figure is None if the spec lacks its `tokens` or price."""
 
     def scaled(per_step_s: float) -> Interval | None:
-        figures = (per_step_s * each for each in (plan.step_s, *plan.step_s_range))
+        figures = (per_step_s * step_s for step_s in (plan.step_s, *plan.step_s_range))
         return Interval(*figures) if per_step_s else None
 
-    steps, hours = spec.train.steps(graph.batch * graph.seq), spec.mesh.devices / 3600
-    count, usd = steps or 0, hours * (spec.mesh.usd_per_device_hour or 0)
-    billion = 1e9 / (graph.batch * graph.seq)
+    steps, device_hours_per_s = spec.train.steps(graph.batch * graph.seq), spec.mesh.devices / 3600
+    step_count, usd_per_s = steps or 0, device_hours_per_s * (spec.mesh.usd_per_device_hour or 0)
+    steps_per_billion = 1e9 / (graph.batch * graph.seq)
     return TrainingCost(
-        steps, *map(scaled, (count / 86400, count * hours, count * usd, billion * usd))
+        steps,
+        days=scaled(step_count / 86400),
+        device_hours=scaled(step_count * device_hours_per_s),
+        usd=scaled(step_count * usd_per_s),
+        usd_per_billion_tokens=scaled(steps_per_billion * usd_per_s),
     )

@@ -9,7 +9,11 @@ from harness.spec.load import spec_from
 
 
 def variant(planning: Planning, planner: Planner, **train: Any) -> tuple[Planning, Planner]:
-    """What the spec left out is filled in afresh. The ops that both need are priced once."""
+    """The planning problem and planner with these `train` settings changed.
+
+    Defaults are filled in afresh. The cost model is shared, so ops that both need are estimated
+    once.
+    """
     data = planning.spec.model_dump(exclude_unset=True)
     spec = spec_from(data | {"train": data.get("train", {}) | train}, planning.spec.source)
     other = planning_for(spec, build_graph(spec), planning.cluster.device, planning.profile)

@@ -1,4 +1,4 @@
-"""What only context parallelism may split, because only it knows a dimension to be the sequence."""
+"""Splits that only context parallelism may make, since only it knows the sequence dimension."""
 
 from dataclasses import replace
 
@@ -28,11 +28,11 @@ def over_tokens(graph: Graph, node: Node, dim: int) -> Labels | None:
 
 
 def _token_labels(instance: Instance, operand_dim: int, output_dim: int) -> Labels:
-    def only(dim: int, ndim: int) -> Dims:
+    def tokens_at(dim: int, ndim: int) -> Dims:
         return tuple(TOKENS if index == dim else None for index in range(ndim))
 
-    operands = tuple(only(operand_dim, tensor.ndim) for tensor in instance.call.operands)
-    output = only(output_dim, instance.outputs[0].ndim)
+    operands = tuple(tokens_at(operand_dim, tensor.ndim) for tensor in instance.call.operands)
+    output = tokens_at(output_dim, instance.outputs[0].ndim)
     return Labels(operands, (output,), sizes=dict.fromkeys(instance.labels.sizes, output))
 
 
@@ -40,9 +40,9 @@ def token_shard(
     instance: Instance, operand_dim: int, output_dim: int, ranks: int
 ) -> tuple[Instance, int]:
     """The call that one rank makes on its share of the sequence, and how often."""
-    whole = replace(instance, labels=_token_labels(instance, operand_dim, output_dim))
-    seq = whole.units[TOKENS]
-    shard = whole.resized({TOKENS: seq // ranks})
+    unsharded = replace(instance, labels=_token_labels(instance, operand_dim, output_dim))
+    seq = unsharded.units[TOKENS]
+    shard = unsharded.resized({TOKENS: seq // ranks})
     call, runs = kind_of(instance).ring_step(shard.call, seq, ranks)
     return replace(shard, call=call, labels=instance.labels), runs
 
@@ -59,8 +59,8 @@ def ring(
     size = sum(tensor.nbytes for tensor in passed)
     gradient_size = sum(tensor.nbytes for tensor in passed if tensor.requires_grad)
     gathers, scatters, ranks = list[Collective](), list[Collective](), 1
-    for axis, own in reversed(axes):
-        ranks *= own
+    for axis, axis_ranks in reversed(axes):
+        ranks *= axis_ranks
         gathers.append(Collective("all_gather", axis, ranks * size))
         if gradient_size:
             scatters.insert(0, Collective("reduce_scatter", axis, ranks * gradient_size))

@@ -12,7 +12,11 @@ from harness.shard.sharded import Sharded
 
 
 def fused_like(sharded: Sharded, fused: Graph) -> Sharded:
-    """A region is fused only if its kernel takes and leaves every tensor as its ops did."""
+    """Shard the `fused` graph as `sharded` shards the eager one.
+
+    A region stays fused only if its kernel can take and leave every tensor in the placements that
+    its ops did.
+    """
     eager = {
         instruction.node.name: (instruction.node, instruction.strategies)
         for instruction in sharded.computes
@@ -28,21 +32,21 @@ def fused_like(sharded: Sharded, fused: Graph) -> Sharded:
 
 
 def _matching(sharded: Sharded, node: Node, members: dict[Node, Strategies]) -> Strategies | None:
+    """The fused node's strategies that match its members' placements, or None if it has none."""
     taken = {
         name: demand_of(strategies, index)[0]
         for member, strategies in members.items()
         for index, name in enumerate(member.inputs)
     }
-    found, options = [], list(strategies_of(node.instance, [True] * len(node.inputs)))
+    matched, options = [], list(strategies_of(node.instance, [True] * len(node.inputs)))
     for axis in range(len(sharded.mesh.axes)):
         operands = tuple(taken.get(name, sharded.placements[name])[axis] for name in node.inputs)
         outputs = tuple(sharded.placements[name][axis] for name in node.outputs)
-        found += [each for each in options if (each.operands, each.outputs) == (operands, outputs)][
-            :1
-        ]
-    whole = len(found) == len(sharded.mesh.axes)
-    return (
-        tuple(found)
-        if whole and local_units(node.instance, tuple(found), sharded.mesh.sizes)[1]
-        else None
-    )
+        for option in options:
+            if (option.operands, option.outputs) == (operands, outputs):
+                matched.append(option)
+                break
+        else:
+            return None
+    _, divides_evenly = local_units(node.instance, tuple(matched), sharded.mesh.sizes)
+    return tuple(matched) if divides_evenly else None

@@ -8,30 +8,30 @@ from harness.shard.strategy import Strategy, replicated
 
 
 def summed_late(graph: Graph, chosen: Mapping[Node, Strategy]) -> dict[Node, Strategy]:
-    """The same strategies of one axis, but for gradients that pass unsummed through replicated ops.
+    """One axis's strategies, changed so that partial gradients pass through replicated ops.
 
     Backward is linear, so each rank can take its own term through such an op. That pays where the
     op widens its input, as copying each token for its experts does.
     """
-    found = dict(chosen)
+    strategies = dict(chosen)
 
     def change(node: Node, states: Mapping[int, int]) -> None:
-        before = enumerate(found[node].gradients)
+        before = enumerate(strategies[node].gradients)
         gradients = tuple(states.get(index, state) for index, state in before)
-        found[node] = found[node]._replace(gradients=gradients)
+        strategies[node] = strategies[node]._replace(gradients=gradients)
 
     for node in reversed([*_widening(graph, chosen)]):
         uses = graph.readers.get(node.outputs[0], [])
-        if uses and all(found[reader].gradients[index] == PARTIAL for reader, index in uses):
+        if uses and all(strategies[reader].gradients[index] == PARTIAL for reader, index in uses):
             for reader, index in uses:
                 change(reader, {index: WHOLE})  # so that nothing sums it there
             change(node, dict.fromkeys(range(len(node.inputs)), PARTIAL))
-    return found
+    return strategies
 
 
 def _widening(graph: Graph, chosen: Mapping[Node, Strategy]) -> Iterator[Node]:
-    """Replicated ops whose gradient is smaller further back."""
-    types, least = graph.types, dict[str, int]()
+    """The replicated ops whose output's gradient is larger than the gradients further back."""
+    types, least_bytes = graph.types, dict[str, int]()
     carried = {name for block in graph.blocks for name in (block.input, block.output)}
     for node, strategy in chosen.items():
         if strategy.label or len(node.outputs) != 1 or not node.instance.has_backward:
@@ -40,8 +40,8 @@ def _widening(graph: Graph, chosen: Mapping[Node, Strategy]) -> Iterator[Node]:
         if strategy != replicated(instance) or instance.call.in_place or name in carried:
             continue
         sources = (source for source in node.inputs if types[source].requires_grad)
-        size = sum(least.get(source) or types[source].nbytes for source in sources)
+        size = sum(least_bytes.get(source) or types[source].nbytes for source in sources)
         readers = graph.readers.get(name, [])
         if size < types[name].nbytes and all(reader.block is node.block for reader, _ in readers):
-            least[name] = size
+            least_bytes[name] = size
             yield node

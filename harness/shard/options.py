@@ -1,4 +1,4 @@
-"""What can be chosen: each op's strategies on a mesh, and each input's placements."""
+"""The choices of per-op sharding: each op's strategies on a mesh, and each input's placements."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -20,7 +20,11 @@ MERGED = ("elementwise", "broadcast", "reshape", "transfer")
 
 @dataclass
 class Options:
-    """Variables are numbered. Each list here has an entry for each option of its variable."""
+    """The variables of the per-op search, which are numbered, and the options of each.
+
+    `starts` and `sizes` give each variable's first option and its number of options. `ops` and
+    `tensors` give a variable's number, with an entry for each of its options.
+    """
 
     base: Sharded  # decides the axes that are not free, and is where the search starts
     free: Collection[int]
@@ -36,39 +40,42 @@ class Options:
         }
         self._legal = cache(self._strategies)
 
-    def place(self, name: str, kind: TensorType, kept: bool) -> None:
-        """An input or a block's carry, which is never a partial sum."""
+    def place(self, name: str, tensor: TensorType, kept: bool) -> None:
+        """Add a variable for an input or a block's carry, which is never a partial sum."""
         mesh, given = self.base.mesh, gradient_of(self.base.placements[name])
         states = (
-            (WHOLE, *range(kind.ndim)) if axis in self.free and not kept else (state,)
+            (WHOLE, *range(tensor.ndim)) if axis in self.free and not kept else (state,)
             for axis, state in enumerate(given)
         )
-        found = [
-            each
-            for each in product(*states)
-            if all(size % mesh.parts(each, dim) == 0 for dim, size in enumerate(kind.shape))
-            if kind.numel or each == given
+        placements = [
+            placement
+            for placement in product(*states)
+            if all(size % mesh.parts(placement, dim) == 0 for dim, size in enumerate(tensor.shape))
+            if tensor.numel or placement == given
         ]
-        self.tensors[name] = self._variable(found, given), found
+        self.tensors[name] = self._variable(placements, given), placements
 
     def close(self, block: Block) -> None:
+        """Give a block's result the variable of its carry or, if it runs once, of its output."""
         self.tensors[block.name] = self.tensors[block.carry if block.count > 1 else block.output]
 
     def add(self, node: Node) -> None:
+        """Add an op, with a variable of its own unless it can share its producer's."""
         given = self._given[node]
         sums = tuple(
             tuple(
-                any(each[axis] == PARTIAL for each in self.tensors[name][1]) for name in node.inputs
+                any(placement[axis] == PARTIAL for placement in self.tensors[name][1])
+                for name in node.inputs
             )
             if axis in self.free
             else given[axis]
             for axis in range(len(given))
         )
-        found = self._legal(node.instance, sums)
-        self.ops[node] = self._following(node, found) or (self._variable(found, given), found)
+        legal = self._legal(node.instance, sums)
+        self.ops[node] = self._following(node, legal) or (self._variable(legal, given), legal)
         variable, options = self.ops[node]
         for index, name in enumerate(node.outputs):
-            self.tensors[name] = variable, [outputs_of(each, index) for each in options]
+            self.tensors[name] = variable, [outputs_of(option, index) for option in options]
 
     def _variable(self, options: Sequence[object], start: object) -> int:
         self.sizes.append(len(options))
@@ -78,35 +85,41 @@ class Options:
     def _following(
         self, node: Node, options: Sequence[Strategies]
     ) -> tuple[int, Sequence[Strategies]] | None:
-        """A cheap op joins the op before it, if it can take that one's result however it lies."""
+        """Let a cheap op share its producer's variable, if it accepts all that one's placements."""
         if not (self.merge and node.inputs and node.instance.call.op.category in MERGED):
             return None
         operands = node.instance.call.operands
-        index = max(range(len(operands)), key=lambda each: operands[each].numel)
+        index = max(range(len(operands)), key=lambda position: operands[position].numel)
         if index in node.instance.labels.unread:
             return None
         variable, placements = self.tensors[node.inputs[index]]
         # Where several would do, the one with the fewest partial sums.
-        ordered = sorted(options, key=lambda each: -sum(s.operands.count(PARTIAL) for s in each))
-        taking = {demand_of(each, index)[0]: each for each in ordered}
-        if set(placements) <= taking.keys() and len(set(placements)) > 1:
-            return variable, [taking[each] for each in placements]
+        ordered = sorted(
+            options,
+            key=lambda option: -sum(strategy.operands.count(PARTIAL) for strategy in option),
+        )
+        by_placement = {demand_of(option, index)[0]: option for option in ordered}
+        if set(placements) <= by_placement.keys() and len(set(placements)) > 1:
+            return variable, [by_placement[placement] for placement in placements]
         return None
 
     def _strategies(
         self, instance: Instance, axes: tuple[Strategy | tuple[bool, ...], ...]
     ) -> list[Strategies]:
-        """An axis is a strategy that is given, or says which operands may be partial sums."""
-        each_axis = [
+        """The op's strategies on the whole mesh that divide its sizes evenly.
+
+        Each of `axes` is either a fixed strategy, or says which operands may be partial sums.
+        """
+        by_axis = [
             [axis] if isinstance(axis, Strategy) else list(strategies_of(instance, axis))
             for axis in axes
         ]
         sizes = self.base.mesh.sizes
-        return [each for each in product(*each_axis) if local_units(instance, each, sizes)[1]]
+        return [option for option in product(*by_axis) if local_units(instance, option, sizes)[1]]
 
 
 def strategies_of(instance: Instance, may_be_partial: Sequence[bool]) -> Iterator[Strategy]:
-    """On one axis, whatever its size."""
+    """Every strategy of an op on one mesh axis, whatever that axis's size."""
     labels, count = instance.labels, len(instance.call.operands)
     yield replicated(instance)
     read = (dims for index, dims in enumerate(labels.operands) if index not in labels.unread)
@@ -122,7 +135,7 @@ def strategies_of(instance: Instance, may_be_partial: Sequence[bool]) -> Iterato
 def local_units(
     instance: Instance, strategies: Strategies, sizes: Sequence[int]
 ) -> tuple[Mapping[str, int], bool]:
-    """What is left of each label on one device, and whether they all divided."""
+    """Each label's size on one device, and whether every split was even."""
     units, even = dict(instance.units), True
     for strategy, ranks in zip(strategies, sizes, strict=True):
         if strategy.label:
@@ -132,32 +145,36 @@ def local_units(
 
 
 def outputs_of(strategies: Strategies, index: int) -> Placement:
-    return tuple(each.outputs[index] for each in strategies)
+    return tuple(strategy.outputs[index] for strategy in strategies)
 
 
 def demand_of(strategies: Strategies, index: int) -> tuple[Placement, Placement]:
-    """How an operand must lie, and how its gradient is left."""
+    """The placement that operand `index` must have, and the one that its gradient is left in."""
     return (
-        tuple(each.operands[index] for each in strategies),
-        tuple(each.gradients[index] for each in strategies),
+        tuple(strategy.operands[index] for strategy in strategies),
+        tuple(strategy.gradients[index] for strategy in strategies),
     )
 
 
 def sharded_as(
-    graph: Graph, mesh: Mesh, chosen: Mapping[Node, Strategies], at: Mapping[str, Placement]
+    graph: Graph, mesh: Mesh, chosen: Mapping[Node, Strategies], placements: Mapping[str, Placement]
 ) -> Sharded:
-    """The `chosen` nodes, in a graph whose shards are written as these placements."""
+    """Shard the `chosen` nodes by their strategies, with inputs and carries at `placements`."""
 
     def shard(name: str) -> dict[str, int]:
-        return {axis: dim for axis, dim in zip(mesh.axes, at[name], strict=True) if dim >= 0}
+        return {
+            axis: dim for axis, dim in zip(mesh.axes, placements[name], strict=True) if dim >= 0
+        }
 
-    blocks = {each.name: replace(each, shard=shard(each.carry)) for each in graph.blocks}
+    blocks = {block.name: replace(block, shard=shard(block.carry)) for block in graph.blocks}
 
-    def block_of(each: Input | Node) -> Block | None:
-        return each.block and blocks[each.block.name]
+    def block_of(member: Input | Node) -> Block | None:
+        return member.block and blocks[member.block.name]
 
-    inputs = tuple(replace(e, shard=shard(e.name), block=block_of(e)) for e in graph.inputs)
-    nodes = {replace(node, block=block_of(node)): each for node, each in chosen.items()}
+    inputs = tuple(
+        replace(tensor, shard=shard(tensor.name), block=block_of(tensor)) for tensor in graph.inputs
+    )
+    nodes = {replace(node, block=block_of(node)): strategies for node, strategies in chosen.items()}
     placed = replace(graph, inputs=inputs, nodes=tuple(nodes), placed=True)
     return propagate(placed, Mesh(mesh.axes, mesh.sizes), nodes)
 
@@ -165,9 +182,9 @@ def sharded_as(
 def shared_memory(nodes: Sequence[Node]) -> set[str]:
     """Tensors whose memory is read by more than one op, under this name or as another view."""
     readers = Counter(name for node in nodes for name in node.inputs)
-    found = {name for name, count in readers.items() if count > 1}
+    shared = {name for name, count in readers.items() if count > 1}
     for node in nodes:
         for name, alias in zip(node.outputs, node.instance.aliases, strict=True):
-            if alias is not None and (node.inputs[alias] in found or len(node.outputs) > 1):
-                found.add(name)
-    return found
+            if alias is not None and (node.inputs[alias] in shared or len(node.outputs) > 1):
+                shared.add(name)
+    return shared

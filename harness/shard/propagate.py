@@ -36,7 +36,7 @@ def sharded_with(graph: Graph, mesh: Mesh, chosen: Sequence[AxisStrategies]) -> 
 
 def placement_problems(graph: Graph, mesh: Mesh) -> list[Problem]:
     """What is wrong with the shards that a user wrote."""
-    written = [(each.key, each.type, each.shard) for each in graph.inputs]
+    written = [(tensor.key, tensor.type, tensor.shard) for tensor in graph.inputs]
     written += [(b.key, graph.types[b.carry], b.shard or {}) for b in graph.blocks]
     found = ((key, _misplaced(kind, shard, mesh)) for key, kind, shard in written)
     return [Problem(("model", *key), *why) for key, why in found if why]

@@ -32,9 +32,9 @@ class Instruction:
 
 @dataclass(frozen=True, eq=False)
 class Move(Instruction):
-    """The same value in another placement. It may communicate in backward only."""
+    """Redistributes a tensor to another placement. It may communicate in backward only."""
 
-    gradient: Placement  # of its output's gradient, as its readers leave that
+    gradient: Placement  # the placement in which its readers leave its output's gradient
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,10 +44,10 @@ class Compute(Instruction):
     instance: Instance
     strategies: tuple[Strategy, ...]  # one for each mesh axis
     same_seed: tuple[str, ...]  # the axes whose replicas must draw the same random numbers
-    runs: int = 1  # how often it runs: once for each step of a ring, whose traffic it overlaps
+    runs: int = 1  # once for each round of a ring, whose communication it overlaps
 
     def axes_splitting(self, labels: Container[str | None]) -> list[int]:
-        return [axis for axis, each in enumerate(self.strategies) if each.label in labels]
+        return [axis for axis, strategy in enumerate(self.strategies) if strategy.label in labels]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +66,8 @@ class Segment:
 
 @dataclass(frozen=True, eq=False)
 class Sharded:
+    """A graph on a mesh: the instructions that one device runs, and each tensor's placement."""
+
     graph: Graph
     mesh: Mesh
     segments: tuple[Segment, ...]
@@ -75,7 +77,9 @@ class Sharded:
     def types(self) -> Mapping[str, TensorType]:
         """Each tensor at one rank's shape."""
         types, placed = self.graph.types, self.placements.items()
-        return {name: self.mesh.local(types[source_name(name)], at) for name, at in placed}
+        return {
+            name: self.mesh.local(types[source_name(name)], placement) for name, placement in placed
+        }
 
     @cached_property
     def instructions(self) -> list[Instruction]:

@@ -8,7 +8,11 @@ from harness.shard.placement import PARTIAL, WHOLE
 
 
 class Strategy(NamedTuple):
-    """The state that it needs of each operand, and that it leaves outputs and gradients in."""
+    """One way to run an op on one mesh axis.
+
+    It holds the state that each operand must have, and those that outputs and gradients are left
+    in. A state is the dimension that is split, `WHOLE` (Replicate) or `PARTIAL`.
+    """
 
     label: str | None  # the label that is split
     operands: tuple[int, ...]
@@ -22,27 +26,30 @@ def replicated(instance: Instance) -> Strategy:
 
 
 def split(instance: Instance, label: str) -> Strategy:
+    """The strategy that shards every dimension with this label."""
     labels = instance.labels
     lacking = WHOLE if label in labels.exchanges else PARTIAL
     outputs = tuple(dims.index(label) if label in dims else lacking for dims in labels.outputs)
     operands, gradients = [], []
     for index, dims in enumerate(labels.operands):
         if label in dims:
-            states = dims.index(label), dims.index(label)
+            operand = gradient = dims.index(label)
         elif PARTIAL in outputs and index in labels.addends:
-            states = PARTIAL, WHOLE
+            operand, gradient = PARTIAL, WHOLE
         else:  # every shard uses it, so each has a part of its gradient
-            states = WHOLE, PARTIAL
-        operands.append(states[0])
-        gradients.append(states[1])
+            operand, gradient = WHOLE, PARTIAL
+        operands.append(operand)
+        gradients.append(gradient)
     return Strategy(label, tuple(operands), outputs, tuple(gradients))
 
 
 def passing(instance: Instance, partial: Sequence[bool]) -> Strategy | None:
-    """Apply the op to each term of a partial sum, if it is linear in these operands."""
+    """The strategy that passes partial sums through an op, if it is linear in those operands."""
     call = instance.call
-    summed = [t for t, is_sum in zip(call.operands, partial, strict=True) if is_sum]
-    if not summed or not all(t.dtype.is_floating_point for t in (*summed, *instance.outputs)):
+    summed = [tensor for tensor, is_sum in zip(call.operands, partial, strict=True) if is_sum]
+    if not summed or not all(
+        tensor.dtype.is_floating_point for tensor in (*summed, *instance.outputs)
+    ):
         return None
     if call.op.category == "reshape" and summed[0].dtype != instance.outputs[0].dtype:
         return None  # a view of the bits as another dtype

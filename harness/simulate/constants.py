@@ -24,13 +24,15 @@ Unknown = tuple[str, str, float]  # a factor's scope and constant, and its prior
 
 
 class Constant(NamedTuple):
+    """A constant's values before fitting, and the scopes in which a factor may scale it."""
+
     usual: float  # on a GPU
     neutral: float  # on a CPU, whose measured times hold its host's, and with no profile
     scopes: Mapping[str, float]  # that it may vary by, each with the prior's spread of the log
 
 
 TIME = {
-    # A product's time under sustained load, over its time in a burst.
+    # A matmul's time under sustained load, over its time in a burst.
     "matmul": Constant(1.1, 1, {"architecture": 0.15}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.3}),
@@ -41,16 +43,16 @@ TIME = {
     # The host's time for one op, and between two steps.
     "launch_us": Constant(25, 0, {"framework": 0.8}),
     "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
-    # Traffic within a node, over its benchmark, and a collective's wait for its last rank.
+    # Communication within a node, over its benchmark, and a collective's wait for its last rank.
     "link": Constant(1.1, 1, {"all": 0.15, "framework": 0.15}),
     "sync_us": Constant(15, 0, {"all": 0.5}),
-    # What hidden traffic costs the compute beside it, as a share of its own time.
+    # What overlapped communication costs the compute beside it, as a share of its own time.
     "overlap_cost": Constant(0.2, 0.15, {"all": 0.5}),
     "tensor_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
-    # The slowdown for each doubling of the ranks that work in step.
+    # The slowdown for each doubling of the ranks that work in lockstep.
     "stragglers": Constant(0.005, 0, {"all": 0.2, "fabric": 0.3}),
-    # A fabric's curve. Traffic between nodes takes `network` times its price, and twice that at
-    # `network_knee` nodes. A ring pays `hop_us` at each rank.
+    # A fabric's curve. Communication between nodes takes `network` times its estimate, and twice
+    # that at `network_knee` nodes. A ring pays `hop_us` at each rank.
     "network": Constant(1, 1, {"fabric": 0.7}),
     "network_knee": Constant(256, 1e9, {"fabric": 2}),
     "hop_us": Constant(3, 0, {"fabric": 1.5}),
@@ -71,18 +73,20 @@ MEMORY = {
     # What the device holds outside the allocator: the CUDA context, NCCL's buffers.
     "context_gib": Constant(2.5, 0, {"framework": 1}),
 }
-# How wide the interval is, over what `Step.uncertainty` says.
+# How wide the interval is, over what the estimates' own uncertainty gives.
 CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 
-# A rank's own cores copy and sum its traffic, so none is hidden. Torch reserves no memory there.
+# On a CPU, a rank's own cores copy and sum what it communicates, so nothing overlaps. Torch
+# reserves no memory there.
 _ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0}
 
 
 # A call of one of our Triton kernels takes the host so many times `launch_us`: about 50 µs, which
 # is the mean over the kernels and passes of benchmarks/kernel_launch.py.
 TRITON_LAUNCHES = 2
-# `verify` trains as `other` does, so that one's slack is observed: benchmarks/verify_memory.py.
-_OWN_SLACK = 0.02
+# `verify` trains as `other` does, so the allocator's unused share under `other` is measured:
+# benchmarks/verify_memory.py.
+_PLAIN_PYTORCH_SLACK = 0.02
 
 
 @cache
@@ -91,36 +95,36 @@ def shipped_factors() -> Factors:
 
 
 class Conditions(NamedTuple):
-    """Where a run lies, and what its constants are before any factor."""
+    """A run's constants before any factor, and the fitted factors that apply to the run."""
 
     base: Constants
-    shipped: tuple[Unknown, ...]
-    own: tuple[Unknown, ...]  # which `predict --fit` learns
-    known: Factors
+    shipped: tuple[Unknown, ...]  # the factors that are fitted to published runs
+    own: tuple[Unknown, ...]  # the factors that `predict --fit` learns from the user's runs
+    known: Factors  # the values of both, where they have been fitted
 
     def constants(self, factors: Factors | None = None) -> dict[str, float]:
-        found, factors = dict(self.base), self.known if factors is None else factors
+        constants, factors = dict(self.base), self.known if factors is None else factors
         for scope, name, _ in (*self.shipped, *self.own):
             if scope in factors:
-                found[name] *= factors[scope].get(name, 1)
-        return found
+                constants[name] *= factors[scope].get(name, 1)
+        return constants
 
     @property
     def corrected(self) -> bool:
         return any(scope in self.known for scope, _, _ in self.own)
 
 
-def conditions_of(spec: Spec, prices: CostModel, source: str = "") -> Conditions:
-    """A published run that names no fabric ran on that of its `source`."""
-    device, kernel = prices.cluster.device, spec.train.attention
-    known = {scope: dict(each) for scope, each in shipped_factors().items()}
-    for row in prices.rows.values():
+def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Conditions:
+    """The conditions of a spec's run. A published run with no fabric ran on its `source`'s."""
+    device, kernel = cost_model.cluster.device, spec.train.attention
+    known = {scope: dict(factors) for scope, factors in shipped_factors().items()}
+    for row in cost_model.rows.values():
         if row.shape.kind == CORRECTION:
             known.setdefault(row.note, {})[row.shape.name] = row.scale
     ratio = kernel_ratio(device.architecture, kernel or "")
     own = tuple(_own_unknowns(spec))
-    if not (device.gpu and prices.profile):
-        neutral = {name: each.neutral for name, each in CONSTANTS.items()}
+    if not (device.gpu and cost_model.profile):
+        neutral = {name: constant.neutral for name, constant in CONSTANTS.items()}
         neutral |= {} if device.gpu else _ON_A_CPU
         return Conditions(neutral | {"attention": ratio}, (), own, known)
     names = {
@@ -130,10 +134,10 @@ def conditions_of(spec: Spec, prices: CostModel, source: str = "") -> Conditions
         "fabric": spec.mesh.fabric or source,
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
-    fixed = {"matmul": 1.0} if prices.knows_slowdown else {}  # which is in the prices
+    fixed = {"matmul": 1.0} if cost_model.knows_slowdown else {}  # already in the estimates
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
         fixed["step_us"] = 0
-        fixed["allocator"] = _OWN_SLACK
+        fixed["allocator"] = _PLAIN_PYTORCH_SLACK
     if not device.architecture:  # a declared device need have no CUDA context, nor torch's pools
         fixed |= {"allocator_gib": 0, "context_gib": 0}
     shipped = tuple(
@@ -142,12 +146,12 @@ def conditions_of(spec: Spec, prices: CostModel, source: str = "") -> Conditions
         for kind, spread in constant.scopes.items()
         if kind in scopes and name not in fixed
     )
-    usual = {name: each.usual for name, each in CONSTANTS.items()}
+    usual = {name: constant.usual for name, constant in CONSTANTS.items()}
     return Conditions(usual | {"attention": ratio} | fixed, shipped, own, known)
 
 
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
-    """What depends on the trainer is learnt for that trainer alone."""
+    """The factors that `predict --fit` learns. Those that depend on the trainer are per trainer."""
     cluster = f"own fabric {spec.mesh.fabric!r}" if spec.mesh.fabric else "own cluster"
     for name, constant in CONSTANTS.items():
         trainer = constant.scopes.keys() & {"framework", "kernel"}

@@ -40,18 +40,18 @@ class Plan:
         return {name: us / 1e6 for name, us in self.step.op_communication_us(users_axes).items()}
 
     def timeline(self) -> list[TimedAction]:
-        """The simulated step. Of very many micro-batches it shows only the simulated ones."""
+        """The simulated step's actions. With very many micro-batches, only the simulated ones."""
         spans = timeline(self.layout, self.step.times / 1e6, self.step.work.micro_batches)
         end_s = max(span.end_s for span in spans)
         finishes = enumerate((self.step.finish / 1e6).tolist())
         return spans + [
-            TimedAction(rank, "O", rank, 0, end_s, end_s + each) for rank, each in finishes
+            TimedAction(rank, "O", rank, 0, end_s, end_s + finish_s) for rank, finish_s in finishes
         ]
 
     @property
     def memory(self) -> Memory:
-        """Of the fullest stage."""
-        return max(self.stage_memory, key=lambda each: each.total)
+        """The memory of the fullest pipeline stage."""
+        return max(self.stage_memory, key=lambda memory: memory.total)
 
     @property
     def peak_gib(self) -> float:
@@ -60,17 +60,19 @@ class Plan:
 
 @dataclass(frozen=True)
 class Solved:
-    """What per-op sharding found, whether or not it is among the fastest."""
+    """The result of the per-op sharding search, whether or not it is among the fastest plans."""
 
     plan: Plan | None
     gap: float | None  # how far below its time the solver's bound lies; None if it has no bound
     seconds: float
     reason: str = ""  # why there is no plan
-    smallest: Plan | None = None  # of those that do not fit
+    smallest: Plan | None = None  # the plan with the least memory, of those that do not fit
 
 
 @dataclass(frozen=True)
 class Ranking:
+    """The result of the layout search: the fastest plans, and what was searched or excluded."""
+
     plans: tuple[Plan, ...]  # fastest first
     searched: int
     limit_bytes: float

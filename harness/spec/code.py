@@ -15,51 +15,51 @@ from harness.spec.source import Key
 
 
 def load_object(spec: Spec, key: Key, text: str) -> object:
-    """`text` is what the spec holds at `key`, where any error points."""
+    """Import the object that `text` names. Errors point at `key`, where the spec holds `text`."""
     if not spec.source.trust_code:
         remedy = "If you trust where it came from, pass --trust-code."
         raise spec.error(key, "loading this runs code.", remedy)
-    place, _, name = text.rpartition(":")
-    if not place or not name:
+    module, _, name = text.rpartition(":")
+    if not module or not name:
         remedy = 'Write it as "package.module:name" or "file.py:name".'
         raise spec.error(key, f"{text!r} does not name a module and an object in it.", remedy)
-    file = spec.source.path.parent / place if place.endswith(".py") else None
+    file = spec.source.path.parent / module if module.endswith(".py") else None
     if file and not file.is_file():
         raise spec.error(key, f"no file {file}.", "Give its path from the spec's folder.")
     try:
         with user_code(spec, text):
-            found: object = _run_file(file) if file else importlib.import_module(place)
+            loaded: object = _run_file(file) if file else importlib.import_module(module)
             for part in name.split("."):
-                if not hasattr(found, part):
+                if not hasattr(loaded, part):
                     break
-                found = getattr(found, part)
+                loaded = getattr(loaded, part)
             else:
-                return found
+                return loaded
     except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError):
             remedy = "Install it, or put it beside the spec or in the working directory."
         else:
             remedy = "Check that Python can import it, and that importing it starts no work."
-        raise spec.error(key, f"cannot import {place!r}: {describe(error)}.", remedy) from None
-    public = (each for each in dir(found) if not each.startswith("_"))
-    raise spec.error(key, f"{place} has no {name!r}.", suggest(part, public))
+        raise spec.error(key, f"cannot import {module!r}: {describe(error)}.", remedy) from None
+    public = (attribute for attribute in dir(loaded) if not attribute.startswith("_"))
+    raise spec.error(key, f"{module} has no {name!r}.", suggest(part, public))
 
 
 @contextmanager
 def user_code(spec: Spec, text: str = "") -> Iterator[None]:
-    """The user's folders are importable, and what is printed stays out of the results."""
-    folder, place = spec.source.path.parent, text.rpartition(":")[0]
-    beside = [(folder / place).parent] if place.endswith(".py") else []
-    added = [str(each.resolve()) for each in (*beside, folder, Path.cwd())]
+    """Make the user's folders importable, and send what their code prints to stderr."""
+    folder, module = spec.source.path.parent, text.rpartition(":")[0]
+    beside = [(folder / module).parent] if module.endswith(".py") else []
+    added = [str(path.resolve()) for path in (*beside, folder, Path.cwd())]
     sys.path[:0] = added
     importlib.invalidate_caches()
     try:
         with redirect_stdout(sys.stderr):
             yield
     finally:
-        for each in added:
-            if each in sys.path:
-                sys.path.remove(each)
+        for entry in added:
+            if entry in sys.path:
+                sys.path.remove(entry)
 
 
 def describe(error: BaseException) -> str:
@@ -77,15 +77,15 @@ _LIBRARIES = {"", "harness", "torch", *sys.stdlib_module_names}
 
 
 def _run_file(file: Path) -> ModuleType:
-    """Once for each file. Dataclasses and pickle look for a class's module in `sys.modules`."""
+    """Import a file, once. It goes into `sys.modules`, where dataclasses and pickle look for it."""
     name = f"<{file.resolve().with_suffix('')}>".replace(".", "_")
     if name not in sys.modules:
-        found = importlib.util.spec_from_file_location(name, file)
-        assert found is not None
-        assert found.loader is not None
-        sys.modules[name] = importlib.util.module_from_spec(found)
+        module_spec = importlib.util.spec_from_file_location(name, file)
+        assert module_spec is not None
+        assert module_spec.loader is not None
+        sys.modules[name] = importlib.util.module_from_spec(module_spec)
         try:
-            found.loader.exec_module(sys.modules[name])
+            module_spec.loader.exec_module(sys.modules[name])
         except BaseException:
             del sys.modules[name]
             raise

@@ -28,9 +28,10 @@ def _descriptions() -> dict[str, Any]:
 
 
 def described(table: type[BaseModel]) -> dict[str, Description]:
+    """The example and meaning of each key of a table, from `descriptions.toml` and the knobs."""
     return {
-        key: Description("", each) if isinstance(each, str) else Description(*each)
-        for key, each in _descriptions().get(table.__name__, {}).items()
+        key: Description("", entry) if isinstance(entry, str) else Description(*entry)
+        for key, entry in _descriptions().get(table.__name__, {}).items()
         if key in table.model_fields
     }
 
@@ -45,7 +46,7 @@ def json_schema() -> dict[str, Any]:
 
 
 class _ForToml(GenerateJsonSchema):
-    """Editors suggest each name in its usual spelling, though others are read too."""
+    """A JSON Schema generator for TOML. It gives only the usual spelling of each name."""
 
     def nullable_schema(self, schema: core_schema.NullableSchema) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])  # TOML has no null
@@ -70,7 +71,7 @@ class _ForToml(GenerateJsonSchema):
         return inner
 
     def model_schema(self, schema: core_schema.ModelSchema) -> JsonSchemaValue:
-        found = super().model_schema(schema)
-        for key, each in described(schema["cls"]).items():
-            found["properties"][key]["description"] = each.meaning
-        return found
+        generated = super().model_schema(schema)
+        for key, description in described(schema["cls"]).items():
+            generated["properties"][key]["description"] = description.meaning
+        return generated

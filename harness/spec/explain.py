@@ -20,37 +20,39 @@ _EXPECTED = {
     "dict_type": ("a table", "Write it like { name = value }."),
     "model_type": ("a table", "Write it as one [table], or like { name = value }."),
 }
-_EXPLAINED = 1_000  # a suggestion takes time, and nobody reads as many
+_EXPLAINED = 1_000  # a suggestion takes time, and nobody reads more errors than this
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> list[Problem]:
-    found = error.errors(include_url=False)
-    problems = [_problem(details, root) for details in found[:_EXPLAINED]]
-    return problems + [Problem(each["loc"], f"{each['msg']}.", "") for each in found[_EXPLAINED:]]
+    errors = error.errors(include_url=False)
+    problems = [_problem(details, root) for details in errors[:_EXPLAINED]]
+    return problems + [
+        Problem(details["loc"], f"{details['msg']}.", "") for details in errors[_EXPLAINED:]
+    ]
 
 
 def _problem(details: ErrorDetails, root: type[BaseModel]) -> Problem:
-    key, kind, got = details["loc"], details["type"], reprlib.repr(details["input"])
+    key, error_type, got = details["loc"], details["type"], reprlib.repr(details["input"])
     context = details.get("ctx", {})
-    if kind == "extra_forbidden":
-        return Problem(key, "unknown key.", _nearest(root, key))
-    if kind == "missing":
+    if error_type == "extra_forbidden":
+        return Problem(key, "unknown key.", _unknown_key_remedy(root, key))
+    if error_type == "missing":
         return Problem(key, "this key is required.", f"Add {key[-1]!r}.")
-    if kind == "literal_error":
+    if error_type == "literal_error":
         choices = re.findall(r"(?!or\b)\b\w+", context["expected"])
         return Problem(key, f"{got} is not supported.", suggest(str(details["input"]), choices))
-    if kind == "value_error":
+    if error_type == "value_error":
         return Problem(key, f"cannot read {got}.", str(context["error"]))
-    if kind in ("string_too_short", "too_short") and not details["input"]:
+    if error_type in ("string_too_short", "too_short") and not details["input"]:
         return Problem(key, "it is empty.", "Fill it in, or remove the key.")
-    if kind == "too_long":
+    if error_type == "too_long":
         cause = f"{len(details['input']):,} items are over the limit of {context['max_length']:,}."
         remedy = "Write repeated ops once, as a block." if key[-1] == "ops" else "Use fewer."
         return Problem(key, cause, remedy)
-    if kind in _EXPECTED:
-        expected, remedy = _EXPECTED[kind]
+    if error_type in _EXPECTED:
+        expected, remedy = _EXPECTED[error_type]
         return Problem(key, f"expected {expected}, got {got}.", remedy)
-    if kind == "less_than_equal" and context["le"] >= 1000:
+    if error_type == "less_than_equal" and context["le"] >= 1000:
         return Problem(key, f"{got} is out of range.", f"The limit is {context['le']:,.0f}.")
     return Problem(key, f"{got} is out of range.", details["msg"].replace("Input", "It") + ".")
 
@@ -65,13 +67,14 @@ def meant(root: type[BaseModel], key: Key) -> Key | None:
     return (*key[:-1], near) if near else None
 
 
-def _nearest(root: type[BaseModel], key: Key) -> str:
+def _unknown_key_remedy(root: type[BaseModel], key: Key) -> str:
     if (other := meant(root, key)) and other[-1] == key[-1]:
         return f"It belongs under [{other[0]}]."
     return suggest(str(key[-1]), _table_of(root, key).model_fields)
 
 
 def _table_of(root: type[BaseModel], key: Key) -> type[BaseModel]:
+    """The schema of the table that holds `key`."""
     table = root
     for part in key[:-1]:  # indices and users' own names leave the table as it is
         if isinstance(part, str) and part in table.model_fields:

@@ -42,7 +42,10 @@ _POWERS |= {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 
 
 def dtype_name(value: Any) -> Any:
-    """`bf16` for `BF16`, `bfloat16` and `torch.bfloat16`. Anything unknown is left as it is."""
+    """Normalise a dtype: `BF16`, `bfloat16` and `torch.bfloat16` give `bf16`.
+
+    Anything unknown is left as it is.
+    """
     if not isinstance(value, str):
         return value
     name = value.strip().lower().removeprefix("torch.")
@@ -64,7 +67,7 @@ class Table(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _as_spelled(cls, data: Any) -> Any:
-        """`AdamW` is `adamw`, and `zero-bubble` is `zero_bubble`."""
+        """Normalise the spelling of choices: `AdamW` to `adamw`, `zero-bubble` to `zero_bubble`."""
         if isinstance(data, dict) and len(data) > MAX_KEYS:
             raise ValueError(f"It has {len(data):,} keys. Check that it is the right file.")
         if not (known := _choices(cls)) or not isinstance(data, dict):
@@ -74,12 +77,12 @@ class Table(BaseModel):
 
 @cache
 def _choices(table: type[BaseModel]) -> dict[str, list[str]]:
-    found = {key: choices(field.annotation) for key, field in table.model_fields.items()}
-    return {key: names for key, names in found.items() if names}
+    by_key = {key: choices(field.annotation) for key, field in table.model_fields.items()}
+    return {key: names for key, names in by_key.items() if names}
 
 
 def _few_enough(ops: Any) -> Any:
-    """Pydantic would validate the limit's worth of them first."""
+    """Refuse too many ops at once. Pydantic's `max_length` would validate `MAX_OPS` first."""
     if isinstance(ops, list) and len(ops) > MAX_OPS:
         raise PydanticKnownError(
             "too_long", {"field_type": "List", "max_length": MAX_OPS, "actual_length": len(ops)}
@@ -92,19 +95,19 @@ def listed(value: Any) -> Any:
 
 
 def whole(value: Any) -> Any:
-    """TOML takes 1e3 for a float."""
+    """Turn a float that is a whole number into an int, because TOML reads 1e3 as a float."""
     exact = isinstance(value, float) and value.is_integer() and abs(value) < 2**53
     return int(value) if exact else value
 
 
 def counted(value: Any) -> Any:
-    """2e12 for "2T", "2 trillion" and "2e12"."""
+    """Parse a count that is written as text: "2T", "2 trillion" and "2e12" all give 2e12."""
     if not isinstance(value, str):
         return value
-    found = re.fullmatch(COUNT, value[:100].strip().lower())
-    if not found or found[2] not in _POWERS:
+    match = re.fullmatch(COUNT, value[:100].strip().lower())
+    if not match or match[2] not in _POWERS:
         raise ValueError('Write it like 1e12, "2T" or "300B", with "." before any decimals.')
-    return float(found[1]) * 10 ** _POWERS[found[2]]
+    return float(match[1]) * 10 ** _POWERS[match[2]]
 
 
 T = TypeVar("T")
@@ -112,7 +115,7 @@ OneOrMore = Annotated[
     list[T],
     Field(min_length=1),
     BeforeValidator(listed),
-    AfterValidator(lambda values: list({repr(each): each for each in values}.values())),
+    AfterValidator(lambda values: list({repr(value): value for value in values}.values())),
 ]
 Ops = Annotated[list[T], BeforeValidator(_few_enough)]
 Name = Annotated[str, Field(min_length=1, max_length=500)]

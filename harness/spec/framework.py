@@ -17,7 +17,7 @@ Zero = Literal[0, 1, 2, 3]
 
 
 class TrainDefaults(Table):
-    """What a trainer does where a spec's [train] is silent."""
+    """A trainer's defaults for keys that a spec's [train] leaves out."""
 
     overlap: Overlap | None = None
     grad_dtype: TrainDtype | None = None
@@ -25,7 +25,10 @@ class TrainDefaults(Table):
 
 
 class Framework(Table):
-    """The defaults describe `other`: plain PyTorch, which `verify` runs, with every layout."""
+    """What a trainer can run, and how it runs that.
+
+    The defaults describe `other`: plain PyTorch, which `verify` runs, with every layout.
+    """
 
     name: Name = "other"
     like: Name | None = None  # a shipped trainer, which gives all that is left out
@@ -45,22 +48,22 @@ class Framework(Table):
     tp_above_kv_heads: bool = True
     experts_need_sp: bool = False  # with tp
     ep_covers_tp: bool = False
-    folds_experts: bool = True  # they may take any part of tp and cp, not only all or none
+    folds_experts: bool = True  # experts may take any part of tp and cp, not only all or none
     fills_pipeline: bool = False  # it needs a micro-batch for each stage
 
     # How it runs that.
     train: TrainDefaults = TrainDefaults()
     model_options: dict[str, Any] = Field(default_factory=dict)  # of the families
     fuses: list[str] | None = None  # patterns of kernel names; by default, whatever is fastest
-    stages: Literal["layers", "weights"] = "layers"  # what it shares out, if it is not told
-    # What selective recompute reruns: all but the products, attention's core, or every other matmul
+    stages: Literal["layers", "weights"] = "layers"  # what it balances between stages by default
+    # What selective recompute reruns: all but the matmuls, attention's core, or every other matmul
     selective: Literal["cheap", "core", "alternate"] = "cheap"
     stops_early: bool = False  # recompute ends at the last tensor that backward reads
     regathers: bool = False  # under sp it saves a linear's input as a shard, and gathers it again
-    hides_backward_tp: bool = False  # behind the weights' gradients, whatever `overlap` is
+    hides_backward_tp: bool = False  # behind the weight-gradient matmuls, whatever `overlap` is
     scatters_sends: bool = False  # each tp rank sends a share of what passes between stages
-    overlaps_zero: bool = True  # whether ZeRO's traffic overlaps compute, as plain dp's does
-    overlaps_with_pp: bool = True  # whether data-parallel traffic overlaps a pipeline
+    overlaps_zero: bool = True  # ZeRO's communication overlaps compute, as plain dp's does
+    overlaps_with_pp: bool = True  # data-parallel communication overlaps in a pipeline too
     pp_keeps_gradients: bool = False  # a pipeline reduces once a step, whatever the ZeRO stage
     fuses_accumulation: bool = False  # a weight's gradient is added to the step's by its matmul
     reduces_in_16_bits: bool = False  # though gradients are kept in fp32
@@ -71,14 +74,15 @@ class Framework(Table):
 
 @cache
 def shipped_frameworks() -> dict[str, Framework]:
-    found = {"other": Framework()}
+    frameworks = {"other": Framework()}
     for path in sorted(Path(__file__).parents[1].glob("trainers/*/trainer.toml")):
         name, fields = path.parent.name, tomli.loads(path.read_text(encoding="utf-8"))
-        found[name] = Framework.model_validate(fields | {"name": name})
-    return found
+        frameworks[name] = Framework.model_validate(fields | {"name": name})
+    return frameworks
 
 
-def declared_framework(name: str, own: Framework) -> Framework:
-    base = shipped_frameworks()[own.like or "other"]
-    changes = {key: getattr(own, key) for key in own.model_fields_set}
+def declared_framework(name: str, declared: Framework) -> Framework:
+    """A spec's own trainer: the keys that it sets, over those of the shipped one it is `like`."""
+    base = shipped_frameworks()[declared.like or "other"]
+    changes = {key: getattr(declared, key) for key in declared.model_fields_set}
     return base.model_copy(update=changes | {"name": name, "like": base.name})

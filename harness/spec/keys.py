@@ -1,4 +1,4 @@
-"""What the schema says of each key, for whatever is derived from it."""
+"""Read the schema's annotations: the types, choices and tables that a key can hold."""
 
 import re
 import unicodedata
@@ -23,11 +23,11 @@ def leaves(annotation: Any) -> Iterator[Any]:
 
 
 def choices(annotation: Any) -> list[str]:
-    return [each for each in leaves(annotation) if isinstance(each, str)]
+    return [leaf for leaf in leaves(annotation) if isinstance(leaf, str)]
 
 
 def tables(annotation: Any) -> Iterator[type[BaseModel]]:
-    """Those that a key can hold, at any depth."""
+    """The table classes that a key can hold, at any depth."""
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         yield annotation
     for argument in get_args(annotation):
@@ -40,12 +40,12 @@ def squeezed(text: str) -> str:
 
 
 def spelled(value: Any, known: Iterable[str]) -> Any:
-    """The known name that a text stands for, or those of a list. Anything else is left as it is."""
+    """The known name that a text, or each text of a list, stands for. Others stay as they are."""
     names = list(known)
 
-    def one(text: Any) -> Any:
+    def respell(text: Any) -> Any:
         if not isinstance(text, str) or text in names or not re.match(r"\s*\w.{0,500}\Z", text):
             return text
         return next((name for name in names if squeezed(name) == squeezed(text)), text)
 
-    return list(map(one, value)) if isinstance(value, list) else one(value)
+    return list(map(respell, value)) if isinstance(value, list) else respell(value)

@@ -31,15 +31,15 @@ def load_spec(
     path = Path(path)
     text = read_text(path)
     data = parse_toml(path, text)
-    keys = {_override(data, each): each for each in overrides}
+    keys = {_override(data, override): override for override in overrides}
     return spec_from(data, Source(path, text, keys, trust_code))
 
 
 def tables_of(source: Source) -> dict[str, Any]:
-    """What `load_spec` validated."""
+    """The raw tables that `load_spec` validated: the parsed file, with its overrides applied."""
     data = parse_toml(source.path, source.text)
-    for each in source.overrides.values():
-        _override(data, each)
+    for override in source.overrides.values():
+        _override(data, override)
     return data
 
 
@@ -82,6 +82,7 @@ def model_presets() -> dict[str, dict[str, Any]]:
 
 
 def _override(data: dict[str, Any], text: str) -> Key:
+    """Apply one `--set table.key=value` to `data` in place, and return its key."""
     name, _, written = (part.strip() for part in text.partition("="))
     try:
         value = tomli.loads(f"value = {written}")["value"]
@@ -92,7 +93,7 @@ def _override(data: dict[str, Any], text: str) -> Key:
             raise ValueError
         *tables, last = key = split_key(name)
         several = tables[:1] == ["mesh"] and isinstance(data.get("mesh"), list)
-        for target in [{"mesh": each} for each in data["mesh"]] if several else [data]:
+        for target in [{"mesh": mesh} for mesh in data["mesh"]] if several else [data]:
             for table in tables:
                 target = target.setdefault(table, {})
             target[last] = value
@@ -115,7 +116,7 @@ def _validate(data: dict[str, Any], source: Source) -> Spec:
 
 
 def _over_preset(spec: Spec, model: ModelSpec, data: dict[str, Any]) -> dict[str, Any]:
-    """The preset gives the model and how it is trained. The cluster is the user's own."""
+    """Merge the spec over its preset's [model] and [train]. The preset's cluster is not used."""
     shipped = model_presets()
     if (name := spelled(model.preset, shipped)) not in shipped:
         raise spec.error(("model", "preset"), f"no preset {name!r}.", suggest(name, shipped))
@@ -127,7 +128,7 @@ def _over_preset(spec: Spec, model: ModelSpec, data: dict[str, Any]) -> dict[str
 
 
 def _definitions(model: ModelSpec) -> list[str]:
-    """The keys that each define the whole model."""
+    """The keys that are set and that each define the whole model. A valid spec has one."""
     written = "ops" if model.ops else "blocks"
     return [
         key for key in ("family", "hf_config", "exported", "module", written) if getattr(model, key)
@@ -171,17 +172,20 @@ def _framework_problems(spec: Spec) -> Iterator[Problem]:
             suggest(name, [*shipped, *spec.frameworks]) + " Or declare it under [frameworks.NAME]."
         )
         yield Problem(("train", "framework"), f"no framework {name!r}.", remedy)
-    for name, own in spec.frameworks.items():
-        if own.like not in (None, *shipped):
-            cause, remedy = f"no shipped framework {own.like!r}.", suggest(own.like or "", shipped)
+    for name, declared in spec.frameworks.items():
+        if declared.like not in (None, *shipped):
+            cause, remedy = (
+                f"no shipped framework {declared.like!r}.",
+                suggest(declared.like or "", shipped),
+            )
             yield Problem(("frameworks", name, "like"), cause, remedy)
-        if any(sorted(order) != ["cp", "dp", "pp", "tp"] for order in own.orders or ()):
+        if any(sorted(order) != ["cp", "dp", "pp", "tp"] for order in declared.orders or ()):
             remedy = 'Write it like [["tp", "cp", "dp", "pp"]], innermost first.'
             yield Problem(("frameworks", name, "orders"), "each must have all four once.", remedy)
 
 
 def _with_framework_defaults(spec: Spec) -> Spec:
-    """The keys that it fills in still count as left out."""
+    """Fill [train] with the trainer's defaults. The keys filled in still count as unset."""
     given = set(spec.train.model_fields_set)
     defaults = spec.framework.train.model_dump(exclude=given, exclude_none=True)
     train = spec.train.model_construct(given, **dict(spec.train) | defaults)

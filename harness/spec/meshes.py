@@ -12,29 +12,29 @@ MAX_MESHES = 32
 
 @dataclass(frozen=True)
 class _MeshSource(Source):
-    """Finds the keys of `mesh` in one of the file's meshes."""
+    """A `Source` whose errors under `mesh` point at the file's `[[mesh]]` number `index`."""
 
     index: int = 0
 
     @classmethod
     def of(cls, source: Source, index: int) -> "_MeshSource":
-        own = {name: getattr(source, name) for name in Source.__dataclass_fields__}
-        return cls(**own, index=index)
+        fields = {name: getattr(source, name) for name in Source.__dataclass_fields__}
+        return cls(**fields, index=index)
 
     def error(self, problems: Iterable[Problem]) -> SpecError:
-        whole = Source(**{name: getattr(self, name) for name in Source.__dataclass_fields__})
-        return whole.error(
-            each._replace(key=("mesh", self.index, *each.key[1:]))
-            if each.key[:1] == ("mesh",)
-            else each
-            for each in problems
+        plain_source = Source(**{name: getattr(self, name) for name in Source.__dataclass_fields__})
+        return plain_source.error(
+            problem._replace(key=("mesh", self.index, *problem.key[1:]))
+            if problem.key[:1] == ("mesh",)
+            else problem
+            for problem in problems
         )
 
 
 def with_meshes(
     data: dict[str, Any], source: Source, check: Callable[[dict[str, Any], Source], Spec]
 ) -> Spec:
-    """`data["mesh"]` is a list, and `check` validates a spec that has one mesh."""
+    """Validate a spec whose `data["mesh"]` is a list. `check` validates a spec with one mesh."""
     meshes, specs = data["mesh"], []
     if not 0 < len(meshes) <= MAX_MESHES:
         cause, remedy = f"{len(meshes):,} meshes.", f"Declare from 1 to {MAX_MESHES}."
@@ -49,7 +49,7 @@ def with_meshes(
                 break
     if problems:
         raise source.error(problems)
-    specs[0]._meshes = tuple(each.mesh for each in specs)
+    specs[0]._meshes = tuple(spec.mesh for spec in specs)
     return specs[0]
 
 
@@ -57,10 +57,10 @@ def each_mesh(spec: Spec) -> list[Spec]:
     """The spec once for each of its meshes."""
     if len(spec.meshes) == 1:
         return [spec]
-    found = [spec.model_copy(update={"mesh": mesh}) for mesh in spec.meshes]
-    for index, each in enumerate(found):
-        each._source, each._meshes = _MeshSource.of(spec.source, index), ()
-    return found
+    specs = [spec.model_copy(update={"mesh": mesh}) for mesh in spec.meshes]
+    for index, mesh_spec in enumerate(specs):
+        mesh_spec._source, mesh_spec._meshes = _MeshSource.of(spec.source, index), ()
+    return specs
 
 
 def _name_problems(meshes: list[Any]) -> Iterator[Problem]:

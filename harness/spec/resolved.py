@@ -12,14 +12,19 @@ from harness.spec.schema import Spec
 
 
 def resolved_data(spec: Spec, *assumed: Mapping[str, Any]) -> dict[str, Any]:
-    """For each mesh, `assumed` holds the defaults that depend on it or the model, by dotted key."""
+    """The spec's tables with every default filled in.
+
+    For each mesh, `assumed` holds the defaults that depend on it or on the model, by dotted key.
+    """
     first, *others = map(_resolved, each_mesh(spec), assumed)
     if not others:
         return first
-    # A default that differs between the meshes has to stay one.
+    # A default that differs between the meshes is left out, so that it stays a default.
     train = first["train"].items()
-    common = {key: value for key, value in train if all(o["train"][key] == value for o in others)}
-    return first | {"train": common, "mesh": [each["mesh"] for each in (first, *others)]}
+    common = {
+        key: value for key, value in train if all(other["train"][key] == value for other in others)
+    }
+    return first | {"train": common, "mesh": [tables["mesh"] for tables in (first, *others)]}
 
 
 def _resolved(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:

@@ -41,7 +41,7 @@ Role = Literal["matmul", "mixer", "router", "expert", "head", "other"]
 
 class InputSpec(Table):
     shape: Shape
-    dtype: Dtype | None = None  # train.dtype
+    dtype: Dtype | None = None  # by default, train.dtype
     shard: Shard = {}
     parameter: bool = False
     requires_grad: bool | None = None  # true for floating-point tensors
@@ -53,7 +53,7 @@ class OpSpec(Table):
     inputs: list[Any] = []
     args: dict[str, Any] = {}
     shard: dict[str, Shard] = {}  # of a module's parameters, by their names
-    role: Literal["mixer", "router", "expert", "head"] | None = None  # by default, its kind's
+    role: Literal["mixer", "router", "expert", "head"] | None = None  # default: `OpKind.role`
 
 
 class BlockSpec(Table):
@@ -91,7 +91,7 @@ class Sizes(Table):
 
 
 class ModelSpec(GraphSpec, Sizes):
-    name: Name | None = None  # the spec's file name
+    name: Name | None = None  # by default, the spec's file name
     family: Lower | None = None
     preset: Name | None = None
     hf_config: Name | None = None
@@ -113,38 +113,38 @@ class SweepSpec(Table):
     inputs: list[Any] = []
     grid: dict[str, OneOrMore[Any]] = {}
     args: dict[str, Any] = {}
-    dtype: OneOrMore[Dtype] | None = None  # train.dtype
+    dtype: OneOrMore[Dtype] | None = None  # by default, train.dtype
     impls: dict[str, Name] = {}
 
 
 class LoraSpec(Table):
     rank: Size
-    targets: OneOrMore[Name] | None = None  # every projection
+    targets: OneOrMore[Name] | None = None  # by default, every projection
 
 
 class TrainSpec(Table):
-    seq: Size | None = None  # the family's
-    global_batch: Size | None = None  # one sequence a device
+    seq: Size | None = None  # by default, the family's
+    global_batch: Size | None = None  # by default, one sequence a device
     dtype: TrainDtype = "bf16"
     optimizer: Literal["adamw", "adamw_8bit", "muon", "sgd"] = "adamw"
-    kernels: Impl | None = None  # the fastest, region by region
+    kernels: Impl | None = None  # by default, the fastest for each region
     compiled: bool = False
-    attention: Attention | None = None  # the one that the device's times are of
+    attention: Attention | None = None  # by default, the kernel of the device's profile
     overlap: Overlap = "dp"
     framework: Name = "other"
     tokens: Tokens | None = None
     lora: LoraSpec | None = None
     frozen: OneOrMore[Name] | None = None
-    base_dtype: Literal["nf4"] | TrainDtype | None = None  # of frozen weights; train.dtype
+    base_dtype: Literal["nf4"] | TrainDtype | None = None  # frozen weights; default: dtype
     matmul_dtype: Literal["fp8"] | None = None
-    grad_dtype: TrainDtype | None = None  # train.dtype
+    grad_dtype: TrainDtype | None = None  # by default, train.dtype
     loss: Literal["plain", "fused"] = "plain"
     offload: Literal["none", "optimizer"] = "none"
-    doc_len: Size | None = None  # train.seq
+    doc_len: Size | None = None  # by default, train.seq
     expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
     def steps(self, tokens_per_step: int) -> int | None:
-        """Of the whole training run, if the spec gives its tokens."""
+        """The steps of the whole training run, or None if the spec does not give `tokens`."""
         return ceil(self.tokens / tokens_per_step) if self.tokens else None
 
 
@@ -172,7 +172,11 @@ class MeshSpec(Table):
 
     @property
     def columns(self) -> int:
-        """Of a 2-D grid: the squarest that cuts no axis in two, or else has rectangular nodes."""
+        """The columns of a 2-D topology; 1 for any other.
+
+        Without `grid`, it picks the squarest grid that cuts no axis in two, or else the squarest
+        whose nodes are rectangles.
+        """
         if self.grid or self.topology not in ("mesh2d", "torus2d"):
             return self.grid[1] if self.grid else 1
         devices, node = self.devices, min(self.node_size, self.devices)
@@ -203,7 +207,7 @@ class DeviceSpec(Table):
     link_gb_per_s: Rate = 32.0  # PCIe 4.0 x16, one way
     link_latency_us: Rate = 2.0
     fp8_tflops: Rate | None = None  # it has no FP8
-    host_gb_per_s: Rate = 25.0  # PCIe 4.0 x16 as reached, one way
+    host_gb_per_s: Rate = 25.0  # PCIe 4.0 x16 as achieved, one way
 
 
 class CalibrateSpec(Table):
@@ -223,7 +227,7 @@ else:
 
 
 class PlanSpec(_Pins):
-    """For each of the knobs, the values that the search may give it; and the search's settings."""
+    """The values that the search may give each knob, and the search's own settings."""
 
     per_op: bool | None = None  # true for all but the transformer families
     per_op_time_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 15.0
@@ -266,7 +270,10 @@ class Spec(Table):
 
     @property
     def trainer_fuses(self) -> list[str] | None:
-        """Patterns of the kernels that stand in for the trainer's own. None where ours are run."""
+        """Name patterns of our kernels that stand in for the trainer's own fused kernels.
+
+        None if the spec chooses its kernels, or the trainer takes whatever is fastest.
+        """
         return self.framework.fuses if self.kernels is None else None
 
     @property
@@ -275,7 +282,7 @@ class Spec(Table):
 
     @property
     def impls(self) -> list[Impl]:
-        """Those to measure: what the spec trains with is among them unless it says otherwise."""
+        """The implementations to measure. By default they include the one the spec trains with."""
         implied = self.train.compiled or self.kernels == "compile"
         if implied and "impls" not in self.calibrate.model_fields_set:
             return [*self.calibrate.impls, "compile"]

@@ -23,6 +23,8 @@ _TOKEN = re.compile(
 
 
 class Problem(NamedTuple):
+    """One error in a spec: the key at fault, what is wrong, and how to fix it."""
+
     key: Key
     cause: str
     remedy: str
@@ -34,11 +36,13 @@ class Row(NamedTuple):
     path: Path
     line: int
     columns: Mapping[Key, str]  # the column that can hold each key
-    stated: frozenset[Key]  # those whose cells are filled in
+    stated: frozenset[Key]  # the keys whose cells are filled in
 
 
 @dataclass(frozen=True)
 class Source:
+    """Where a spec came from: its file and text, its `--set` overrides, or a row of a table."""
+
     path: Path = Path("spec.toml")
     text: str = ""
     overrides: Mapping[Key, str] = field(default_factory=dict)  # each --set, as it was typed
@@ -46,28 +50,30 @@ class Source:
     row: Row | None = None
 
     def error(self, problems: Iterable[Problem]) -> "SpecError":
-        found = list(dict.fromkeys(problems))
-        found[:_SORTED] = sorted(found[:_SORTED], key=lambda problem: self._line(problem.key))
+        unique = list(dict.fromkeys(problems))
+        unique[:_SORTED] = sorted(unique[:_SORTED], key=lambda problem: self._line(problem.key))
         lines = [
             f"{self._label(key)}: {cause}\n  {remedy}"
-            for key, cause, remedy in found[:MOST_PROBLEMS]
+            for key, cause, remedy in unique[:MOST_PROBLEMS]
         ]
-        if more := len(found) - len(lines):
+        if more := len(unique) - len(lines):
             lines.append(f"... and {more:,} more.")
         error = SpecError("\n".join(lines))
-        error.source, error.problems = self, found
+        error.source, error.problems = self, unique
         return error
 
     def _label(self, key: Key) -> str:
+        """The start of an error's line: the place where `key` was written, then its name."""
         name = f": {dotted(key)}" if key else ""
         if not (row := self.row):
             return self._place(key) + name
-        cell = next((each for each in (key[:3], key[:2]) if each in row.columns), None)
+        cell = next((prefix for prefix in (key[:3], key[:2]) if prefix in row.columns), None)
         if cell and (cell in row.stated or not self._index.line(cell)):
             return f"{row.path}:{row.line}: column {row.columns[cell]}"
         return f"{row.path}:{row.line}{f': {self._place(key)}' if self.text else ''}{name}"
 
     def _place(self, key: Key) -> str:
+        """The `--set` override, or the file and line, that gave `key`."""
         bare = tuple(part for part in key if key[0] != "mesh" or isinstance(part, str))  # [[mesh]]
         for overridden, text in self.overrides.items():
             shared = bare and bare[: len(overridden)] == overridden[: len(bare)]
@@ -87,7 +93,7 @@ class Source:
 
 
 class _Index:
-    """It reads only as far as it is asked, because a large spec takes seconds."""
+    """The line of each key. The text is scanned lazily, because a large spec takes seconds."""
 
     def __init__(self, text: str) -> None:
         self._text, self._rest = text, _keys(text)
@@ -98,20 +104,20 @@ class _Index:
 
     def line(self, key: Key) -> int:
         if key not in self._lines:
-            for found, line in self._rest:
-                for length in range(1, len(found) + 1):
-                    self._lines.setdefault(found[:length], line)
+            for scanned, line in self._rest:
+                for length in range(1, len(scanned) + 1):
+                    self._lines.setdefault(scanned[:length], line)
                 if key in self._lines:
                     break
         return self._lines.get(key, 0)
 
     def is_table(self, key: Key) -> bool:
-        self.line(())  # to the end
-        return any(each[:-1] == key for each in self._lines)
+        self.line(())  # no key is empty, so this scans to the end
+        return any(known[:-1] == key for known in self._lines)
 
 
 class SpecError(InputError):
-    """It keeps its problems, so that those of several checks can be told together."""
+    """An invalid spec. It keeps its problems, so that several checks can be reported together."""
 
     source: Source
     problems: list[Problem]
@@ -167,6 +173,7 @@ def _keys(text: str) -> Iterator[tuple[Key, int]]:
 
 
 def _header(text: str, lengths: dict[Key, int]) -> Key:
+    """The key of a `[table]` or `[[table]]` header. The latter is counted in `lengths`."""
     key: Key = ()
     for part in split_key(text.strip("[]")):
         key = (*key, lengths[key] - 1, part) if key in lengths else (*key, part)

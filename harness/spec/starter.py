@@ -30,15 +30,16 @@ def starter(preset: str) -> str:
         remedy = f"{suggest(name, presets())} `harness list presets` has them all."
         raise InputError(f"no preset {preset[:100]!r}.\n  {remedy}")
     text = read_text(presets()[name])
-    sections = [each.strip() for each in re.split(r"^(?=\[)", text, flags=re.MULTILINE)]
+    sections = [section.strip() for section in re.split(r"^(?=\[)", text, flags=re.MULTILINE)]
     # Most of the other keys are for transformers.
     offer = bool(re.search(r"^(heads|hf_config|preset) =", text, re.MULTILINE))
     wanted = ("train", "mesh", "calibrate", "plan") if offer else ("calibrate",)
     sections += [f"[{table}]" for table in wanted if f"[{table}]" not in text]
-    return "\n".join([_HEAD, *(_section(each, offer) + "\n" for each in sections if each)])
+    return "\n".join([_HEAD, *(_section(section, offer) + "\n" for section in sections if section)])
 
 
 def _section(text: str, offer: bool) -> str:
+    """One table of the spec, with comments. `offer` adds the usual other keys, commented out."""
     header, *lines = text.split("\n")
     name = header.strip("[]")
     if header != f"[{name}]" or name not in Spec.model_fields:
@@ -48,15 +49,16 @@ def _section(text: str, offer: bool) -> str:
     lines = [_commented(line, table, key) for line, key in zip(lines, written, strict=True)]
     if offer or name == "calibrate":
         lines += [
-            _commented(f"# {key} = {each.example}", table, key)
-            for key, each in described(table).items()
-            if each.example and key not in written
+            _commented(f"# {key} = {description.example}", table, key)
+            for key, description in described(table).items()
+            if description.example and key not in written
         ]
     about = _OWN_MODEL if "heads" in written else f"# {described(Spec)[name].meaning}\n"
     return about + "\n".join([header, *lines])
 
 
 def _commented(line: str, table: type[BaseModel], key: str) -> str:
+    """A key's line, with the key's meaning and any short list of choices as a comment."""
     if key not in described(table) or " # " in line:
         return line
     meaning, names = described(table)[key].meaning, choices(table.model_fields[key].annotation)

@@ -1,4 +1,4 @@
-"""Parse TOML, and say what is wrong with each line that is not."""
+"""Parse TOML, and say what is wrong with each invalid line."""
 
 import re
 import unicodedata
@@ -51,10 +51,12 @@ def parse_toml(path: Path, text: str) -> dict[str, Any]:
 
 
 def _remedy(line: str, column: int) -> str:
-    found, at = _ONE_LINE.fullmatch(line), line[column - 1 : column]
-    value = found["value"] if found else ""
-    if not at.isascii() and not at.isalnum():
-        return f"It has a {unicodedata.name(at, 'special character').lower()} there. Retype it."
+    match, character = _ONE_LINE.fullmatch(line), line[column - 1 : column]
+    value = match["value"] if match else ""
+    if not character.isascii() and not character.isalnum():
+        return (
+            f"It has a {unicodedata.name(character, 'special character').lower()} there. Retype it."
+        )
     if value.lower() in ("true", "false") and not value.islower():
         return f"Write {value.lower()}, in lower case."
     if re.fullmatch(r"[A-Za-z][\w./-]{0,60}|[\d.]+ ?[A-Za-z]\w*", value) and not re.fullmatch(

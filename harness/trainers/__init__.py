@@ -1,7 +1,9 @@
-"""A folder for each trainer: its abilities and habits in `trainer.toml`, its export in `config.py`.
+"""A folder for each trainer: what it runs and how in `trainer.toml`, its export in `config.py`.
 
-A `config.py` has `NAME`, `SUFFIX` and `LANGUAGE`, and four functions of a `Launch`: `lacks` for
-what no layout could mend, `refusals` for the limits of its config, `notes`, and `write`.
+A `config.py` has `NAME`, `SUFFIX` and `LANGUAGE`, and four functions of a `Launch`. `lacks` gives
+the reasons that the trainer cannot run the job under any layout, and `refusals` the reasons that
+its config cannot express this layout. `notes` says what the user must still do, and `write` returns
+the config's text.
 """
 
 from importlib import import_module

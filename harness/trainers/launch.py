@@ -1,4 +1,4 @@
-"""What a trainer's config is written from, and what comes of it."""
+"""`Launch`, the job that a trainer's config is written from, and helpers for writing one."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -30,11 +30,12 @@ class Launch:
 
     @property
     def data_ranks(self) -> int:
-        """Those that hold the same weights, or shards of them."""
+        """The number of ranks that hold the same weights, or ZeRO shards of them."""
         return self.layout.dp * self.layout.cp
 
     @property
     def shard_ranks(self) -> int:
+        """The number of ranks in one ZeRO group; 1 without ZeRO."""
         return (self.layout.zero_group or self.data_ranks) if self.layout.zero else 1
 
     @property
@@ -58,6 +59,6 @@ class Launch:
 
 
 def comments(*lines: str) -> str:
-    """For a shell or TOML. No character of a user's can end the line."""
-    shown = ("".join(each if each.isprintable() else " " for each in line) for line in lines)
+    """Lines as shell or TOML comments. Unprintables become spaces, so no user text ends a line."""
+    shown = ("".join(char if char.isprintable() else " " for char in line) for line in lines)
     return "".join(f"# {line}\n" for line in shown)

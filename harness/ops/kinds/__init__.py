@@ -24,12 +24,12 @@ def flops(instance: Instance) -> int:
 
 
 def workload(instance: Instance, backward: bool) -> Workload:
-    """What a good GPU kernel executes and moves in one pass."""
+    """The FLOPs that a good GPU kernel executes, and the bytes that it moves, in one pass."""
     return kind_of(instance).workload(instance, backward)
 
 
 def scratch_bytes(instance: Instance) -> int:
-    """What the op holds for a moment, beyond its results and gradients."""
+    """The op's temporary memory, beyond its results and gradients."""
     return kind_of(instance).scratch_bytes(instance)
 
 
@@ -37,5 +37,5 @@ def footprint_bytes(instance: Instance, gpu: bool) -> int:
     """The memory that running the op forward and backward takes."""
     operands = sum(tensor.extent * tensor.dtype.itemsize for tensor in instance.call.operands)
     gradients = sum(tensor.nbytes for tensor in instance.tensors if tensor.requires_grad)
-    passing = instance.buffer_bytes(gpu) + scratch_bytes(instance)
-    return operands + instance.new_bytes + gradients + passing
+    temporaries = instance.buffer_bytes(gpu) + scratch_bytes(instance)
+    return operands + instance.new_bytes + gradients + temporaries

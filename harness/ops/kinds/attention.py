@@ -17,20 +17,26 @@ class Attention(OpKind):
         return 2 * prod(out.shape[:-1]) * key.shape[-2] * (key.shape[-1] + out.shape[-1])
 
     def useful_flops(self, instance: Instance) -> float:
-        """The scores within a window or within documents. By convention, causality is ignored."""
+        """Forward FLOPs for MFU: only the scores within a window or within documents.
+
+        By convention, causality is ignored.
+        """
         span, seq = Span.of(instance.call), max(instance.call.operands[0].shape[-2], 1)
         return (
             self.flops(instance) * span._replace(is_causal=bool(span.window)).scores(seq) / seq**2
         )
 
     def executed_flops(self, instance: Instance, backward: bool) -> float:
-        """Flash kernels skip masked blocks. Backward has five matmuls to forward's two."""
+        """The FLOPs that a pass runs. Flash kernels skip masked blocks.
+
+        Backward has five matmuls to forward's two.
+        """
         seq = max(instance.call.operands[0].shape[-2], 1)
         unmasked = Span.of(instance.call).scores(seq) / seq**2
         return self.flops(instance) * (unmasked * (2.5 if backward else 1))
 
     def backward_scratch_bytes(self, instance: Instance, gpu: bool) -> int:
-        """Torch's math back end saves the scores, and holds their gradient too."""
+        """Temporary memory in backward. Torch's math back end holds the scores' gradient too."""
         buffers = instance.saved(gpu).buffers
         if gpu and len(buffers) < 2:  # a fused kernel saves only a statistic for each row
             return self.scratch_bytes(instance)

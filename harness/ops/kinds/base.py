@@ -1,4 +1,4 @@
-"""What a kind of op has to say. The defaults describe an op that streams through memory."""
+"""The interface of a kind of op. The defaults describe a memory-bound, pointwise op."""
 
 from math import prod
 from typing import Literal, NamedTuple
@@ -11,6 +11,8 @@ _LOOK_UPS = ("embedding", "gather", "index_select", "getitem")
 
 
 class Workload(NamedTuple):
+    """The FLOPs executed and the bytes of memory moved in one pass of an op."""
+
     flops: float
     bytes: float
 
@@ -40,7 +42,7 @@ class OpKind:
         return self.flops(instance)
 
     def executed_flops(self, instance: Instance, backward: bool) -> float:
-        """Backward takes one more matmul for each operand that needs a gradient."""
+        """The FLOPs that a pass runs. Backward has a matmul for each operand with a gradient."""
         call, forward = instance.call, float(self.flops(instance))
         if not (backward and forward):
             return forward
@@ -56,22 +58,22 @@ class OpKind:
         return call.op.scratch and call.op.scratch * call.operands[0].nbytes
 
     def backward_scratch_bytes(self, instance: Instance, gpu: bool) -> int:
-        """The same for backward, on that kind of device."""
+        """The op's temporary memory in backward, on a GPU or a CPU."""
         return self.scratch_bytes(instance)
 
     def cost_shape(self, instance: Instance) -> CostShape:
-        """The few sizes that its time depends on."""
+        """The few sizes that the op's time depends on, by which the cost model estimates it."""
         name = instance.call.op.name
         widest = max(instance.tensors, key=lambda tensor: tensor.numel)
         tokens = prod(widest.shape[: 2 if name == "fused.rope" else -1])
         return "pointwise", name.rpartition(".")[2], (tokens, widest.numel // max(tokens, 1))
 
     def ring_step(self, shard: Call, seq: int, ranks: int) -> tuple[Call, int]:
-        """The call that a rank makes on its shard of the sequence, and how often."""
+        """The call that a context-parallel rank makes on its sequence shard, and how often."""
         return shard, 1
 
     def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
-        """Each operand that may be a weight whose gradient is computed apart, with its input.
+        """The (input, weight) pairs for which the weight's gradient can be computed separately.
 
         `verify/deferred_matmul.py` must be able to compute that gradient.
         """
@@ -83,16 +85,17 @@ class OpKind:
         if op.passes_gradient or (instance.is_view and op.category != "reshape"):
             if op.rule != "broadcast":
                 return 0
-            summed = (tensor for tensor in trained if tensor.numel < outputs[0].numel)
-            return sum(outputs[0].nbytes + tensor.nbytes for tensor in summed)
+            broadcast = (tensor for tensor in trained if tensor.numel < outputs[0].numel)
+            return sum(outputs[0].nbytes + tensor.nbytes for tensor in broadcast)
         gradients = sum(tensor.nbytes for tensor in (*trained, *outputs) if tensor.requires_grad)
         gradients -= sum(instance.call.operands[index].nbytes for index in instance.handed_on)
         saved = sum(_touched(instance.tensors[index]) for index in instance.saved_on_gpu.tensors)
-        passing = instance.buffer_bytes(gpu=True) + 2 * self.scratch_bytes(instance)
-        return gradients + saved + passing
+        temporaries = instance.buffer_bytes(gpu=True) + 2 * self.scratch_bytes(instance)
+        return gradients + saved + temporaries
 
 
 def _touched(tensor: TensorType) -> int:
+    """The bytes of a tensor that a kernel reads. An expanded tensor's elements count once."""
     return min(tensor.numel, tensor.extent) * tensor.dtype.itemsize
 
 

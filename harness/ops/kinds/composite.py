@@ -13,7 +13,7 @@ class Composite(OpKind):
     role = "matmul"
 
     def matmul_flops(self, instance: Instance) -> int:
-        """Of the one matmul that it stands for."""
+        """The FLOPs of the one matmul that the op stands for. An optimizer update has none."""
         sizes = _sizes(instance.call)
         if isinstance(sizes, UpdateSizes):
             return 0
@@ -32,8 +32,8 @@ class Composite(OpKind):
             if _name(call) != "muon":
                 return 0
             # The gradient and the update in fp32, two iterates and two Gram matrices in bf16.
-            wide = 4 * (sizes.grad_bytes != 4) + 4
-            return ((wide + 4) * sizes.long + 4 * sizes.short) * sizes.short
+            fp32_bytes = 4 if sizes.grad_bytes == 4 else 8  # an fp32 gradient needs no copy
+            return ((fp32_bytes + 4) * sizes.long + 4 * sizes.short) * sizes.short
         m, n, k = sizes.m, sizes.n, sizes.k
         if call.op.category == "loss":  # a chunk's logits and their fp32 copy are gone by backward
             gradients = sum(tensor.nbytes for tensor in call.operands if tensor.requires_grad)
@@ -46,7 +46,10 @@ class Composite(OpKind):
         return "composite", _name(instance.call), tuple(_sizes(instance.call))
 
     def separable_factors(self, instance: Instance) -> tuple[Factors, ...]:
-        """The fused loss takes its weight's gradient in forward, and a packed weight is frozen."""
+        """Only an FP8 matmul's weight gradient can be computed separately.
+
+        The fused loss computes its weight's gradient in forward, and a packed weight is frozen.
+        """
         return (Factors(0, 1),) if _name(instance.call) == "fp8_matmul" else ()
 
 

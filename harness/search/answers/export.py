@@ -22,7 +22,7 @@ GIB = 2**30
 class Export:
     framework: str
     text: str
-    plan: Plan  # priced with this trainer's kernels and precisions
+    plan: Plan  # estimated with this trainer's kernels and precisions
     refused: tuple[str, ...]  # why it is not the winner; empty if it is
     notes: tuple[str, ...]  # what the config cannot say
 
@@ -38,7 +38,7 @@ def trainer_named(name: str) -> str:
 
 
 def check_recipe(planning: Planning, framework: str) -> None:
-    """Refuse what no layout could mend."""
+    """Refuse a job that the trainer cannot run under any layout."""
     trainer = TRAINERS[framework]
     if lacked := list(trainer.lacks(Launch(planning.spec, planning.graph, Layout()))):
         raise InputError(
@@ -48,7 +48,7 @@ def check_recipe(planning: Planning, framework: str) -> None:
 
 
 def export(planning: Planning, planner: Planner, winner: Layout, framework: str) -> Export:
-    """The winner or, if the trainer cannot run it, the fastest layout that it can."""
+    """Export the winner or, if the trainer cannot run it, the fastest layout that it can."""
     check_recipe(planning, framework)
     trainer = TRAINERS[framework]
     if framework not in (planning.spec.framework.name, planning.spec.framework.like):
@@ -67,22 +67,27 @@ def export(planning: Planning, planner: Planner, winner: Layout, framework: str)
 
 
 def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
-    """The trainer's own rules, then the limits of its config."""
+    """Why the trainer cannot run a layout: its own rules, then the limits of its config."""
     trainer, graph = TRAINERS[framework], planning.graph
-    found = list(trainer.refusals(Launch(planning.spec, graph, layout)))
+    config_limits = list(trainer.refusals(Launch(planning.spec, graph, layout)))
     if layout.sharded:
-        found.append("cannot shard op by op")
-    shared = rules.refusals(shipped_frameworks()[framework], graph, layout)
-    return shared + [f"{framework} {reason}" for reason in found]
+        config_limits.append("cannot shard op by op")
+    broken_rules = rules.refusals(shipped_frameworks()[framework], graph, layout)
+    return broken_rules + [f"{framework} {reason}" for reason in config_limits]
 
 
 def _overflow(planner: Planner, layout: Layout, framework: str) -> list[str]:
-    """A trainer may keep more than the spec's framework does, such as gradients in fp32."""
+    """A refusal if the layout does not fit under this trainer.
+
+    A trainer may keep more than the spec's framework does, such as gradients in fp32.
+    """
     peak = planner.peak_bytes(layout)
+    if peak <= planner.limit_bytes:
+        return []
     return [
         f"{framework} would need {peak / GIB:,.1f} GiB a device for it, over the limit of "
         f"{planner.limit_bytes / GIB:,.1f}"
-    ] * (peak > planner.limit_bytes)
+    ]
 
 
 def _fastest(planning: Planning, planner: Planner, framework: str, refused: list[str]) -> Plan:

@@ -9,7 +9,7 @@ from harness.trainers.launch import Launch
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
 
 _OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
-_PASSED = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}
+_CLIENT_OPTIMIZERS = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}
 
 
 def lacks(launch: Launch) -> Iterator[str]:
@@ -31,11 +31,11 @@ def refusals(launch: Launch) -> Iterator[str]:
 
 
 def notes(launch: Launch) -> Iterator[str]:
-    """Its JSON describes no model, so much of a plan is for the training script to do."""
+    """What the training script must do: much of a plan, as DeepSpeed's JSON describes no model."""
     train, layout = launch.train, launch.layout
     yield f"Start your script with {launch.torchrun}, and pass this file to deepspeed.initialize."
-    if train.optimizer in _PASSED:
-        yield f"Its JSON has no {train.optimizer}. Pass it {_PASSED[train.optimizer]}."
+    if train.optimizer in _CLIENT_OPTIMIZERS:
+        yield f"Its JSON has no {train.optimizer}. Pass it {_CLIENT_OPTIMIZERS[train.optimizer]}."
     else:
         yield "Add your learning rate under optimizer.params."
     if layout.pp > 1:
@@ -65,7 +65,7 @@ def notes(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    """JSON has no comments, so the header is left out."""
+    """The config as JSON. JSON has no comments, so `header` is left out."""
     train, layout = launch.train, launch.layout
     config: dict[str, Any] = {
         "train_batch_size": launch.graph.batch,

@@ -1,4 +1,10 @@
-"""Megatron-LM's flags, as a shell script. Read from megatron/training/arguments.py of core 0.21."""
+"""Megatron-LM's flags, as a shell script. Read from megatron/training/arguments.py of core 0.21.
+
+Each flag is spelt out in full where it is decided, so search for its name. `write` joins three
+groups: `_model_flags` (with attention and MoE), `_layout_flags` (batch sizes, parallelism, ZeRO,
+overlap and recompute) and `_recipe_flags` (precision, attention backend, optimizer and data).
+`_environment` sets the variables.
+"""
 
 import shlex
 from collections.abc import Iterator, Sequence
@@ -43,8 +49,8 @@ def lacks(launch: Launch) -> Iterator[str]:
 
 def refusals(launch: Launch) -> Iterator[str]:
     train, zero = launch.train, launch.layout.zero
-    sharded = train.offload != "none" or train.optimizer == "adamw_8bit"
-    if sharded and not zero and launch.data_ranks > 1:
+    needs_zero = train.offload != "none" or train.optimizer == "adamw_8bit"
+    if needs_zero and not zero and launch.data_ranks > 1:
         yield "needs ZeRO for an 8-bit or an offloaded optimizer"
     if launch.layout.recompute_layers and launch.layout.recompute == "selective":
         yield "applies selective recompute to every layer"
@@ -64,24 +70,29 @@ def notes(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    layout = launch.layout
-    flags = (*_model(launch), *_layout(launch), *_recipe(launch))
+    flags = (*_model_flags(launch), *_layout_flags(launch), *_recipe_flags(launch))
     script = "pretrain_gpt.py" if launch.sizes["causal"] else "pretrain_bert.py"
     lines = [f"{launch.torchrun} {script}", *(shlex.join(map(str, flag)) for flag in flags), '"$@"']
-    # Its tensor parallelism needs kernels to start in the order issued; its FSDP refuses that.
-    ordered = layout.tp * layout.cp > 1 and layout.zero < 2
-    setup = "export CUDA_DEVICE_MAX_CONNECTIONS=1\n" * ordered
-    setup += "unset CUDA_DEVICE_MAX_CONNECTIONS\n" * (layout.zero >= 2)
-    return "#!/bin/sh\n" + comments(*header) + setup + " \\\n  ".join(lines) + "\n"
+    return "#!/bin/sh\n" + comments(*header) + _environment(launch) + " \\\n  ".join(lines) + "\n"
 
 
-def _model(launch: Launch) -> Iterator[Flag]:
+def _environment(launch: Launch) -> str:
+    """Megatron's TP and CP need kernels to start in the order issued; its FSDP refuses that."""
+    layout = launch.layout
+    if layout.zero >= 2:
+        return "unset CUDA_DEVICE_MAX_CONNECTIONS\n"
+    if layout.tp * layout.cp > 1:
+        return "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"
+    return ""
+
+
+def _model_flags(launch: Launch) -> Iterator[Flag]:
     sizes = launch.sizes
     yield "--num-layers", sizes["layers"]
     yield "--hidden-size", sizes["hidden"]
     yield "--ffn-hidden-size", sizes["dense_ffn" if sizes["dense_layers"] else "ffn"]
     yield "--num-attention-heads", sizes["heads"]
-    yield from _latent(launch) if sizes.get("kv_rank") else _attention(launch)
+    yield from _latent_attention_flags(launch) if sizes.get("kv_rank") else _attention_flags(launch)
     yield "--vocab-size", sizes["vocab"]
     yield "--max-position-embeddings", sizes["positions"] or sizes["seq"]
     if not sizes["positions"]:
@@ -100,10 +111,10 @@ def _model(launch: Launch) -> Iterator[Flag]:
     }
     yield from ((flag,) for flag, wanted in switches.items() if wanted)
     if launch.graph.experts:
-        yield from _experts(launch)
+        yield from _moe_flags(launch)
 
 
-def _attention(launch: Launch) -> Iterator[Flag]:
+def _attention_flags(launch: Launch) -> Iterator[Flag]:
     sizes = launch.sizes
     if sizes["kv_heads"] != sizes["heads"]:
         yield ("--group-query-attention",)
@@ -118,7 +129,7 @@ def _attention(launch: Launch) -> Iterator[Flag]:
         yield "--window-size", f"{sizes['window'] - 1},0"  # the tokens before and after its own
 
 
-def _latent(launch: Launch) -> Iterator[Flag]:
+def _latent_attention_flags(launch: Launch) -> Iterator[Flag]:
     sizes = launch.sizes
     yield ("--multi-latent-attention",)
     yield ("--qk-layernorm",)
@@ -130,7 +141,7 @@ def _latent(launch: Launch) -> Iterator[Flag]:
     yield "--v-head-dim", sizes["value_dim"]
 
 
-def _experts(launch: Launch) -> Iterator[Flag]:
+def _moe_flags(launch: Launch) -> Iterator[Flag]:
     sizes = launch.sizes
     yield "--num-experts", sizes["experts"]
     yield "--moe-ffn-hidden-size", sizes["ffn"]
@@ -151,7 +162,7 @@ def _experts(launch: Launch) -> Iterator[Flag]:
         yield ("--moe-router-pre-softmax",)
 
 
-def _layout(launch: Launch) -> Iterator[Flag]:
+def _layout_flags(launch: Launch) -> Iterator[Flag]:
     layout = launch.layout
     yield "--seq-length", launch.graph.seq
     yield "--global-batch-size", launch.graph.batch
@@ -171,7 +182,7 @@ def _layout(launch: Launch) -> Iterator[Flag]:
     if launch.graph.experts:
         yield "--expert-model-parallel-size", layout.ep
         yield "--expert-tensor-parallel-size", launch.expert_tp
-    yield from _sharding(launch)
+    yield from _zero_and_overlap_flags(launch)
     if layout.recompute != "none":
         yield "--recompute-granularity", layout.recompute
     if layout.recompute == "full":
@@ -179,13 +190,16 @@ def _layout(launch: Launch) -> Iterator[Flag]:
         yield "--recompute-num-layers", layout.recompute_layers or 1
 
 
-def _sharding(launch: Launch) -> Iterator[Flag]:
+def _zero_and_overlap_flags(launch: Launch) -> Iterator[Flag]:
     train, zero = launch.train, launch.layout.zero
     if zero or train.offload != "none" or train.optimizer == "adamw_8bit":
         yield ("--use-distributed-optimizer",)
     if zero >= 2:
         yield ("--use-megatron-fsdp",)
-        yield "--data-parallel-sharding-strategy", "optim_grads" + "_params" * (zero == 3)
+        yield (
+            "--data-parallel-sharding-strategy",
+            "optim_grads_params" if zero == 3 else "optim_grads",
+        )
         yield "--ckpt-format", "fsdp_dtensor"
     if zero and launch.shard_ranks < launch.data_ranks:
         yield "--num-distributed-optimizer-instances", launch.data_ranks // launch.shard_ranks
@@ -197,10 +211,12 @@ def _sharding(launch: Launch) -> Iterator[Flag]:
         yield ("--tp-comm-overlap",)
 
 
-def _recipe(launch: Launch) -> Iterator[Flag]:
+def _recipe_flags(launch: Launch) -> Iterator[Flag]:
     train = launch.train
-    if train.dtype != "fp32":
-        yield (f"--{train.dtype}",)
+    if train.dtype == "bf16":
+        yield ("--bf16",)
+    if train.dtype == "fp16":
+        yield ("--fp16",)
     if train.dtype == train.grad_dtype == "bf16":
         yield ("--grad-reduce-in-bf16",)
     if train.dtype == "fp16" and train.grad_dtype == "fp32":

@@ -63,7 +63,7 @@ def notes(launch: Launch) -> Iterator[str]:
     yield "Add model.hf_assets_path, training.dataset and optimizer.lr."
     if flavor == _CUSTOM:
         sizes = ", ".join(
-            f"{k} {launch.sizes[k]}" for k in _shipped()["sizes"] if k in launch.sizes
+            f"{size} {launch.sizes[size]}" for size in _shipped()["sizes"] if size in launch.sizes
         )
         yield f"It ships no such model. Register one as {name}, flavor {flavor}: {sizes}."
     if train.doc_len:
@@ -73,13 +73,13 @@ def notes(launch: Launch) -> Iterator[str]:
     if train.attention:
         yield "It has no key for train.attention: torch picks the attention kernel."
     if train.overlap == "none" and launch.data_ranks > 1:
-        yield 'It has no key for train.overlap = "none": data-parallel traffic always overlaps.'
+        yield 'It has no key for train.overlap = "none": DP communication always overlaps.'
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
     train, layout, (name, flavor) = launch.train, launch.layout, _model(launch)
     # A pipeline splits the local batch itself. Otherwise it accumulates up to the global one.
-    local = launch.graph.batch // layout.dp if layout.pp > 1 else layout.micro_batch
+    local_batch = launch.graph.batch // layout.dp if layout.pp > 1 else layout.micro_batch
     config: dict[str, dict[str, Any]] = {
         "job": {"description": launch.spec.name},
         "model": {"name": name, "flavor": flavor},
@@ -87,14 +87,14 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "training": {
             "seq_len": launch.graph.seq,
             "global_batch_size": launch.graph.batch,
-            "local_batch_size": local,
+            "local_batch_size": local_batch,
             "mixed_precision_param": "float32" if train.dtype == "fp32" else "bfloat16",
         },
         "parallelism": dict(_parallelism(launch)),
         "activation_checkpoint": {"mode": layout.recompute},
         "compile": {"enable": train.compiled or train.kernels == "compile" or _async_tp(launch)},
     }
-    if layout.recompute != "none":  # as it is priced
+    if layout.recompute != "none":  # the estimate assumes that recompute stops early
         config["activation_checkpoint"]["early_stop"] = True
     if layout.recompute == "selective":
         config["activation_checkpoint"]["selective_ac_option"] = "op"
@@ -120,9 +120,9 @@ def _model(launch: Launch) -> tuple[str, str]:
     name = "deepseek_v3" if sizes.get("kv_rank") else "qwen3" if sizes["qk_norm"] else "llama3"
     if name == "llama3" and (launch.graph.experts or sizes["norm"] != "rms_norm"):
         return _CUSTOM, _CUSTOM
-    own = [sizes.get(size, 0) for size in _shipped()["sizes"]]
+    model_sizes = [sizes.get(size, 0) for size in _shipped()["sizes"]]
     flavors = _shipped()["models"][name]
-    return name, next((flavor for flavor in flavors if flavors[flavor] == own), _CUSTOM)
+    return name, next((flavor for flavor in flavors if flavors[flavor] == model_sizes), _CUSTOM)
 
 
 def _async_tp(launch: Launch) -> bool:
