@@ -95,7 +95,7 @@ def test_a_changed_time_can_change_the_winner():
 
 
 @pytest.mark.usefixtures("quick")
-def test_times_from_one_device_never_price_another():
+def test_times_from_one_device_never_count_for_another():
     path = write_spec(**small_llama(calibrate=EAGER, mesh={"device": "l40s"}, plan=FIXED))
     before = command("plan", path, "--json").json["plans"]
     assert command("run", path, "--json").json["plans"] == before

@@ -208,7 +208,7 @@ def test_nccl_json():
     assert times(SAMPLES / "nccl.json") == expected
 
 
-def test_foreign_benchmarks_are_cases_that_price_nothing():
+def test_foreign_benchmarks_are_cases_that_change_no_estimate():
     command("costs", "import", SAMPLES / "benchmark.json")
     [entry] = CostTable().entries()
     assert (entry.device, entry.row.call) == ("cpu-acme-9000", "test_it.py::test_sort[100]")

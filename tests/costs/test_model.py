@@ -46,8 +46,8 @@ def noisy_gemms(count, seed):
     return [timed(row, us * exp(random.normal(0, 0.03))) for row, us in zip(rows, law, strict=True)]
 
 
-def score(prices, rows):
-    pairs = zip(prices.predict_all(rows), rows, strict=True)
+def score(cost_model, rows):
+    pairs = zip(cost_model.predict_all(rows), rows, strict=True)
     misses, widths = np.array([(abs(log(p[0] / r.time_us)), p[2]) for p, r in pairs]).T
     return misses.mean(), (misses <= Z90 * widths).mean()
 
@@ -82,19 +82,23 @@ def test_one_row_answers_its_key_and_extrapolates_to_others(m, slower):
 @given(st.sampled_from(sorted(shipped())), st.lists(st.integers(1, 2**17), min_size=3, max_size=3))
 def test_no_profile_is_far_faster_than_the_datasheet(name, sizes):
     cluster, row = one_node(shipped()[name]), gemm(*sizes)
-    price = CostModel(cluster, {}).predict(row)
-    assert price.time_us > 0.5 * roofline_us(cluster, [row])[0]
-    assert 0 < price.uncertainty < 1
+    estimate = CostModel(cluster, {}).predict(row)
+    assert estimate.time_us > 0.5 * roofline_us(cluster, [row])[0]
+    assert 0 < estimate.uncertainty < 1
 
 
 @pytest.mark.parametrize("name", shipped())
 def test_every_device_ships_a_small_profile(name):
     assert (FOLDER / f"{name}.json").stat().st_size <= MOST_BYTES
-    prices = CostModel(one_node(shipped()[name]), {})
-    assert bool(prices.profile.credits) == bool(prices.profile.fits)
-    assert prices.predict(gemm(4096))[1] == ("fitted" if prices.profile.fits else "datasheet")
+    cost_model = CostModel(one_node(shipped()[name]), {})
+    assert bool(cost_model.profile.credits) == bool(cost_model.profile.fits)
+    assert cost_model.predict(gemm(4096))[1] == (
+        "fitted" if cost_model.profile.fits else "datasheet"
+    )
     forward, backward = (
-        prices.predict(attention_row((2, 32, 8, 4096, 128, 1), "bf16", direction, "sdpa")).time_us
+        cost_model.predict(
+            attention_row((2, 32, 8, 4096, 128, 1), "bf16", direction, "sdpa")
+        ).time_us
         for direction in ("forward", "backward")
     )
     assert 2 < backward / forward < 4
@@ -109,28 +113,28 @@ def test_a_few_rows_correct_the_profile():
 
 
 def test_a_flagged_row_counts_for_less():
-    def price(flags):
+    def estimate(flags):
         rows = [timed(gemm(4096), 200.0), timed(gemm(4224), 400.0, flags=flags)]
         return knowing(H100, rows).predict(gemm(4352)).time_us
 
-    assert price("noisy") < price("")
+    assert estimate("noisy") < estimate("")
 
 
-def test_a_users_kernel_prices_nothing_else():
-    prices = knowing(H100, [timed(gemm(4096, impl="mine@1"), 1e5)], True)
-    assert prices.predict(gemm(4096)) == CostModel(H100, {}).predict(gemm(4096))
-    assert prices.predict(gemm(8192, impl="mine@1")).provenance == "fitted"
-    assert prices.predict(gemm(4096, impl="mine@2")).provenance == "datasheet"
+def test_a_users_kernel_changes_no_other_estimate():
+    cost_model = knowing(H100, [timed(gemm(4096, impl="mine@1"), 1e5)], True)
+    assert cost_model.predict(gemm(4096)) == CostModel(H100, {}).predict(gemm(4096))
+    assert cost_model.predict(gemm(8192, impl="mine@1")).provenance == "fitted"
+    assert cost_model.predict(gemm(4096, impl="mine@2")).provenance == "datasheet"
 
 
-def test_backward_is_the_two_transposed_products():
-    prices, backward = CostModel(H100, {}), gemm(8192, 1024, 4096, "backward")
+def test_backward_is_the_two_transposed_matmuls():
+    cost_model, backward = CostModel(H100, {}), gemm(8192, 1024, 4096, "backward")
     both = sum(
-        prices.predict(gemm(*sizes))[0] for sizes in [(8192, 4096, 1024), (1024, 4096, 8192)]
+        cost_model.predict(gemm(*sizes))[0] for sizes in [(8192, 4096, 1024), (1024, 4096, 8192)]
     )
-    assert prices.predict(backward).time_us == pytest.approx(both)
+    assert cost_model.predict(backward).time_us == pytest.approx(both)
     frozen = replace(backward, flops=backward.flops / 2)
-    assert prices.predict(frozen).time_us == pytest.approx(both / 2)
+    assert cost_model.predict(frozen).time_us == pytest.approx(both / 2)
 
 
 def test_only_the_users_rows_speak_for_a_fabric():
@@ -140,9 +144,9 @@ def test_only_the_users_rows_speak_for_a_fabric():
     rows = [
         collective_row("all_reduce", 16, 8, 4**p, time_us=50 + 4**p / 2e4) for p in range(6, 16)
     ]
-    prices = knowing(H100, rows, True)
-    assert prices.collective("all_reduce", group, 2**30).provenance == "measured"
-    between = prices.collective("all_reduce", group, 2**29)
+    cost_model = knowing(H100, rows, True)
+    assert cost_model.collective("all_reduce", group, 2**30).provenance == "measured"
+    between = cost_model.collective("all_reduce", group, 2**29)
     assert between[:2] == (pytest.approx(2**29 / 2e4, rel=0.15), "fitted")
 
 
@@ -154,11 +158,14 @@ def test_a_cpu_keeps_a_slow_op_apart_and_pays_for_views():
 
     names = "view", "slow", "relu", "silu", "mul"
     rows = [op(name, size) for name in names for size in (8, 64, 512, 4096)]
-    prices, asked = knowing(CPU, rows, True), [op(name, 1500) for name in names]
-    assert score(prices, asked)[0] < 0.1
-    assert knowing(CPU, rows[::-1], True).predict_all(asked) == prices.predict_all(asked)
-    assert prices.predict(op("new", 1500)).uncertainty > 3 * prices.predict(asked[2]).uncertainty
-    assert prices.predict(op("relu", 1500, "triton")).provenance == "datasheet"
+    cost_model, asked = knowing(CPU, rows, True), [op(name, 1500) for name in names]
+    assert score(cost_model, asked)[0] < 0.1
+    assert knowing(CPU, rows[::-1], True).predict_all(asked) == cost_model.predict_all(asked)
+    assert (
+        cost_model.predict(op("new", 1500)).uncertainty
+        > 3 * cost_model.predict(asked[2]).uncertainty
+    )
+    assert cost_model.predict(op("relu", 1500, "triton")).provenance == "datasheet"
     assert CostModel(H100, {}).predict(asked[0]).time_us < 0.01
 
 

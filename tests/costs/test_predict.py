@@ -55,7 +55,7 @@ def test_no_profile_uses_the_datasheet():
     assert {row["provenance"] for row in predicted(GEMM, "--no-profile")["rows"]} == {"datasheet"}
 
 
-def test_an_unknown_device_has_an_error_for_its_price():
+def test_an_unknown_device_has_an_error_for_its_estimate():
     rows = predicted(GEMM.replace("a100-sxm-80gb", "a100-smx-80gb"))["rows"]
     assert ["error" in row for row in rows] == [False, False, False, True]
     Path("asked.csv").write_text("dtype,m,n,k\nbf16,8,8,8\n")

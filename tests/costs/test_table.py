@@ -74,15 +74,15 @@ def test_a_row_is_not_replaced_by_one_that_says_less(old, new, kept):
 
 
 def test_a_plan_takes_each_kind_from_the_newest_set_that_has_it():
-    table, product = CostTable(), replace(ROW, shape=Shape("gemm", "matmul", (1, 2, 3, 4)))
-    product = replace(product, key=CostKey("product", "forward", "eager"))
-    skipped = replace(product, status="skipped", time_us=None)
-    for tag, rows in [("a", [ROW, product]), ("b", [replace(ROW, time_us=9.0)]), ("c", [skipped])]:
+    table, matmul = CostTable(), replace(ROW, shape=Shape("gemm", "matmul", (1, 2, 3, 4)))
+    matmul = replace(matmul, key=CostKey("matmul", "forward", "eager"))
+    skipped = replace(matmul, status="skipped", time_us=None)
+    for tag, rows in [("a", [ROW, matmul]), ("b", [replace(ROW, time_us=9.0)]), ("c", [skipped])]:
         for row in rows:
             table.add(table.open_set("dev", {}, tag), row)
     sets, rows = table.known("dev")
     assert [each.tag for each in sets] == ["b", "a"]
-    assert {key: row.time_us for key, row in rows.items()} == {ROW.key: 9, product.key: 5}
+    assert {key: row.time_us for key, row in rows.items()} == {ROW.key: 9, matmul.key: 5}
     assert table.known("dev", "a")[1][ROW.key] == ROW
     assert table.known("other") == ([], {})
     with pytest.raises(InputError, match="known tags are 'a', 'b', 'c'"):

@@ -129,7 +129,7 @@ def counted_us(cluster, kind, group, size):
 )
 def test_closed_forms_match_a_count_of_messages(topology, rows, columns, node):
     cluster = Cluster(TILE, rows * columns, node, 300, topology, columns)
-    prices, checked = CostModel(cluster, {}, profile=False), 0
+    cost_model, checked = CostModel(cluster, {}, profile=False), 0
     for ranks in range(2, cluster.devices + 1):
         for stride in range(1, cluster.devices // ranks + 1):
             span = ranks * stride
@@ -139,23 +139,23 @@ def test_closed_forms_match_a_count_of_messages(topology, rows, columns, node):
             for kind in ("all_reduce", "all_gather", "reduce_scatter", "all_to_all", "send_recv"):
                 for size in (64, 2**26):
                     group = Group(ranks, stride)
-                    price = prices.collective(kind, group, size)
+                    estimate = cost_model.collective(kind, group, size)
                     counted = counted_us(cluster, kind, group, size)
-                    assert price.time_us == pytest.approx(counted), (kind, group, size)
+                    assert estimate.time_us == pytest.approx(counted), (kind, group, size)
                     checked += 1
     assert checked
 
 
 def test_an_all_reduce_on_a_ring_is_the_textbooks():
-    prices = CostModel(Cluster(TILE, 8, 8, 100, "ring"), {}, profile=False)
-    price = prices.collective("all_reduce", Group(8, 1), 8e8)
-    assert price.time_us == pytest.approx(2 * 7 * (2 + 1e8 / 50e3))
+    cost_model = CostModel(Cluster(TILE, 8, 8, 100, "ring"), {}, profile=False)
+    estimate = cost_model.collective("all_reduce", Group(8, 1), 8e8)
+    assert estimate.time_us == pytest.approx(2 * 7 * (2 + 1e8 / 50e3))
 
 
 def test_a_group_that_follows_no_row_takes_a_line_through_them_all():
     def time_us(topology, columns):
-        prices = CostModel(Cluster(TILE, 24, 24, 100, topology, columns), {})
-        return prices.collective("all_reduce", Group(4, 2), 2**20).time_us
+        cost_model = CostModel(Cluster(TILE, 24, 24, 100, topology, columns), {})
+        return cost_model.collective("all_reduce", Group(4, 2), 2**20).time_us
 
     assert time_us("torus2d", 6) == time_us("mesh2d", 24)
 
@@ -165,12 +165,12 @@ def test_times_from_behind_a_switch_do_not_pose_as_a_rings():
     ring, row = replace(switched, topology="ring"), collective_row("all_reduce", 4, 4, 2**28)
     rows = {row.key: replace(row, time_us=1.0, status="measured")}
     assert CostModel(switched, rows).collective("all_reduce", group, 2**28).time_us == 1.0
-    price = CostModel(ring, rows).collective("all_reduce", group, 2**28)
-    assert price == CostModel(ring, {}).collective("all_reduce", group, 2**28)
-    assert price.provenance == "datasheet"
+    estimate = CostModel(ring, rows).collective("all_reduce", group, 2**28)
+    assert estimate == CostModel(ring, {}).collective("all_reduce", group, 2**28)
+    assert estimate.provenance == "datasheet"
     # Two rings share each link.
     alone = CostModel(switched, {}).collective("all_reduce", group, 2**28)
-    assert price.time_us == pytest.approx(2 * alone.time_us, rel=0.02)
+    assert estimate.time_us == pytest.approx(2 * alone.time_us, rel=0.02)
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,7 @@ def test_kernels_check():
     assert (own["kernel"].startswith("add_tanh_mul"), own["passed"]) == (True, True)
 
 
-def test_a_kernel_that_fails_its_check_is_reported_and_never_priced(monkeypatch):
+def test_a_kernel_that_fails_its_check_is_reported_and_never_used_in_a_plan(monkeypatch):
     def failing(calls):
         names = [call.op.kernel_name for call in calls]
         return [harness.api.measuring.Check(name, name != "swiglu", 9.0, "wrong") for name in names]

@@ -216,7 +216,7 @@ def test_an_implementation_may_overwrite_its_input_and_its_gradient(timer):
     assert len(set(seen)) == 3  # the input, the check's gradient and the timed one
 
 
-def test_a_rival_may_answer_in_another_dtype(timer):
+def test_a_baseline_may_answer_in_another_dtype(timer):
     """As Liger's loss does."""
     result = bench([case(liger=lambda x: (x * 2).bfloat16())], GPU, lambda: timer)
     assert not any(notes(result).values())

@@ -1,4 +1,4 @@
-"""What the recipes do to a plan: its memory, its prices, its refusals and its advice."""
+"""What the recipes do to a plan: its memory, its times, its refusals and its advice."""
 
 import re
 
@@ -83,9 +83,9 @@ def test_fp8_is_datasheet_until_measured_and_then_teaches_other_sizes():
     small, large = (CostModel(cluster, {}).op(job(rows)) for rows in (4096, 8192))
     assert small.provenance == "datasheet"
     row = job(4096).record("measured", time_us=2 * small.time_us)
-    prices = CostModel(cluster, {row.key: row})
-    assert prices.op(job(4096))[:2] == (row.time_us, "measured")
-    assert prices.op(job(8192))[:2] == (pytest.approx(2 * large.time_us), "fitted")
+    cost_model = CostModel(cluster, {row.key: row})
+    assert cost_model.op(job(4096))[:2] == (row.time_us, "measured")
+    assert cost_model.op(job(8192))[:2] == (pytest.approx(2 * large.time_us), "fitted")
 
 
 @pytest.mark.parametrize(
@@ -104,8 +104,8 @@ def test_refusals(verb, train, device, message):
 
 
 def test_consumer_cards_talk_over_pcie():
-    prices = CostModel(Cluster(shipped()["rtx-4090"], 2, 2, 10), {})
-    assert 10 < 1e9 / prices.collective("all_reduce", Group(2, 1), 1e9).time_us / 1e3 < 32
+    cost_model = CostModel(Cluster(shipped()["rtx-4090"], 2, 2, 10), {})
+    assert 10 < 1e9 / cost_model.collective("all_reduce", Group(2, 1), 1e9).time_us / 1e3 < 32
 
 
 @pytest.mark.parametrize(

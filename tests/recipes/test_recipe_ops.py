@@ -48,7 +48,7 @@ def test_the_fused_loss_is_the_plain_one(seq, vocab, reduction, capped):
     ("rows", "weight", "transposed"),
     [((3, 7, 40), (24, 40), False), ((20, 32), (32, 48), True), ((2, 3, 9, 32), (2, 32, 16), True)],
 )
-def test_fp8_products_are_within_their_precision(rows, weight, transposed):
+def test_fp8_matmuls_are_within_their_precision(rows, weight, transposed):
     x, w = tensors = drawn(rows, weight)
     plain = x @ (w.mT if not transposed else w[:, None] if w.ndim == 3 else w)
     found = with_gradients(fp8_matmul(x, w, None, transposed), tensors)

@@ -109,10 +109,10 @@ def test_gradients_flow_where_autograd_sends_them(recipe):
     assert fuse(graph).trainable_params == graph.trainable_params
 
 
-def test_frozen_weights_have_no_gradient_products():
+def test_frozen_weights_have_no_gradient_matmuls():
     whole, graph = built(), built(frozen=["*_proj"])
-    products = 2 * 8 * 32 * (whole.params - graph.trainable_params)
-    assert graph.useful_flops == whole.useful_flops - products
+    gradient_flops = 2 * 8 * 32 * (whole.params - graph.trainable_params)
+    assert graph.useful_flops == whole.useful_flops - gradient_flops
 
 
 def test_nf4_takes_four_and_a_half_bits():

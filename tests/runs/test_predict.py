@@ -51,7 +51,7 @@ def test_a_row_is_predicted_as_its_plan_is():
     assert rows[2]["peak_gib"] > plan.peak_gib
 
 
-def test_a_row_is_priced_where_the_search_would_not_offer_it():
+def test_a_row_is_estimated_where_the_search_would_not_offer_it():
     rows = predicted(
         {"pp": 2, "zero": 3},  # which Megatron-LM refuses
         {"pp": 4, "vpp": 2, "global_batch": 20},  # five micro-batches

@@ -84,8 +84,8 @@ def problem_for(model, sizes, merge=False, **train):
 
 
 @pytest.mark.parametrize("seed", range(2, 5))
-def test_the_answer_is_the_fastest_of_all_that_the_planner_prices(seed):
-    """The oracle shards the graph in every way, and prices each as it does any layout."""
+def test_the_answer_is_the_fastest_of_all_that_the_planner_estimates(seed):
+    """The oracle shards the graph in every way, and estimates each as it does any layout."""
     planner, options, problem = problem_for(random_model(seed, 2), (4,))
     planner.constants = planner.constants | {"launch_us": 0}  # which is not linear
 
@@ -123,7 +123,7 @@ def test_any_choice_computes_what_the_whole_graph_does(seed):
     for each in (model["inputs"], *(block["parameters"] for block in model.get("blocks", ()))):
         each.update({name: kind | {"shape": [8, 8]} for name, kind in each.items()})
     for each in model.get("blocks", ()):
-        each["count"] = 2  # or its products overflow
+        each["count"] = 2  # or its matmuls overflow
     _, options, problem = problem_for(model, (2, 2))
     draw = random.Random(seed)
     check_in_threads(sharded_of(options, [draw.randrange(size) for size in problem.sizes]))

@@ -176,7 +176,7 @@ def test_an_op_across_the_batch_allows_one_micro_batch():
     assert (status, "'y' reads across the batch" in err) == (2, True)
 
 
-def test_a_placed_graph_is_priced_as_written():
+def test_a_placed_graph_is_estimated_as_written():
     inputs = {"x": T(64, 256, shard={"d": 0}), "w": T(512, 256, shard={"m": 0}, parameter=True)}
     tables = {
         "model": {"inputs": inputs, "ops": [op("y", "F.linear", "x", "w")]},

@@ -128,11 +128,13 @@ def test_small_collectives_make_no_large_one_faster(largest):
     timed = (
         replace(r, status="measured", time_us=max(profile.predict(r).time_us, 30)) for r in small
     )
-    prices, large = (
+    cost_model, large = (
         CostModel(cluster, {row.key: row for row in timed}),
         collective_row("all_gather", 8, 8, 2**29),
     )
-    assert prices.predict(large).time_us == pytest.approx(profile.predict(large).time_us, rel=0.03)
+    assert cost_model.predict(large).time_us == pytest.approx(
+        profile.predict(large).time_us, rel=0.03
+    )
 
 
 @pytest.mark.parametrize(("framework", "launches"), [("other", 2), ("megatron", 1)])
