@@ -1,9 +1,9 @@
-"""Time `harness plan --no-report` against `import torch`, and compare it with an unpruned search.
+"""Time `harness plan`, with and without its report, against `import torch`.
 
     python benchmarks/plan_speed.py [--repeats N] [--unpruned] [SPEC ...]
 
-The unpruned search finds the memory of every layout and estimates each that fits, which takes
-minutes. It only spares itself the simulation of a schedule whose closed form has lost already.
+It exits with 1 if a target is missed. `--unpruned` also estimates every layout that fits and
+compares the winners, which takes a millisecond a layout: give it a spec with a small space.
 """
 
 import argparse
@@ -15,13 +15,30 @@ import tempfile
 import time
 from math import inf
 from pathlib import Path
+from typing import NamedTuple
 
-SPECS = [Path(__file__).parents[1] / "specs" / f"{name}.toml" for name in ("gpt3_175b", "t_1t")]
-MOST_RATIO, MOST_GIB = 4, 1
+from tabulate import tabulate
+
+ROOT = Path(__file__).parents[1]
+# The most time, over that of importing torch: without the report, and with it.
+TARGETS = {
+    ROOT / "specs" / "gpt3_175b.toml": (1.8, 3.5),
+    ROOT / "specs" / "t_1t.toml": (1.8, 3.5),
+    ROOT / "specs" / "mixtral_8x7b.toml": (2.2, 4),
+    ROOT / "specs" / "qwen3_30b_a3b.toml": (2.2, 4),
+    ROOT / "benchmarks" / "deepseek_v3" / "deepseek_v3.toml": (3, 5),
+}
+MOST_GIB = 1
 
 
-def run(*arguments: str) -> tuple[float, float, str]:
-    """Seconds, peak GiB and output of a new Python process."""
+class Timed(NamedTuple):
+    seconds: float
+    peak_gib: float
+    output: str
+
+
+def run(*arguments: str) -> Timed:
+    """Run Python in a new process."""
     with tempfile.TemporaryFile("w+") as output:
         start = time.perf_counter()
         process = subprocess.Popen([sys.executable, *arguments], stdout=output)
@@ -30,7 +47,7 @@ def run(*arguments: str) -> tuple[float, float, str]:
         if status:
             sys.exit(f"{' '.join(arguments)} failed")
         output.seek(0)
-        return (
+        return Timed(
             seconds,
             usage.ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20),
             output.read(),
@@ -52,37 +69,48 @@ def unpruned(path: Path) -> tuple[float, str, int]:
     return best[0] / 1e6, best[1], count
 
 
+def timed_plans(path: Path, repeats: int) -> list[Timed]:
+    """The quickest import of torch, plan without a report, and plan with one."""
+    with tempfile.TemporaryDirectory() as folder:
+        plan = "-m", "harness", "plan", str(path), "--json", "--costs", f"{folder}/costs.sqlite"
+        commands = ("-c", "import torch"), (*plan, "--no-report"), (*plan, "--out", folder)
+        # They take turns, so that a slow spell falls on all three.
+        rounds = [[run(*command) for command in commands] for _ in range(repeats)]
+    return [min(runs) for runs in zip(*rounds, strict=True)]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("specs", nargs="*", type=Path, default=SPECS)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("specs", nargs="*", type=Path, default=list(TARGETS))
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--unpruned", action="store_true")
-    options, met = parser.parse_args(), True
+    options, met, rows = parser.parse_args(), True, []
     for path in options.specs:
-        with tempfile.TemporaryDirectory() as folder:
-            plan = "-m", "harness", "plan", str(path), "--no-report", "--json"
-            plan_with_no_rows = *plan, "--costs", f"{folder}/costs.sqlite"
-            # They take turns, so that a slow spell falls on both.
-            pairs = [
-                (run("-c", "import torch"), run(*plan_with_no_rows)) for _ in range(options.repeats)
-            ]
-        torch_s, plan_s = (
-            min(seconds for seconds, _, _ in runs) for runs in zip(*pairs, strict=True)
-        )
-        _, peaks_gib, outputs = zip(*(plan_run for _, plan_run in pairs), strict=True)
-        gib, data = max(peaks_gib), json.loads(outputs[0])
-        met &= plan_s <= MOST_RATIO * torch_s and gib < MOST_GIB
-        print(
-            f"{path.stem}: {data['searched']:,} layouts in {plan_s:.1f} s and {gib:.2f} GiB; "
-            f"{plan_s / torch_s:.2f} × import torch ({torch_s:.1f} s)"
+        torch, *plans = timed_plans(path, options.repeats)
+        data, gib = json.loads(plans[0].output), max(plan.peak_gib for plan in plans)
+        ratios = [plan.seconds / torch.seconds for plan in plans]
+        targets = TARGETS.get(path.resolve(), (inf, inf))
+        met &= gib < MOST_GIB and ratios[0] <= targets[0] and ratios[1] <= targets[1]
+        rows.append(
+            (
+                path.stem,
+                data["searched"],
+                torch.seconds,
+                ratios[0],
+                targets[0],
+                ratios[1],
+                targets[1],
+                gib,
+            )
         )
         if options.unpruned:
             step_s, layout, count = unpruned(path)
-            same = abs(step_s / data["plans"][0]["step_s"] - 1) < 1e-9
-            met &= same
+            met &= (same := abs(step_s / data["plans"][0]["step_s"] - 1) < 1e-9)
             print(
-                f"  the best of {count:,} that fit is {'the same' if same else 'ANOTHER'}: {layout}"
+                f"The best of {count:,} that fit is {'the same' if same else 'ANOTHER'}: {layout}"
             )
+    headers = "spec", "layouts", "torch s", "--no-report", "target", "with it", "target", "GiB"
+    print(tabulate(rows, headers, "pipe", floatfmt=".2f", intfmt=","))
     sys.exit(not met)
 
 

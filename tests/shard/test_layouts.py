@@ -151,7 +151,7 @@ def test_a_ring_moves_only_keys_and_values(fused):
         ({"ep": 2, "cp": 2}, ["cp"], set()),
         ({"ep": 4, "tp": 2, "sp": True}, ["tp", "ep"], set()),
         ({"ep": 8, "cp": 2, "tp": 2, "sp": True}, ["tp", "cp", "ep"], set()),
-        ({"ep": 2, "cp": 4}, ["ep"], {"cp"}),
+        ({"ep": 2, "cp": 4}, ["cp.ep"], {"cp.dp"}),
     ],
     ids=str,
 )
