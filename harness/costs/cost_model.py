@@ -274,9 +274,9 @@ class CostModel:
         if new := {
             key: query for key, query in zip(keys, queries, strict=True) if key not in known
         }:
-            times = times_of(self.cluster, fit, list(new.values()))
+            modelled = times_of(self.cluster, fit, list(new.values()))
             # The last bits depend on the rest of the batch, and a second run must plan the same.
-            columns = (column.astype("float32").tolist() for column in times)
+            columns = (column.astype("float32").tolist() for column in modelled)
             for key, time_us, uncertainty, fitted in zip(new, *columns, strict=True):
                 known[key] = Estimate(time_us, "fitted" if fitted else "datasheet", uncertainty)
         return [known[key] for key in keys]

@@ -6,7 +6,7 @@ They have no model of their own. A step takes no less if it has more work, so th
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +29,16 @@ _NEVER_SHORT = 1e9  # passes to hide behind
 _NEAR = 1.5  # grids whose first bounds are within this factor get their second ones together
 
 
+class Front(NamedTuple):
+    """The bounds of a grid that no other beats in both time and memory."""
+
+    step_s: Array
+    bytes: Array
+
+    def least_s(self, limit_bytes: float) -> float:
+        return float(self.step_s.min(initial=np.inf, where=self.bytes <= limit_bytes))
+
+
 class GridBounds(NamedTuple):
     """The bounds of one grid's layouts. The arrays go by ZeRO option and variant."""
 
@@ -38,8 +48,11 @@ class GridBounds(NamedTuple):
     step_s: Array
     bytes: Array
 
-    def least_s(self, limit_bytes: float) -> float:
-        return float(self.step_s.min(initial=np.inf, where=self.bytes <= limit_bytes))
+    def front(self) -> "Front":
+        order = self.step_s.argsort(axis=None)
+        sizes = self.bytes.ravel()[order]
+        is_leaner = np.diff(np.minimum.accumulate(sizes), prepend=np.inf) < 0
+        return Front(self.step_s.ravel()[order[is_leaner]], sizes[is_leaner])
 
     def layouts(self, limit_bytes: float) -> Iterator[tuple[float, Layout]]:
         """The layouts that may fit, by ascending bound.
@@ -62,8 +75,10 @@ class Bounds:
     def __init__(self, simulator: Simulator, essentials: EssentialWork, space: Space) -> None:
         self.simulator, self.essentials, self.space = simulator, essentials, space
         self.constants = simulator.constants
-        self._series = {id(grid): series for series in space.series for grid in series}
-        self._known: dict[tuple[str, Layout, float], GridBounds] = {}
+        self._series = {grid: series for series in space.series for grid in series}
+        self._fronts: dict[tuple[Layout, float], Front] = {}
+        self._of_all_work: dict[tuple[Layout, float], GridBounds] = {}
+        self._variants = cache(partial(variants_of, space))
         self._zero: dict[object, tuple[list[Layout], Array]] = {}
 
     @cached_property
@@ -75,46 +90,49 @@ class Bounds:
             by_sharding[series[0].local_key, series[0].order] += series
         for grids in by_sharding.values():
             try:
-                sums = self.essentials.sums(grids)
+                sums = self.essentials.pass_sums(grids)
             except CannotRun:  # opening a grid will say so
                 bounds |= dict.fromkeys(grids, 0.0)
                 continue
             owners = self.essentials.local(grids[0]).program.owners
             ranks = [mean_rank(owners, self.space.pipelines(grid)) for grid in grids]
             own, before, defers = map(np.array, zip(*ranks, strict=True))
-            loads = (Load.of((sums * counts).sum(-1)[..., None, None]) for counts in (own, before))
+            load, waiting = (Load.of((sums * n).sum(-1)[..., None, None]) for n in (own, before))
             running = self._running(grids, 2)._replace(
                 defers_weight_gradients=defers[:, None, None]
             )
-            bounds.update(zip(grids, self._seconds(*loads, running).tolist(), strict=True))
+            bounds.update(zip(grids, self._seconds(load, waiting, running).tolist(), strict=True))
         return bounds
 
-    def of_essentials(self, grid: Layout, limit_bytes: float) -> GridBounds:
-        """From the essential work of the busiest rank, with ZeRO, recompute and the sends."""
+    def of_essentials(self, grid: Layout, limit_bytes: float) -> float:
+        """From the essential work of the busiest rank, with ZeRO, recompute and the sends.
+
+        It is infinite if no layout on the grid can fit within the limit.
+        """
         limit = max(limit_bytes, self.simulator.limit_bytes)  # which then serves all lower ones
-        if ("essentials", grid, limit) not in self._known:
+        if (grid, limit) not in self._fronts:
             first, pipelines = self.of_mean_rank, self.space.pipelines(grid)
             grids = [
                 other
-                for other in self._series[id(grid)]
+                for other in self._series[grid]
                 if first[grid] <= first[other] <= _NEAR * first[grid]
                 if self.space.pipelines(other) is pipelines and self.essentials.alike(grid, other)
             ]
-            sums = self.essentials.sums(grids) + self.essentials.send_sums(grids)
+            sums = self.essentials.pass_sums(grids) + self.essentials.send_sums(grids)
             local, kept = self.essentials.local(grid), self.essentials.kept_bytes(grids)
             for bounds in self._of_grids(grids, local, sums, kept, limit):
-                self._known["essentials", bounds.grid, limit] = bounds
-        return self._known["essentials", grid, limit]
+                self._fronts[bounds.grid, limit] = bounds.front()
+        return self._fronts[grid, limit].least_s(limit_bytes)
 
     def of_all_work(self, grid: Layout, limit_bytes: float) -> GridBounds:
-        """The same, from all the work of the program that the grid really runs."""
+        """For each layout on the grid, from all the work of its busiest rank."""
         limit, simulator = max(limit_bytes, self.simulator.limit_bytes), self.simulator
-        if (key := ("all", grid, limit)) not in self._known:
+        if (key := (grid, limit)) not in self._of_all_work:
             local = simulator.program(grid)
             sums = simulator.sums(simulator.pass_estimates(local, grid), local)[:, :, None]
             kept = local.activation_bytes.kept[None]
-            [self._known[key]] = self._of_grids([grid], local, sums, kept, limit)
-        return self._known[key]
+            [self._of_all_work[key]] = self._of_grids([grid], local, sums, kept, limit)
+        return self._of_all_work[key]
 
     def _of_grids(
         self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array, limit: float
@@ -124,7 +142,7 @@ class Bounds:
         Layouts that cannot fit within the limit may be left at an infinite time.
         """
         space, owners, zeros = self.space, local.program.owners, self.space.zero_options(grids[0])
-        variants = variants_of(owners, space, space.pipelines(grids[0]))
+        variants = self._variants(owners, space.pipelines(grids[0]))
         layouts, held = self._under_zero(grids[0], local)
         state = State(*(part[:, variants.holds] for part in state_of(variants.holdings, held)))
         in_flight = np.array(
@@ -133,7 +151,7 @@ class Bounds:
         activations = (in_flight @ kept[:, :, None]).swapaxes(1, 2)
         memory = Footprint(state, activations).memory(self.constants).total * (1 - 1e-9)
 
-        step_s, fits = np.full(memory.shape, np.inf), (memory <= limit).any(0)
+        step_s, fits = np.full(memory.shape, np.inf), np.asarray((memory <= limit).any(0))
         if fits.any():
             rows, columns = np.flatnonzero(fits.any(1)), np.flatnonzero(fits.any(0))
             fitting = [layouts[row] for row in rows]
@@ -144,10 +162,10 @@ class Bounds:
 
     def _under_zero(self, grid: Layout, local: LocalProgram) -> tuple[list[Layout], Array]:
         """The series' first grid under each ZeRO option, and the bytes of its parameter groups."""
-        first = self._series[id(grid)][0]
-        if (key := (id(first), local.parameters)) not in self._zero:
+        first = self._series[grid][0]
+        if (key := (first, local.parameters)) not in self._zero:
             layouts = [with_options(first, zero) for zero in self.space.zero_options(first)]
-            self._zero[key] = layouts, np.array([group_bytes(local, one) for one in layouts])
+            self._zero[key] = layouts, np.array([group_bytes(local, layout) for layout in layouts])
         return self._zero[key]
 
     def _times_s(
@@ -168,7 +186,7 @@ class Bounds:
         own, before = variants.own[chosen, ranks].T, variants.before[chosen, ranks].T
 
         load, waiting = (_load(sums, counts, np.s_[:, None]) for counts in (own, before))
-        weights = _load(self.simulator.parameter_sums(local, zeros), own, np.s_[None, :])
+        weights = _load(self.essentials.parameter_sums(local, zeros), own, np.s_[None, :])
         lanes = load.lanes._replace(data=weights.lanes.data, optimizer=weights.lanes.optimizer)
 
         # Under ZeRO-2 and 3, two kinds of communication hide behind the same passes, and so a

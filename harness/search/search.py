@@ -162,7 +162,7 @@ class Planner(Simulator):
             yield Branch(bound_s, grid, self._grid(space, grid, limit))
 
     def _grid(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
-        if (bound_s := self.bounds(space).of_essentials(grid, limit).least_s(limit)) < inf:
+        if (bound_s := self.bounds(space).of_essentials(grid, limit)) < inf:
             yield Branch(bound_s, grid, self._layouts(space, grid, limit))
 
     def _layouts(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:

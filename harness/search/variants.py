@@ -19,7 +19,7 @@ _MOST_RANGES = 6  # into which the numbers of recomputed layers are grouped
 
 
 class _Counts(NamedTuple):
-    """Of the owners, in one pipeline. Each array starts with the recompute option."""
+    """One pipeline's counts of the owners. Each array starts with the recompute option."""
 
     options: list[RecomputeOption]
     own: Array  # then by rank, of those that may end last
@@ -29,15 +29,15 @@ class _Counts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Variants:
-    """Arrays start with the variant, and end with the owner. Make one with `variants_of`.
+    """A grid's variants: its pipelines, each under each of its recompute options.
 
-    A variant may stand for a range of numbers of recomputed layers. It then has the work of the
-    fewest and the memory of the most.
+    Arrays start with the variant and end with the owner. A variant may stand for a range of numbers
+    of recomputed layers: it then has the work of the fewest, and the memory of the most.
     """
 
     options: list[tuple[Pipeline, RecomputeOption]]
-    own: Array
-    before: Array
+    own: Array  # what each of the ranks that may end last runs for a micro-batch
+    before: Array  # what the chunks before each one's first run
     defers_weight_gradients: NDArray[np.bool_]
     vpp: Array
     continues: NDArray[np.bool_]  # whether its range follows that of the variant before it
@@ -58,8 +58,7 @@ class Variants:
         return self._in_flight[micro_batches]
 
 
-@lru_cache(maxsize=2**10)
-def variants_of(owners: Owners, space: Space, pipelines: tuple[Pipeline, ...]) -> Variants:
+def variants_of(space: Space, owners: Owners, pipelines: tuple[Pipeline, ...]) -> Variants:
     in_ranges = space.searches_layers
     counts = {
         line: _counts(owners, line._replace(schedule=""), space.recompute_options(line), in_ranges)
@@ -67,17 +66,17 @@ def variants_of(owners: Owners, space: Space, pipelines: tuple[Pipeline, ...]) -
     }
     own = np.concatenate([counted.own for counted in counts.values()])
     holdings, holds = np.unique(own[:, 0, owners.group_columns], axis=0, return_inverse=True)
-    options = [(pipeline, option) for pipeline, own in counts.items() for option in own.options]
+    options = [(line, option) for line, counted in counts.items() for option in counted.options]
     return Variants(
         options,
         own,
-        np.concatenate([own.before for own in counts.values()]),
-        np.array([pipeline.schedule == "zero_bubble" for pipeline, _ in options]),
-        np.array([pipeline.vpp for pipeline, _ in options]),
-        np.array([in_ranges and (option.recompute_layers or 0) > 1 for _, option in options]),
-        holdings,
-        holds.ravel(),
-        {pipeline: own.first_rank for pipeline, own in counts.items()},
+        before=np.concatenate([counted.before for counted in counts.values()]),
+        defers_weight_gradients=np.array([line.schedule == "zero_bubble" for line, _ in options]),
+        vpp=np.array([line.vpp for line, _ in options]),
+        continues=np.array([in_ranges and (one.recompute_layers or 0) > 1 for _, one in options]),
+        holdings=holdings,
+        holds=holds.ravel(),
+        _first_ranks={line: counted.first_rank for line, counted in counts.items()},
     )
 
 
@@ -127,6 +126,6 @@ def _counts(owners: Owners, pipeline: Pipeline, options: Options, in_ranges: boo
 
 @lru_cache(maxsize=2**14)
 def _fullest(pp: int, schedule: str, vpp: int, micro_batches: int) -> Array:
-    """What the first rank's chunks hold when its first has most, which also has the embedding."""
+    """The micro-batches in the first rank's chunks when it holds most, and most in its first."""
     moments = in_flight(schedule, pp, vpp, micro_batches, ranks=1)[0]
-    return moments[(moments.sum(-1) * (pp * 4 + 1) + moments[:, 0]).argmax()]
+    return moments[np.lexsort((moments[:, 0], moments.sum(-1)))[-1]].copy()

@@ -99,7 +99,7 @@ def _choose_on_axis(
         if given and node in given:
             return given[node]
         if node.block and PARTIAL in held:
-            # A sum that is shaped like the carry may be scattered like it, for half the traffic.
+            # A sum that is shaped like the carry may be scattered like it, for half the bytes.
             carry = node.block.carry
             scattered = tuple(
                 states[carry]
@@ -138,7 +138,7 @@ def _cheapest(
     ranks: int,
     divisible: tuple[str, ...],
 ) -> Strategy:
-    """Weights stay where they were put, if the op can run so. Then the least traffic wins."""
+    """The strategy that moves the fewest bytes of weights, and then of other operands."""
 
     def moved_bytes(strategy: Strategy) -> tuple[float, float]:
         """Of the weights, and of the other operands."""

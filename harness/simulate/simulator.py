@@ -1,6 +1,6 @@
 """Any one layout's rank program, its memory and its step."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -12,7 +12,7 @@ from harness.layout.mesh import groups_of
 from harness.layout.stages import Array
 from harness.program.program import LocalProgram
 from harness.program.programs import EAGER, Kernels, Programs
-from harness.program.work import Lane, Phase, Work, WorkList
+from harness.program.work import Lane, Phase, WorkList
 from harness.program.zero import parameter_work
 from harness.simulate.constants import conditions_of
 from harness.simulate.estimate import Estimates, Estimator
@@ -26,10 +26,12 @@ from harness.spec.knobs import Affects, cache_key
 
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
 _groups_key = cache_key(Affects.GROUPS, "order")
-_zero_key = cache_key(Affects.GROUPS | Affects.ZERO, "order")
+zero_key = cache_key(Affects.GROUPS | Affects.ZERO, "order")
 
 
 class Simulator:
+    """Estimates the layouts of one spec under one cost model, and caches what they share."""
+
     def __init__(
         self,
         programs: Programs,
@@ -45,14 +47,13 @@ class Simulator:
         self.constants = self.conditions.constants()
         whole, pins = self.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.
-        outside = self.constants["context_gib"] * GIB * ("headroom" not in pins.model_fields_set)
+        outside = 0 if "headroom" in pins.model_fields_set else self.constants["context_gib"] * GIB
         self.limit_bytes = whole - max(whole * pins.headroom, outside)
         op_times = OpTimes(cost_model, self.conditions)
         self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
         self._trainers_kernels = cache(self._stand_ins)
         self._programs: dict[object, LocalProgram] = {}
         self._estimates: dict[object, Estimates] = {}
-        self._parameter_sums: dict[object, Array] = {}
 
     def plan(self, layout: Layout) -> Plan:
         local, step = self.program(layout), self.step(layout)
@@ -97,7 +98,7 @@ class Simulator:
         )
 
     def pass_estimates(self, local: LocalProgram, layout: Layout) -> Estimates:
-        """Of the ops, their collectives and the pipeline's sends."""
+        """The estimates of a layout's ops, their collectives and its pipeline's sends."""
 
         def estimate() -> Estimates:
             groups = groups_of(local.graph, local.sizes.mesh, layout)
@@ -111,36 +112,16 @@ class Simulator:
         return self._known((local, _groups_key(layout)), estimate)
 
     def parameter_estimates(self, local: LocalProgram, layout: Layout) -> Estimates:
-        """Of the weights' communication and their update."""
+        """The estimates of a layout's data-parallel communication and its optimizer."""
 
         def estimate() -> Estimates:
             work = WorkList.of(parameter_work(local.framework, layout, local.parameters))
             return self.estimator.estimate(work, local.sizes, {})
 
-        return self._known((local.parameters, _zero_key(layout)), estimate)
-
-    def parameter_sums(self, local: LocalProgram, layouts: Sequence[Layout]) -> Array:
-        """`sums` of the same work, for several layouts at once."""
-        keys = [(local.parameters, _zero_key(layout)) for layout in layouts]
-        new = {
-            key: one
-            for key, one in zip(keys, layouts, strict=True)
-            if key not in self._parameter_sums
-        }
-        if new:
-            # As one list, in which each layout's owners follow those of the one before.
-            owners = len(local.program.owners)
-            work = WorkList.of(
-                Work(*work[:5], work.owner + index * owners)
-                for index, layout in enumerate(new.values())
-                for work in parameter_work(local.framework, layout, local.parameters)
-            )
-            estimates = self.estimator.estimate(work, local.sizes, {})
-            sums = sums_by_owner(estimates, len(new) * owners, self.constants)
-            self._parameter_sums.update(zip(new, np.split(sums, len(new), -1), strict=True))
-        return np.stack([self._parameter_sums[key] for key in keys], 2)
+        return self._known((local.parameters, zero_key(layout)), estimate)
 
     def sums(self, estimates: Estimates, local: LocalProgram) -> Array:
+        """`sums_by_owner`, for that program's owners and this simulator's constants."""
         return sums_by_owner(estimates, len(local.program.owners), self.constants)
 
     def ops_s(self, layout: Layout) -> float:
@@ -157,7 +138,7 @@ class Simulator:
         return footprint(self.program(layout), layout, layout.micro_batches(self.graph))
 
     def memory(self, layout: Layout) -> MemoryParts[Array]:
-        """With an entry for each pipeline rank."""
+        """A layout's peak memory, with an entry for each pipeline rank."""
         coupling = self.program(layout).program.couples_samples
         if coupling and layout.micro_batches(self.graph) > 1:
             raise CannotRun(f"{coupling!r} {ACROSS_THE_BATCH}")
@@ -167,12 +148,13 @@ class Simulator:
         return float(self.memory(layout).total.max())
 
     def program(self, layout: Layout) -> LocalProgram:
+        """A layout's rank program, with the kernels that it fuses."""
         if (key := layout.local_key) not in self._programs:
             self._programs[key] = self.programs.get(layout, self._kernels(layout))
         return self._programs[key]
 
     def program_range(self, layout: Layout) -> tuple[LocalProgram, LocalProgram]:
-        """Its program with the fewest kernels that may be chosen, and with the most."""
+        """A layout's program with the fewest fused kernels that it may have, and the most."""
         if self.impls and self.spec.trainer_fuses is None:
             return self.programs.get(layout), self.programs.all_fused(layout)
         return self.program(layout), self.program(layout)

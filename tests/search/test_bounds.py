@@ -51,14 +51,13 @@ def test_no_layout_that_fits_is_faster_than_its_bounds(model, train):
             most_s = step.total_us / 1e6 * (1 + 1e-9)
             assert step.bound_us / 1e6 <= most_s, layout
             assert 0 < bounds.of_mean_rank[grid] <= most_s, layout
-            for table in (bounds.of_essentials(grid, limit), bounds.of_all_work(grid, limit)):
-                assert table.least_s(limit) <= most_s, layout
-                same = [
-                    bound_s
-                    for bound_s, other in table.layouts(limit)
-                    if replace(other, recompute_layers=layout.recompute_layers) == layout
-                ]
-                assert min(same) <= most_s, layout
+            assert bounds.of_essentials(grid, limit) <= most_s, layout
+            same = [
+                bound_s
+                for bound_s, other in bounds.of_all_work(grid, limit).layouts(limit)
+                if replace(other, recompute_layers=layout.recompute_layers) == layout
+            ]
+            assert min(same) <= most_s, layout
 
 
 @pytest.mark.parametrize(("model", "train"), JOBS, ids=str)
