@@ -23,6 +23,11 @@ FOLDED_DEGREES = [
 _local_key = cache_key(Affects.SHARDING | Affects.MICRO_BATCH, "sharded")
 
 
+def default_etp(tp: int, sp: bool, ep: int) -> int:
+    """Experts are whole if they can take all of tp, and each of its ranks has its own tokens."""
+    return 1 if sp and ep % tp == 0 else tp
+
+
 @dataclass(frozen=True)
 class Layout(Knobs):
     """The knobs, and what the planner chooses besides. It uses dp × tp × pp × cp devices."""
@@ -59,6 +64,8 @@ class Layout(Knobs):
         parts = [f"{degrees} × cp {self.cp}" if self.cp > 1 else degrees]
         defaults = vars(Knobs())
         parts += (f"{k} {n}" for k in FOLDED_DEGREES if (n := getattr(self, k)) != defaults[k])
+        if self.etp is None and self.ep > 1 and self.tp > 1:
+            parts.append(f"etp {default_etp(self.tp, self.sp, self.ep)}")
         if self.schedule != "1f1b":
             schedule = f"{SCHEDULES[self.schedule]} schedule"
             parts.append(f"{schedule} with vpp {self.vpp}" if self.vpp > 1 else schedule)

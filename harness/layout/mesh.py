@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from harness.costs.roofline import Group
 from harness.graph.family import UNCUT, Cuts, padded
 from harness.graph.graph import CONTEXT, DATA, EXPERT, EXPERT_TENSOR, SEQUENCE, TENSOR, Graph
-from harness.layout.layout import MICRO, Layout
+from harness.layout.layout import MICRO, Layout, default_etp
 from harness.shard.placement import Mesh
 from harness.shard.propagate import placement_problems, propagate
 from harness.shard.sharded import Sharded
@@ -27,30 +27,25 @@ class Axis(NamedTuple):
 class ExpertRanks(NamedTuple):
     """How the experts lie on the ranks, as under Megatron's parallel folding."""
 
-    sliced: int  # the ranks of tp that each hold a slice of the same experts
+    etp: int  # the ranks of tp that each hold a slice of the same experts
     # The ranks of each dimension that hold different experts. Their product is `ep`.
     tp: int
     cp: int
     dp: int
 
 
-def default_etp(tp: int, sp: bool, ep: int) -> int:
-    """Experts are whole if they can take all of tp, and each of its ranks has its own tokens."""
-    return 1 if sp and ep % tp == 0 else tp
-
-
 def expert_ranks(layout: Layout) -> ExpertRanks:
     """The slices take the innermost ranks. The experts take what they can of tp, cp and then dp."""
-    sliced = layout.etp or default_etp(layout.tp, layout.sp, layout.ep)
-    tp = gcd(layout.ep, layout.tp // sliced)
+    etp = layout.etp or default_etp(layout.tp, layout.sp, layout.ep)
+    tp = gcd(layout.ep, layout.tp // etp)
     cp = gcd(layout.ep // tp, layout.cp)
-    return ExpertRanks(sliced, tp, cp, layout.ep // (tp * cp))
+    return ExpertRanks(etp, tp, cp, layout.ep // (tp * cp))
 
 
 def knob_values(graph: Graph, layout: Layout) -> dict[str, Any]:
     """Each knob's value, with its default in place of None where it has one."""
     defaults = {"zero_group": layout.dp * layout.cp}
-    defaults["etp"] = expert_ranks(layout).sliced if graph.experts else 1
+    defaults["etp"] = expert_ranks(layout).etp if graph.experts else 1
     values = {knob: getattr(layout, knob) for knob in KNOBS}
     return values | {knob: values[knob] or default for knob, default in defaults.items()}
 
@@ -83,9 +78,9 @@ def _axes_of(tp: int, cp: int, sp: bool, experts: ExpertRanks) -> tuple[Axis, ..
             ("dp", cp // experts.cp, (CONTEXT,)),
         ],
         "tp": [
-            ("etp", experts.sliced, (*tensor, EXPERT_TENSOR)),
+            ("etp", experts.etp, (*tensor, EXPERT_TENSOR)),
             ("ep", experts.tp, (*tensor, EXPERT)),
-            ("dp", tp // (experts.sliced * experts.tp), tensor),
+            ("dp", tp // (experts.etp * experts.tp), tensor),
         ],
     }
     axes = [Axis("ep", experts.dp, 1, (DATA, EXPERT))] if experts.dp > 1 else []
@@ -137,7 +132,7 @@ def cuts_of(graph: Graph, layout: Layout) -> Cuts:
     if graph.placed or not graph.tp_divides:
         return UNCUT
     # Each shard of a sequence picks its experts alone, unless the ranks of an expert gather them.
-    routing_shards = layout.cp * layout.tp // expert_ranks(layout).sliced if graph.experts else 1
+    routing_shards = layout.cp * layout.tp // expert_ranks(layout).etp if graph.experts else 1
     ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
     cuts = Cuts(layout.tp, layout.cp * (layout.tp if layout.sp else 1), routing_shards, ep)
     packed = any(weight.packed > 1 for weight in graph.parameters)  # in blocks that fit its shards

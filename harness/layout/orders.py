@@ -1,6 +1,6 @@
 """The ways that the parallel axes can lie on a cluster's devices."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import permutations
 
@@ -16,8 +16,8 @@ _SIZES = (0, 2**30)  # a time is linear in the size, so two sizes tell two group
 def orders(cluster: Cluster, degrees: Mapping[str, int], framework: Framework) -> Sequence[Order]:
     """Of the trainer's orders of ranks, one for each way that their communication can be timed."""
     known = tuple(map(tuple, framework.orders or permutations(DEFAULT_ORDER)))
-    if cluster.topology == "switched":
-        return known[:1]
+    if cluster.topology == "switched" and DEFAULT_ORDER in known:
+        return [DEFAULT_ORDER]  # which keeps the busiest groups within nodes
     return _distinct(cluster, tuple(degrees[axis] for axis in DEFAULT_ORDER), known)
 
 
@@ -39,6 +39,9 @@ def _distinct(
         groups = {axis: Group(degrees[axis], strides[axis]) for axis in DEFAULT_ORDER}
         uses = [("all_reduce", group) for group in (both, groups["tp"], groups["dp"])]
         uses += [("all_to_all", both), ("send_recv", groups["cp"]), ("send_recv", groups["pp"])]
-        times = (collective_us(cluster, *use, size) for use in uses for size in _SIZES)
+        if cluster.topology == "switched":
+            times: Iterable[float] = (cluster.in_node(group) for _, group in uses)
+        else:
+            times = (collective_us(cluster, *use, size) for use in uses for size in _SIZES)
         found.setdefault(tuple(times), order)
     return tuple(found.values())

@@ -109,13 +109,13 @@ def _contradictions(pins: PlanSpec) -> Iterator[str]:
 
 
 def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
-    """Those that bear on what is pinned."""
+    """The rules that bear on what is pinned, for when no single one is to blame."""
     if max(pins.ep or [1]) > 1:
         yield "ep must divide dp × cp, times the ranks of tp that hold different experts under sp."
     if pins.etp:
-        yield "etp must divide tp, and needs sp to be smaller."
+        yield "etp must divide tp, and an etp below tp needs sp = true."
     if pins.zero_group:
-        yield "zero_group must divide dp × cp, and needs zero above 0 to be smaller."
+        yield "zero_group must divide dp × cp, and a smaller group needs zero above 0."
     if pins.sp == [True]:
         yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.seq:,}."
     if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
@@ -128,14 +128,28 @@ def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
 
 def _misfit(graph: Graph, pins: PlanSpec, devices: int) -> str | None:
     """What is wrong with degrees that each have one value."""
-    given = {axis: getattr(pins, axis) for axis in ("dp", "tp", "pp", "cp")}
-    fixed = {axis: values[0] for axis, values in given.items() if values and len(values) == 1}
+    fixed = {axis: value for axis in ("dp", "tp", "pp", "cp") if (value := _only(pins, axis))}
     ranks, names = prod(fixed.values()), " × ".join(fixed)
     if devices % ranks or (len(fixed) == 4 and ranks != devices):
         return f"{names} is {ranks:,}, but dp × tp × pp × cp must be {devices:,}."
     if fixed.keys() == {"tp", "pp", "cp"} and graph.batch % (dp := devices // ranks):
         return f"They leave dp = {dp:,}, which must divide the global batch of {graph.batch:,}."
+    tp, etp, ep, size = (_only(pins, knob) for knob in ("tp", "etp", "ep", "micro_batch"))
+    if tp and etp and tp % etp:
+        return f"etp = {etp} does not divide tp = {tp}."
+    if ep and etp and devices // fixed.get("pp", 1) % (ep * etp):
+        return f"ep × etp is {ep * etp:,}, which does not divide a pipeline rank's devices."
+    if size and "dp" in fixed and graph.batch % (samples := fixed["dp"] * size):
+        return (
+            f"dp × micro_batch is {samples:,}, which does not divide the batch of {graph.batch:,}."
+        )
     return None
+
+
+def _only(pins: PlanSpec, knob: str) -> int | None:
+    """A knob's value, if it is pinned to just one."""
+    values = getattr(pins, knob) or []
+    return values[0] if len(values) == 1 else None
 
 
 def _samples(space: Space) -> Iterator[Layout]:

@@ -80,7 +80,7 @@ def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[F
         yield Fault("etp", f"does not divide tp = {layout.tp}")
     elif graph.experts and layout.etp not in (None, layout.tp) and not layout.sp:
         yield Fault("etp", "is below tp, which needs sp")
-    elif (ranks := layout.tp * layout.cp * layout.dp // expert_ranks(layout).sliced) % layout.ep:
+    elif (ranks := layout.tp * layout.cp * layout.dp // expert_ranks(layout).etp) % layout.ep:
         yield Fault("ep", f"does not divide the {ranks:,} ranks that can hold different experts")
     if layout.dp * layout.cp % (layout.zero_group or 1):
         yield Fault("zero_group", "does not divide dp × cp")
@@ -123,7 +123,7 @@ def unsupported_degrees(framework: Framework, graph: Graph, layout: Layout) -> I
     if graph.experts and not framework.folds_experts:
         if (experts := expert_ranks(layout)).cp not in (1, layout.cp):
             yield Fault("ep", "needs ep to take in all of cp")
-        if layout.tp not in (experts.sliced, experts.tp):
+        if layout.tp not in (experts.etp, experts.tp):
             yield Fault("etp", "needs etp to be tp, or else 1 with ep a multiple of tp")
     if layout.pp > 1 and graph.sizes.get("tied_embeddings") and not framework.tied_with_pp:
         yield Fault("pp", "cannot tie the embeddings across pipeline stages")

@@ -14,8 +14,7 @@ from typing import Any, NamedTuple
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout import rules
-from harness.layout.layout import SCHEDULES, Layout
-from harness.layout.mesh import default_etp
+from harness.layout.layout import SCHEDULES, Layout, default_etp
 from harness.layout.orders import orders
 from harness.layout.stages import balanced_stages, equal_stages, stages_by_weights
 from harness.spec.framework import Framework
@@ -187,7 +186,7 @@ class Space:
             for ep in self._values("ep", self.graph.experts or 1):
                 for etp in self._values("etp", tp if self.graph.experts else 1):
                     is_default = etp == default_etp(tp, sp, ep) or not self.graph.experts
-                    if is_default or pins.etp or tp <= self.cluster.node_size:
+                    if is_default or pins.etp or pins.tp or tp <= self.cluster.node_size:
                         yield {"sp": sp, "ep": ep, "etp": None if is_default else etp}
 
     def _micro_batch_sizes(self, dp: int) -> Sequence[int]:

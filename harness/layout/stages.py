@@ -73,7 +73,7 @@ class LayerOrder:
 
     @cached_property
     def _before(self) -> Array:
-        """For each number of layers, each segment's repeats among the model's first so many."""
+        """Entry [n, s] is how many of the model's first n layers are repeats of segment s."""
         is_segment = np.equal.outer((-1, *self.layers), range(len(self.blocks)))
         return is_segment.cumsum(0, dtype=float)
 

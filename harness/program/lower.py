@@ -109,7 +109,7 @@ class CommunicationLowering:
     def _lane(
         self, instruction: Instruction, collective: Collective, phase: Phase, recompute: str
     ) -> Lane:
-        """What the collective overlaps. `simulate/step.py` says how much of it is then hidden."""
+        """What the collective overlaps. `simulate/passes.py` says how much of it is hidden."""
         dimension = dimension_of(collective.axis)
         if (
             dimension == "cp"

@@ -30,7 +30,7 @@ class WeightSet(NamedTuple):
 
 @dataclass(frozen=True)
 class ParameterGroup:
-    """One repeat's weights at one rank's shapes, before ZeRO. LocalSizes are in bytes."""
+    """One repeat's weights at one rank's shapes, before ZeRO. Sizes are in bytes."""
 
     place: GroupPlace
     spread: int  # the ranks of dp × cp that hold different parts of them

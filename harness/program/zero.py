@@ -29,7 +29,7 @@ class GroupBytes(NamedTuple, Generic[Bytes]):
     gradients: Bytes
     optimizer: Bytes
     buckets: Bytes  # DDP's second copy of the gradients
-    foreign: Bytes  # the weights that other ranks update under ZeRO-1
+    updated_elsewhere: Bytes  # the weights that other ranks update under ZeRO-1
     # A rank needs these three for only one group at a time.
     gathered: Bytes
     placeholders: Bytes
@@ -74,7 +74,9 @@ def group_bytes(
         gradients=gradients,
         optimizer=group.optimizer_state / parts.optimizer_state,
         buckets=group.trained if is_ddp else 0,
-        foreign=group.trained * (1 - 1 / parts.optimizer_state) if layout.zero == 1 else 0,
+        updated_elsewhere=group.trained * (1 - 1 / parts.optimizer_state)
+        if layout.zero == 1
+        else 0,
         gathered=gathered if gpu else 0,
         placeholders=group.distinct_matrices if has_placeholders else 0,
         update_scratch=group.update_scratch,

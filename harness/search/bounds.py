@@ -19,7 +19,7 @@ from harness.program.program import LocalProgram
 from harness.program.work import Lane, Phase
 from harness.search.essentials import EssentialWork
 from harness.search.variants import Variants, mean_rank, variants_of
-from harness.simulate.memory import Footprint, State, group_bytes, state_of
+from harness.simulate.memory import Footprint, State, bytes_by_group, state_of
 from harness.simulate.passes import Load, Running, pass_times
 from harness.simulate.schedule import earliest_ends
 from harness.simulate.simulator import Simulator
@@ -165,7 +165,10 @@ class Bounds:
         first = self._series[grid][0]
         if (key := (first, local.parameters)) not in self._zero:
             layouts = [with_options(first, zero) for zero in self.space.zero_options(first)]
-            self._zero[key] = layouts, np.array([group_bytes(local, layout) for layout in layouts])
+            self._zero[key] = (
+                layouts,
+                np.array([bytes_by_group(local, layout) for layout in layouts]),
+            )
         return self._zero[key]
 
     def _times_s(

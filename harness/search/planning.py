@@ -22,7 +22,7 @@ from harness.program.programs import Programs
 from harness.search.per_op.meshes import wanted
 from harness.search.per_op.search import solve_per_op
 from harness.search.recipes import check_recipes
-from harness.search.search import Layouts, Planner, rank
+from harness.search.search import Layouts, Planner, time_then_memory
 from harness.search.shortfall import no_plan
 from harness.shard.sharded import Compute
 from harness.simulate.plan import Plan, Ranking, Solved
@@ -141,7 +141,7 @@ class Planning:
         ranking, plan = replace(ranking, solved=solved), solved.plan
         if not plan or any(isclose(plan.step_s, p.step_s, rel_tol=5e-4) for p in ranking.plans):
             return ranking
-        plans = tuple(sorted([*ranking.plans, plan], key=rank)[:top])
+        plans = tuple(sorted([*ranking.plans, plan], key=time_then_memory)[:top])
         if plans[0] is plan and self.spec.kernels != "eager":
             ranking = replace(ranking, fusions=planner.fusions(plan.layout))
         return replace(ranking, plans=plans, searched=ranking.searched + 1)

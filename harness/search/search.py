@@ -205,7 +205,8 @@ def smallest(space: Layouts, grid: Layout) -> Iterator[Layout]:
     return space.smallest(grid) if isinstance(space, Space) else iter([grid])
 
 
-def rank(plan: Plan) -> tuple[float, float]:
+def time_then_memory(plan: Plan) -> tuple[float, float]:
+    """The key by which plans are ranked."""
     return plan.step_s, plan.peak_gib
 
 

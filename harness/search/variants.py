@@ -126,6 +126,6 @@ def _counts(owners: Owners, pipeline: Pipeline, options: Options, in_ranges: boo
 
 @lru_cache(maxsize=2**14)
 def _fullest(pp: int, schedule: str, vpp: int, micro_batches: int) -> Array:
-    """The micro-batches in the first rank's chunks when it holds most, and most in its first."""
+    """The micro-batches in each of the first rank's chunks, when that rank holds the most."""
     moments = in_flight(schedule, pp, vpp, micro_batches, ranks=1)[0]
     return moments[np.lexsort((moments[:, 0], moments.sum(-1)))[-1]].copy()

@@ -1,6 +1,6 @@
 """The time of each piece of a rank program's work, as the cost model estimates it.
 
-Nothing here knows what overlaps or waits. `step.py` makes a step of these times.
+Nothing here knows what overlaps or waits. `passes.py` makes passes of these times.
 """
 
 from collections.abc import Iterable, Sequence

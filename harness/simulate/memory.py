@@ -21,7 +21,7 @@ GIB = 2**30
 
 
 class MemoryParts(NamedTuple, Generic[Bytes]):
-    """In bytes: numbers for one device, or arrays for several. The names are released."""
+    """Memory in bytes: numbers for one device, or arrays for several. The names are JSON keys."""
 
     weights: Bytes
     gradients: Bytes
@@ -53,7 +53,7 @@ class State(NamedTuple):
     optimizer: Array
     communication: Array
     update_scratch: Array  # for a moment, when no activation is left
-    foreign: Array  # of the weights that other ranks update under ZeRO-1
+    updated_elsewhere: Array  # of the weights that other ranks update under ZeRO-1
 
 
 class Footprint(NamedTuple):
@@ -73,14 +73,14 @@ class Footprint(NamedTuple):
             constants["allocator"] * (self.activations + temporaries)
             + constants["allocator_gib"] * GIB
             + constants["held_gathers"] * self.regathered
-            + constants["zero_buffers"] * state.foreign
+            + constants["zero_buffers"] * state.updated_elsewhere
         )
         passing = self.inputs, self.activations, temporaries
         return MemoryParts(*state[:3], *passing, state.communication, slack)
 
 
 def state_of(counts: Array, held: Array) -> State:
-    """`counts` are of the parameter groups, and `held` is by group and field of `GroupBytes`."""
+    """The state of ranks with these `counts` of parameter groups. `held` is `bytes_by_group`."""
     summed = zero.GroupBytes[Array](*np.moveaxis(counts @ held, -1, 0))
     largest = ((counts > 0)[..., None] * held[..., None, :, :]).max(-2, initial=0)
     one_at_a_time = zero.GroupBytes[Array](*np.moveaxis(largest, -1, 0))
@@ -90,21 +90,24 @@ def state_of(counts: Array, held: Array) -> State:
         summed.optimizer,
         summed.buckets + one_at_a_time.gathered,
         one_at_a_time.update_scratch,
-        summed.foreign,
+        summed.updated_elsewhere,
     )
 
 
-def group_bytes(local: LocalProgram, layout: Layout) -> Array:
+def bytes_by_group(local: LocalProgram, layout: Layout) -> Array:
+    """`zero.group_bytes` of each parameter group, as the rows of an array."""
     groups = local.parameters.groups
     held = [zero.group_bytes(local.framework, layout, group, local.gpu) for group in groups]
     return np.array(held, float).reshape(-1, len(zero.GroupBytes._fields))
 
 
 def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footprint:
-    """With an entry for each pipeline rank."""
+    """A layout's tensors at their fullest, with an entry for each pipeline rank."""
     owners, sizes = local.program.owners, local.activation_bytes
     counts = owners.counts(layout)
-    state = state_of(by_rank(layout, counts)[:, owners.group_columns], group_bytes(local, layout))
+    state = state_of(
+        by_rank(layout, counts)[:, owners.group_columns], bytes_by_group(local, layout)
+    )
 
     def by_rank_and_chunk(by_chunk: Array) -> Array:
         return by_chunk.reshape(layout.vpp, layout.pp).T

@@ -1,7 +1,7 @@
 """The time of a forward pass, a backward pass and the end of a step: what overlaps, what waits.
 
 This is the only statement of that model. A step evaluates it for each pipeline chunk, and the
-search's lower bounds for a part of the work of many layouts at once. docs/planner.md derives it.
+search's lower bounds for a part of the work of many layouts at once. docs/planner.md has it too.
 """
 
 from math import prod
@@ -53,7 +53,7 @@ class Running(NamedTuple):
     ranks_in_step: Array | int  # dp × tp × cp, which wait for each other
     defers_weight_gradients: NDArray[np.bool_] | bool = False
     overlaps_data: NDArray[np.bool_] | bool = False
-    hiding_passes: Array | int = 1  # that the once-a-step communication of weights can hide behind
+    hiding_passes: Array | int = 1  # how many passes once-a-step DP communication can overlap
     per_op: bool = False
 
 
@@ -97,7 +97,7 @@ def sums_by_owner(estimates: Estimates, owners: int, constants: Constants) -> Ar
 
 
 def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
-    """The load's last two dimensions are a rank's chunks, and the pipeline's ranks."""
+    """The passes' times under a load, whose last two dimensions are a rank's chunk and the rank."""
     lanes, count = load.lanes, running.micro_batches
 
     # Tensor-parallel collectives and a ring's hide behind their ops, and slow those down.

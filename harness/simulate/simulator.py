@@ -48,7 +48,7 @@ class Simulator:
         whole, pins = self.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.
         outside = 0 if "headroom" in pins.model_fields_set else self.constants["context_gib"] * GIB
-        self.limit_bytes = whole - max(whole * pins.headroom, outside)
+        self.limit_bytes = max(whole - max(whole * pins.headroom, outside), 1)
         op_times = OpTimes(cost_model, self.conditions)
         self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
         self._trainers_kernels = cache(self._stand_ins)

@@ -19,9 +19,11 @@ from harness.simulate.passes import LaneTimes, Load, Running, pass_times, sums_b
 from harness.simulate.schedule import by_rank
 
 WAITING = "host and stragglers"
-# Standard deviations of a step's logarithm: of any step, and of one that is all network, all
-# waiting, or made of ops whose times are wholly in doubt. Ops err apart as well as together.
-_ERRORS = 0.08, 0.5, 0.3, 0.5
+# Standard deviations of a step's logarithm.
+_ANY_STEP = 0.08
+_ALL_NETWORK = 0.5  # of a step that is all communication between nodes
+_ALL_WAITING = 0.3  # of one that is all waiting for the host or for stragglers
+_OPS_TOGETHER = 0.5  # the share of the ops' own uncertainty that does not cancel between them
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class Step:
         return pipeline + float(self.finish.max())
 
     def parts_us(self) -> dict[str, float]:
-        """On the busiest rank. They add up to the total. Their names are released, in the JSON."""
+        """The step's parts on its busiest rank, which add up to it. Their names are JSON keys."""
         in_step = self._in_step(np.array(self._exposed))
         lanes, is_rerun = LaneTimes(*in_step), np.arange(len(Phase)) == Phase.RECOMPUTE
         by_phase = {
@@ -134,7 +136,7 @@ class Step:
         waiting = self.parts_us()[WAITING] / self.total_us
         # Summed, and not in quadrature: a model that is wrong is wrong in every layer.
         ops = exposed_us @ estimates.uncertainty / exposed_us.sum()
-        return hypot(*np.multiply(_ERRORS, (1, network, waiting, ops)))
+        return hypot(_ANY_STEP, _ALL_NETWORK * network, _ALL_WAITING * waiting, _OPS_TOGETHER * ops)
 
     @property
     def range_s(self) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import tomli
 from pydantic import Field
@@ -13,6 +13,7 @@ Recompute = Literal["none", "selective", "full"]
 Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
 Overlap = Literal["none", "dp", "all"]
+Dimension = Literal["tp", "cp", "dp", "pp"]
 Zero = Literal[0, 1, 2, 3]
 
 
@@ -35,7 +36,9 @@ class Framework(Table):
 
     # What it can run.
     axes: list[Literal["tp", "pp", "cp", "ep"]] = ["tp", "pp", "cp", "ep"]
-    orders: list[list[Literal["tp", "pp", "cp", "dp"]]] | None = None  # of ranks, innermost first
+    orders: Annotated[list[list[Dimension]], Field(min_length=1)] | None = (
+        None  # of ranks, innermost first
+    )
     zero: list[Zero] = [0, 1, 2, 3]
     zero_with_pp: list[Zero] = [0, 1, 2, 3]
     hybrid_zero: list[Zero] = [1, 2, 3]

@@ -41,7 +41,7 @@ class Launch:
     @property
     def expert_tp(self) -> int:
         """The tensor-parallel ranks that each hold a slice of the same experts."""
-        return expert_ranks(self.layout).sliced
+        return expert_ranks(self.layout).etp
 
     @property
     def steps(self) -> int | None:

@@ -222,8 +222,14 @@ def test_etp_slices_each_expert(etp, shape):
     ("preset", "trainer", "pins", "message"),
     [
         ("llama2_7b", "other", {"etp": 2}, "plan.etp: etp = 2 needs a model with experts"),
-        ("mixtral_8x7b", "other", {"tp": 2, "etp": 4}, "etp must divide tp"),
-        ("mixtral_8x7b", "other", {"tp": 2, "etp": 1, "sp": False}, "needs sp to be smaller"),
+        ("mixtral_8x7b", "other", {"ep": 8, "etp": 4}, "ep × etp is 32, which does not divide"),
+        ("mixtral_8x7b", "other", {"tp": 2, "etp": 4}, "etp = 4 does not divide tp = 2"),
+        (
+            "mixtral_8x7b",
+            "other",
+            {"tp": 2, "etp": 1, "sp": False},
+            "an etp below tp needs sp = true",
+        ),
         (
             "mixtral_8x7b",
             "torchtitan",
@@ -256,3 +262,22 @@ def test_a_trainer_that_beats_plain_pytorch_says_where():
         "plan", ROOT / "specs" / "llama3_8b.toml", "--export", "megatron", "--no-report"
     ).out
     assert re.search(r"own kernels and precisions it beats the winner: .*optimizer −\d+ ms", out)
+
+
+def test_each_etp_is_searched_for_a_tp_that_is_pinned_beyond_a_node():
+    pins = {"tp": 16, "pp": 1, "cp": 1, "micro_batch": 1}
+    tables = {"model": {"preset": "mixtral_8x7b"}, "train": {"framework": "megatron"}}
+    found, whole = (
+        best(**tables, mesh=H100 | {"nodes": 4}, plan=pins | more) for more in ({}, {"etp": 2})
+    )
+    assert found.step_s <= whole.step_s
+
+
+def test_a_trainers_orders_are_all_tried_whichever_comes_first():
+    def step_s(orders):
+        tables = {"model": {"preset": "llama2_7b"}, "train": {"framework": "ours"}}
+        pins, ours = {"tp": 4, "pp": 1, "cp": 1, "micro_batch": 1}, {"ours": {"orders": orders}}
+        return best(**tables, mesh=H100 | {"nodes": 2}, plan=pins, frameworks=ours).step_s
+
+    outer, inner = ["pp", "dp", "cp", "tp"], ["pp", "tp", "dp", "cp"]
+    assert step_s([outer, inner]) == step_s([inner, outer]) < step_s([outer])

@@ -7,7 +7,7 @@ import harness
 from harness import NoFitError
 from harness.api.planning import planning_of
 from harness.layout.layout import Layout
-from harness.search.search import rank
+from harness.search.search import time_then_memory
 from support import LLAMA_7B, command, op, small_llama, spec_of, write_spec
 from support import tensor as T
 
@@ -49,14 +49,16 @@ def test_the_search_equals_brute_force(memory_gib, framework):
     assert len(plans) == len(planning.space)
     fitting = {key: each for key, each in plans.items() if each.memory.total <= planner.limit_bytes}
     kinds = {}
-    for each in sorted(fitting.values(), key=rank):
+    for each in sorted(fitting.values(), key=time_then_memory):
         # Recomputing some layers is no answer where recomputing none fits.
         without = replace(each.layout, recompute="none", recompute_layers=None)
         if not (each.layout.recompute_layers and without in fitting):
             kinds.setdefault(planner.kind(each.layout), each)
     for top in (1, 10, 10**6):
         found = planner.search(planning.space, top).plans
-        assert list(map(rank, found)) == list(map(rank, kinds.values()))[:top]
+        assert (
+            list(map(time_then_memory, found)) == list(map(time_then_memory, kinds.values()))[:top]
+        )
     assert (len(fitting) < len(plans)) == (memory_gib < 1)
     for each in plans.values():
         assert sum(each.parts_s.values()) == pytest.approx(each.step_s)

@@ -7,8 +7,8 @@ from harness.errors import InputError
 from harness.graph.graph import Graph
 from harness.layout.space import divisors
 from harness.search.planning import Planning
+from harness.search.replanning import with_train_settings
 from harness.search.search import Planner
-from harness.search.variant import variant
 from harness.simulate.plan import Plan
 
 NEAR = 0.125  # how far another batch may be from the spec's, as a share of it
@@ -45,7 +45,9 @@ def better_batches(planning: Planning, planner: Planner, best: Plan) -> tuple[Be
     def planned(batch: int) -> BetterBatch | None:
         most_s = batch * planning.graph.seq / (best.tokens_per_s * MUCH_BETTER)
         try:
-            other_planning, other_planner = variant(planning, planner, global_batch=batch)
+            other_planning, other_planner = with_train_settings(
+                planning, planner, global_batch=batch
+            )
             plan = other_planner.fastest(other_planning.space, most_s)
         except InputError:  # the pinned degrees do not divide this batch
             return None

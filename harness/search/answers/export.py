@@ -8,8 +8,8 @@ from harness.errors import InputError, suggest
 from harness.layout import rules
 from harness.layout.layout import Layout
 from harness.search.planning import Planning
+from harness.search.replanning import with_train_settings
 from harness.search.search import Planner
-from harness.search.variant import variant
 from harness.simulate.plan import Plan
 from harness.spec.framework import shipped_frameworks
 from harness.trainers import TRAINERS
@@ -52,7 +52,7 @@ def export(planning: Planning, planner: Planner, winner: Layout, framework: str)
     check_recipe(planning, framework)
     trainer = TRAINERS[framework]
     if framework not in (planning.spec.framework.name, planning.spec.framework.like):
-        planning, planner = variant(planning, planner, framework=framework)
+        planning, planner = with_train_settings(planning, planner, framework=framework)
     refused = refusals(planning, winner, framework) or _overflow(planner, winner, framework)
     plan = _fastest(planning, planner, framework, refused) if refused else planner.plan(winner)
     launch = Launch(planning.spec, planning.graph, plan.layout, plan.stage_layers)

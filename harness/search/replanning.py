@@ -8,7 +8,9 @@ from harness.search.search import Planner
 from harness.spec.load import spec_from
 
 
-def variant(planning: Planning, planner: Planner, **train: Any) -> tuple[Planning, Planner]:
+def with_train_settings(
+    planning: Planning, planner: Planner, **train: Any
+) -> tuple[Planning, Planner]:
     """The planning problem and planner with these `train` settings changed.
 
     Defaults are filled in afresh. The cost model is shared, so ops that both need are estimated
