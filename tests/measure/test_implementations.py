@@ -19,6 +19,7 @@ from harness.measure.replay import job_of
 from harness.measure.timers import CpuTimer
 from harness.ops.registry import builtin
 from harness.report.kernels_view import bench_data, bench_markdown
+from harness.search.search import grids_of
 from support import LLAMA_7B, ROOT, command, instance_of, op, small_llama, spec_of, write_spec
 from support import tensor as T
 
@@ -171,7 +172,7 @@ def test_what_fusion_saves():
 @pytest.mark.parametrize("name", ["llama2_7b", "bert_base", "mixtral_8x7b", "resnet50"])
 def test_every_stored_row_gives_its_job_back(name):
     planning = planning_of(harness.load_spec(ROOT / "specs" / f"{name}.toml"))
-    jobs = planning.jobs(max(planning.space, key=lambda each: (each.sp, each.tp == 2)))
+    jobs = planning.jobs(max(grids_of(planning.space), key=lambda grid: (grid.sp, grid.tp == 2)))
     assert any(job.recipe for job in jobs)
     assert [str(job.instance.call) for job in jobs if not job_of(job.record(), builtin())] == []
 
