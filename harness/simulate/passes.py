@@ -100,8 +100,8 @@ def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
     """The passes' times under a load, whose last two dimensions are a rank's chunk and the rank."""
     lanes, count = load.lanes, running.micro_batches
 
-    # Tensor-parallel collectives and a ring's hide behind the ops of their own phase, and slow those
-    # down. So what sp gathers again counts whole, unless matmuls are recomputed too.
+    # Tensor-parallel collectives and a ring's hide behind the ops of their own phase, and slow
+    # those down. So what sp gathers again counts whole, unless matmuls are recomputed too.
     gain = max(1 - constants["tensor_overlap_cost"], 0)
     tensor = lanes.behind_matmul - gain * np.minimum(lanes.behind_matmul, lanes.matmul)
     ring = lanes.behind_attention - gain * np.minimum(lanes.behind_attention, lanes.attention)
