@@ -31,6 +31,7 @@ _FUNCTIONS = {
     "sqrt": sqrt,
     "cycled": lambda pattern, length: list(islice(cycle(pattern), length)),
 }
+_parsed = cache(EvalWithCompoundTypes.parse)  # only the shipped templates have expressions
 _VOCAB_MULTIPLE = 128  # for each tensor-parallel rank, as Megatron-LM pads it
 
 _TRAINING = ("seq", "doc_len", "expert_imbalance")  # sizes that [train] gives
@@ -119,14 +120,19 @@ def _preferred(spec: Spec, family: Mapping[str, Any], sizes: Mapping[str, Any]) 
 
 def evaluate(value: Any, names: Mapping[str, Any]) -> Any:
     """Replace each "=expression" with its value, and drop the keys whose value is None."""
-    if isinstance(value, str) and value.startswith("="):
-        return EvalWithCompoundTypes(names=dict(names), functions={**_FUNCTIONS}).eval(value[1:])
-    if isinstance(value, list):
-        return [evaluate(item, names) for item in value]
-    if isinstance(value, dict):
-        evaluated = {key: evaluate(item, names) for key, item in value.items()}
-        return {key: item for key, item in evaluated.items() if item is not None}
-    return value
+    evaluator = cache(lambda: EvalWithCompoundTypes(names=dict(names), functions={**_FUNCTIONS}))
+
+    def filled(value: Any) -> Any:
+        if isinstance(value, str) and value.startswith("="):
+            return evaluator().eval(value[1:], _parsed(value[1:]))
+        if isinstance(value, list):
+            return [filled(item) for item in value]
+        if isinstance(value, dict):
+            evaluated = {key: filled(item) for key, item in value.items()}
+            return {key: item for key, item in evaluated.items() if item is not None}
+        return value
+
+    return filled(value)
 
 
 def inherit(base: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,8 @@ import torch
 from harness.ops.registry import Op
 from harness.spec.fields import dtype_name
 
+_CONTAINERS = tuple, list, dict  # a union of them would be made anew at each use
+
 
 @dataclass(frozen=True)
 class TensorType:
@@ -92,7 +94,7 @@ def leaves(value: Any, leaf_type: type) -> Iterator[Any]:
     """The instances of `leaf_type` inside nested arguments, in order."""
     if isinstance(value, leaf_type):
         yield value
-    elif isinstance(value, tuple | list | dict):
+    elif isinstance(value, _CONTAINERS):
         for child in value.values() if isinstance(value, dict) else value:
             yield from leaves(child, leaf_type)
 
@@ -103,8 +105,8 @@ def map_leaves(value: Any, leaf_type: type, change: Callable[[Any], Any]) -> Any
         return change(value)
     if isinstance(value, dict):
         return {key: map_leaves(child, leaf_type, change) for key, child in value.items()}
-    if isinstance(value, tuple | list):
-        return tuple(map_leaves(child, leaf_type, change) for child in value)
+    if isinstance(value, _CONTAINERS):
+        return tuple([map_leaves(child, leaf_type, change) for child in value])
     return value
 
 

@@ -49,10 +49,11 @@ class GridBounds(NamedTuple):
     bytes: Array
 
     def front(self) -> "Front":
-        order = self.step_s.argsort(axis=None)
-        sizes = self.bytes.ravel()[order]
+        finite = np.isfinite(self.step_s)
+        order = (step_s := self.step_s[finite]).argsort()
+        sizes = self.bytes[finite][order]
         is_leaner = np.diff(np.minimum.accumulate(sizes), prepend=np.inf) < 0
-        return Front(self.step_s.ravel()[order[is_leaner]], sizes[is_leaner])
+        return Front(step_s[order[is_leaner]], sizes[is_leaner])
 
     def layouts(self, limit_bytes: float) -> Iterator[tuple[float, Layout]]:
         """The layouts that may fit, by ascending bound.
@@ -61,12 +62,11 @@ class GridBounds(NamedTuple):
         """
         fits = self.bytes <= limit_bytes
         fits[:, 1:] &= ~(self.variants.continues[1:] & fits[:, :-1])
-        bounds = zip(self.step_s[fits].tolist(), np.argwhere(fits).tolist(), strict=True)
-        for bound_s, (zero, variant) in sorted(bounds):
-            yield (
-                bound_s,
-                with_options(self.grid, self.zeros[zero], *self.variants.options[variant]),
-            )
+        bounds_s, places = self.step_s[fits], np.argwhere(fits)
+        for index in bounds_s.argsort(kind="stable"):
+            zero, variant = places[index]
+            options = self.zeros[zero], *self.variants.options[variant]
+            yield float(bounds_s[index]), with_options(self.grid, *options)
 
 
 class Bounds:

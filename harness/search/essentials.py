@@ -65,8 +65,9 @@ class EssentialWork:
             ops = [[task.sized(own, {}) for task in common.ops.tasks] for own in sizes]
             sums = self._sums(common.ops, ops, alike[0])
             sums += self._sums(common.communication, self._messages(common, alike), alike[0])
+            sums = (sums * (1 - 1e-6)).astype(np.float32)  # half the memory, and rounded down
             self._pass_sums.update(zip(by_key, np.moveaxis(sums, 2, 0), strict=True))
-        return np.stack([self._pass_sums[key] for key in keys], 2)
+        return np.stack([self._pass_sums[key] for key in keys], 2, dtype=float)
 
     def send_sums(self, grids: Sequence[Layout]) -> Array:
         """The pipeline's sends, for grids of one series."""
