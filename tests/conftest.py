@@ -81,6 +81,8 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     """No test touches the user's cost table or writes into the checkout."""
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
     monkeypatch.setenv("HARNESS_KERNELS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
+    monkeypatch.setenv("HARNESS_GRAPHS_CACHE", str(tmp_path_factory.getbasetemp() / "graphs"))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a child would disable benchmarks
     monkeypatch.chdir(tmp_path)
 

@@ -78,7 +78,8 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
         if spec.plan.model_fields_set.intersection(_SHAPING_KNOBS):
             layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
         cuts = cuts_of(graph, layout)
-        sharded = shard(spec, graph if cuts == UNCUT else padded_graph(spec, cuts), layout)
+        padded = graph if cuts == UNCUT else padded_graph(spec, cuts, graph.captured)
+        sharded = shard(spec, padded, layout)
     return sharded, points_of(spec), device
 
 

@@ -32,7 +32,7 @@ _UNRELIABLE = 0.1  # a row that has too few samples, is flagged, or was extrapol
 _PER_E_FOLD = 0.06  # added for each factor of e between the op's size and the size that was timed
 _ROOFLINE = 0.5
 _BANDWIDTH_BOUND_BYTES = 2**25  # from about here on, NCCL uses the protocol of its largest calls
-_OP_KINDS = ("gemm", "attention", "pointwise", "composite")
+_OP_KINDS = ("gemm", "attention", "scan", "pointwise", "composite")
 _SMALLEST_US = 1e-3  # so that estimates can be divided by
 
 

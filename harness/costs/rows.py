@@ -18,7 +18,7 @@ FIELDS = (*CostKey._fields, *Shape._fields, *(name for name in VALUES if name !=
 NUMBER_FIELDS = tuple(
     field.name for field in _FIELDS if field.type in (int, float, int | None, float | None)
 )
-SIZE_COUNTS = {"gemm": 4, "attention": 6, "pointwise": 2, "collective": 3}
+SIZE_COUNTS = {"gemm": 4, "attention": 6, "scan": 6, "pointwise": 2, "collective": 3}
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "fp8": 1, "int8": 1}
 
 _LARGEST = 2**62  # SQLite's integers have 64 bits

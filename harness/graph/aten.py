@@ -81,7 +81,7 @@ def spellings(registry: Registry, target: Any, given: dict[str, Any]) -> Iterato
         yield _spelled(op, named | {"inplace": True})
     if name == "view":  # attention's output has other strides in a flash kernel than in export
         yield registry.op("torch.reshape"), tuple(named.values()), {}
-    yield as_aten(target, given)
+    yield as_aten(registry, target, given)
 
 
 def _spelled(op: Op, named: dict[str, Any]) -> Spelling:
@@ -114,6 +114,11 @@ def _restated(target: Any, name: str, named: dict[str, Any]) -> tuple[str, dict[
             "input": source,
             "index": subscripts if subscripts[1:] else subscripts[0],
         }
+    if name == "tensor_split":
+        dim = named.get("dim", 0)
+        how = named.get("indices", named.get("sections"))
+        pieces = torch.empty(source.type.shape[dim], device="meta").tensor_split(how)
+        return "split", {"input": source, "split_size": tuple(map(len, pieces)), "dim": dim}
     if name == "convolution":
         function = "conv_transpose" if named["transposed"] else "conv"
         dropped = ("transposed",) if named["transposed"] else ("transposed", "output_padding")

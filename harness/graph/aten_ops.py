@@ -1,6 +1,8 @@
 """The ops that only imported models have, and their rules."""
 
 from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 from harness.graph.arguments import Ref
 from harness.ops.call import Call, leaves
 from harness.ops.labels import Labels, aligned, leading, numbered
-from harness.ops.registry import Op
+from harness.ops.registry import Op, Registry
 from harness.ops.rules import Outputs, rule
 
 UNKNOWN = "other"  # the category of an op that has no rule
@@ -24,6 +26,7 @@ _LIKE = {
         ("layernorm", "by_sample", "instance_norm"),
         ("reduction", "along", "cummax cummin diff logcumsumexp slice_scatter"),
         ("reduction", "reduce", "linalg_vector_norm var_mean std_mean"),
+        ("reshape", "outer_dims", "view_as_complex view_as_real"),
         ("pool", "pool", "upsample_nearest1d upsample_nearest2d upsample_nearest3d"),
         ("pool", "pool", "upsample_linear1d upsample_bilinear2d upsample_trilinear3d"),
         ("pool", "pool", "upsample_bicubic2d"),
@@ -32,7 +35,9 @@ _LIKE = {
 }
 
 
-def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], dict[str, Any]]:
+def as_aten(
+    registry: Registry, target: Any, given: dict[str, Any]
+) -> tuple[Op, tuple[Any, ...], dict[str, Any]]:
     """The op as it was exported, with its arguments."""
     schema, operands = target._schema, list(leaves(given, Ref))
     name = schema.name.removeprefix("aten::").removesuffix("_")
@@ -49,9 +54,10 @@ def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], di
         safe = range(max(1, min(operands[0].type.shape, default=1)))
         domain = {"*": range(1), "index": safe, "indices": safe}
     written = schema.arguments[0].alias_info if schema.arguments else None
+    is_aten = target.namespace == "aten"
     op = Op(
         str(target).removesuffix(".default"),
-        partial(_call_aten, str(target)),
+        partial(_call_aten, str(target), None if is_aten else registry.define_custom_ops),
         category,
         rule_name,
         tuple(defaults),
@@ -61,12 +67,17 @@ def as_aten(target: Any, given: dict[str, Any]) -> tuple[Op, tuple[Any, ...], di
         domain=domain,
         count_flops=_counted_flops if category == UNKNOWN else None,
     )
+    if isinstance(like := registry.entries.get(op.name), Op):  # under [categories]
+        op = replace(op, category=like.category, rule=like.rule, declared=like.declared)
     args = tuple(given.get(key, default) for key, default in defaults.items())
     return op, args, {key: value for key, value in given.items() if key not in defaults}
 
 
-def _call_aten(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an ATen op by name, because an overload cannot be pickled."""
+def _call_aten(name: str, define: Callable[[], None] | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Call an op by name, because an overload cannot be pickled. `define` registers a custom one."""
+    space, op, _ = name.split(".")
+    if define and not hasattr(getattr(torch.ops, space), op):
+        define()
     function = attrgetter(name)(torch.ops)
     if name == "aten.histc.default" and args[0].is_cpu:  # only GPUs count integers
         return function(args[0].double(), *args[1:]).to(args[0].dtype)
@@ -89,6 +100,15 @@ def by_sample(call: Call, outputs: Outputs) -> Labels:
     source, *weights = call.operands
     dims = leading(source.ndim)
     return Labels((dims, *((None,) * weight.ndim for weight in weights)), (dims,))
+
+
+@rule
+def outer_dims(call: Call, outputs: Outputs) -> Labels:
+    """Rule for views of complex numbers as pairs, and back."""
+    tensors = call.operands[0], outputs[0]
+    shared = min(tensor.ndim for tensor in tensors)
+    source, out = (numbered(tensor.ndim, range(shared, tensor.ndim)) for tensor in tensors)
+    return Labels((source,), (out,))
 
 
 @rule

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import torch
 
-from harness.errors import OpError, first_line, suggest
-from harness.ops.call import Call, TensorType, bind, leaves
+from harness.errors import OpError, suggest
+from harness.graph.trials import shard_fault
+from harness.ops.call import Call, TensorType, bind
 from harness.ops.infer import infer
 from harness.ops.instance import Instance
-from harness.ops.registry import Op, Registry, builtin, look_up, short_name
-from harness.ops.samples import sample_operands
+from harness.ops.registry import NAMESPACES, Op, Registry, builtin, look_up, short_name
 from harness.spec.schema import Spec
 from harness.spec.source import Key
 
@@ -23,6 +23,7 @@ _PROBES = [((_PROBE,), {}), ((_PROBE, _PROBE), {}), ((_PROBE,), {"dim": 1})]
 def registry_of(spec: Spec) -> Registry:
     """The built-in ops with the spec's own."""
     base, declared = builtin(), {}
+    is_imported = spec.model and (spec.model.module or spec.model.exported)
     likes = {
         op.category: op
         for op in reversed([*base.entries.values()])
@@ -34,13 +35,17 @@ def registry_of(spec: Spec) -> Registry:
             cause = f"no built-in category {category.like!r}."
             raise spec.error(("categories", name, "like"), cause, suggest(category.like, likes))
         like = likes[category.like]
-        for index, written in enumerate(map(short_name, category.ops)):
+        for index, written in enumerate(map(_spelled, category.ops)):
+            if is_imported and _is_custom(written):  # it exists once the model's code has run
+                declared[written] = replace(like, name=written, declared=name)
+                continue
             function = look_up(written)
             if function is None or not _computes_on_tensors(written):
                 raise spec.error(
                     ("categories", name, "ops", index),
                     f"{written!r} is not one of torch's tensor ops.",
-                    "Name an op under torch., torch.special., torch.linalg., F. or Tensor.",
+                    "Name an op under torch., torch.special., torch.linalg., F. or Tensor. With "
+                    '`module`, also a custom op, as in "mylib::gelu".',
                 )
             declared[written] = op = Op(
                 written,
@@ -62,14 +67,39 @@ def check_uses(spec: Spec, instances: Iterable[Instance]) -> None:
     """Refuse a declared op that gives another result in shards than whole."""
     for instance in dict.fromkeys(instance for instance in instances if instance.call.op.declared):
         op = instance.call.op
-        if fault := _fault(instance):
-            names = [short_name(name) for name in spec.categories[op.declared].ops]
+        fault = None
+        with suppress(NotImplementedError):  # a kernel for GPUs alone is taken at its word
+            fault = shard_fault(instance)
+        if fault:
+            names = [_spelled(name) for name in spec.categories[op.declared].ops]
             key: Key = "categories", op.declared, "ops", names.index(op.name)
             raise spec.error(
                 key,
                 f"{op.name} is not like {op.category}: {fault}.",
                 'Choose a category that is true of it; "softmax" needs its `dim` whole.',
             )
+
+
+def check_custom_ops(spec: Spec, instances: Iterable[Instance]) -> None:
+    """Refuse a custom op under `[categories]` that the model never calls, as a misspelt one."""
+    called = [name for instance in instances if _is_custom(name := instance.call.op.name)]
+    for name, category in spec.categories.items():
+        for index, written in enumerate(map(_spelled, category.ops)):
+            if _is_custom(written) and written not in called:
+                cause = f"the model calls no custom op {written!r}."
+                raise spec.error(
+                    ("categories", name, "ops", index), cause, suggest(written, called)
+                )
+
+
+def _spelled(name: str) -> str:
+    """`mylib.gelu` for `mylib::gelu` or `torch.ops.mylib.gelu.default`."""
+    return short_name(name.removeprefix("torch.ops.").replace("::", ".").removesuffix(".default"))
+
+
+def _is_custom(name: str) -> bool:
+    space, dot, _ = name.partition(".")
+    return bool(dot) and space not in NAMESPACES
 
 
 def _computes_on_tensors(name: str) -> bool:
@@ -89,50 +119,3 @@ def _computes_on_tensors(name: str) -> bool:
         for schema in schemas
         if schema.arguments and schema.returns and not function.startswith(("resize", "set"))
     )
-
-
-def _fault(instance: Instance) -> str | None:
-    """How running the op in two shards goes wrong, or None if it matches running it whole."""
-    small = instance.resized({label: 4 if n > 1 else 1 for label, n in instance.units.items()})
-    operands = [operand.detach() for operand in sample_operands(small.call, "cpu")]
-    # Rounding in 16 bits would hide a small difference, or fake one.
-    operands = [
-        operand.double() if operand.is_floating_point() else operand for operand in operands
-    ]
-    for label, count in small.units.items():
-        if count > 1 and label not in {*small.labels.whole, *small.labels.exchanges}:
-            try:
-                torch.testing.assert_close(
-                    _in_halves(small, label, operands),
-                    _results(small.call, operands),
-                    equal_nan=True,
-                    check_dtype=False,
-                )
-            except AssertionError:
-                return f"{small.call} gives another result in two shards than whole"
-            except (RuntimeError, ValueError, IndexError, TypeError) as error:
-                return f"{small.call} cannot run in shards ({first_line(error)})"
-    return None
-
-
-def _in_halves(instance: Instance, label: str, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    """Run the call in two shards along `label`, and combine their results."""
-    labels, half = instance.labels, instance.resized({label: instance.units[label] // 2}).call
-    summed = label not in labels.outputs[0]
-    halves = [
-        operand.chunk(2, dims.index(label))
-        if label in dims
-        else (operand, torch.zeros_like(operand) if summed and index in labels.addends else operand)
-        for index, (operand, dims) in enumerate(zip(operands, labels.operands, strict=True))
-    ]
-    results = zip(*(_results(half, list(part)) for part in zip(*halves, strict=True)), strict=True)
-    if summed:
-        return [(first + second) / (1 + (label in labels.averaged)) for first, second in results]
-    return [
-        torch.cat(parts, dims.index(label))
-        for parts, dims in zip(results, labels.outputs, strict=True)
-    ]
-
-
-def _results(call: Call, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-    return list(leaves(call.run(operand.clone() for operand in operands), torch.Tensor))

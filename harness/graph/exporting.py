@@ -5,10 +5,10 @@ import io
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import is_dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
 import torch
@@ -17,6 +17,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from harness.errors import InputError, suggest
 from harness.graph.arguments import torch_dtype
+from harness.graph.multi_head import plain_attention
 from harness.ops.call import TensorType, leaves
 from harness.spec.code import describe, load_object, user_code
 from harness.spec.schema import Spec
@@ -24,6 +25,7 @@ from harness.spec.schema import Spec
 WRAPPED = "harness_wrapped"  # the user's module, in the names that export gives
 DATA_DEPENDENT = "Use torch.where and fixed shapes in place of `if`, .item() and boolean indices."
 _MODULE, _INPUTS = ("model", "module"), ("model", "inputs")
+T = TypeVar("T")
 
 
 def load_program(spec: Spec, written: str) -> ExportedProgram:
@@ -31,7 +33,7 @@ def load_program(spec: Spec, written: str) -> ExportedProgram:
     if not path.is_file():
         raise spec.error(key, f"no file {path}.", "Give its path from the spec's folder.")
     try:
-        with user_code(spec), _quiet():
+        with user_code(spec), quiet():
             return torch.export.load(path)
     except Exception as error:
         raise spec.error(
@@ -41,8 +43,11 @@ def load_program(spec: Spec, written: str) -> ExportedProgram:
         ) from None
 
 
-def export_module(spec: Spec, text: str, inputs: Mapping[str, TensorType]) -> ExportedProgram:
-    """Export on the meta device, where weights take no memory, or failing that on the CPU."""
+def from_module(spec: Spec, text: str, read: Callable[[torch.nn.Module, str], T]) -> T:
+    """What `read` makes of the module and its device.
+
+    That is meta, where weights take no memory, or failing that the CPU.
+    """
     factory = load_object(spec, _MODULE, text)
     if not callable(factory) or isinstance(factory, torch.nn.Module):
         cause = f"{text} is a {type(factory).__name__} object, not a function that makes a model."
@@ -53,12 +58,12 @@ def export_module(spec: Spec, text: str, inputs: Mapping[str, TensorType]) -> Ex
         try:
             with count:
                 module = _build(spec, factory, "meta")
-            return _export(spec, module, inputs, "meta")
+            return read(module, "meta")
         except InputError:
             # The CPU would hold the weights twice, at up to four bytes: as made, and as cast.
             if 8 * sum(sizes) > psutil.virtual_memory().available / 2:
                 raise
-        return _export(spec, _build(spec, factory, "cpu"), inputs, "cpu")
+        return read(_build(spec, factory, "cpu"), "cpu")
 
 
 def _build(spec: Spec, factory: Any, device: str) -> torch.nn.Module:
@@ -75,12 +80,12 @@ def _build(spec: Spec, factory: Any, device: str) -> torch.nn.Module:
     raise spec.error(_MODULE, cause, "Return the model itself.")
 
 
-def _export(
+def export_module(
     spec: Spec, module: torch.nn.Module, inputs: Mapping[str, TensorType], device: str
 ) -> ExportedProgram:
-    wrapper = _Wrapper(module, _keywords(spec, module, list(inputs)))
+    wrapper = wrapped(spec, module, list(inputs))
     try:
-        with _quiet(), torch.device(device), torch.enable_grad():
+        with quiet(), torch.device(device), torch.enable_grad(), plain_attention(module):
             examples = tuple(
                 torch.empty(tensor.shape, dtype=tensor.dtype, requires_grad=tensor.requires_grad)
                 for tensor in inputs.values()
@@ -95,6 +100,11 @@ def _export(
         given = ", ".join(f"{name} = {tensor}" for name, tensor in inputs.items())
         remedy = "Check the inputs' shapes and dtypes, and that torch.export accepts the model."
         raise spec.error(_INPUTS, f"forward({given}) raised {cause}.", remedy) from None
+
+
+def wrapped(spec: Spec, module: torch.nn.Module, names: list[str]) -> torch.nn.Module:
+    """A module that takes the inputs of these names by position, and returns only tensors."""
+    return _Wrapper(module, _keywords(spec, module, names))
 
 
 def _keywords(spec: Spec, module: torch.nn.Module, names: list[str]) -> list[str]:
@@ -144,8 +154,8 @@ class _Wrapper(torch.nn.Module):
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Silence the tracebacks and partial graph that torch logs and prints when export fails."""
+def quiet() -> Iterator[None]:
+    """Silence libraries' advice, and the partial graph that torch prints when export fails."""
     captured, level = io.StringIO(), logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:

@@ -91,6 +91,24 @@ def expand_family(spec: Spec, name: str, given: Mapping[str, Any], cuts: Cuts = 
     return Expanded(graph, sizes, divides, assumed, warnings)
 
 
+def routing_sizes(
+    spec: Spec, given: Mapping[str, Any], cuts: Cuts
+) -> tuple[dict[str, Any], list[str]]:
+    """The `moe` family's sizes for routing alone, with its warnings about them."""
+    family, imbalance = _template("moe"), spec.train.expert_imbalance
+    dense = {"layers": 1, "heads": 1, "head_dim": 2, "unfused": False, "given": set()}
+    known = dense | {"expert_imbalance": imbalance} | dict(given)
+    _check_rules(spec, family, uncut := _filled(family, known | UNCUT._asdict()))
+    return _filled(family, known | cuts._asdict()), warnings_of(family, uncut)
+
+
+def routing_part(part: str, inputs: Mapping[str, Any], sizes: dict[str, Any]) -> GraphSpec:
+    """One of the parts as a written graph, whose inputs have the part's own names."""
+    use = {"name": "", "part": part, "inputs": list(inputs)}
+    ops = list(_ops([use], sizes, {}))
+    return GraphSpec.model_validate({"inputs": dict(inputs) | _weights(ops), "ops": ops})
+
+
 def padded(sizes: Mapping[str, Any], cuts: Cuts) -> dict[str, int]:
     """The sizes that must grow to be divisible by `cuts`. KV heads grow by being replicated."""
     needed = dict.fromkeys(("ffn", "dense_ffn", "vocab"), cuts.tp) | {"seq": cuts.seq_shards}
@@ -184,16 +202,20 @@ def _sizes(spec: Spec, name: str, given: dict[str, Any]) -> tuple[dict[str, Any]
     job = {"batch": batch, "dtype": spec.train.dtype, "given": set(given)}
     job["unfused"] = spec.train.attention == "unfused"
     sizes = _filled(family, given | job | UNCUT._asdict())
-    for rule in family["rules"]:
-        if not evaluate(rule["holds"], sizes):
-            cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
-            raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
+    _check_rules(spec, family, sizes)
     assumed = {
         ".".join(_key(size)): sizes[size] for size in family["defaults"] if size not in given
     }
     if "expert_imbalance" in sizes:  # given or not, it is only a guess at the router
         assumed["train.expert_imbalance"] = sizes["expert_imbalance"]
     return sizes, assumed | ({} if spec.train.global_batch else {"train.global_batch": batch})
+
+
+def _check_rules(spec: Spec, family: Mapping[str, Any], sizes: Mapping[str, Any]) -> None:
+    for rule in family["rules"]:
+        if not evaluate(rule["holds"], sizes):
+            cause, remedy = (rule[part].format_map(sizes) for part in ("cause", "remedy"))
+            raise spec.error(_blamed(spec, rule["key"]), cause, remedy)
 
 
 def _filled(family: Mapping[str, Any], known: Mapping[str, Any]) -> dict[str, Any]:

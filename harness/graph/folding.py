@@ -1,17 +1,18 @@
-"""Fold runs of identical layers into blocks.
+"""Fold a model's layers into blocks, one for each kind of layer.
 
-Names only propose where layers begin: `model.layers.3.mlp.silu` is in `model.layers.3`. A run is
-folded when the calls and their wiring are equal, so the block computes what its layers did.
+Names only propose where layers begin: `model.layers.3.mlp.silu` is in `model.layers.3`. Layers are
+of one kind when their calls and their wiring are equal, so a block computes what its layers did.
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from harness.graph.graph import Block, Graph, Input, Node
+from harness.graph.graph import Block, Graph, Input, Node, block_name
 
 _DEPTHS = 3  # of lists inside lists, as in `stages.2.blocks.5`
+MIXING = ("attention", "scan", "softmax")  # the categories of op that mix a sequence's tokens
 
 
 @dataclass(frozen=True)
@@ -23,26 +24,42 @@ class _Layer:
     weights: tuple[str, ...] = ()
     output: str = ""
     readers: int = 0  # of its output, outside it
+    carry: str = ""  # the one of `reads` that the layer before it made
+
+    @property
+    def kind(self) -> object:
+        return self.form, tuple(None if name == self.carry else name for name in self.reads)
 
 
-def fold(graph: Graph, outputs: Collection[str]) -> Graph:
-    """Fold the graph's repeated layers into blocks. `outputs` are the tensors that it returns."""
+def fold(graph: Graph) -> Graph:
+    """The graph with its layers in blocks. Of a transformer's, even one that has no equal."""
+    position = {node.name: place for place, node in enumerate(graph.nodes)}
+    starts: list[tuple[int, str]] = []
     for depth in range(_DEPTHS):
-        graph, renamed = _fold(graph, list(_runs(_layers(graph, outputs, depth))))
-        outputs = [renamed.get(name, name) for name in outputs]
-    return graph
+        chains = [
+            part for chain in _chains(graph, _layers(graph, depth)) for part in _foldable(chain)
+        ]
+        graph, blocks = _fold(graph, chains)
+        starts += ((position[first], block) for first, block in blocks.items())
+    order = tuple(block for _, block in sorted(starts))
+    is_plain = all(block.count > 1 for block in graph.blocks) and len([*groupby(order)]) == len(
+        graph.blocks
+    )
+    return graph if is_plain else replace(graph, layer_order=order)
 
 
 def _path(node: Node, depth: int) -> str:
     """The node's layer: its name up to the `depth`-th number, or "" if there is none."""
+    if node.block:
+        return ""
     parts = node.name.split(".")[:-1]
     numbers = [position for position, part in enumerate(parts) if part.isdecimal()]
-    return ".".join(parts[: numbers[depth] + 1]) if numbers[depth:] and not node.block else ""
+    return ".".join(parts[: numbers[depth] + 1]) if numbers[depth:] else ""
 
 
-def _layers(graph: Graph, outputs: Collection[str], depth: int) -> Iterator[_Layer]:
+def _layers(graph: Graph, depth: int) -> Iterator[_Layer]:
     readers = Counter(name for node in graph.nodes for name in node.inputs)
-    readers.update([*outputs, *(block.input for block in graph.blocks)])
+    readers.update([*graph.results, *(block.input for block in graph.blocks)])
     inputs = {tensor.name: tensor for tensor in graph.inputs}
     for path, group in groupby(graph.nodes, lambda node: _path(node, depth)):
         nodes = list(group)
@@ -66,79 +83,113 @@ def _layer(
     places |= {name: (name.removeprefix(path), inputs[name].usage) for name in weights}
     reads = tuple(name for name in inside if name not in places)
     places |= {name: -1 - position for position, name in enumerate(reads)}
-    calls = [(node.instance.call, [places[name] for name in node.inputs]) for node in nodes]
+    calls = tuple((node.instance.call, *[places[name] for name in node.inputs]) for node in nodes)
     [output] = leaving
     form = calls, places[output]
     return _Layer(path, nodes, form, reads, weights, output, readers[output] - inside[output])
 
 
-def _runs(layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
-    """Group consecutive layers that repeat one another."""
-    run: list[_Layer] = []
+def _chains(graph: Graph, layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
+    """Group the consecutive layers of a list that each pass one tensor to the next alone."""
+    chain: list[_Layer] = []
     for layer in layers:
-        carry = _carry(run[-1], layer) if run else None
-        if run and (carry is None or (run[1:] and carry != _carry(*run[:2]))):
-            yield run
-            run = []
-        run.append(layer)
-    if run:
-        yield run
+        if (
+            chain
+            and _follows(graph, chain[-1], layer)
+            and (chain[0].carry or _starts(graph, chain, layer))
+        ):
+            chain.append(replace(layer, carry=chain[-1].output))
+            continue
+        if chain:
+            yield chain
+        chain = [layer]
+    if chain:
+        yield chain
 
 
-def _carry(before: _Layer, after: _Layer) -> int | None:
-    """If `after` repeats `before` on its output, the position of the one read that changes."""
+def _follows(graph: Graph, before: _Layer, after: _Layer) -> bool:
     parent, _, index = before.path.rpartition(".")
-    next_parent, _, next_index = after.path.rpartition(".")
-    if not before.path or (next_parent, next_index) != (parent, str(int(index) + 1)):
-        return None
-    if before.form != after.form:
-        return None
-    changed = [
-        position for position, name in enumerate(after.reads) if name != before.reads[position]
-    ]
+    if not before.path or after.path != f"{parent}.{int(index) + 1}".removeprefix("."):
+        return False
+    given, made = graph.types[before.output], graph.types[after.output]
     uses = sum(node.inputs.count(before.output) for node in after.nodes)
-    new_reads = [after.reads[position] for position in changed]
-    follows = new_reads == [before.output] and uses == before.readers
-    return changed[0] if follows else None
+    return uses == before.readers and (given.shape, given.dtype) == (made.shape, made.dtype)
 
 
-def _fold(graph: Graph, runs: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:
-    """The graph with each run as a block, and the new name of each block's result."""
+def _starts(graph: Graph, chain: list[_Layer], second: _Layer) -> bool:
+    """Find the first layer's carry: what it reads, shaped like its result, that the next does not."""
+    first, weights = chain[0], {weight.name for weight in graph.parameters}
+    shape = graph.types[first.output].shape
+    alike = [
+        name for name in first.reads if graph.types[name].shape == shape and name not in weights
+    ]
+    if first.form == second.form:
+        alike = [first.reads[second.reads.index(first.output)]]
+    if carry := min(alike, key=lambda name: name in second.reads, default=""):
+        chain[0] = replace(first, carry=carry)
+    return bool(carry)
+
+
+def _foldable(chain: list[_Layer]) -> Iterator[list[_Layer]]:
+    """A transformer's whole chain, or else its runs of equal layers."""
+    if any(node.instance.call.op.category in MIXING for layer in chain for node in layer.nodes):
+        yield chain
+    else:
+        yield from (list(run) for _, run in groupby(chain, lambda layer: layer.kind))
+
+
+def _fold(graph: Graph, chains: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:
+    """The graph with each chain as blocks, and the block of each layer, by its first node."""
     inputs, types = {tensor.name: tensor for tensor in graph.inputs}, dict(graph.types)
     nodes: list[Node] = []
     renamed: dict[str, str] = {}
-    for run in runs:
-        first, last = run[0], run[-1]
-        name = f"{first.path}-{last.path.rpartition('.')[2]}"
-        if len(run) == 1 or name in types:  # a list may be run twice
-            nodes += [_reading(node, renamed) for layer in run for node in layer.nodes]
+    blocks: dict[str, str] = {}
+    for chain in chains:
+        kinds: dict[object, list[_Layer]] = {}
+        for layer in chain if chain[1:] else ():
+            kinds.setdefault(layer.kind, []).append(layer)
+        if not kinds or any(_name(run) in types for run in kinds.values()):  # a list may run twice
+            nodes += [_reading(node, renamed) for layer in chain for node in layer.nodes]
             continue
-        source = first.reads[_carry(first, run[1]) or 0]
-        local_names = (
-            *first.weights,
-            *(x for node in first.nodes for x in (node.name, *node.outputs)),
-        )
-        inner = {old: name + old.removeprefix(first.path) for old in local_names}
-        block = Block(name, len(run), renamed.get(source, source), inner[first.output])
-        inner[source] = block.carry
-        types |= {new: types[old] for old, new in inner.items() if old in types}
-        types[name] = types[last.output]
-        for weight in first.weights:
-            inputs[inner[weight]] = replace(inputs[weight], name=inner[weight], block=block)
-        for weight in (weight for layer in run for weight in layer.weights):
-            del inputs[weight]
-        for node in first.nodes:
-            outputs = tuple(inner[output] for output in node.outputs)
-            node = _reading(_reading(node, inner), renamed)
-            nodes.append(replace(node, name=inner[node.name], outputs=outputs, block=block))
-        renamed[last.output] = name
+        source = renamed.get(chain[0].carry, chain[0].carry)
+        for run in kinds.values():
+            first, name = run[0], _name(run)
+            made = (x for node in first.nodes for x in (node.name, *node.outputs))
+            inner = {old: name + old.removeprefix(first.path) for old in (*first.weights, *made)}
+            paths = tuple(layer.path for layer in run)
+            block = Block(name, len(run), source, inner[first.output], paths=paths)
+            inner[first.carry] = block.carry
+            types |= {new: types[old] for old, new in inner.items() if old in types}
+            types[name] = types[run[-1].output]
+            held = {weight: inputs.pop(weight) for layer in run for weight in layer.weights}
+            for weight in first.weights:
+                inputs[inner[weight]] = replace(held[weight], name=inner[weight], block=block)
+            for node in first.nodes:
+                outputs = tuple(inner[output] for output in node.outputs)
+                node = _reading(node, renamed | inner)
+                nodes.append(replace(node, name=inner[node.name], outputs=outputs, block=block))
+            blocks |= {layer.nodes[0].name: name for layer in run}
+            source = name
+        renamed[chain[-1].output] = source
     for block in graph.blocks:  # its nodes hold it already
         object.__setattr__(block, "input", renamed.get(block.input, block.input))
     used = {*inputs, *(name for node in nodes for name in (*node.inputs, *node.outputs))}
     used |= {name for node in nodes if node.block for name in (node.block.name, node.block.carry)}
-    types = {name: tensor_type for name, tensor_type in types.items() if name in used}
-    return replace(graph, inputs=tuple(inputs.values()), nodes=tuple(nodes), types=types), renamed
+    folded = replace(
+        graph,
+        inputs=tuple(inputs.values()),
+        nodes=tuple(nodes),
+        types={name: tensor_type for name, tensor_type in types.items() if name in used},
+        results=tuple(renamed.get(name, name) for name in graph.results),
+    )
+    return folded, blocks
+
+
+def _name(run: list[_Layer]) -> str:
+    return block_name([layer.path for layer in run])
 
 
 def _reading(node: Node, renamed: Mapping[str, str]) -> Node:
+    if renamed.keys().isdisjoint(node.inputs):
+        return node
     return replace(node, inputs=tuple(renamed.get(name, name) for name in node.inputs))

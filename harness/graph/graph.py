@@ -1,6 +1,6 @@
 """The op graph. Nothing after this package knows how a model was described."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import count, islice
@@ -15,6 +15,9 @@ from harness.spec.source import Key
 # A family places its tensors on these logical axes. A layout gives each its mesh axes, if any.
 DATA, TENSOR, SEQUENCE, CONTEXT = "data", "tensor", "sequence", "context"
 EXPERT, EXPERT_TENSOR = "expert", "expert_tensor"  # whole experts, and slices of each
+NEEDS_TRANSFORMER = "needs a transformer family"
+# Gives an input's value, from a function that looks up a model's tensors, and the input's type.
+Formula = Callable[[Callable[[str], Any], TensorType], Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,10 +33,18 @@ class Block:
     output: str
     shard: Mapping[str, int] | None = None  # of the carry; by default, as the input has it
     key: Key = ()
+    paths: tuple[str, ...] = ()  # of each repeat's module, if it was taken from a model's code
 
     @property
     def carry(self) -> str:
         return f"{self.name}.carry"
+
+
+def block_name(paths: Sequence[str]) -> str:
+    """`layers.0-31` for these layers; `layers.1-31/16` if they are 16 among those."""
+    first, last = (path.rpartition(".")[2] for path in (paths[0], paths[-1]))
+    name = f"{paths[0]}-{last}" if len(paths) > 1 else paths[0]
+    return name if int(last) - int(first) + 1 == len(paths) else f"{name}/{len(paths)}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,10 +56,17 @@ class Input:
     block: Block | None = None  # each of its repeats has one of its own
     key: Key = ()  # where its `shard` was written
     packed: int = 1  # values in each element: a byte holds two of 4 bits, and a scale none
+    formula: Formula | None = None  # if a model's code holds it in another form, or computes it
 
     @property
     def count(self) -> int:
         return self.block.count if self.block else 1
+
+
+def batch_of(inputs: Iterable[Input]) -> int:
+    """The leading dimension of the first data input of the highest rank."""
+    data = [tensor.type for tensor in inputs if tensor.usage == "data" and tensor.type.ndim]
+    return max(data, key=lambda tensor: tensor.ndim).shape[0] if data else 1
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +81,8 @@ class Node:
     block: Block | None = None
     replaces: tuple[str, ...] = ()  # the nodes that were fused into this one
     declared_role: Role | None = None
+    # Of its result, on any axis on which none of its operands is sharded.
+    shard: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def role(self) -> Role:
@@ -102,6 +122,32 @@ class Graph:
     # The name of each layer's block, where the layers of different blocks alternate. Those blocks
     # follow each other in `nodes`, and pass on the same kind of tensor.
     layer_order: tuple[str, ...] = ()
+    family: str = ""  # the template that it was expanded from, if any
+    # Its samples never mix and it has tp or pp, so the named layouts are all that it needs.
+    has_layouts: bool = False
+    # Why it cannot have tp, sp, pp, cp or ep, for those of them that it cannot have.
+    obstacles: Mapping[str, str] | None = None  # None for a graph that is written or a family's
+    carried_seq: int = 0  # the tokens that pass between its layers, where that is not `seq`
+    results: tuple[str, ...] = ()  # what a model's code returns
+    captured: Any = field(default=None, repr=False)  # that model, to cut for another layout
+
+    @property
+    def layer_seq(self) -> int:
+        """The length of the sequence that sp and cp shard."""
+        return self.carried_seq or self.seq
+
+    def obstacle(self, knob: str) -> str | None:
+        """Why the graph cannot have this kind of parallelism. It follows "tp = 2"."""
+        if self.obstacles is not None:
+            reason = self.obstacles.get(knob)
+            return reason and f"is not possible for this model: {reason}"
+        if knob == "ep":
+            return None if self.experts else "needs a model with experts"
+        return None if self.has_layouts else NEEDS_TRANSFORMER
+
+    def ends_as_it_began(self, block: Block) -> bool:
+        """Whether the block's output must lie as its carry does, since any layer may come next."""
+        return block.count > 1 or bool(self.layer_order)
 
     def splits_by(self, tp: int) -> bool:
         """Whether trainers can run the model on `tp` tensor-parallel ranks. KV heads may repeat."""
@@ -134,6 +180,10 @@ class Graph:
     @cached_property
     def nodes_by_name(self) -> Mapping[str, Node]:
         return {node.name: node for node in self.nodes}
+
+    @cached_property
+    def producers(self) -> Mapping[str, Node]:
+        return {name: node for node in self.nodes for name in node.outputs}
 
     @cached_property
     def readers(self) -> Mapping[str, list[tuple[Node, int]]]:

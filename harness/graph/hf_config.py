@@ -1,4 +1,6 @@
-"""Read a Hugging Face `config.json` as a family's sizes, as `architectures.toml` directs."""
+"""Read a Hugging Face `config.json`: as a family's sizes if `architectures.toml` covers it, and
+otherwise as the model that transformers builds from it.
+"""
 
 import json
 import os
@@ -6,30 +8,61 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import tomli
 
-from harness.errors import InputError
+from harness.errors import InputError, OpError, first_line
+from harness.graph.arguments import torch_dtype
+from harness.graph.capture.model import Captured
+from harness.graph.capture.request import Request, captured_config
 from harness.graph.family import evaluate, inherit, warnings_of
+from harness.graph.quantised import METHODS, Quantised, quantised_as
 from harness.spec.fields import MAX_LAYERS, whole
 from harness.spec.keys import spelled
 from harness.spec.schema import ModelSpec, Spec
 from harness.spec.text import read_text
 
-_OTHER_WAYS = "Bring the model itself with `module` or `exported`"
 _AS_SAVED = "Use the config.json that transformers saves with a model."
+_INSTALL = "pip install 'harness-planner[transformers]'"
+_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.ASCII)
+_KEY = "model", "hf_config"
 
 
-def read_config(spec: Spec, model: ModelSpec) -> tuple[str, dict[str, Any]]:
-    """The config's family, and the sizes, options and warnings to give `expand_family`."""
-    config = _load(_path(spec, model.hf_config or ""))
-    architecture = _architecture(config)
-    keys = dict(_read_keys(config, architecture))
+class Template(NamedTuple):
+    family: str
+    sizes: dict[str, Any]  # with the options and warnings to give `expand_family`
+
+
+class _NotCovered(Exception):
+    """The config is valid, but no template describes it."""
+
+    def __init__(self, key: str, cause: str) -> None:
+        self.key, self.cause = key, cause
+
+
+def read_config(spec: Spec, model: ModelSpec) -> tuple[Template | Captured, Quantised | None]:
+    """The config's model, and how its checkpoint is quantised."""
+    path, origin = _located(spec, model.hf_config or "")
+    config = _load(path)
+    quantised = _quantised(config)
+    try:
+        architecture = _architecture(config)
+        keys = dict(_read_keys(config, architecture)) | {"mtp_layers": model.mtp_layers}
+    except _NotCovered as why:
+        if not find_spec("transformers"):
+            remedy = f"Install transformers, and the model is taken from its code: {_INSTALL}"
+            raise config.error(why.key, f"{why.cause} without transformers.", remedy) from None
+        return _captured(spec, model, config, origin), quantised
     sizes = evaluate(architecture["sizes"], keys | {"activations": _data()["activations"]})
     warnings = [f"{config.path}: {text}" for text in warnings_of(architecture, keys)]
-    return architecture["family"], sizes | {"warnings": warnings}
+    return Template(architecture["family"], sizes | {"warnings": warnings}), quantised
+
+
+def is_hub_id(written: str) -> bool:
+    return bool(_HUB_ID.fullmatch(written))
 
 
 def model_types() -> list[str]:
@@ -54,13 +87,61 @@ class _Config:
         return InputError(f"{place}: {key}: {cause}\n  {remedy}")
 
 
-def _path(spec: Spec, written: str) -> Path:
+def _captured(spec: Spec, model: ModelSpec, config: _Config, origin: str) -> Captured:
+    train, values = spec.train, json.loads(config.text)
+    for owner in (values, values.get("text_config")):  # transformers would build them all
+        for key in _data()["kinds"]["layers"].split():
+            depth = owner.get(key) if isinstance(owner, dict) else None
+            if isinstance(depth, int) and not (kind := _kind(key)).holds(depth):
+                raise config.error(key, f"{depth} is not {kind.wanted}.", "Correct it.")
+    code_from = origin if spec.source.trust_code and "auto_map" in values else ""
+    settings = train.seq, train.doc_len, train.attention != "unfused", code_from
+    try:
+        return captured_config(Request(values, model.sizes, torch_dtype(train.dtype), *settings))
+    except OpError as error:
+        raise spec.error(_KEY, f"{config.path}: {error.cause}", error.remedy) from None
+
+
+def _quantised(config: _Config) -> Quantised | None:
+    text = config.values.get("text_config")
+    owner = text if isinstance(text, dict) and text.get("quantization_config") else config.values
+    remedy = (
+        f"These are: {', '.join(METHODS)}. Use the unquantised model's config, or remove this key "
+        "and set train.base_dtype."
+    )
+    for key in ("quantization_config", "compression_config", "quantization"):
+        if owner.get(key) and not quantised_as(owner[key]):
+            raise config.error(key, f"{_shown(owner[key])} is not supported.", remedy)
+    return quantised_as(owner.get("quantization_config"))
+
+
+def _located(spec: Spec, written: str) -> tuple[Path, str]:
+    """The config's file, and the folder or the hub id that it is from."""
     path = spec.source.path.parent / os.path.expanduser(written.replace("\0", "?"))
+    is_absent = not os.path.exists(path)
     path = path / "config.json" if os.path.isdir(path) else path
-    if not os.path.exists(path):
-        remedy = "Give a config.json or its folder, relative to the spec. Nothing is downloaded."
-        raise spec.error(("model", "hf_config"), f"there is no file {path}.", remedy)
-    return path
+    if os.path.exists(path):
+        return path, str(path.parent)
+    cause = f"there is no file {path}"
+    remedy = (
+        "Give a config.json or its folder, relative to the spec, or a hub id such as Qwen/Qwen3-8B."
+    )
+    if is_absent and is_hub_id(written):
+        try:
+            return _downloaded(written), written
+        except ImportError:
+            remedy = f"To fetch a config from the Hugging Face hub, {_INSTALL}"
+        except Exception as error:  # of the network, or of the hub
+            cause += f", and the hub gave no config for {written!r} ({first_line(error)[:200].rstrip('.')})"
+            remedy += " A gated model needs `hf auth login`."
+    raise spec.error(_KEY, f"{cause}.", remedy)
+
+
+@cache
+def _downloaded(hub_id: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(hub_id, "config.json"))
 
 
 def _load(path: Path) -> _Config:
@@ -92,15 +173,21 @@ def _load(path: Path) -> _Config:
 def _architecture(config: _Config) -> dict[str, Any]:
     if "model_type" not in config.values:
         raise config.error("model_type", "this key is required.", _AS_SAVED)
-    if (name := spelled(config.values["model_type"], model_types())) not in model_types():
-        remedy = f"These are: {', '.join(model_types())}. {_OTHER_WAYS}."
-        raise config.error("model_type", f"{_shown(name)} is not supported.", remedy)
+    classes = config.values.get("architectures") or []
+    classes = classes if isinstance(classes, list) else [classes]
+    name = spelled(config.values["model_type"], model_types())
+    if name not in model_types():  # a known architecture may go by another model_type
+        name = next((known for known in model_types() if classes == [_entry(known)["class"]]), name)
+    if name not in model_types():
+        raise _NotCovered("model_type", f"{_shown(name)} is not supported")
     architecture = _entry(name)
-    classes, supported = config.values.get("architectures") or [], architecture["class"]
-    for listed in classes if isinstance(classes, list) else [classes]:
-        if not isinstance(listed, str) or listed.lower() != supported.lower():
-            remedy = f"{_OTHER_WAYS}, or remove this key to estimate it as {supported}."
-            raise config.error("architectures", f"{_shown(listed)} is not supported.", remedy)
+    for listed in classes:
+        if not isinstance(listed, str):
+            raise config.error(
+                "architectures", f"{_shown(listed)} is not a class's name.", _AS_SAVED
+            )
+        if listed.lower() != architecture["class"].lower():
+            raise _NotCovered("architectures", f"{_shown(listed)} is not supported")
     return architecture
 
 
@@ -113,8 +200,7 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
         if key not in read and (value := config.values.get(written)) not in (None, covered):
             if value == json.dumps(covered):
                 raise config.error(written, f"{_shown(value)} is text.", "Remove its quotes.")
-            remedy = f"{_OTHER_WAYS}, or remove this key to estimate it as {json.dumps(covered)}."
-            raise config.error(written, f"{_shown(value)} is not supported.", remedy)
+            raise _NotCovered(written, f"{_shown(value)} is not supported")
     for key in read:
         if (written := _spelling(config, architecture, key)) not in config.values:
             if key not in defaults:
@@ -128,6 +214,8 @@ def _read_keys(config: _Config, architecture: Mapping[str, Any]) -> Iterator[tup
             value = whole(value)
         nullable = defaults.get(key, 0) is None or key in _data()["kinds"]["nullable"].split()
         if not (nullable if value is None else kind.holds(value)):
+            if isinstance(value, kind.others):
+                raise _NotCovered(written, f"{_shown(value)} is not supported")
             raise config.error(written, f"{_shown(value)} is not {kind.wanted}.", kind.remedy)
         yield key, value
 
@@ -148,6 +236,7 @@ class _Kind(NamedTuple):
     holds: Callable[[Any], bool]
     wanted: str
     remedy: str = "Correct it, and write it with no quotes."
+    others: tuple[type, ...] = ()  # values of these types that fail the test may suit transformers
 
 
 def _within(low: float, high: float, *types: type) -> Callable[[Any], bool]:
@@ -162,21 +251,12 @@ def _kind(key: str) -> _Kind:
         "flag": _Kind(_within(False, True, bool), "true or false"),
         "share": _Kind(_within(0, 1, int, float), "a number from 0 to 1"),
         "number": _Kind(_within(1e-30, 1e12, int, float), "a number from 1e-30 to 1e12"),
-        "activation": _Kind(
-            lambda value: value in activations,
-            "a supported activation",
-            f"These are: {', '.join(activations)}. {_OTHER_WAYS}.",
-        ),
+        "activation": _Kind(lambda value: value in activations, "a name", _AS_SAVED, (str,)),
         "attention_kinds": _Kind(
             lambda value: isinstance(value, list) and all(layer in layers for layer in value),
-            f"a list of only {' and '.join(layers)}",
-            f"{_OTHER_WAYS}.",
-        ),
-        # FP8 only changes how the same weights are stored. The others pack or prune them.
-        "quantisation": _Kind(
-            lambda value: isinstance(value, dict) and value.get("quant_method") == "fp8",
-            "supported",
-            "Use the unquantised model's config, or remove this key to estimate it in train.dtype.",
+            "a list of names",
+            _AS_SAVED,
+            (list,),
         ),
     }
     listed = (kind for name, kind in kinds.items() if key in _data()["kinds"][name].split())

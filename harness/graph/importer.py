@@ -1,5 +1,6 @@
-"""Convert a `torch.export` program to the graph that hand-written ops would give."""
+"""Convert a `module`, or a `torch.export` program, to the ops that a spec would write."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -8,34 +9,70 @@ import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
-from harness.errors import OpError
+from harness.errors import InputError, OpError
 from harness.graph.arguments import Ref, torch_dtype
-from harness.graph.aten_ops import UNKNOWN
 from harness.graph.builder import declared_input
-from harness.graph.exporting import DATA_DEPENDENT, WRAPPED, export_module, load_program
-from harness.graph.folding import fold
-from harness.graph.graph import Graph, Input
+from harness.graph.capture.tracer import Tracer
+from harness.graph.exporting import (
+    DATA_DEPENDENT,
+    WRAPPED,
+    export_module,
+    from_module,
+    load_program,
+    quiet,
+    wrapped,
+)
+from harness.graph.graph import Graph, Input, batch_of
+from harness.graph.multi_head import plain_attention
 from harness.graph.recorder import CallModes, Recorder
 from harness.ops.call import TensorType, leaves, map_leaves
 from harness.ops.registry import Registry
+from harness.spec.code import loader
 from harness.spec.fields import MAX_OPS
 from harness.spec.schema import ModelSpec, Spec
 
 
 def import_model(spec: Spec, model: ModelSpec, registry: Registry) -> Graph:
-    """The graph of the spec's `module` or `exported` program."""
+    """The flat graph of the spec's `module` or `exported` program."""
     declared = list(_declared(spec, model))
-    if model.module:
-        program = export_module(
-            spec, model.module, {tensor.name: tensor.type for tensor in declared}
-        )
-    else:
-        program = load_program(spec, model.exported or "")
+    types = {tensor.name: tensor.type for tensor in declared}
+
+    def read(module: torch.nn.Module, device: str) -> Graph:
+        transformers = sys.modules.get("transformers.modeling_utils")
+        kinds = transformers.PreTrainedModel if transformers else ()
+        failure = None
+        if device == "meta" and any(isinstance(child, kinds) for child in module.modules()):
+            try:
+                return _traced(spec, module, declared, registry)
+            except InputError:
+                raise
+            except Exception as error:  # export may still follow it, or say better why not
+                failure = error if isinstance(error, OpError) else None
+        try:
+            return _convert(export_module(spec, module, types, device), declared, registry)
+        except (InputError, OpError) as error:
+            raise failure or error from None
+
     try:
-        return _convert(program, declared, registry)
+        if not model.module:
+            return _convert(load_program(spec, model.exported or ""), declared, registry)
+        registry = replace(registry, define_custom_ops=loader(spec, model.module))
+        return from_module(spec, model.module, read)
     except OpError as error:
         key = "model", "module" if model.module else "exported"
         raise spec.error(key, error.cause, error.remedy) from None
+
+
+def _traced(
+    spec: Spec, module: torch.nn.Module, declared: list[Input], registry: Registry
+) -> Graph:
+    """A module that holds a transformers model is taken at that library's seams."""
+    from harness.graph.capture.seams import seams
+
+    wrapper = wrapped(spec, module, [tensor.name for tensor in declared])
+    tracer = Tracer(module, registry, batch_of(declared))
+    with quiet(), seams(tracer), plain_attention(module):
+        return tracer.trace(declared, lambda tensors: wrapper(*tensors))
 
 
 def _declared(spec: Spec, model: ModelSpec) -> Iterator[Input]:
@@ -57,15 +94,7 @@ def _convert(program: ExportedProgram, declared: list[Input], registry: Registry
     result = _interpret(program.graph_module, refs, recorder, CallModes())
     for failure in leaves(result, OpError):
         raise failure
-    outputs = [ref.name for ref in leaves(result, Ref)]
-    if not (nodes := recorder.needed_for(outputs)):
-        raise OpError("forward returns no tensor that it computes.", "Return the loss or outputs.")
-    unknown = sorted({node.op for node in nodes if node.instance.call.op.category == UNKNOWN})
-    warning = (
-        f"No sharding rule for {', '.join(unknown)}: each runs replicated, on gathered inputs."
-    )
-    graph = fold(Graph(recorder.inputs, tuple(nodes), recorder.types), outputs)
-    return replace(graph, warnings=(warning,)) if unknown else graph
+    return recorder.graph([ref.name for ref in leaves(result, Ref)])
 
 
 def _arguments(program: ExportedProgram, declared: list[Input]) -> Iterator[Any]:

@@ -1,7 +1,7 @@
 """Record ATen calls, one after another, as the nodes of a graph."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,11 @@ import torch
 from harness.errors import OpError
 from harness.graph.arguments import Ref, make_call
 from harness.graph.aten import Spelling, given_arguments, name_of, spellings
+from harness.graph.aten_ops import UNKNOWN
 from harness.graph.batch_ops import BATCH_EXPAND, BATCH_FULL, BATCH_INDEX
-from harness.graph.graph import Input, Node
+from harness.graph.graph import Graph, Input, Node
+from harness.graph.memory import Memory
+from harness.graph.trials import with_tried_rule
 from harness.ops.call import map_leaves
 from harness.ops.infer import infer
 from harness.ops.instance import Instance
@@ -40,7 +43,6 @@ class Recorder:
         self.path = ""  # of the module whose calls these are
         self._counts: Counter[str] = Counter()
         self._viewed: dict[str, str] = {}  # for a view, the tensor that it was taken of
-        self._roots: dict[str, str] = {}  # and the tensor that owns its memory
         self._aranges: set[str] = set()  # tensors that hold 0, 1, 2, ... in some shape
         self._batch: Ref | None = None
         data = [tensor for tensor in self.inputs if tensor.usage == "data" and tensor.type.ndim]
@@ -64,21 +66,21 @@ class Recorder:
         # A weight that is overwritten under no_grad goes on being trained.
         return source if source and not modes.grad and target._schema.is_mutable else result
 
-    def needed_for(self, outputs: Iterable[str]) -> list[Node]:
-        """The nodes that `outputs` need.
+    def call_op(self, op: Op, args: Any, kwargs: Any, modes: CallModes) -> tuple[Ref, ...]:
+        """Record a call of one of the registry's ops."""
+        arguments = map_leaves((args, kwargs), Ref, lambda ref: Ref(ref.name, self.types[ref.name]))
+        args, kwargs = arguments if modes.grad else map_leaves(arguments, Ref, self._detached)
+        call, refs = make_call(*self._autocast((op, args, kwargs), modes.autocast))
+        return self._record(infer(call), refs)
 
-        A write counts if its memory is read later, by any view.
-        """
-        wanted = {*outputs}
-        memory = {self._root(name) for name in (*wanted, *(tensor.name for tensor in self.inputs))}
-        kept = []
-        for node in reversed(self.nodes):
-            writes = node.instance.call.in_place and self._root(node.inputs[0]) in memory
-            if writes or not node.outputs or not wanted.isdisjoint(node.outputs):
-                kept.append(node)
-                wanted.update(node.inputs)
-                memory.update(map(self._root, node.inputs))
-        return kept[::-1]
+    def graph(self, results: Sequence[str]) -> Graph:
+        """The flat graph of the nodes that `results` need, and of those that overwrite an input."""
+        inputs = (tensor.name for tensor in self.inputs)
+        if not (nodes := Memory(self.nodes).needed(self.nodes, (*results, *inputs))):
+            raise OpError(
+                "forward returns no tensor that it computes.", "Return the loss or outputs."
+            )
+        return Graph(self.inputs, tuple(nodes), self.types, results=tuple(results))
 
     def _shortcut(self, name: str, given: dict[str, Any]) -> Ref | None:
         """Handle calls that do nothing, and those into which export wrote the batch size."""
@@ -99,6 +101,10 @@ class Recorder:
             if shape[:1] == (1,) and self._leads_with_batch(given["repeats"]):
                 spread = self._expanded(source, (given["repeats"][0], *shape[1:]))
                 return self._add(self.registry.op("Tensor.contiguous"), spread)
+        if name in ("rand", "randn") and self._leads_with_batch(given["size"]):
+            dtype = given.get("dtype", torch.float32)
+            blank = self._add(BATCH_FULL, self._batch, given["size"], 0, dtype)
+            return self._add(self.registry.op(f"torch.{name}_like"), blank)
         if (fill := name.removeprefix("new_")) in _FILLS:
             size, value = given["size"], given.get("fill_value", _FILLS[fill])
             plain = torch.tensor(value).dtype if fill == "full" else torch.float32
@@ -128,7 +134,8 @@ class Recorder:
                 refusal = error
                 continue
             if shapes in (None, [output.shape for output in instance.outputs]):
-                outputs = self._record(instance, refs)
+                has_rule = op.category != UNKNOWN
+                outputs = self._record(instance if has_rule else with_tried_rule(instance), refs)
                 returns = target._schema.returns
                 return (
                     outputs[0]
@@ -180,7 +187,6 @@ class Recorder:
         for output, alias in zip(outputs, instance.aliases, strict=True):
             if alias is not None:
                 self._viewed[output] = inputs[alias]
-                self._roots[output] = self._root(inputs[alias])
         if call.in_place and instance.has_backward and not call.operands[0].requires_grad:
             for base in self._bases(inputs[0]):  # from now on, all of it has a gradient
                 self.types[base] = replace(self.types[base], requires_grad=True)
@@ -201,6 +207,3 @@ class Recorder:
         yield name
         while name in self._viewed:
             yield (name := self._viewed[name])
-
-    def _root(self, name: str) -> str:
-        return self._roots.get(name, name)

@@ -129,13 +129,14 @@ def groups_of(graph: Graph, mesh: Mesh, layout: Layout) -> dict[str, Group]:
 
 def cuts_of(graph: Graph, layout: Layout) -> Cuts:
     """What `padded_graph` needs for this layout. Layouts that can share a graph get equal cuts."""
-    if graph.placed or not graph.tp_divides:
+    if graph.placed or not (graph.tp_divides or graph.experts):
         return UNCUT
     # Each shard of a sequence picks its experts alone, unless the ranks of an expert gather them.
     routing_shards = layout.cp * layout.tp // expert_ranks(layout).etp if graph.experts else 1
     ep = min(layout.ep, ceil(graph.sizes.get("expert_imbalance", 1)))
     cuts = Cuts(layout.tp, layout.cp * (layout.tp if layout.sp else 1), routing_shards, ep)
-    packed = any(weight.packed > 1 for weight in graph.parameters)  # in blocks that fit its shards
+    # Packed projections, and the blocks of 4-bit weights, are laid out to fit the shards.
+    packed = graph.sizes.get("is_packed") or any(weight.packed > 1 for weight in graph.parameters)
     if not (packed or padded(graph.sizes, cuts)):
         return Cuts(routing_shards=routing_shards, ep=ep)
-    return cuts if graph.seq % cuts.seq_shards else cuts._replace(seq_shards=1)
+    return cuts if graph.layer_seq % cuts.seq_shards else cuts._replace(seq_shards=1)

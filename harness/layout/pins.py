@@ -20,9 +20,9 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
     if graph.placed:
         return [_as_written(spec, graph)]
     devices = cluster.devices
-    if spec.plan.per_op and not graph.tp_divides and (spec.plan.dp or spec.plan.tp):
+    if spec.plan.per_op and not _has_named_tp(graph, spec.plan) and (spec.plan.dp or spec.plan.tp):
         if (devices, 1) not in _per_op_meshes(spec, devices):
-            return []  # the only named layouts of such a graph are data parallel
+            return []  # the pins give only the mesh of the per-op sharding
         spec = spec.model_copy(update={"plan": spec.plan.model_copy(update={"tp": None})})
     if problems := [
         *_degree_problems(graph, spec.plan, devices),
@@ -32,6 +32,12 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
     if space := Space(graph, spec.plan, spec.framework, cluster):
         return space
     raise _why_empty(spec, graph, cluster)
+
+
+def _has_named_tp(graph: Graph, pins: PlanSpec) -> bool:
+    if graph.family:
+        return bool(graph.tp_divides)
+    return bool(graph.tp_divides) and all(map(graph.splits_by, pins.tp or ()))
 
 
 def _why_empty(spec: Spec, graph: Graph, cluster: Cluster) -> InputError:
@@ -117,7 +123,7 @@ def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     if pins.zero_group:
         yield "zero_group must divide dp × cp, and a smaller group needs zero above 0."
     if pins.sp == [True]:
-        yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.seq:,}."
+        yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.layer_seq:,}."
     if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
         yield "The interleaved schedule needs pp above 1, and a multiple of pp micro-batches."
     yield (
@@ -160,8 +166,8 @@ def _samples(space: Space) -> Iterator[Layout]:
 
 
 def _degree_problems(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[Problem]:
-    if True in (pins.sp or ()) and not graph.tp_divides:
-        yield Problem(("plan", "sp"), "it needs a transformer family.", "Remove it.")
+    if True in (pins.sp or ()) and (why := graph.obstacle("sp")):
+        yield Problem(("plan", "sp"), f"it {why}.", "Remove it.")
     for knob, sizes in rules.divided_sizes(graph, devices).items():
         for value in getattr(pins, knob) or []:
             if fault := rules.value_fault(graph, devices, knob, value):
@@ -177,7 +183,7 @@ def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:
     layers = rules.most_stages(graph)
     if pins.stage_layers is not None and sum(pins.stage_layers) != layers:
         cause = f"its stages have {sum(pins.stage_layers)} layers, but the model has {layers}."
-        cause = cause if graph.tp_divides else "it needs a transformer family."
+        cause = f"it {why}." if (why := graph.obstacle("pp")) else cause
         yield Problem(
             ("plan", "stage_layers"), cause, "Give the layers of each of the pp × vpp stages."
         )

@@ -13,7 +13,6 @@ from harness.layout.mesh import expert_ranks
 from harness.spec.framework import Framework
 
 _PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
-NEEDS_TRANSFORMER = "needs a transformer family"
 
 
 class Fault(NamedTuple):
@@ -22,8 +21,7 @@ class Fault(NamedTuple):
 
 
 def most_stages(graph: Graph) -> int:
-    """Only between a transformer's layers is one tensor all that a stage has to send."""
-    return len(graph.layers) if graph.tp_divides else 1
+    return 1 if graph.obstacle("pp") else len(graph.layers)
 
 
 def divided_sizes(graph: Graph, devices: int) -> dict[str, dict[str, int]]:
@@ -33,7 +31,7 @@ def divided_sizes(graph: Graph, devices: int) -> dict[str, dict[str, int]]:
         "tp": {f"model.{name}": size for name, size in graph.tp_divides.items()} | mesh,
         "pp": mesh,
         "dp": mesh | batch,
-        "cp": mesh | {"half of train.seq": graph.seq // 2},  # a ring takes shards in pairs
+        "cp": mesh | {"half of train.seq": graph.layer_seq // 2},  # a ring takes shards in pairs
         "ep": {"model.experts": graph.experts or 1} | mesh,
         "etp": mesh,
         "zero_group": mesh,
@@ -45,14 +43,12 @@ def value_fault(graph: Graph, devices: int, knob: str, value: int) -> str | None
     """Why the search cannot give a degree this value, whatever the other knobs are."""
     if value == 1:
         return None
-    if knob in ("tp", "pp", "cp") and not graph.tp_divides:
-        return NEEDS_TRANSFORMER
-    if knob in ("ep", "etp") and not graph.experts:
-        return "needs a model with experts"
+    if knob in (*_PARALLELISMS, "etp") and (why := graph.obstacle(knob.replace("etp", "ep"))):
+        return why
     if knob == "pp" and value > most_stages(graph):
         return f"is more than the model's {most_stages(graph)} layers"
-    if knob == "cp" and graph.seq % 2:
-        return f"needs an even train.seq, and that is {graph.seq}"
+    if knob == "cp" and graph.layer_seq % 2:
+        return f"needs an even train.seq, and that is {graph.layer_seq}"
     for name, size in divided_sizes(graph, devices)[knob].items():
         if size % value:
             return f"does not divide {name} ({size})"
@@ -63,17 +59,19 @@ def value_fault(graph: Graph, devices: int, knob: str, value: int) -> str | None
 
 def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[Fault]:
     """What rules out even the layout of a real run, which may pad sizes as no search does."""
-    heads, layers = graph.sizes.get("heads", 1), len(graph.layers)
+    layers = len(graph.layers)
     for knob in ("tp", "pp", "cp"):
-        if getattr(layout, knob) > 1 and not graph.tp_divides:
-            yield Fault(knob, NEEDS_TRANSFORMER)
-    if heads % layout.tp:
-        yield Fault("tp", f"does not divide the model's {heads} heads")
+        if getattr(layout, knob) > 1 and (why := graph.obstacle(knob)):
+            yield Fault(knob, why)
+    for name, size in graph.tp_divides.items():
+        if size % layout.tp and (name == "heads" or not graph.family):  # a family pads the others
+            shown = f"{size} heads" if name == "heads" else f"{name} of {size}"
+            yield Fault("tp", f"does not divide the model's {shown}")
     # A trainer that shares out weights leaves its last stages empty if the layers run out.
     if layout.chunks > (2 * layers if framework.stages == "weights" else layers) + 2:
         yield Fault("pp", f"makes {layout.chunks} stages of {layers} layers")
-    if graph.seq % layout.cp:
-        yield Fault("cp", f"does not divide seq = {graph.seq}")
+    if graph.layer_seq % layout.cp:
+        yield Fault("cp", f"does not divide seq = {graph.layer_seq}")
     if (graph.experts or 1) % layout.ep:
         yield Fault("ep", f"does not divide the model's {graph.experts} experts")
     if layout.tp % (layout.etp or 1):

@@ -145,7 +145,7 @@ class Space:
         pins, devices = self.pins, self.cluster.devices
         for tp in self._values("tp", devices):
             for cp in self._values("cp", devices // tp):
-                if cp > 1 and self.graph.seq < cp * least_context and not pins.cp:
+                if cp > 1 and self.graph.layer_seq < cp * least_context and not pins.cp:
                     continue
                 for pp in self._values("pp", devices // (tp * cp)):
                     dp = devices // (tp * cp * pp)
@@ -181,7 +181,8 @@ class Space:
         # At tp 1, sp does nothing, so it counts as on only if nothing else was asked for.
         may_split = pins.tp == [1] or self.cluster.devices == 1
         if tp > 1:
-            may_split = self.graph.seq % (tp * degrees["cp"]) == 0
+            divides = self.graph.layer_seq % (tp * degrees["cp"]) == 0
+            may_split = divides and not self.graph.obstacle("sp")
         for sp in _allowed(pins.sp, [False, True] if may_split else [False], matters=tp > 1):
             for ep in self._values("ep", self.graph.experts or 1):
                 for etp in self._values("etp", tp if self.graph.experts else 1):
@@ -273,7 +274,7 @@ class Space:
             for mode in _allowed(pins.recompute, modes, matters=bool(graph.blocks))
             for layers in pins.recompute_layers or [None]
         ]
-        if self.searches_layers and graph.tp_divides:
+        if self.searches_layers and graph.has_layouts:
             chunks = pipeline.pp * pipeline.vpp
             most = max(pipeline.stage_layers or equal_stages(len(graph.layers), chunks))
             options += (RecomputeOption("full", layers) for layers in range(1, most))

@@ -1,4 +1,4 @@
-"""Why a kernel that has to be compiled cannot be timed here, through no fault of its own."""
+"""Why a kernel that has to be compiled or installed cannot be timed here, through no fault of its own."""
 
 import os
 import shutil
@@ -6,9 +6,18 @@ import sys
 
 from harness.measure.job import Function, Job
 from harness.measure.record import Machine
+from harness.ops.scans import PACKAGES, has_kernel
 from harness_kernels.check import interpreting, unusable
 
 _INTERPRETED = "Triton's interpreter would run it, which times nothing real"
+
+
+def missing_kernel(job: Job, machine: Machine) -> str | None:
+    """Plain torch would take many times as long as a scan's kernel, so a GPU times only that."""
+    space, _, name = job.instance.call.op.name.partition(".")
+    if machine.gpu and space == "scans" and not has_kernel(name):
+        return f"its kernel is in {PACKAGES[name][0]}, which is not installed"
+    return None
 
 
 def obstacle(job: Job, function: Function, machine: Machine) -> str | None:

@@ -33,6 +33,7 @@ class Shape(NamedTuple):
     |------------|--------------------------------|-----------------------------------------------|
     | gemm       | "matmul" or "conv"             | batch, m, n, k of the forward matmul          |
     | attention  | the back end                   | batch, heads, kv_heads, seq, head_dim, causal |
+    | scan       | the function                   | batch, seq, heads, width, state, chunk        |
     | pointwise  | the function, such as rms_norm | rows, cols                                    |
     | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
     | composite  | the function                   | those that `ops.composite_parts` takes apart  |

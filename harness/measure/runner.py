@@ -17,7 +17,7 @@ from harness.measure.host import Eviction
 from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
-from harness.measure.obstacles import obstacle
+from harness.measure.obstacles import missing_kernel, obstacle
 from harness.measure.peak import peak_bytes
 from harness.measure.record import DIFFERS, LEAST_SAMPLES, THIN, Machine, Measurement
 from harness.measure.timers import (
@@ -122,6 +122,8 @@ class Runner:
 
     def _measure(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:
         timer, function = self.new_timer(), job.function()
+        if cause := missing_kernel(job, self.machine):
+            return job.record(note=cause)
         if job.compiles(self.machine.gpu) and (cause := obstacle(job, function, self.machine)):
             return job.record(note=cause)
         if job.impl == "eager":

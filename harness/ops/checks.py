@@ -14,7 +14,8 @@ from harness.ops.samples import sample_operands
 
 _TRIAL_BYTES = 2**25
 _TRIAL_FLOPS = 10**8
-_NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented")
+_NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|no autograd formula")
+_NO_CPU_KERNEL = re.compile(r"Could not run '(?!aten::).*'CPU' backend|no backend implementation")
 _NO_16_BITS = re.compile(r"not implemented for '(Half|BFloat16)'")
 
 
@@ -70,6 +71,8 @@ def try_for_real(instance: Instance) -> Instance:
     try:
         _run(call, backward=instance.has_backward and op.rule == "broadcast")
     except RuntimeError as error:
+        if _NO_CPU_KERNEL.search(str(error)):
+            return instance
         if not _NO_DERIVATIVE.search(str(error)):
             raise
         outputs = tuple(replace(output, requires_grad=False) for output in instance.outputs)
@@ -99,7 +102,7 @@ def _run(call: Call, backward: bool, widen: bool = False) -> None:
                 operands[0] = operands[0].clone()
             for output in leaves(call.run(operands), torch.Tensor):
                 if backward and output.requires_grad:
-                    output.sum().backward(retain_graph=True)
+                    output.sum().real.backward(retain_graph=True)
     except RuntimeError as error:
         if widen or not _NO_16_BITS.search(str(error)):
             raise

@@ -14,6 +14,7 @@ from harness.ops.checks import check_view, remedy_for, try_for_real
 from harness.ops.instance import Instance, Saved
 from harness.ops.layers import has_fused_kernel
 from harness.ops.rules import RULES
+from harness.ops.scans import DELTA_CHUNK
 
 MAX_OUTPUTS = 10_000
 
@@ -133,7 +134,13 @@ def _declared_saves(call: Call, tensors: tuple[TensorType, ...]) -> Saved:
     """What `ops.toml` says that the op's GPU kernel saves for backward."""
     saves, out = call.op.saves or (), len(call.operands)
     names = [*call.operand_names, "out", "out1"]
-    rates = {"stat": Fraction(4, max((1, *tensors[out].shape[-1:]))), "mask": Fraction(1)}
+    width, item_bytes = max((1, *tensors[out].shape[-1:])), tensors[out].dtype.itemsize
+    rates = {
+        "stat": Fraction(4, width),
+        "mask": Fraction(1),
+        "ungated": Fraction(item_bytes),
+        "chunk": Fraction(item_bytes * DELTA_CHUNK, width),
+    }
     gradients = (
         (index, Fraction(operand.dtype.itemsize))
         for index, operand in enumerate(call.operands)

@@ -11,7 +11,7 @@ import tomli
 import torch
 
 from harness.errors import OpError, suggest
-from harness.ops import layers, optimizers, recipes
+from harness.ops import layers, optimizers, recipes, scans
 
 NAMESPACES: dict[str, Any] = {
     "torch": torch,
@@ -23,6 +23,7 @@ NAMESPACES: dict[str, Any] = {
     "nn": torch.nn,
     "optim": optimizers,
     "layers": layers,
+    "scans": scans,
     "recipe": recipes,
 }
 FUSED = "fused."  # begins the name of an op that a kernel computes in place of several
@@ -80,6 +81,7 @@ class Module:
 class Registry:
     entries: Mapping[str, Op | Module]
     rules: Mapping[str, str]  # each category's default rule
+    define_custom_ops: Callable[[], None] | None = None  # in a process that lacks the model's code
 
     def find(self, name: str) -> Op | Module:
         if entry := self.entries.get(short_name(name)):

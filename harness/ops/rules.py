@@ -193,10 +193,17 @@ def getitem(call: Call, outputs: Outputs) -> Labels:
     before: list[str | None] = []
     after: list[str | None] = []
     for subscript in subscripts:
-        label = f"d{len(before)}" if subscript == slice(None) else None
+        kept = isinstance(subscript, slice) and _is_regular(subscript, source.shape[len(before)])
+        label = f"d{len(before)}" if kept else None
         before += [] if subscript is None else [label]
         after += [] if isinstance(subscript, int) else [label]
     return Labels((tuple(before),), (tuple(after),))
+
+
+def _is_regular(subscript: slice, size: int) -> bool:
+    """Whether a slice takes the same from each shard: all, or every other value as in `1::2`."""
+    step = subscript.step or 1
+    return subscript.stop is None and 0 <= (subscript.start or 0) < step and size % step == 0
 
 
 @rule
@@ -227,7 +234,10 @@ def matmul(call: Call, outputs: Outputs) -> Labels:
 @rule
 def expert_matmul(call: Call, outputs: Outputs) -> Labels:
     rows = numbered(outputs[0].ndim - 1)
-    return Labels(((*rows, "k"), (rows[0], "k", "n")), ((*rows, "n"),))
+    named = {"first": (*rows, "k"), "weight": (rows[0], "k", "n")}
+    if bias := call.get("bias"):
+        named["bias"] = aligned(bias.shape, outputs[0].shape, (*rows, "n"))
+    return _labels(call, outputs, (*rows, "n"), named)
 
 
 @rule
@@ -348,11 +358,38 @@ def attention(call: Call, outputs: Outputs) -> Labels:
         "first": (*leading(query), queries, None),
         "key": (*leading(key), "keys", None),
         "value": (*leading(call.operands[2]), "keys", None),
+        "sinks": batch[-1:],
     }
     if mask := call.get("attn_mask"):
         scores = (*sizes, query.shape[-2], key.shape[-2])
         named["attn_mask"] = aligned(mask.shape, scores, (*batch, queries, "keys"))
     return _labels(call, outputs, (*batch, queries, None), named, whole=frozenset({"keys"}))
+
+
+@rule
+def scan(call: Call, outputs: Outputs) -> Labels:
+    """Rule for scans of [batch, seq, heads, ...]. One group of B and C serves every head."""
+    out = "batch", "seq", "heads", None
+
+    def dims_of(tensor: TensorType) -> Dims:
+        if tensor.ndim == 1:
+            return ("heads",)
+        shared = tensor.shape[2] == 1 < outputs[0].shape[2]
+        return ("batch", "seq", None if shared else "heads", None)[: tensor.ndim]
+
+    return Labels(tuple(map(dims_of, call.operands)), (out,), whole=frozenset({"seq"}))
+
+
+@rule
+def channel_scan(call: Call, outputs: Outputs) -> Labels:
+    """Rule for scans of [batch, channels, seq]. B and C serve every channel."""
+    out = "batch", "channels", "seq"
+    by_rank: dict[int, Dims] = {1: ("channels",), 2: ("channels", None), 3: out}
+    operands = tuple(
+        ("batch", None, "seq") if name in ("B", "C") else by_rank[operand.ndim]
+        for name, operand in zip(call.operand_names, call.operands, strict=True)
+    )
+    return Labels(operands, (out,), whole=frozenset({"seq"}))
 
 
 def _reduced(call: Call, outputs: Outputs, rows: Dims) -> tuple[Dims, frozenset[str]]:

@@ -11,6 +11,7 @@ from harness.ops.call import Call, TensorType
 _DRAW = 1_048_573
 _RANGES = {
     "positive": (0.5, 2.0),
+    "negative": (-1.0, -0.05),
     "unit": (0.05, 0.95),
     "small": (0.02, 0.2),
     "above_one": (1.1, 3.0),
@@ -55,6 +56,8 @@ def _fill(storage: torch.Tensor, generator: torch.Generator, domain: Any) -> Non
         bounds = domain if isinstance(domain, range) else range(1, 4)
         stop = min(bounds.stop, torch.iinfo(storage.dtype).max)
         draw.random_(bounds.start, stop, generator=generator)
+    elif storage.dtype.itemsize == 1:  # torch draws no FP8
+        draw.copy_(torch.rand(draw.shape, generator=generator, device=draw.device))
     elif domain is None:
         draw.normal_(generator=generator)
     else:  # where indices may also be probabilities, as a loss's targets

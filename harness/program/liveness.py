@@ -11,7 +11,7 @@ from harness.layout.mesh import dimension_of
 from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded, source_name
 from harness.spec.framework import Framework
 
-_COSTLY = ("linear", "conv", "attention")
+_COSTLY = ("linear", "conv", "attention", "scan")
 
 
 class Buffer(NamedTuple):

@@ -74,6 +74,10 @@ def weight_sets(sharded: Sharded) -> list[WeightSet]:
         backward = any(
             isinstance(s, Compute) and s.instance.has_backward for s in segment.instructions
         )
+        if index == 0:  # it holds those that nothing reads, such as a vision tower's
+            read |= (
+                {w.name for w in graph.parameters} - graph.readers.keys() - graph.trained_weights
+            )
         for weight in graph.inputs:
             if weight.usage != "data" and weight.name in read:
                 placement = sharded.placements[weight.name]

@@ -80,7 +80,7 @@ def lower(
         weights,
         {instruction.node.name: op_of(instruction) for instruction in sharded.computes},
         impls,
-        tensor_of(sharded, graph.blocks[0].carry) if graph.blocks else None,
+        tensor_of(sharded, graph.blocks[-1].carry) if graph.blocks else None,
         next(coupling, None),
         sharded,
     )

@@ -54,7 +54,7 @@ class Programs:
 
     def _resized(self, layout: Layout, kernels: Kernels) -> LocalProgram | None:
         """A transformer's micro-batch has the program of one sample, on a shorter dp axis."""
-        if layout.micro_batch == 1 or layout.sharded or not self.graph.tp_divides:
+        if layout.micro_batch == 1 or layout.sharded or not self.graph.has_layouts:
             return None
         if (key := (_sharding_key(layout), kernels)) not in self._of_one_sample:
             self._of_one_sample[key] = self.get(replace(layout, micro_batch=1), kernels)
@@ -93,7 +93,7 @@ class Programs:
         """Padded for these cuts, with these kernels or else all of them."""
         if (cuts, kernels) not in self._graphs:
             if kernels == frozenset():
-                graph = padded_graph(self.spec, cuts)
+                graph = padded_graph(self.spec, cuts, self.graph.captured)
             else:
                 graph = fuse(self._graph(cuts, frozenset()), kernels)
                 graph = self._graphs.setdefault((cuts, _kernel_names(graph)), graph)

@@ -53,7 +53,7 @@ class Lane(IntEnum):
 
 
 def lane_of(node: Node) -> Lane:
-    if node.role == "mixer":
+    if node.role == "mixer" and node.instance.call.op.category != "scan":
         return Lane.ATTENTION
     return Lane.MATMUL if kind_of(node.instance).role == "matmul" else Lane.OTHER
 

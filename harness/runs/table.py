@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.graph.hf_config import is_hub_id
 from harness.runs.columns import COLUMNS, KEYS
 from harness.spec.keys import squeezed
 from harness.spec.load import spec_from
@@ -121,7 +122,9 @@ class _RunParser:
             data = dict(base)
             for name in ("hf_config", "exported", "module"):  # the spec may be in another folder
                 if name in values and (name != "module" or ".py:" in values[name]):
-                    values[name] = str(self._beside(values[name]).absolute())
+                    beside = self._beside(values[name])
+                    if beside.exists() or name != "hf_config" or not is_hub_id(values[name]):
+                        values[name] = str(beside.absolute())
         cells = {COLUMNS[name].key: value for name, value in values.items() if COLUMNS[name].key}
         row = Row(self.path, line, KEYS, frozenset(cells))
         source = Source(path, text, trust_code=self.trust_code, row=row)

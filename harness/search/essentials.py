@@ -107,7 +107,7 @@ class EssentialWork:
             return cast(list[Message], [task.sized(local.sizes, groups) for task in tasks])
 
         by_size = {grid.micro_batch: grid for grid in grids}
-        if len(by_size) < max(len(grids), 3) or not self.simulator.graph.tp_divides:
+        if len(by_size) < max(len(grids), 3) or not self.simulator.graph.has_layouts:
             return list(map(sized, grids))
         low, high = min(by_size), max(by_size)
         pairs = zip(sized(by_size[low]), sized(by_size[high]), strict=True)

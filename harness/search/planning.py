@@ -89,7 +89,7 @@ class Planning:
     def space(self) -> Layouts:
         """The named layouts. Per-op sharding can do without a batch that the devices divide."""
         graph, pins = self.graph, self.spec.plan
-        named = graph.placed or graph.tp_divides or pins.dp or pins.tp or pins.micro_batch
+        named = graph.placed or graph.has_layouts or pins.dp or pins.tp or pins.micro_batch
         if self.per_op and not named and graph.batch % self.cluster.devices:
             return []
         return layout_space(self.spec, graph, self.cluster)

@@ -106,7 +106,7 @@ def _larger_meshes(planner: Planner, pins: PlanSpec) -> list[int]:
     """The numbers of devices that could have a layout and hold the weights, ascending."""
     graph, framework, node = planner.graph, planner.spec.framework, planner.cluster.node_size
     candidates = {
-        "tp": divisors(graph.sizes.get("heads", 1)),
+        "tp": divisors(graph.tp_divides.get("heads", graph.tp_divides.get("ffn", 1))),
         "pp": range(1, rules.most_stages(graph) + 1),
         "cp": divisors(max(graph.seq // 2, 1)),
     }

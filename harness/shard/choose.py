@@ -94,7 +94,7 @@ def _choose_on_axis(
 
     def choose(node: Node, units: Units) -> Strategy:
         held = scattered = tuple([states[name] for name in node.inputs])
-        if is_context and held and (labels := over_tokens(graph, node, held[0])):
+        if is_context and held and (labels := over_tokens(graph, node, held[0], ranks)):
             return split(replace(node.instance, labels=labels), TOKENS)
         if given and node in given:
             return given[node]
@@ -109,6 +109,11 @@ def _choose_on_axis(
             )
         is_weight = tuple([name in weights for name in node.inputs])
         divisible = tuple([label for label, count in units.items() if count % ranks == 0])
+        if node.shard and {*held} == {WHOLE} and not node.replaces:
+            dim = state_on(logical, types[node.outputs[0]], node.shard)
+            label = node.instance.labels.outputs[0][dim] if dim >= 0 else None
+            if label in divisible:
+                return split(node.instance, label)
         return _cheapest(node.instance, held, scattered, is_weight, ranks, divisible)
 
     for block, members in groupby(zip(graph.nodes, units, strict=True), lambda pair: pair[0].block):
@@ -118,7 +123,9 @@ def _choose_on_axis(
             chosen[node] = strategy = choose(node, own)
             states.update(zip(node.outputs, strategy.outputs, strict=True))
         if block:
-            states[block.name] = states[block.carry if block.count > 1 else block.output]
+            states[block.name] = states[
+                block.carry if graph.ends_as_it_began(block) else block.output
+            ]
     return _interned(tuple((summed_late(graph, chosen) if given is None else chosen).values()))
 
 

@@ -11,20 +11,31 @@ from harness.shard.placement import Collective
 TOKENS = "tokens"
 
 
-def over_tokens(graph: Graph, node: Node, dim: int) -> Labels | None:
+def over_tokens(graph: Graph, node: Node, dim: int, ranks: int) -> Labels | None:
     """Labels that split the sequence, which is `dim` of the first operand, where the op's do not.
 
-    Attention becomes a ring. A view may merge the sequence into the batch for a loss, which does
-    not care that its rows are then in another order.
+    Attention becomes a ring. Views may merge the sequence into the batch for a loss, which does
+    not care that its rows are then in another order, if its logits and its labels both are.
     """
     instance = node.instance
-    if kind_of(instance).ring_operands and 0 <= dim == instance.outputs[0].ndim - 2:
+    if kind_of(instance).runs_as_ring(instance) and 0 <= dim == instance.outputs[0].ndim - 2:
         return _token_labels(instance, dim, dim)
-    if instance.call.op.rule == "regroup" and dim == 1 and not instance.labels.operands[0][dim]:
-        readers = graph.readers.get(node.outputs[0], [])
-        if all(reader.instance.call.op.category == "loss" for reader, _ in readers):
-            return _token_labels(instance, dim, 0)
+    if (rows := _merged_rows(node)) and rows[1] % ranks == 0:
+        losses = [reader for reader, _ in graph.readers.get(node.outputs[0], [])]
+        views = (graph.producers.get(name) for loss in losses for name in loss.inputs[:2])
+        for_losses = all(loss.instance.call.op.category == "loss" for loss in losses)
+        if losses and for_losses and all(view and _merged_rows(view) == rows for view in views):
+            return _token_labels(instance, 1, 0)
     return None
+
+
+def _merged_rows(node: Node) -> tuple[int, ...] | None:
+    """The batch and the sequence, if the node is a view that merges those."""
+    if node.instance.call.op.rule != "regroup":
+        return None
+    rows, merged = node.instance.call.operands[0].shape[:2], node.instance.outputs[0].shape[:1]
+    is_apart = len(rows) < 2 or node.instance.labels.operands[0][1]
+    return None if is_apart or merged != (rows[0] * rows[1],) else rows
 
 
 def _token_labels(instance: Instance, operand_dim: int, output_dim: int) -> Labels:

@@ -57,7 +57,8 @@ class Options:
 
     def close(self, block: Block) -> None:
         """Give a block's result the variable of its carry or, if it runs once, of its output."""
-        self.tensors[block.name] = self.tensors[block.carry if block.count > 1 else block.output]
+        loops = self.base.graph.ends_as_it_began(block)
+        self.tensors[block.name] = self.tensors[block.carry if loops else block.output]
 
     def add(self, node: Node) -> None:
         """Add an op, with a variable of its own unless it can share its producer's."""

@@ -82,7 +82,7 @@ class _ShardedBuilder:
         for node, strategies in members:
             self.add(node, strategies)
         last = block.output
-        if block.count > 1:
+        if self.graph.ends_as_it_began(block):
             last = self._move(members[-1][0], last, carry, carry)
         self.placements[block.name] = self.placements[last]
         self.close_segment(block, first, last)

@@ -4,8 +4,9 @@ import importlib
 import importlib.util
 import sys
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
@@ -45,12 +46,31 @@ def load_object(spec: Spec, key: Key, text: str) -> object:
     raise spec.error(key, f"{module} has no {name!r}.", suggest(part, public))
 
 
-@contextmanager
-def user_code(spec: Spec, text: str = "") -> Iterator[None]:
+def loader(spec: Spec, text: str) -> Callable[[], None]:
+    """A function that imports what `text` names in another process, to define its custom ops."""
+    module = text.rpartition(":")[0]
+    file = (spec.source.path.parent / module).resolve() if module.endswith(".py") else None
+    return partial(_import, _folders(spec, text), file, module)
+
+
+def _import(folders: list[str], file: Path | None, module: str) -> None:
+    with _importable(folders):
+        _run_file(file) if file else importlib.import_module(module)
+
+
+def user_code(spec: Spec, text: str = "") -> AbstractContextManager[None]:
     """Make the user's folders importable, and send what their code prints to stderr."""
+    return _importable(_folders(spec, text))
+
+
+def _folders(spec: Spec, text: str) -> list[str]:
     folder, module = spec.source.path.parent, text.rpartition(":")[0]
     beside = [(folder / module).parent] if module.endswith(".py") else []
-    added = [str(path.resolve()) for path in (*beside, folder, Path.cwd())]
+    return [str(path.resolve()) for path in (*beside, folder, Path.cwd())]
+
+
+@contextmanager
+def _importable(added: list[str]) -> Iterator[None]:
     sys.path[:0] = added
     importlib.invalidate_caches()
     try:

@@ -97,6 +97,7 @@ class ModelSpec(GraphSpec, Sizes):
     hf_config: Name | None = None
     exported: Name | None = None
     module: Name | None = None
+    mtp_layers: Annotated[int, Field(ge=0, le=16)] = 0
 
     @property
     def sizes(self) -> dict[str, Any]:
@@ -135,7 +136,7 @@ class TrainSpec(Table):
     tokens: Tokens | None = None
     lora: LoraSpec | None = None
     frozen: OneOrMore[Name] | None = None
-    base_dtype: Literal["nf4"] | TrainDtype | None = None  # frozen weights; default: dtype
+    base_dtype: Literal["nf4", "mxfp4", "int8", "fp8"] | TrainDtype | None = None  # frozen weights
     matmul_dtype: Literal["fp8"] | None = None
     grad_dtype: TrainDtype | None = None  # by default, train.dtype
     loss: Literal["plain", "fused"] = "plain"
@@ -229,7 +230,7 @@ else:
 class PlanSpec(_Pins):
     """The values that the search may give each knob, and the search's own settings."""
 
-    per_op: bool | None = None  # true for all but the transformer families
+    per_op: bool | None = None  # true for a graph that has no tp or pp
     per_op_time_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 15.0
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08
 

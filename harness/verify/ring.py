@@ -9,10 +9,10 @@ from math import inf
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from harness.ops.call import TensorType
+from harness.ops.sinks import attend
 from harness.ops.spans import Span
 from harness.shard.context import TOKENS
 from harness.shard.sharded import Compute, Sharded
@@ -51,12 +51,14 @@ def zigzag_axes_of(sharded: Sharded) -> frozenset[int]:
 def ring_attention(
     instruction: Compute, _: Any, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    call, (query, key, value) = instruction.node.instance.call, tensors
+    call, (query, key, value, sinks) = instruction.node.instance.call, (*tensors, None)[:4]
     span, axes = Span.of(call), instruction.axes_splitting([TOKENS])
     blocks = list(_query_blocks(span, query.shape[-2], axes, comm))
     named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}
     options = {name: value for name, value in named.items() if value is not None}
-    implied = [_mask_free_arguments(span, block, query) for block in blocks]
+    implied = [
+        _mask_free_arguments(span, block, query.is_cuda and sinks is None) for block in blocks
+    ]
 
     def gather(key: Tensor, value: Tensor) -> list[Tensor]:
         """All keys and values, then the masks."""
@@ -73,11 +75,7 @@ def ring_attention(
     visible = iter(_VisibleKeys.apply(key, value, keys_values, blocks, axes, comm))
     for queries, masking in zip(query.chunk(len(blocks), -2), implied, strict=True):
         masking = {"attn_mask": masks.pop(0)} if masking is None else masking
-        parts.append(
-            F.scaled_dot_product_attention(
-                queries, next(visible), next(visible), **masking, **options
-            )
-        )
+        parts.append(attend(queries, next(visible), next(visible), sinks, **masking, **options))
     return [
         _JoinBlocks.apply(instruction.instance.outputs[0], gather, gathered, key, value, *parts)
     ]
@@ -94,13 +92,13 @@ def _query_blocks(span: Span, shard: int, axes: list[int], comm: MeshComm) -> It
         yield _QueryBlock(queries, span.reach(queries, shard * ranks))
 
 
-def _mask_free_arguments(span: Span, block: _QueryBlock, query: Tensor) -> dict[str, Any] | None:
+def _mask_free_arguments(span: Span, block: _QueryBlock, on_cuda: bool) -> dict[str, Any] | None:
     """Arguments that stand for the mask, so that the kernel can skip hidden blocks; or None."""
     if span.is_local:
         return None
     if not span.is_causal or block.keys == block.queries:
         return {"is_causal": span.is_causal}
-    if not query.is_cuda:
+    if not on_cuda:
         return None
     from torch.nn.attention.bias import causal_lower_right  # which imports the compiler
 

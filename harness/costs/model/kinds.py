@@ -14,12 +14,18 @@ from harness.costs.model.fit import MOST_CENTRES, Fit, fit
 from harness.costs.model.gemm import GEMM, forward_matmuls
 from harness.costs.model.law import Law
 from harness.costs.model.ops import Array, Indices, Ops
-from harness.costs.model.pointwise import POINTWISE, on_cpu
+from harness.costs.model.pointwise import POINTWISE, SCAN, on_cpu
 from harness.costs.roofline import Cluster
 from harness.costs.rows import SIZE_COUNTS
 from harness.measure.record import Measurement
 
-LAWS = {"gemm": GEMM, "attention": ATTENTION, "pointwise": POINTWISE, "collective": COLLECTIVE}
+LAWS = {
+    "gemm": GEMM,
+    "attention": ATTENTION,
+    "scan": SCAN,
+    "pointwise": POINTWISE,
+    "collective": COLLECTIVE,
+}
 NOMINAL_ERROR = 1.0  # of a time on a device with no datasheet and no measurement
 _UNRELIABLE_WEIGHT = 0.1  # of a row that is flagged, or was itself extrapolated
 _CHUNK = 512  # queries at a time, which keeps their correlations in the cache

@@ -1,4 +1,4 @@
-"""The law for ops that stream through memory, and for every op on a CPU."""
+"""The law for ops that stream through memory, for scans, and for every op on a CPU."""
 
 from dataclasses import replace
 
@@ -35,6 +35,21 @@ POINTWISE = Law(
     error=0.35,
     drift=0.08,
     shared=0.02,
+)
+
+# No profile has a scan, so these are assumed: about five kernels, whose matmuls are a chunk wide
+# and have exponentials between them.
+SCAN = replace(
+    POINTWISE,
+    priors={
+        **POINTWISE.priors,
+        "launch_us": Prior(25.0, 0.5),
+        "arithmetic": Prior(0.3, 0.5),
+        "memory": Prior(0.7, 0.2),
+    },
+    family=lambda variant: variant.name,
+    lengths=(5, *[8] * 6),
+    error=0.6,
 )
 
 

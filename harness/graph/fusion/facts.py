@@ -15,7 +15,7 @@ class Facts:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.producers = {name: node for node in graph.nodes for name in node.outputs}
+        self.producers = graph.producers
         self.readers: dict[str, list[Node]] = defaultdict(list)
         for node in graph.nodes:
             for name in dict.fromkeys(node.inputs):

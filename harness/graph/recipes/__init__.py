@@ -3,15 +3,18 @@
 from dataclasses import replace
 
 from harness.graph.graph import Graph
+from harness.graph.quantised import Quantised
 from harness.graph.recipes.freezing import freeze
 from harness.graph.recipes.fused_loss import with_fused_loss
 from harness.graph.recipes.lora import with_adapters
-from harness.graph.recipes.precision import in_base_dtype, in_fp8
+from harness.graph.recipes.precision import as_in_checkpoint, in_base_dtype, in_fp8
 from harness.graph.recipes.projections import hidden_matrices
 from harness.spec.schema import Spec
 
 
-def apply_recipes(spec: Spec, graph: Graph, tp: int = 1) -> Graph:
+def apply_recipes(
+    spec: Spec, graph: Graph, tp: int = 1, checkpoint: Quantised | None = None
+) -> Graph:
     """Apply the spec's recipes. `tp` is the most shards that a weight's features will have."""
     train = spec.train
     if train.optimizer == "muon" and train.offload == "optimizer":
@@ -22,7 +25,9 @@ def apply_recipes(spec: Spec, graph: Graph, tp: int = 1) -> Graph:
     if train.lora:
         graph = with_adapters(spec, graph, train.lora)
     if train.base_dtype not in (None, train.dtype):
-        graph = in_base_dtype(spec, graph, tp)
+        graph = in_base_dtype(spec, graph, tp, checkpoint)
+    elif checkpoint and not train.base_dtype:
+        graph = as_in_checkpoint(spec, graph, tp, checkpoint)
     if train.matmul_dtype:
         graph = in_fp8(spec, graph)
     if train.optimizer == "muon" and not hidden_matrices(graph):

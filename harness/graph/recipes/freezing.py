@@ -6,24 +6,32 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from itertools import groupby
+from typing import NamedTuple
 
 from harness.errors import suggest
-from harness.graph.graph import Block, Graph, Input, Node
+from harness.graph.graph import Block, Graph, Input, Node, block_name
 from harness.graph.recipes.rewriting import rewritten, untrained
 from harness.spec.fields import MAX_OPS
 from harness.spec.schema import Spec
 
 _RANGE = re.compile(r"(\d{1,9})-(\d{1,9})")
 _KEY = "train", "frozen"
-Run = tuple[int, int, frozenset[str]]  # the first repeat's number, how many, and what they freeze
+
+
+class _Kind(NamedTuple):
+    """Layers of one block that freeze the same weights."""
+
+    block: Block
+    frozen: frozenset[str]
+    run: int  # counts the block's runs of such layers; 0 where layers alternate anyway
 
 
 def freeze(spec: Spec, graph: Graph, patterns: Sequence[str]) -> Graph:
     """The graph with every weight that matches one of `patterns` frozen."""
-    numbering, unused = _numbering(graph), dict.fromkeys(patterns)
+    layers, unused = list(_layers(graph)), dict.fromkeys(patterns)
 
-    def frozen(weight: Input, repeat: int) -> bool:
-        names = {weight.name, _spelled(weight, numbering, repeat)}
+    def frozen(weight: Input, path: str = "") -> bool:
+        names = {weight.name, _spelled(weight, path)}
         matching = [
             pattern for pattern in patterns if any(matches(pattern, name) for name in names)
         ]
@@ -31,27 +39,30 @@ def freeze(spec: Spec, graph: Graph, patterns: Sequence[str]) -> Graph:
             unused.pop(pattern, None)
         return bool(matching)
 
-    def runs_of(block: Block) -> Iterator[Run]:
-        weights = [weight for weight in graph.parameters if weight.block is block]
-        _, first = numbering[block]
-        sets = (
-            frozenset(weight.name for weight in weights if frozen(weight, repeat))
-            for repeat in range(block.count)
-        )
-        for names, run in groupby(sets):
-            yield first, (count := len(list(run))), names
-            first += count
+    def frozen_in(layer: tuple[Block, str]) -> tuple[Block, frozenset[str]]:
+        weights = (weight for weight in graph.parameters if weight.block is layer[0])
+        return layer[0], frozenset(weight.name for weight in weights if frozen(weight, layer[1]))
 
-    runs = {block: list(runs_of(block)) for block in graph.blocks}
-    names = {weight.name for weight in graph.parameters if not weight.block and frozen(weight, 0)}
+    kinds: dict[_Kind, list[str]] = {}  # with the paths of their layers
+    order = []
+    for run, ((block, own), group) in enumerate(groupby(layers, frozen_in)):
+        for _, path in group:
+            order.append(kind := _Kind(block, own, 0 if graph.layer_order else run))
+            kinds.setdefault(kind, []).append(path)
+    names = {weight.name for weight in graph.parameters if not weight.block and frozen(weight)}
     for pattern in unused:
-        raise spec.error(
-            _KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, numbering)
-        )
-    if sum(len(runs[node.block]) if node.block else 1 for node in graph.nodes) > MAX_OPS:
+        raise spec.error(_KEY, f"{pattern!r} matches no weight.", _remedy(pattern, graph, layers))
+    copies = Counter(kind.block for kind in kinds)
+    if sum(copies[node.block] if node.block else 1 for node in graph.nodes) > MAX_OPS:
         cause = f"the layers differ so often that the graph has over {MAX_OPS:,} ops."
         raise spec.error(_KEY, cause, "Freeze ranges of layers, as in 'layers.0-15'.")
-    graph = _split(graph, runs, numbering, names)
+    stems = {
+        kind: block_name(paths) if copies[kind.block] > 1 else kind.block.name
+        for kind, paths in kinds.items()
+    }
+    graph = _split(graph, kinds, stems, names)
+    if graph.layer_order:
+        graph = replace(graph, layer_order=tuple(map(stems.__getitem__, order)))
     graph = rewritten(graph, (untrained(w) if w.name in names else w for w in graph.inputs), {})
     if not graph.trainable_params:
         raise spec.error(
@@ -72,51 +83,40 @@ def matches(pattern: str, name: str) -> bool:
     return any(fnmatchcase(f".{'.'.join(parts)}.", f"*.{wanted}.*") for parts in (words, [name]))
 
 
-def _numbering(graph: Graph) -> dict[Block, tuple[str, int]]:
-    """The list that each block's repeats are in, and the first one's number there.
+def _layers(graph: Graph) -> Iterator[tuple[Block, str]]:
+    """Each layer's block, and its path in a model that holds every repeat.
 
-    An imported block is named for its range. All of a transformer's blocks are its `layers`.
+    All of a transformer family's blocks are its `layers`.
     """
-    numbering: dict[Block, tuple[str, int]] = {}
-    counted: Counter[str] = Counter()
-    for block in graph.blocks:
-        stem, _, last = block.name.rpartition(".")
-        if numbers := _RANGE.fullmatch(last):
-            numbering[block] = stem, int(numbers[1])
-        else:
-            stem = "layers" if graph.tp_divides else block.name
-            numbering[block] = stem, counted[stem]
-            counted[stem] += block.count
-    return numbering
+    counted: Counter[object] = Counter()
+    for block in graph.layers:
+        stem = "layers" if graph.tp_divides else block.name
+        yield block, block.paths[counted[block]] if block.paths else f"{stem}.{counted[stem]}"
+        counted.update((block, stem))
 
 
-def _spelled(weight: Input, numbering: dict[Block, tuple[str, int]], repeat: int) -> str:
-    """The weight's name in a model that holds every repeat of its block."""
-    if not weight.block:
-        return weight.name
-    stem, first = numbering[weight.block]
-    return f"{stem}.{first + repeat}{weight.name.removeprefix(weight.block.name)}"
+def _spelled(weight: Input, path: str) -> str:
+    """The name of a block's weight in the layer at `path`."""
+    return path + weight.name.removeprefix(weight.block.name) if weight.block else weight.name
 
 
-def _remedy(pattern: str, graph: Graph, numbering: dict[Block, tuple[str, int]]) -> str:
-    names = [_spelled(weight, numbering, 0).removesuffix(".weight") for weight in graph.parameters]
+def _remedy(pattern: str, graph: Graph, layers: list[tuple[Block, str]]) -> str:
+    first: dict[Block | None, str] = dict(reversed(layers))
+    spelled = (_spelled(weight, first.get(weight.block, "")) for weight in graph.parameters)
+    names = [name.removesuffix(".weight") for name in spelled]
     words = dict.fromkeys(word for name in names for word in name.split("."))
     for word in pattern.removeprefix("model.").split("."):
         if word.isidentifier() and word not in words:
             return suggest(word, [known for known in words if not known.isdecimal()])
-    spans = (
-        f"{stem}.{first}-{first + block.count - 1}" for block, (stem, first) in numbering.items()
-    )
+    lists = groupby((path for _, path in layers), lambda path: path.rpartition(".")[0])
+    spans = (block_name(list(paths)) for _, paths in lists)
     return f"The model has {', '.join([*spans, *names[:3]][:8]) or 'no weights'}."
 
 
 def _split(
-    graph: Graph,
-    runs: dict[Block, list[Run]],
-    numbering: dict[Block, tuple[str, int]],
-    frozen: set[str],
+    graph: Graph, kinds: dict[_Kind, list[str]], stems: dict[_Kind, str], frozen: set[str]
 ) -> Graph:
-    """Split each block into one for each run. Adds their frozen weights' names to `frozen`."""
+    """Make a block of each kind, named by `stems`. Adds their frozen weights' names to `frozen`."""
     inputs = [tensor for tensor in graph.inputs if not tensor.block]
     types, nodes, results = dict(graph.types), list[Node](), dict[str, str]()
     for old, group in groupby(graph.nodes, lambda node: node.block):
@@ -124,22 +124,19 @@ def _split(
         if not old:
             nodes += body
             continue
-        weights, source = (
-            [w for w in graph.inputs if w.block is old],
-            results.get(old.input, old.input),
-        )
-        local_names = {old.carry, *(w.name for w in weights)}
+        weights = [weight for weight in graph.inputs if weight.block is old]
+        source = results.get(old.input, old.input)
+        local_names = {old.carry, *(weight.name for weight in weights)}
         local_names |= {name for node in body for name in (node.name, *node.outputs)}
-        for first, count, names in runs[old]:
-            list_name, _ = numbering[old]
-            span = f"{first}-{first + count - 1}" if count > 1 else str(first)
-            stem = f"{list_name}.{span}" if len(runs[old]) > 1 else old.name
+        for kind in (kind for kind in kinds if kind.block is old):
+            stem, paths = stems[kind], tuple(kinds[kind])
             new = {name: stem + name.removeprefix(old.name) for name in local_names}
-            block = replace(old, name=stem, count=count, input=source, output=new[old.output])
+            block = replace(old, name=stem, count=len(paths), input=source, output=new[old.output])
+            block = replace(block, paths=paths if old.paths else ())
             inputs += (replace(weight, name=new[weight.name], block=block) for weight in weights)
             nodes += (replace(_renamed(node, new), block=block) for node in body)
             types[block.carry] = types[old.carry]
-            frozen.update(new[name] for name in names)
+            frozen.update(new[name] for name in kind.frozen)
             results[old.name] = source = stem
     return replace(graph, inputs=tuple(inputs), nodes=tuple(nodes), types=types)
 

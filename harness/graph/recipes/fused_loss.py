@@ -14,10 +14,9 @@ _COPIES = ("to", "type", "float", "contiguous", "getitem")  # harmless if they k
 
 
 def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
-    producers = {name: node for node in graph.nodes for name in node.outputs}
     readers = readers_of(graph)
     # What only one op reads can be left out with it.
-    private = {name: node for name, node in producers.items() if len(readers[name]) == 1}
+    private = {name: node for name, node in graph.producers.items() if len(readers[name]) == 1}
     rewrites: dict[Node, Rewrite] = {}
     for loss in graph.nodes:
         if (settings := _settings(loss)) is None:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from harness.graph.graph import Graph, Input, Node
 
-_MATMUL_CATEGORIES = ("linear", "conv", "attention")
+_MATMUL_CATEGORIES = ("linear", "conv", "attention", "scan")
 
 
 class MatmulOperands(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from harness.graph.arguments import Ref, make_call
-from harness.graph.graph import Graph, Input, Node
+from harness.graph.graph import Block, Graph, Input, Node
 from harness.ops.call import Call, TensorType
 from harness.ops.infer import infer
 from harness.ops.registry import builtin
@@ -22,7 +22,12 @@ def rewritten(graph: Graph, inputs: Iterable[Input], rewrites: Mapping[Node, Rew
     for block, group in groupby(graph.nodes, lambda node: node.block):
         nodes, start = list(group), len(writer.nodes)
         # Later repeats pass a gradient back if the block trains anything, though the first may not.
-        for carried in (types[block.input].requires_grad, True) if block else (False,):
+        # Where layers alternate, any of them may come after one that trains.
+        alternates = graph.layer_order and any(t.block and t.type.requires_grad for t in inputs)
+        first = block and (
+            types[block.input].requires_grad or (alternates and _is_interleaved(graph, block))
+        )
+        for carried in (bool(first), True) if block else (False,):
             del writer.nodes[start:]
             if block:
                 types[block.carry] = replace(graph.types[block.carry], requires_grad=carried)
@@ -33,6 +38,14 @@ def rewritten(graph: Graph, inputs: Iterable[Input], rewrites: Mapping[Node, Rew
                 if carried or block.count == 1 or not types[block.name].requires_grad:
                     break
     return replace(graph, inputs=inputs, nodes=tuple(writer.nodes), types=types)
+
+
+def _is_interleaved(graph: Graph, block: Block) -> bool:
+    """Whether a block that stands later in the graph has a layer before one of this block's."""
+    last = len(graph.layers) - graph.layers[::-1].index(block)
+    return any(
+        graph.blocks.index(other) > graph.blocks.index(block) for other in graph.layers[:last]
+    )
 
 
 def untrained(weight: Input) -> Input:

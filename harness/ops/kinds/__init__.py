@@ -8,9 +8,10 @@ from harness.ops.kinds.attention import Attention
 from harness.ops.kinds.base import OpKind, Workload
 from harness.ops.kinds.composite import Composite
 from harness.ops.kinds.matmul import Convolution, Matmul
+from harness.ops.kinds.scan import Scan
 
 _POINTWISE, _COMPOSITE = OpKind(), Composite()
-_BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention()}
+_BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention(), "scan": Scan()}
 
 
 def kind_of(instance: Instance) -> OpKind:

@@ -52,6 +52,10 @@ class Attention(OpKind):
         sizes = count * prod(query[:-3]), heads, kv_heads, seq, query[-1], int(span.is_causal)
         return "attention", "sdpa", sizes
 
+    def runs_as_ring(self, instance: Instance) -> bool:
+        query, key = instance.call.operands[:2]
+        return query.shape[-2] == key.shape[-2] and instance.call.get("attn_mask") is None
+
     def ring_step(self, shard: Call, seq: int, ranks: int) -> tuple[Call, int]:
         runs, arguments = Span.of(shard).in_ring(seq, ranks)
         return shard.with_args(**arguments), runs

@@ -26,7 +26,7 @@ class Factors(NamedTuple):
 
 class OpKind:
     role: Literal["matmul", "mixer", "other"] = "other"  # of its nodes, unless the graph says
-    # Context parallelism passes these operands round a ring. With none, it cannot split the op.
+    # Context parallelism passes these operands round a ring.
     ring_operands: tuple[int, ...] = ()
 
     def flops(self, instance: Instance) -> int:
@@ -67,6 +67,10 @@ class OpKind:
         widest = max(instance.tensors, key=lambda tensor: tensor.numel)
         tokens = prod(widest.shape[: 2 if name == "fused.rope" else -1])
         return "pointwise", name.rpartition(".")[2], (tokens, widest.numel // max(tokens, 1))
+
+    def runs_as_ring(self, instance: Instance) -> bool:
+        """Whether context parallelism can split this call by passing `ring_operands` round."""
+        return False
 
     def ring_step(self, shard: Call, seq: int, ranks: int) -> tuple[Call, int]:
         """The call that a context-parallel rank makes on its sequence shard, and how often."""

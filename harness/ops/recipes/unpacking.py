@@ -9,7 +9,8 @@ from torch import Tensor
 
 from harness.ops.recipes.compiling import fused_on_gpu
 
-NF4_BLOCK = 64  # values that share one fp32 scale, as in bitsandbytes
+# For each 4-bit format, the values that share a scale, and the scale's type.
+BLOCKS = {"nf4": (64, torch.float32), "mxfp4": (32, torch.uint8)}
 
 
 def unpacking_matmul(
@@ -21,7 +22,9 @@ def unpacking_matmul(
 ) -> Tensor:
     """`F.linear`, or `input @ weight + bias` if `transposed`. A third dimension counts experts.
 
-    With `scales`, each byte of the weight holds two NF4 values of its last dimension.
+    With `scales`, each byte of the weight holds two values of its last dimension: NF4's, or
+    MXFP4's if a scale is one byte. A weight of bytes with no scales stands for int8 or FP8, whose
+    scales are too few to count.
     """
     result = _Unpacking.apply(input, weight, scales, transposed)
     return result if bias is None else result + bias
@@ -51,20 +54,31 @@ def weight_matmul(input: Tensor, weight: Tensor) -> Tensor:
 
 def unpack(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     if scales is None:
-        return weight.to(dtype)
-    return _looked_up(weight, scales, _pairs(weight.device, dtype))
+        return weight.to(dtype) if weight.is_floating_point() else _centred(weight, dtype)
+    is_nf4 = scales.is_floating_point()
+    return _looked_up(weight, scales, _pairs(weight.device, dtype, is_nf4))
+
+
+@fused_on_gpu
+def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    return weight.to(dtype).sub_(128).div_(1024)
 
 
 @fused_on_gpu
 def _looked_up(weight: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
     blocks = F.embedding(weight.int(), pairs).view(*scales.shape, -1)
+    scales = scales if scales.is_floating_point() else (-4.0 - scales).exp2()  # an exponent
     return blocks.mul_(scales[..., None]).flatten(-2)
 
 
 @cache
-def _pairs(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """The two NF4 values of each byte. NF4's levels are normal quantiles, around an exact zero."""
+def _pairs(device: torch.device, dtype: torch.dtype, is_nf4: bool = True) -> Tensor:
+    """The two values of each byte. NF4's levels are normal quantiles, around an exact zero."""
     outermost = 1 - (1 / 30 + 1 / 32) / 2
     low, high = (torch.special.ndtri(torch.linspace(outermost, 0.5, n)) for n in (8, 9))
     levels = torch.cat([-low[:-1], high.flip(0)]) / high[0]
+    if not is_nf4:  # a sign, two bits of exponent and one of mantissa
+        levels = torch.outer(
+            torch.tensor([1.0, -1]), torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        ).flatten()
     return torch.cartesian_prod(levels, levels).to(device, dtype)

@@ -77,7 +77,7 @@ class Answers:
         """A config for the spec's framework or, if it has none, the trainer that refuses least."""
         framework = self.planning.spec.framework.like or self.planning.spec.framework.name
         trainers = [
-            name for name in TRAINERS if framework in (name, "other") and self.planning.graph.sizes
+            name for name in TRAINERS if framework in (name, "other") and self.planning.graph.family
         ]
         trainers.sort(key=lambda name: len(refusals(self.planning, self.best.layout, name)))
         for name in trainers:

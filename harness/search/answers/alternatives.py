@@ -61,7 +61,7 @@ def named_alternative(planner: Planner, text: str) -> Alternative:
 def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative]:
     """The layouts that most people try first, except for one that the winner already is."""
     cluster, graph = planner.cost_model.cluster, planner.graph
-    if graph.placed or not graph.tp_divides:
+    if graph.placed or not graph.has_layouts:
         return
     node = min(cluster.node_size, cluster.devices)
     plain = {"cp": 1, "schedule": "1f1b"}

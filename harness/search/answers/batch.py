@@ -24,7 +24,9 @@ class BetterBatch(NamedTuple):
 def nearby_batches(graph: Graph, devices: int) -> list[int]:
     """Global batches near the graph's that allow a larger dp than any nearer one, nearest first."""
     batch = graph.batch
-    if not graph.sizes:  # the batch is a size of the user's own tensors
+    if not (
+        graph.family or graph.sizes.get("any_batch")
+    ):  # the batch is a size of the user's own tensors
         return []
     multiples = {dp * (batch // dp + up) for dp in divisors(devices) for up in (0, 1)}
     batches = [batch]

@@ -136,7 +136,7 @@ class _ProblemBuilder:
             if block:
                 options.close(block)
                 output_readers = readers[block.output]
-                if block.count > 1:
+                if self.graph.ends_as_it_began(block):
                     output_readers.append(carry)
         edges = [(block, *entry) for block, readers in segments for entry in readers.items()]
         if sum(self._pair_count(name, readers) for _, name, readers in edges) > MOST_PAIRS:

@@ -39,7 +39,7 @@ def wanted(spec: Spec, graph: Graph) -> bool:
     named = (
         unsupported or any(getattr(pins, key) for key in _NAMED) or spec.train.framework != "other"
     )
-    by_default = not (graph.tp_divides or named)
+    by_default = not (graph.has_layouts or named)
     return spec.mesh.devices > 1 and (by_default if pins.per_op is None else pins.per_op)
 
 

@@ -25,7 +25,7 @@ _NO_FLAG = {
 
 def lacks(launch: Launch) -> Iterator[str]:
     train, sizes = launch.train, launch.sizes
-    if "heads" not in sizes:
+    if not (launch.graph.family and launch.graph.has_layouts):
         yield "it trains only the transformer families"
         return
     yield from (f"it has no flag for {what}" for key, what in _NO_FLAG.items() if sizes[key])
