@@ -10,6 +10,7 @@ def index(*shape):
 
 X, IMAGE, MASK = T(4, 6, 8), T(4, 4, 6, 6), T(6, 8, dtype="bool")
 Q, KV = T(2, 4, 6, 8), T(2, 2, 6, 8)
+HEADS, GROUPS = T(2, 6, 4, 8), T(2, 6, 2, 4)
 BINARY = [(X, T(6, 1)), (X, X)]
 
 # By the function's own name, without its namespace. A trailing dict holds keyword arguments.
@@ -37,8 +38,24 @@ BY_NAME = {
     "masked_fill": [(X, MASK, 3.0)],
     "lerp addcmul addcdiv": [(X, T(8), T(6, 1))],
     "view reshape": [(X, [4, 6, 2, -1]), (X, [24, 8]), (X, [8, 24]), (T(6, 4), [8, 3])],
-    "expert_matmul": [(T(2, 4, 2, 6, 8), T(2, 8, 4))],
-    "local_attention": [(Q, Q, Q, {"kw": {"doc_len": 6}})],
+    "expert_matmul": [
+        (T(2, 4, 2, 6, 8), T(2, 8, 4)),
+        (T(2, 4, 6, 8), T(2, 8, 4), T(2, 1, 1, 4)),
+    ],
+    "causal_conv": [(X, T(6, 3), T(6), {"kw": {"activation": "silu"}}), (X, T(6, 4))],
+    "mamba_scan": [(X, X, T(6, 2), T(4, 2, 8), T(4, 2, 8), T(6), T(6), X)],
+    "mamba2_scan": [
+        (HEADS, T(2, 6, 4), T(4), GROUPS, GROUPS, T(4), T(4), 4),
+        (HEADS, T(2, 6, 4), T(4), T(2, 6, 1, 4), T(2, 6, 1, 4), T(4), T(4)),
+    ],
+    "gated_delta_rule": [
+        (GROUPS, GROUPS, HEADS, T(2, 6, 4), T(2, 6, 4)),
+        (HEADS, HEADS, HEADS, HEADS, T(2, 6, 4)),
+    ],
+    "local_attention": [
+        (Q, Q, Q, {"kw": {"doc_len": 6}}),
+        (Q, KV, KV, {"kw": {"sinks": T(4), "is_causal": True, "enable_gqa": True}}),
+    ],
     "masked_softmax": [(X, MASK, 0.5)],
     "flatten": [(X, 1), (X,)],
     "squeeze": [(T(4, 1, 2),), (T(4, 1, 2), 1)],

@@ -131,11 +131,18 @@ def _starts(graph: Graph, chain: list[_Layer], second: _Layer) -> bool:
 
 
 def _foldable(chain: list[_Layer]) -> Iterator[list[_Layer]]:
-    """A transformer's whole chain, or else its runs of equal layers."""
-    if any(node.instance.call.op.category in MIXING for layer in chain for node in layer.nodes):
-        yield chain
-    else:
-        yield from (list(run) for _, run in groupby(chain, lambda layer: layer.kind))
+    """A transformer's layers together, whatever their kinds. Of others, the runs of equal ones."""
+
+    def has(layer: _Layer, categories: tuple[str, ...]) -> bool:
+        return any(node.instance.call.op.category in categories for node in layer.nodes)
+
+    for _, group in groupby(chain, lambda layer: has(layer, ("linear",))):
+        layers = list(group)
+        mixers = [layer for layer in layers if has(layer, MIXING)]
+        if mixers[1:] or (mixers and layers[0].path.endswith(".0")):
+            yield layers
+        else:
+            yield from (list(run) for _, run in groupby(layers, lambda layer: layer.kind))
 
 
 def _fold(graph: Graph, chains: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:

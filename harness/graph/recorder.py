@@ -22,7 +22,7 @@ from harness.ops.registry import Op, Registry
 
 _CASTS = ("to", "_to_copy", "type_as")
 _FILLS = {"zeros": 0, "empty": 0, "ones": 1, "full": None}
-_RESHAPES = ("unsqueeze", "view", "reshape")
+_RESHAPES = ("unsqueeze", "view", "reshape", "slice")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,8 @@ class Recorder:
         if not isinstance(result, Ref):
             return result
         counts = name == "arange" and given.keys() <= {"end", "dtype"}
-        if counts or (name in _RESHAPES and source and source.name in self._aranges):
+        is_whole = name in _RESHAPES and source and source.type.numel == result.type.numel
+        if counts or (is_whole and source and source.name in self._aranges):
             self._aranges.add(result.name)
         # A weight that is overwritten under no_grad goes on being trained.
         return source if source and not modes.grad and target._schema.is_mutable else result

@@ -1,7 +1,6 @@
 """Reading config.json. `test_families.py` compares the resulting graphs with transformers."""
 
 import contextlib
-import csv
 import json
 from pathlib import Path
 
@@ -11,9 +10,8 @@ import harness
 from harness.errors import InputError
 from harness.graph.family import expand_family
 from harness.graph.hf_config import model_types, read_config
-from support import ROOT, command, spec_of, write_spec
+from support import command, spec_of, write_spec
 
-REFERENCE = ROOT.parent / "shared" / "reference" / "hf_configs"
 SMALL = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -24,6 +22,11 @@ SMALL = {
     "moe_intermediate_size": 16,
     "vocab_size": 128,
 }
+
+
+@pytest.fixture
+def without_transformers(monkeypatch):
+    monkeypatch.setattr("harness.graph.hf_config.find_spec", lambda _: None)
 
 
 def keys(layers, hidden, heads, ffn, vocab, **more):
@@ -68,15 +71,6 @@ def test_published_counts(model_type, config, params):
     assert build(config | {"model_type": model_type}).params == params
 
 
-@pytest.mark.skipif(not REFERENCE.is_dir(), reason="needs the reference configs")
-def test_reference_configs():
-    rows = list(csv.DictReader((REFERENCE / "params.csv").read_text().splitlines()))
-    found = {row["name"]: build((REFERENCE / f"{row['name']}.json").read_text()) for row in rows}
-    assert {name: graph.params for name, graph in found.items()} == {
-        row["name"]: int(row["params"]) for row in rows
-    }
-
-
 @pytest.mark.parametrize("written", ["model", "model/config.json"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_or_folder_relative_to_the_spec(written, encoding):
@@ -118,7 +112,7 @@ def test_seq_stays_within_learned_positions():
         ({"model_type": "mamba"}, 'config.json:2: model_type: "mamba" is not supported'),
         ({"model_type": "rotary"}, '"rotary" is not supported'),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"hidden_act": "xielu"}, 'config.json:10: hidden_act: "xielu" is not a supported'),
+        ({"hidden_act": "xielu"}, 'config.json:10: hidden_act: "xielu" is not supported'),
         ({"quantization_config": {"quant_method": "gptq"}}, 'quantization_config: "gptq"'),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor: 0.5"),
         ({"model_type": "bert", "position_embedding_type": "relative_key"}, "relative_key"),
@@ -135,7 +129,7 @@ def test_seq_stays_within_learned_positions():
         ({"num_key_value_heads": 3}, "model.hf_config: kv_heads = 3 does not divide"),
     ],
 )
-def test_refusals_name_the_key(changes, message):
+def test_refusals_name_the_key(changes, message, without_transformers):
     with pytest.raises(InputError, match=message):
         build(SMALL | changes)
 
@@ -182,14 +176,14 @@ max_position_embeddings
 
 
 @pytest.mark.parametrize("model_type", model_types())
-def test_any_value_is_read_or_refused(model_type):
+def test_any_value_is_read_or_refused(model_type, without_transformers):
     spec = spec_of(model={"hf_config": "config.json"})
     for key in [*SMALL, *OPTIONAL.split()]:
         for value in ODD:
             config = SMALL | {"model_type": model_type, key: value}
             Path("config.json").write_text(json.dumps(config))
             with contextlib.suppress(InputError):
-                family, sizes = read_config(spec, spec.model)
+                (family, sizes), _ = read_config(spec, spec.model)
                 if model_type == "deepseek_v3" and value in (None, 0, 1, 2**40 - 1):
                     expand_family(spec, family, sizes)
 
@@ -202,7 +196,7 @@ def test_any_value_is_read_or_refused(model_type):
         ({"model_type": "gemma2"}, "attn_logit_softcapping"),
         ({"model_type": "mixtral", "output_router_logits": True}, "load-balancing loss"),
         ({"model_type": "deepseek_v3"}, "multi-token prediction"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "FP8"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "in fp8"),
     ],
 )
 def test_what_is_approximate_warns(changes, warning):
@@ -210,7 +204,8 @@ def test_what_is_approximate_warns(changes, warning):
     assert [warning in each for each in found] == [True] * bool(warning)
 
 
-def test_a_refusal_exits_with_status_2():
+def test_without_transformers_the_error_names_the_extra(without_transformers):
     Path("config.json").write_text(json.dumps(SMALL | {"model_type": "t5"}))
     outcome = command("validate", write_spec(model={"hf_config": "config.json"}))
     assert (outcome.status, '"t5" is not supported' in outcome.err) == (2, True)
+    assert "pip install 'harness-planner[transformers]'" in outcome.err

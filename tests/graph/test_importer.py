@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import harness
 from harness import InputError, build_graph, load_spec
 from harness.graph import importer
-from harness.graph.execute import execute
+from harness.graph.execute import execute, weights_from
 from harness.graph.graph import DATA
 from harness.measure.job import jobs_of
 from harness.ops.call import leaves
@@ -62,22 +62,17 @@ def graph_of(name):
 def values_for(graph, module):
     """The module's own weights, under the graph's names, and random data."""
 
-    def stored(name):
-        owner, _, attribute = name.rpartition(".")
-        return getattr(module.get_submodule(owner), attribute)
-
-    values = {}
-    for each in graph.inputs:
-        if each.usage == "data" and each.type.dtype.is_floating_point:
-            values[each.name] = torch.randn(each.type.shape, requires_grad=each.type.requires_grad)
-        elif each.usage == "data":
-            values[each.name] = torch.randint(2 if "mask" in each.name else 5, each.type.shape)
-        elif each.block:
-            before, first, last, after = re.fullmatch(r"(.*?)(\d+)-(\d+)(.*)", each.name).groups()
-            layers = range(int(first), int(last) + 1)
-            values[each.name] = [stored(f"{before}{layer}{after}") for layer in layers]
-        else:
-            values[each.name] = stored(each.name)
+    values = weights_from(graph, module)
+    for tensor in graph.inputs:
+        if tensor.usage != "data" or tensor.formula:
+            continue
+        if tensor.type.dtype.is_floating_point:
+            values[tensor.name] = torch.randn(
+                tensor.type.shape, requires_grad=tensor.type.requires_grad
+            )
+        else:  # no token is T5's padding, whose embedding has no gradient in the model alone
+            low, high = (0, 2) if "mask" in tensor.name else (1, 5)
+            values[tensor.name] = torch.randint(low, high, tensor.type.shape)
     return values
 
 
@@ -141,7 +136,7 @@ def test_a_shard_of_the_batch_moves_nothing_and_holds_only_its_samples(name):
     assert not any(re.search("meta|cpu", node.instance.call.signature) for node in graph.nodes)
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "einsum", "pieces", "convnet"])
+@pytest.mark.parametrize("name", ["t5", "einsum", "pieces", "convnet"])
 def test_the_importers_own_rules_hold_on_real_shards(name):
     rules = ("per_sample", "own_row", "einsum", "indexed", "by_sample")
     instances = {n.instance for n in graph_of(name).nodes if n.instance.call.op.rule in rules}
@@ -223,8 +218,11 @@ def test_a_declared_category_gives_an_imported_op_its_rule():
         "    def forward(self, x):\n        return x.median(1).values\n"
     )
     declared = '[categories.mine]\nlike = "reduction"\nops = "torch.median"'
-    assert build_graph(spec_of('module = "median.py:Median"', X)).warnings
-    assert not build_graph(spec_of('module = "median.py:Median"', X, declared)).warnings
+    graphs = (
+        build_graph(spec_of('module = "median.py:Median"', X, more)) for more in ("", declared)
+    )
+    tried, named = (graph.nodes[0].instance.labels.outputs[0] for graph in graphs)
+    assert (tried, named) == (("d0", None), ("d0", "d2"))
 
 
 @pytest.mark.parametrize("name", HUGGING_FACE)

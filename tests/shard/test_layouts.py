@@ -269,6 +269,6 @@ def test_every_rank_of_a_causal_ring_computes_as_many_scores(monkeypatch):
         return attend(query, key, *args, **kwargs)
 
     sharded = laid(spec_for("llama"), cp=4)
-    monkeypatch.setattr("harness.verify.ring.F", Mock(scaled_dot_product_attention=counted))
+    monkeypatch.setattr("harness.ops.sinks.F", Mock(scaled_dot_product_attention=counted))
     check_in_threads(sharded, tolerance=2e-3)
     assert list(scores.values()) == [(SEQ // 8) ** 2 * 9] * 4  # of the triangle's 36 blocks

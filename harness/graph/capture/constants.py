@@ -56,6 +56,10 @@ def with_constant_inputs(graph: Graph) -> Graph:
         editor.substitute([name], [editor.declare(known[key])])
     for node in graph.nodes:
         editor.keep(node)
+    read = {name for node in varying for name in node.inputs}
+    for tensor in graph.inputs:
+        if tensor.usage == "buffer" and tensor.name not in read:  # only formulas need it now
+            del editor.inputs[tensor.name]
     return editor.finish()
 
 
