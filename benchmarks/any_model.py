@@ -47,7 +47,9 @@ def default_model(model_type):
 
 def counted_flops(model, seq):
     with FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False) as counter:
-        model.eval()(input_ids=torch.zeros(1, seq, dtype=torch.long, device="meta"), use_cache=False)
+        model.eval()(
+            input_ids=torch.zeros(1, seq, dtype=torch.long, device="meta"), use_cache=False
+        )
     return counter.get_total_flops()
 
 
@@ -68,7 +70,11 @@ def survey(model_type, folder, plans):
     try:
         graph = harness.build_graph(spec_in(folder, "full"))
     except harness.InputError as error:
-        return "refused", str(error).splitlines()[0].partition("config.json: ")[2] or str(error), None
+        return (
+            "refused",
+            str(error).splitlines()[0].partition("config.json: ")[2] or str(error),
+            None,
+        )
     if model is None:
         return "no oracle", "transformers cannot build its default config", None
     if graph.params != (params := sum(weight.numel() for weight in model.parameters())):
@@ -88,7 +94,11 @@ def survey(model_type, folder, plans):
             return f"plans ({recipe})", "; ".join([*notes, str(best.layout)]), error
         except harness.NoFitError:
             pass
-    return "too large" if plans else "captured", "; ".join([f"{params / 1e9:,.1f} B", *notes]), error
+    return (
+        "too large" if plans else "captured",
+        "; ".join([f"{params / 1e9:,.1f} B", *notes]),
+        error,
+    )
 
 
 def main():
@@ -108,7 +118,9 @@ def main():
                 verdict, notes, error = "CRASH", repr(failure)[:300], None
         verdicts[verdict] += 1
         errors += [] if error is None else [abs(error)]
-        print(f"{model_type:28} {time.perf_counter() - start:4.0f} s  {verdict}: {notes}", flush=True)
+        print(
+            f"{model_type:28} {time.perf_counter() - start:4.0f} s  {verdict}: {notes}", flush=True
+        )
     print(f"\ntransformers {transformers.__version__}: {dict(verdicts.most_common())}")
     print(f"FLOPs within 1 %: {sum(error <= 0.01 for error in errors)} of {len(errors)}")
     return bool(verdicts["WRONG"] or verdicts["CRASH"])

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from harness.graph.build import build_graph
     from harness.graph.graph import Graph
     from harness.layout.layout import Layout
+    from harness.parallel.apply import parallelize
     from harness.report.result import Result
     from harness.simulate.plan import Plan
     from harness.spec.load import load_spec
@@ -36,6 +37,7 @@ __all__ = [
     "build_graph",
     "calibrate",
     "load_spec",
+    "parallelize",
     "plan_layouts",
     "predict_runs",
     "run",
@@ -52,6 +54,7 @@ _MODULE_OF = {
     "load_spec": "spec.load",
     "build_graph": "graph.build",
     "calibrate": "api.measuring",
+    "parallelize": "parallel.apply",
     "plan_layouts": "api.planning",
     "predict_runs": "api.predicting",
     "run": "api.measuring",

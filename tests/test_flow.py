@@ -27,6 +27,7 @@ FLOW = [
     "search",
     "runs",
     "verify",
+    "parallel",
     "report",
     "api",
     "selftest",

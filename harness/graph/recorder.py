@@ -86,7 +86,7 @@ class Recorder:
     def _shortcut(self, name: str, given: dict[str, Any]) -> Ref | None:
         """Handle calls that do nothing, and those into which export wrote the batch size."""
         source: Any = given.get("input")
-        if name == "alias":
+        if name == "alias" or (name == "detach" and not source.type.requires_grad):
             return source
         if name in _CASTS:
             dtype = given["other"].type.dtype if "other" in given else given.get("dtype")

@@ -35,6 +35,8 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
     }
     if result.failure:
         data["error"] = result.failure
+    if planned and planned.graph.obstacles:
+        data["unavailable"] = dict(planned.graph.obstacles)
     if measured:
         data["measured"] = measured.data()
     if result.points:

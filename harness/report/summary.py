@@ -5,6 +5,7 @@ from itertools import groupby
 from pathlib import Path
 
 from harness.costs.calibration import Measured
+from harness.layout.applying import why_not_applied
 from harness.layout.layout import Layout
 from harness.report.files import export_path
 from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome
@@ -81,9 +82,37 @@ def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
         yield f"  {cost}"
     yield from (f"  {name}: {value}" for name, value in unnamed_settings(best))
     yield from ("", plain_table(*plans_table(result.plans)), "")
+    yield from map(printable, model_notes(result, planned))
     if planned.assumed:
         defaults = ", ".join(f"{key} = {value}" for key, value in planned.assumed.items())
         yield printable(f"Assumed: {defaults}")
+
+
+def model_notes(result: Result, planned: Planned) -> Iterator[str]:
+    """The layouts that a captured model cannot have, and what else a reader must know of it."""
+    graph, best, model = planned.graph, planned.best, result.spec.model
+    by_reason: dict[str, list[str]] = {}
+    for knob, reason in (graph.obstacles or {}).items() if result.spec.mesh.devices > 1 else ():
+        if knob != "ep":
+            by_reason.setdefault(reason, []).append(knob)
+    yield from (f"No {' or '.join(knobs)}: {reason}." for reason, knobs in by_reason.items())
+    jobs = (
+        job for _, job in best.program.counted_jobs() if job.instance.call.op.category == "scan"
+    )
+    if guessed := {
+        job.instance.call.op.name
+        for job in jobs
+        if planned.cost_model.op(job).provenance == "datasheet"
+    }:
+        yield (
+            f"The time of {' and '.join(sorted(guessed))} rests on the datasheet, until `harness "
+            "run` measures it on this device."
+        )
+    if model and model.module and result.spec.mesh.devices > 1:
+        if lacked := list(why_not_applied(graph, best.layout)):
+            yield f"harness.parallelize cannot apply the first plan, which has {' and '.join(lacked)}."
+        elif any(plan.step_s < best.step_s for plan in result.plans):
+            yield "The first plan is the fastest that harness.parallelize runs, and is within 5 % of the best."
 
 
 def title(result: Result) -> str:

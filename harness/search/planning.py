@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from math import isclose
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,6 +12,7 @@ from harness.costs.cost_model import CannotRun, CostModel
 from harness.costs.device import Device
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
+from harness.layout.applying import is_applied_as_planned
 from harness.layout.layout import Layout
 from harness.layout.pins import layout_space
 from harness.measure.job import Job, jobs_of
@@ -28,6 +29,7 @@ from harness.shard.sharded import Compute
 from harness.simulate.plan import Plan, Ranking, Solved
 from harness.spec.schema import Spec
 
+_CLEARLY_SLOWER = 1.05  # about the error of a step's time on a cluster that has been measured
 _DEFAULTED = {
     "train": (
         "dtype",
@@ -114,7 +116,7 @@ class Planning:
         if solved := self.solved(planner, ranking.plans[:1], settled):
             ranking = self._with(ranking, solved, planner, top)
         if ranking.plans:
-            return ranking
+            return self._applicable_first(ranking, planner, top)
         if not self.space and not (solved and solved.smallest):
             layout_space(self.spec, self.graph, self.cluster)  # which says why it has none
             cause = f"per-op sharding gave no plan: {solved.reason if solved else 'it is off'}."
@@ -145,6 +147,23 @@ class Planning:
         if plans[0] is plan and self.spec.kernels != "eager":
             ranking = replace(ranking, fusions=planner.fusions(plan.layout))
         return replace(ranking, plans=plans, searched=ranking.searched + 1)
+
+    def _applicable_first(self, ranking: Ranking, planner: Planner, top: int) -> Ranking:
+        """For a module, lead with a plan that `parallelize` runs, unless that is clearly slower."""
+        best, model = ranking.plans[0], self.spec.model
+        applicable = partial(is_applied_as_planned, self.graph)
+        if (
+            not (model and model.module)
+            or self.spec.train.framework != "other"
+            or applicable(best.layout)
+        ):
+            return ranking
+        if not (plan := planner.fastest(self.space, best.step_s * _CLEARLY_SLOWER, applicable)):
+            return ranking
+        kind = planner.kind(plan.layout)
+        others = (other for other in ranking.plans if planner.kind(other.layout) != kind)
+        fusions = planner.fusions(plan.layout) if self.spec.kernels != "eager" else ()
+        return replace(ranking, plans=(plan, *others)[:top], fusions=fusions)
 
     def regions(self, layout: Layout) -> list[Compute]:
         if self.spec.kernels == "eager":

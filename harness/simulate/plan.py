@@ -73,7 +73,7 @@ class Solved:
 class Ranking:
     """The result of the layout search: the fastest plans, and what was searched or excluded."""
 
-    plans: tuple[Plan, ...]  # fastest first
+    plans: tuple[Plan, ...]  # fastest first, but for a module: see `Planning._applicable_first`
     searched: int
     limit_bytes: float
     excluded: tuple[str, ...]  # why some layouts cannot run

@@ -76,7 +76,7 @@ def _class_loss(
     axes, (logits, target) = instruction.axes_splitting(labels.exchanges), tensors
     dim = labels.operands[0].index(instruction.strategies[axes[0]].label)
     local, remote = _local_indices(target, logits.shape[dim], axes, comm)
-    logits, picked = _PickTargets.apply(logits, dim, local.unsqueeze(dim))
+    logits, picked = PickTargets.apply(logits, dim, local.unsqueeze(dim))
     picked = picked.view(target.shape).float()
     args, kwargs = call.with_args(reduction="none", ignore_index=-100).fill([logits, local])
     log_sum_exp = function(*args, **kwargs).view(target.shape) + picked
@@ -105,7 +105,7 @@ def _linear_loss(
     return [function(*args, **kwargs, first_class=first, reduce=reduce)]
 
 
-class _PickTargets(torch.autograd.Function):
+class PickTargets(torch.autograd.Function):
     """The logits, and each row's target logit. Backward makes no second logits-sized tensor."""
 
     @staticmethod

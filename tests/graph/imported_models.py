@@ -119,7 +119,7 @@ def _einsum(x, w):
 
 def _unknown(x, w):
     y = torch.tensordot(x, w, 1)
-    return y.index_fill(1, y.argmax(1)[0] % 2, 0.0) + torch.take(w, y.argmin(2))[..., None]
+    return torch.take(y, y.argmin(2))[..., None] + torch.renorm(y, 2, 1, 1.0)
 
 
 def _branches(x, w):

@@ -201,12 +201,13 @@ def test_dead_nodes_are_dropped():
     assert "torch.sin" not in {node.op for node in graph_of("pieces").nodes}
 
 
-def test_an_op_with_no_rule_runs_replicated_with_one_warning():
+def test_an_unknown_op_that_mixes_samples_runs_replicated_with_one_warning():
     graph = graph_of("unknown")
     [warning] = graph.warnings
-    assert all(name in warning for name in ("aten.tensordot", "aten.index_fill", "aten.take"))
+    assert "aten.renorm, aten.take:" in warning  # but not tensordot, which keeps samples apart
     sharded = propagate(graph, Mesh((DATA,), (3,)))
-    assert sharded.instructions[0].forward[0].kind == "all_gather"
+    moved = [(step.node.op, move.kind) for step in sharded.instructions for move in step.forward]
+    assert moved[0] == ("aten.take", "all_gather")
     for node in graph.nodes:
         assert pickle.loads(pickle.dumps(node.instance.call)) == node.instance.call
         run_once(node.instance)

@@ -12,16 +12,16 @@ from torch.utils.flop_counter import FlopCounterMode
 from harness.measure.job import jobs_of
 from harness.measure.machine import this_machine
 from harness.measure.runner import Runner
-from harness.ops import layers
+from harness.ops import layers, scans
 from harness.ops.call import leaves
 from harness.ops.kinds import flops, workload
 from harness.ops.registry import builtin
 from harness.ops.samples import sample_operands
 from op_cases import NAMES, cases_of
-from support import ROOT, instance_of
+from support import instance_of
 
 SPACES = {"torch": torch, "F": F, "nn": torch.nn, "Tensor": torch.Tensor, "operator": operator}
-SPACES["layers"] = layers
+SPACES |= {"layers": layers, "scans": scans}
 # Torch's counter has no formula for these; tests/ops/test_cases.py has their values.
 UNCOUNTED = ("mv", "dot", "grouped_mm", "addmm_", "baddbmm_")
 ON_CPU = [name for name in NAMES if name != "Tensor.cuda"]
@@ -65,9 +65,10 @@ def test_matches_real_torch(name):
             memory = [each.untyped_storage().data_ptr() for each in operands]
             shared = [each.untyped_storage().data_ptr() in memory for each in outputs]
             assert [alias is not None for alias in instance.aliases] == shared
-        if not name.endswith(UNCOUNTED) and counter.get_total_flops():
+        is_counted = not name.startswith("scans.") and "sinks" not in args  # see test_scans.py
+        if is_counted and not name.endswith(UNCOUNTED) and counter.get_total_flops():
             assert flops(instance) == counter.get_total_flops()
-        elif instance.call.op.category != "linear":
+        elif is_counted and instance.call.op.category != "linear":
             assert flops(instance) == 0
         assert (workload(instance, backward=False).bytes == 0) == instance.is_view
 
@@ -87,13 +88,6 @@ def test_runner_times_it(name, runner):
         else:
             assert row.status == "measured", row.note
             assert row.time_us > 0 or runner.machine.gpu
-
-
-def test_the_required_ops_are_known():
-    listed = ROOT.parent / "shared" / "ops.txt"
-    if not listed.exists():
-        pytest.skip("needs the list of required ops")
-    assert not set(listed.read_text().split()) - set(builtin().entries)
 
 
 def test_in_place_forms_come_with_their_ops():

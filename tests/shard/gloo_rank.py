@@ -14,7 +14,7 @@ from support import graph_of, one_op
 
 OPS = """F.gelu torch.add Tensor.view torch.mean F.softmax F.linear F.conv2d F.embedding
 nn.SyncBatchNorm F.layer_norm F.max_pool2d F.scaled_dot_product_attention F.cross_entropy
-Tensor.cpu"""
+Tensor.cpu scans.mamba2_scan"""
 
 os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
 dist.init_process_group(

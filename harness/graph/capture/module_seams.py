@@ -5,67 +5,60 @@ Trainers run them as that op. Which one a module equals is found by running both
 
 import copy
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from harness.graph.capture.tracer import Tracer
-from harness.graph.capture.weights import Relaid
 
-
-class _Equal(NamedTuple):
+class Equal(NamedTuple):
     """A function of an input and a weight, and what is added to the module's weight for it."""
 
     function: Callable[[Tensor, Tensor | None], Tensor]
     offset: float = 0.0
 
 
-_known: dict[object, _Equal | None] = {}
+_known: dict[object, Equal | None] = {}
 
 
-def plain_forward(tracer: Tracer, module: Any) -> Callable[..., Any] | None:
-    """A `forward` to run in place of the module's own, if it may equal one of torch's ops."""
-    name = type(module).__name__
-    if name == "Conv1D":  # GPT-2's linear, whose weight is [inputs, outputs]
-        weight = partial(tracer.relaid, module, "weight", Relaid("weight", transposed=True))
-        return lambda input: F.linear(input, weight(), module.bias)
-    is_leaf = not (
-        module._modules or module._buffers or type(module).__module__.startswith("torch.")
-    )
-    weights = {key for key, value in module._parameters.items() if value is not None}
-    if is_leaf and weights <= {"weight"} and ("Norm" in name or "GELU" in name):
-        return partial(_forward, tracer, module)
-    return None
+def equal_op(module: Any) -> Equal | None:
+    """The op of torch's that the module computes, if it is a norm or a GELU that does."""
+    kind, weight = type(module), getattr(module, "weight", None)
+    is_leaf = not (module._modules or module._buffers or kind.__module__.startswith("torch."))
+    weights = {name for name, value in module._parameters.items() if value is not None}
+    if not (
+        is_leaf and weights <= {"weight"} and ("Norm" in kind.__name__ or "GELU" in kind.__name__)
+    ):
+        return None
+    shape = tuple(weight.shape) if weights else (8,)
+    settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str)]
+    if (key := (kind, shape, bool(weights), *settings)) not in _known:
+        _known[key] = _tried(module, shape[0]) if len(shape) == 1 else None
+    return _known[key]
 
 
-def _forward(tracer: Tracer, module: Any, *args: Any, **kwargs: Any) -> Any:
-    weight, equal = getattr(module, "weight", None), None
-    if len(args) == 1 and not kwargs and (weight is None or _fits(weight, args[0])):
-        settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str)]
-        if (key := (type(module), args[0].shape[-1], weight is None, *settings)) not in _known:
-            with tracer.paused():
-                _known[key] = _equal_of(module, args[0].shape[-1])
-        equal = _known[key]
-    if not equal:
+def forward_as(
+    equal: Equal, module: Any, offset_weight: Callable[[], Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    """The module's result by torch's op or, if it is called otherwise than it was tried, its own."""
+    weight = module._parameters.get("weight")
+    is_plain = len(args) == 1 and not kwargs
+    if not is_plain or (
+        weight is not None and (weight.shape, weight.dtype) != (args[0].shape[-1:], args[0].dtype)
+    ):
         return type(module).forward(module, *args, **kwargs)
-    if equal.offset:
-        weight = tracer.relaid(module, "weight", Relaid("weight", offset=equal.offset))
-    return equal.function(args[0], weight)
+    return equal.function(args[0], offset_weight() if equal.offset else weight)
 
 
-def _fits(weight: Tensor, input: Tensor) -> bool:
-    return weight.shape == input.shape[-1:] and weight.dtype == input.dtype
-
-
-def _equal_of(module: Any, width: int) -> _Equal | None:
+def _tried(module: Any, width: int) -> Equal | None:
     generator = torch.Generator().manual_seed(0)
-    input, weight = torch.randn(3, 2, width, generator=generator).split([2, 1])
-    input = input * torch.tensor([1, 1e-3]).view(2, 1, 1)  # small values show epsilon's part
+    input, weight = torch.randn(3, 2, width, generator=generator, device="cpu").split([2, 1])
+    input = input * torch.tensor([1, 1e-3], device="cpu").view(
+        2, 1, 1
+    )  # small values show epsilon's part
     stand_in, weight = copy.copy(module), weight[0, 0]
-    is_weighted = getattr(module, "weight", None) is not None
+    is_weighted = module._parameters.get("weight") is not None
     if is_weighted:
         vars(stand_in)["_parameters"] = module._parameters | {"weight": weight}
     try:
@@ -74,18 +67,18 @@ def _equal_of(module: Any, width: int) -> _Equal | None:
         return None
     for equal in _candidates(module, is_weighted):
         result = equal.function(input, weight + equal.offset if is_weighted else None)
-        if isinstance(expected, Tensor) and result.shape == expected.shape:
-            if torch.allclose(result, expected.float(), rtol=1e-4, atol=1e-5):
-                return equal
+        is_alike = isinstance(expected, Tensor) and result.shape == expected.shape
+        if is_alike and torch.allclose(result, expected.float(), rtol=1e-4, atol=1e-5):
+            return equal
     return None
 
 
-def _candidates(module: Any, is_weighted: bool) -> Iterator[_Equal]:
+def _candidates(module: Any, is_weighted: bool) -> Iterator[Equal]:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if isinstance(eps, float):
         for offset in (0.0, 1.0) if is_weighted else (0.0,):
-            yield _Equal(lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, eps), offset)
-            yield _Equal(lambda x, weight: F.layer_norm(x, x.shape[-1:], weight, None, eps), offset)
+            yield Equal(lambda x, weight: F.rms_norm(x, x.shape[-1:], weight, eps), offset)
+            yield Equal(lambda x, weight: F.layer_norm(x, x.shape[-1:], weight, None, eps), offset)
     elif not is_weighted:
-        yield _Equal(lambda x, _: F.gelu(x))
-        yield _Equal(lambda x, _: F.gelu(x, approximate="tanh"))
+        yield Equal(lambda x, _: F.gelu(x))
+        yield Equal(lambda x, _: F.gelu(x, approximate="tanh"))

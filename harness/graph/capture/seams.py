@@ -12,13 +12,15 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations import moe
 
 from harness.graph.capture.expert_seams import experts_forward, llama4_forward
-from harness.graph.capture.module_seams import plain_forward
+from harness.graph.capture.module_seams import equal_op, forward_as
 from harness.graph.capture.tracer import Tracer
+from harness.graph.capture.weights import Relaid
 from harness.ops.spans import Span
 
 Function = Callable[..., Any]
@@ -57,16 +59,24 @@ def seams(
             for name in _WHOLE_MIXERS:
                 put(source, name, lambda *_, **__: None)
         for module in modules:
-            is_llama4 = type(module).__name__ == "Llama4TextMoe"
-            forward = (
-                partial(llama4_forward, tracer, module)
-                if is_llama4
-                else plain_forward(tracer, module)
-            )
-            if forward and "forward" not in vars(module):
+            if (forward := _forward_for(tracer, module)) and "forward" not in vars(module):
                 vars(module)["forward"] = forward
                 stack.callback(vars(module).pop, "forward")
         yield
+
+
+def _forward_for(tracer: Tracer, module: Any) -> Function | None:
+    """What to run in place of a module's own `forward`, if anything."""
+    name = type(module).__name__
+    if name == "Llama4TextMoe":
+        return partial(llama4_forward, tracer, module)
+    if name == "Conv1D":  # GPT-2's linear, whose weight is [inputs, outputs]
+        weight = partial(tracer.relaid, module, "weight", Relaid("weight", transposed=True))
+        return lambda input: F.linear(input, weight(), module.bias)
+    if equal := equal_op(module):
+        weight = partial(tracer.relaid, module, "weight", Relaid("weight", offset=equal.offset))
+        return partial(forward_as, equal, module, weight)
+    return None
 
 
 class _Attention:

@@ -89,6 +89,8 @@ def _environment(launch: Launch) -> str:
 def _model_flags(launch: Launch) -> Iterator[Flag]:
     sizes = launch.sizes
     yield "--num-layers", sizes["layers"]
+    if sizes.get("mtp_layers"):
+        yield "--mtp-num-layers", sizes["mtp_layers"]
     yield "--hidden-size", sizes["hidden"]
     yield "--ffn-hidden-size", sizes["dense_ffn" if sizes["dense_layers"] else "ffn"]
     yield "--num-attention-heads", sizes["heads"]

@@ -26,6 +26,8 @@ def lacks(launch: Launch) -> Iterator[str]:
     train = launch.train
     if not launch.sizes.get("causal"):
         yield "it trains only decoders of the transformer families"
+    if launch.sizes.get("mtp_layers"):
+        yield "it has no multi-token prediction (model.mtp_layers)"
     if train.lora:
         yield "its TOML has no LoRA (train.lora)"
     if train.frozen:
