@@ -1,6 +1,6 @@
 """A call with everything that is known about it, and how to resize it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -53,6 +53,24 @@ class Instance:
     def new_bytes(self) -> int:
         pairs = zip(self.outputs, self.aliases, strict=True)
         return sum(output.nbytes for output, alias in pairs if alias is None)
+
+    def is_linear_in(self, chosen: Sequence[bool]) -> bool:
+        """Whether the op of a sum is the sum of the op on its terms, in these operands together."""
+        call = self.call
+        summed = [tensor for tensor, is_sum in zip(call.operands, chosen, strict=True) if is_sum]
+        if not summed or not all(t.dtype.is_floating_point for t in (*summed, *self.outputs)):
+            return False
+        if call.op.category == "reshape" and summed[0].dtype != self.outputs[0].dtype:
+            return False  # a view of the bits as another dtype
+        is_one = len(summed) == 1
+        is_first = is_one and chosen[0] and call.operand_names[0] == "input"
+        linear = {
+            # Each term would add a scalar once more.
+            "all": all(chosen) and ("other" not in call.op.params or len(chosen) == 2),
+            "one": is_one and "bias" not in call.operand_names,
+            "first": is_first and not call.get("rounding_mode"),
+        }
+        return linear.get(call.op.linear, is_one and chosen.index(True) in call.op.linear_in)
 
     def saved(self, gpu: bool) -> Saved:
         return self.saved_on_gpu if gpu else self.saved_on_cpu

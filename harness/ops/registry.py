@@ -60,6 +60,7 @@ class Op:
     # Counts a call's FLOPs, where its category has no formula for them.
     count_flops: Callable[[Any], int] | None = field(default=None, compare=False)
     declared: str = ""  # the spec's own category, if that is where the op comes from
+    linear_in: frozenset[int] = field(default=frozenset(), compare=False)  # a fused op's operands
 
     @property
     def kernel_name(self) -> str:

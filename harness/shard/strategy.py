@@ -45,24 +45,7 @@ def split(instance: Instance, label: str) -> Strategy:
 
 def passing(instance: Instance, partial: Sequence[bool]) -> Strategy | None:
     """The strategy that passes partial sums through an op, if it is linear in those operands."""
-    call = instance.call
-    summed = [tensor for tensor, is_sum in zip(call.operands, partial, strict=True) if is_sum]
-    if not summed or not all(
-        tensor.dtype.is_floating_point for tensor in (*summed, *instance.outputs)
-    ):
-        return None
-    if call.op.category == "reshape" and summed[0].dtype != instance.outputs[0].dtype:
-        return None  # a view of the bits as another dtype
-    linear = {
-        # Each term would add a scalar once more.
-        "all": all(partial) and ("other" not in call.op.params or len(partial) == 2),
-        "one": len(summed) == 1 and "bias" not in call.operand_names,
-        "first": partial[0]
-        and len(summed) == 1
-        and call.operand_names[0] == "input"
-        and not call.get("rounding_mode"),
-    }
-    if not linear.get(call.op.linear):
+    if not instance.is_linear_in(partial):
         return None
     operands = tuple(PARTIAL if is_sum else WHOLE for is_sum in partial)
     gradients = tuple(WHOLE if is_sum else PARTIAL for is_sum in partial)

@@ -1,6 +1,6 @@
 """Rebuild a graph node by node."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +10,6 @@ from harness.graph.graph import Graph, Input, Node
 from harness.graph.memory import Memory
 from harness.ops.call import Call
 from harness.ops.infer import infer
-from harness.ops.instance import Instance
 from harness.ops.registry import Op, builtin
 
 
@@ -62,10 +61,8 @@ class Editor:
     def add(self, beside: Node, op: Op | str, *args: Any, **kwargs: Any) -> list[Ref]:
         """A new node in the module and the block of `beside`."""
         call, refs = make_call(builtin().op(op) if isinstance(op, str) else op, args, kwargs)
-        return self.add_instance(beside, infer(call), refs)
-
-    def add_instance(self, beside: Node, instance: Instance, refs: Sequence[Ref]) -> list[Ref]:
-        op, count = instance.call.op.name, len(instance.outputs)
+        instance, op = infer(call), call.op.name
+        count = len(instance.outputs)
         stem = f"{beside.name.rpartition('.')[0]}.{op.split('.')[:2][-1]}".removeprefix(".")
         name, number = stem, 1
         while name in self._names or name in self.types:

@@ -5,6 +5,7 @@ be sharded too. The values are the same, since the ops in between treat every ro
 """
 
 from contextlib import suppress
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -116,10 +117,9 @@ class _Unflattener:
         shapes = [(*leading, *output.shape[1:]) for output in node.instance.outputs]
         if [output.shape for output in instance.outputs] != shapes:
             return False
-        results = self.editor.add_instance(node, instance, refs)
-        self.apart |= {
-            name: (leading, ref) for name, ref in zip(node.outputs, results, strict=True)
-        }
+        inputs = tuple(ref.name for ref in refs)
+        self.editor.append(replace(node, op=op.name, instance=instance, inputs=inputs))
+        self.apart |= {name: (leading, self.editor.ref(name)) for name in node.outputs}
         return True
 
 

@@ -115,12 +115,24 @@ def compose(
         passes_gradient=bool(kernel.unwritten) and not kernel.backward.writes,
         kernel=partial(_generated, composition),
         labels=compose_labels(members, range(len(operands)), outputs, sizes),
+        linear_in=frozenset(i for i in range(len(operands)) if _is_linear(members, i, outputs)),
     )
     call, saved = Call(op, (*operands, *arguments.values()), {}), Saved(kernel.saved)
     output_types, aliases = tuple(types[tensor] for tensor in outputs), (None,) * len(outputs)
     return Instance(
         call, output_types, aliases, op.labels, saved, saved, handed_on=kernel.unwritten
     )
+
+
+def _is_linear(members: Sequence[Member], operand: int, outputs: Sequence[int]) -> bool:
+    """Whether a partial sum can pass from this operand to all the outputs."""
+    sums = {operand}
+    for member in members:
+        if any(chosen := [tensor in sums for tensor in member.inputs]):
+            if not member.instance.is_linear_in(chosen):
+                return False
+            sums.update(member.outputs)
+    return sums.issuperset(outputs)
 
 
 def _describe(members: Sequence[Member], operands: Sequence[TensorType]) -> tuple[Builder, Any]:
