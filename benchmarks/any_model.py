@@ -37,6 +37,7 @@ device = "H100"
 nodes = 1
 """
 RECIPES = {"full": "", "QLoRA": 'lora = { rank = 8 }\nbase_dtype = "nf4"'}
+BYTES, NODE_BYTES = {"full": 16, "QLoRA": 0.56}, 8 * 78e9  # for a parameter; of the eight cards
 
 
 def default_model(model_type):
@@ -87,7 +88,7 @@ def survey(model_type, folder, plans):
             notes.append(f"FLOPs {error:+.2%}")
         except Exception as failure:
             notes.append(f"torch cannot count its FLOPs ({type(failure).__name__})")
-    for recipe in RECIPES if plans else ():
+    for recipe in (name for name in RECIPES if plans and params * BYTES[name] < NODE_BYTES):
         try:
             costs = folder / "costs.sqlite"
             [best] = harness.plan_layouts(spec_in(folder, recipe), costs=costs, top=1).plans

@@ -34,7 +34,11 @@ def main(repeats):
     missed = False
     for model_type in ("llama", "granite", "gemma3_text", "gpt_oss"):  # the first has a template
         with TemporaryDirectory() as folder:
-            experts = {"intermediate_size": 1024, "num_local_experts": 16} if model_type == "gpt_oss" else {}
+            experts = (
+                {"intermediate_size": 1024, "num_local_experts": 16}
+                if model_type == "gpt_oss"
+                else {}
+            )
             config = SIZES | experts | {"model_type": model_type}
             Path(folder, "config.json").write_text(json.dumps(config))
             Path(spec := f"{folder}/spec.toml").write_text(SPEC)
@@ -42,7 +46,9 @@ def main(repeats):
             plan = "-m", "harness", "plan", spec, "--no-report", "--costs", f"{folder}/costs"
             torch_s = least_s(repeats, "-c", "import torch")
             first = least_s(repeats, *validate) / torch_s
-            again, planned = (least_s(repeats, *words, cache=folder) / torch_s for words in (validate, plan))
+            again, planned = (
+                least_s(repeats, *words, cache=folder) / torch_s for words in (validate, plan)
+            )
         missed |= first > TARGET
         print(
             f"{model_type:12} first validate {first:.1f}, cached {again:.1f}, cached plan "

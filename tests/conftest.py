@@ -11,6 +11,7 @@ from harness.measure.host import cores
 from harness.measure.record import DRY_GPU
 
 ON_DRY_GPU = DRY_GPU in os.environ
+os.environ["HF_HUB_OFFLINE"] = "1"  # read when the hub's client is imported
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined
@@ -82,7 +83,6 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
     monkeypatch.setenv("HARNESS_KERNELS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
     monkeypatch.setenv("HARNESS_GRAPHS_CACHE", str(tmp_path_factory.getbasetemp() / "graphs"))
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a child would disable benchmarks
     monkeypatch.chdir(tmp_path)
 

@@ -121,6 +121,18 @@ def gpu_dit():
     return DiT(act=on_gpu)
 
 
+class Sorting(nn.Module):
+    """Sorts the tokens of the whole batch, as a hand-written layer of experts would."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.ones(5, 8, 8))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        return tokens[tokens[:, 0].argsort()].view(5, -1, 8) @ self.experts
+
+
 def dit_xl():
     return DiT(1152, 16, 28, 32)
 

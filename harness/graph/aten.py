@@ -116,7 +116,7 @@ def _restated(target: Any, name: str, named: dict[str, Any]) -> tuple[str, dict[
         }
     if name == "tensor_split":
         dim = named.get("dim", 0)
-        how = named.get("indices", named.get("sections"))
+        how: Any = named.get("indices", named.get("sections"))
         pieces = torch.empty(source.type.shape[dim], device="meta").tensor_split(how)
         return "split", {"input": source, "split_size": tuple(map(len, pieces)), "dim": dim}
     if name == "convolution":

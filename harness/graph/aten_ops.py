@@ -74,7 +74,7 @@ def as_aten(
 
 
 def _call_aten(name: str, define: Callable[[], None] | None, /, *args: Any, **kwargs: Any) -> Any:
-    """Call an op by name, because an overload cannot be pickled. `define` registers a custom one."""
+    """Call an op by name, since an overload cannot be pickled. `define` registers a custom one."""
     space, op, _ = name.split(".")
     if define and not hasattr(getattr(torch.ops, space), op):
         define()

@@ -1,6 +1,7 @@
 """Build a spec's graph, however the model is described."""
 
 from dataclasses import replace
+from math import gcd
 
 from harness.graph.arguments import torch_dtype
 from harness.graph.builder import assemble
@@ -91,12 +92,12 @@ def _imported(spec: Spec, model: ModelSpec, registry: Registry) -> Captured:
     check_custom_ops(spec, (node.instance for node in flat.nodes))
     captured = capture(replace(flat, seq=spec.train.seq or 1), _checked_batch(spec, flat))
     _check_imbalance(spec, captured.graph)
-    shares_batch = spec.mesh.devices > 1 and not spec.plan.per_op
-    if (node := captured.mixing) and captured.unsharded_share > 0.5 and shares_batch:
+    ranks = 1 if spec.plan.per_op else gcd(spec.mesh.devices, captured.graph.batch)
+    if (node := captured.mixing) and ranks > 1 and (share := captured.unsharded_share(ranks)) > 0.5:
         raise spec.error(
             ("model", "module" if model.module else "exported"),
             f"{node.name} ({node.op}) mixes the samples of the batch, so every device would run "
-            f"{captured.unsharded_share:.0%} of the model on all of them.",
+            f"{share:.0%} of the model on all of them.",
             "Write it so that the batch stays a dimension of its own, or give the op a rule under "
             "[categories]. If it must see the whole batch, set per_op = true under [plan].",
         )

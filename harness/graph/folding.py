@@ -1,12 +1,15 @@
 """Fold a model's layers into blocks, one for each kind of layer.
 
 Names only propose where layers begin: `model.layers.3.mlp.silu` is in `model.layers.3`. Layers are
-of one kind when their calls and their wiring are equal, so a block computes what its layers did.
+of one kind when their calls and their wiring are equal, but for fractions that change no cost. A
+block has those of its first layer.
 """
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import groupby
 
 from harness.graph.graph import Block, Graph, Input, Node, block_name
@@ -83,10 +86,19 @@ def _layer(
     places |= {name: (name.removeprefix(path), inputs[name].usage) for name in weights}
     reads = tuple(name for name in inside if name not in places)
     places |= {name: -1 - position for position, name in enumerate(reads)}
-    calls = tuple((node.instance.call, *[places[name] for name in node.inputs]) for node in nodes)
+    calls = tuple(
+        (_form(node.instance.call.signature), *[places[name] for name in node.inputs])
+        for node in nodes
+    )
     [output] = leaving
     form = calls, places[output]
     return _Layer(path, nodes, form, reads, weights, output, readers[output] - inside[output])
+
+
+@lru_cache(maxsize=2**12)
+def _form(signature: str) -> str:
+    """A call's signature without its fractions, such as a scale or a rate that rises by layer."""
+    return re.sub(r"-?\d+(\.\d+(e[-+]\d+)?|e[-+]\d+)", "", signature)
 
 
 def _chains(graph: Graph, layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
@@ -117,7 +129,7 @@ def _follows(graph: Graph, before: _Layer, after: _Layer) -> bool:
 
 
 def _starts(graph: Graph, chain: list[_Layer], second: _Layer) -> bool:
-    """Find the first layer's carry: what it reads, shaped like its result, that the next does not."""
+    """Find the first layer's carry: a read shaped like its result, which the next layer lacks."""
     first, weights = chain[0], {weight.name for weight in graph.parameters}
     shape = graph.types[first.output].shape
     alike = [

@@ -124,7 +124,7 @@ def _located(spec: Spec, written: str) -> tuple[Path, str]:
         return path, str(path.parent)
     cause = f"there is no file {path}"
     remedy = (
-        "Give a config.json or its folder, relative to the spec, or a hub id such as Qwen/Qwen3-8B."
+        "Give a config.json or its folder, relative to the spec; or a hub id, as Qwen/Qwen3-8B."
     )
     if is_absent and is_hub_id(written):
         try:

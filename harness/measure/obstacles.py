@@ -1,4 +1,4 @@
-"""Why a kernel that has to be compiled or installed cannot be timed here, through no fault of its own."""
+"""Why a kernel that has to be compiled or installed cannot be timed on this machine."""
 
 import os
 import shutil

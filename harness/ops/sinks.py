@@ -19,9 +19,8 @@ def attend(
     dropout, causal = options.get("dropout_p", 0.0), options.get("is_causal", False)
     if query.is_cpu and not dropout and key.shape[-1] == value.shape[-1]:
         flash = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-        return with_sinks(
-            *flash(query, key, value, 0.0, causal, attn_mask=mask, scale=scale), sinks
-        )
+        out, log_sum_exp = flash(query, key, value, 0.0, causal, attn_mask=mask, scale=scale)
+        return with_sinks(out, log_sum_exp, sinks)
     key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
     scores = query @ key.mT * (scale or query.shape[-1] ** -0.5)
     if causal:

@@ -40,6 +40,7 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
     """
     graph, layout = plan.program.graph, plan.layout
     layers = _layers(model, graph)
+    units: list[nn.Module] = [*layers, model]
     if lacked := list(why_not_applied(graph, layout)):
         raise InputError(
             f"parallelize cannot apply {' or '.join(lacked)}: {layout}.\n  It has dp, ZeRO, hybrid "
@@ -66,7 +67,7 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
     )
     tensor = TensorParallel(model, graph, mesh["tp"]) if layout.tp > 1 else None
     if tensor:
-        for unit in (*layers, model):
+        for unit in units:
             tensor.wrap(unit, is_root=unit is model)
     for layer in layers[: layout.recompute_layers] if layout.recompute != "none" else ():
         _checkpoint(layer, layout.recompute == "selective")
@@ -81,7 +82,7 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
 
     precision = MixedPrecisionPolicy(dtype, torch_dtype(train.grad_dtype or train.dtype))
     data = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
-    for unit in (*layers, model):
+    for unit in units:
         # Under ZeRO-0 a shard is the whole weight, and only its 16-bit copy is freed.
         keeps = layout.zero in (1, 2) and layout.dp > 1
         fully_shard(unit, mesh=data, mp_policy=precision, reshard_after_forward=not keeps)
@@ -153,4 +154,4 @@ def _copy_to_replicas(model: nn.Module, mesh: DeviceMesh) -> None:
 def _local_shards(model: nn.Module) -> Iterator[torch.Tensor]:
     for weight in model.parameters():
         if isinstance(weight, DTensor) and not weight.is_meta:
-            yield weight.detach().to_local()
+            yield weight.to_local().detach()

@@ -87,9 +87,9 @@ class TensorParallel(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if not (self._active and self._active[-1]) or name in _QUERIES:
             return func(*args, **kwargs)
-        if func is F.scaled_dot_product_attention and self.splits_heads:
-            if args[0].ndim == 4 and args[0].shape[1] % self.mesh.size() == 0:
-                return self._attention(*args, **kwargs)
+        attends = func is F.scaled_dot_product_attention and self.splits_heads and args
+        if attends and args[0].ndim == 4 and args[0].shape[1] % self.mesh.size() == 0:
+            return self._attention(*args, **kwargs)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, DTensor)]
         if not tensors:
             return func(*args, **kwargs)
@@ -109,7 +109,7 @@ class TensorParallel(TorchFunctionMode):
 
     def _sharded(self, func: Callable[..., Any], name: str, args: Any, kwargs: Any) -> Any:
         """Call the op on shards. Raises if DTensor has no rule that keeps them."""
-        first = args[0] if args else None
+        first: Any = args[0] if args else None
         if func is F.cross_entropy:
             return self._cross_entropy(*args, **kwargs)
         if func is F.linear:
@@ -136,7 +136,7 @@ class TensorParallel(TorchFunctionMode):
         return DTensor.from_local(tensor, self.mesh, [Replicate()], run_check=False)
 
     def _local(self, tensor: Tensor, dim: int | None) -> Tensor:
-        """This rank's shard of `dim` or, without one, all of a tensor that each rank uses in part."""
+        """This rank's shard of `dim` or, without one, all of a tensor that every rank uses."""
         if dim is None:
             whole = self._distributed(tensor).redistribute(placements=[Replicate()])
             return whole.to_local(grad_placements=[Partial()])
@@ -147,7 +147,7 @@ class TensorParallel(TorchFunctionMode):
     def _joined(self, local: Tensor, dim: int, size: int) -> DTensor:
         shape = list(local.shape)
         shape[dim] = size
-        order = sorted(range(local.ndim), key=lambda axis: -local.stride(axis))
+        order = sorted(range(local.ndim), key=lambda axis: -local.stride()[axis])
         stride = torch.empty_permuted(shape, order, device="meta").stride()
         placements = [Shard(dim % local.ndim)]
         return DTensor.from_local(
@@ -226,7 +226,7 @@ def _whole(tensor: Tensor) -> Tensor:
 
 def _sharded_dims(graph: Graph) -> dict[str, int]:
     """The dimension that tp splits of each of the module's parameters, by their own names."""
-    dims = {}
+    dims: dict[str, int] = {}
     for weight in graph.captured.graph.parameters:
         if (dim := weight.shard.get(TENSOR)) is None:
             continue

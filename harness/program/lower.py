@@ -140,8 +140,14 @@ class CommunicationLowering:
 
     def _left_to_zero(self, instruction: Instruction, collective: Collective) -> bool:
         """Whether it sums a gradient over the replicas, as `zero.py` does for a whole group."""
-        over_replicas = collective.kind == "all_reduce" and splits_data(collective.axis)
-        return over_replicas and isinstance(instruction, Move) and not self.sharded.graph.placed
+        sharded, axis = self.sharded, collective.axis
+        if sharded.graph.placed or not (splits_data(axis) and isinstance(instruction, Move)):
+            return False
+        # A weight that is sliced by tokens, such as a table of positions, is padded with zeros.
+        is_sliced = collective.kind == "all_gather" and instruction.inputs[
+            0
+        ] in sharded.sample_free(sharded.mesh.axes.index(axis))
+        return is_sliced or collective.kind == "all_reduce"
 
     def _buckets(
         self, moves: Collection[Instruction], rerun: Iterable[Instruction], owner: int

@@ -109,10 +109,10 @@ def model_notes(result: Result, planned: Planned) -> Iterator[str]:
             "run` measures it on this device."
         )
     if model and model.module and result.spec.mesh.devices > 1:
-        if lacked := list(why_not_applied(graph, best.layout)):
-            yield f"harness.parallelize cannot apply the first plan, which has {' and '.join(lacked)}."
+        if lacked := " and ".join(why_not_applied(graph, best.layout)):
+            yield f"harness.parallelize cannot apply the first plan, which has {lacked}."
         elif any(plan.step_s < best.step_s for plan in result.plans):
-            yield "The first plan is the fastest that harness.parallelize runs, and is within 5 % of the best."
+            yield "The first plan is the fastest that harness.parallelize can apply."
 
 
 def title(result: Result) -> str:

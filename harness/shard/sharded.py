@@ -7,7 +7,7 @@ from functools import cached_property
 from harness.graph.graph import Block, Graph, Node
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
-from harness.shard.placement import Collective, Mesh, Placement
+from harness.shard.placement import WHOLE, Collective, Mesh, Placement
 from harness.shard.strategy import Strategy
 
 
@@ -94,3 +94,22 @@ class Sharded:
         return [
             instruction for instruction in self.instructions if isinstance(instruction, Compute)
         ]
+
+    def sample_free(self, axis: int) -> set[str]:
+        """The tensors that are replicated on this axis and depend on no sample."""
+        placements = self.placements
+        names = {
+            tensor.name for tensor in self.graph.inputs if placements[tensor.name][axis] == WHOLE
+        }
+        for segment in self.segments:
+            block = segment.block
+            if block and segment.input in names:
+                names.add(block.carry)
+            for instruction in segment.instructions:
+                if names.issuperset(instruction.inputs):
+                    names.update(
+                        name for name in instruction.outputs if placements[name][axis] == WHOLE
+                    )
+            if block and segment.output in names:
+                names.add(block.name)
+        return names

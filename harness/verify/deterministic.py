@@ -12,6 +12,7 @@ from harness.graph.graph import Node
 from harness.ops.instance import Instance
 from harness.shard.sharded import Compute
 
+_IGNORED = -100  # the label that transformers pads shifted labels with
 # A key matches the start or the end of a torch function's name.
 _STAND_INS: dict[str, Callable[..., torch.Tensor]] = {
     "dropout": lambda x, *_, **__: x.clone(),
@@ -38,6 +39,8 @@ def _deterministic(instance: Instance) -> Instance:
     call = instance.call
     if call.get("dropout_p"):
         call = call.with_args(dropout_p=0.0)
+    elif call.op.rule == "pad" and call.get("value") == _IGNORED:
+        call = call.with_args(value=0)  # or the shards' means would be over unequal counts
     elif call.op.random:
         call = replace(
             call, op=replace(call.op, function=partial(_with_stand_ins, call.op.function))

@@ -37,7 +37,7 @@ class GradientSync:
     ) -> None:
         self.sharded, self.sizes = sharded, sharded.mesh.sizes
         self.axes = [index for index, axis in enumerate(sharded.mesh.axes) if axis in data_axes]
-        self._sample_free = {axis: self._sample_free_tensors(axis) for axis in self.axes}
+        self._sample_free = {axis: sharded.sample_free(axis) for axis in self.axes}
         self._producers = {
             name: instruction
             for instruction in sharded.instructions
@@ -91,27 +91,6 @@ class GradientSync:
                 if states[operand] == WHOLE and not passes:
                     copies *= self.sizes[axis]
         return copies
-
-    def _sample_free_tensors(self, axis: int) -> set[str]:
-        """The tensors that are replicated on this axis and depend on no sample."""
-        placements = self.sharded.placements
-        names = {
-            tensor.name
-            for tensor in self.sharded.graph.inputs
-            if placements[tensor.name][axis] == WHOLE
-        }
-        for segment in self.sharded.segments:
-            block = segment.block
-            if block and segment.input in names:
-                names.add(block.carry)
-            for instruction in segment.instructions:
-                if names.issuperset(instruction.inputs):
-                    names.update(
-                        name for name in instruction.outputs if placements[name][axis] == WHOLE
-                    )
-            if block and segment.output in names:
-                names.add(block.name)
-        return names
 
     def _axes_all_readers_sum(self, name: str, readers: list[Instruction]) -> tuple[int, ...]:
         """The axes, other than data axes, on which every reader all-reduces a weight's gradient."""

@@ -51,7 +51,8 @@ def zigzag_axes_of(sharded: Sharded) -> frozenset[int]:
 def ring_attention(
     instruction: Compute, _: Any, tensors: list[Tensor], comm: MeshComm
 ) -> list[Tensor]:
-    call, (query, key, value, sinks) = instruction.node.instance.call, (*tensors, None)[:4]
+    call, (query, key, value) = instruction.node.instance.call, tensors[:3]
+    sinks = tensors[3] if tensors[3:] else None
     span, axes = Span.of(call), instruction.axes_splitting([TOKENS])
     blocks = list(_query_blocks(span, query.shape[-2], axes, comm))
     named = {name: call.get(name) for name in ("dropout_p", "scale", "enable_gqa")}

@@ -83,6 +83,8 @@ def test_ranks_give_transformers_loss_and_gradients(name, layout, two):
             {"train": {"lora": {"rank": 2}, "base_dtype": "int8", "loss": "fused"}},
         ),
         ("gemma3_text", PP, {"train": {"frozen": ["embed_tokens", "layers.0-2"]}}),
+        ("nemotron_h", EP | {"zero": 3}, {"train": {"expert_imbalance": 1.5}}),
+        ("qwen3_next", SP, {}),
         ("gemma3_text", CP, {"train": {"doc_len": 6}}),
         ("gemma3_text", TP, {"train": {"attention": "unfused"}}),
         ("glm4_moe", SP, {"model": {"mtp_layers": 2}}),

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from fractions import Fraction
+from typing import Any
 
 from harness.graph.capture.dimensions import Dim, Packing
 from harness.graph.capture.experts import with_routing
@@ -22,7 +23,7 @@ from harness.spec.schema import Spec
 def graph_for(spec: Spec, captured: Captured, batch: int, cuts: Cuts) -> Graph:
     graph, split = captured.graph, captured.split
     factors = dict.fromkeys(captured.batch_dims, Fraction(batch, graph.batch))
-    sizes = {"batch": batch, "expert_imbalance": spec.train.expert_imbalance}
+    sizes: dict[str, Any] = {"batch": batch, "expert_imbalance": spec.train.expert_imbalance}
     if split:
         growing = {"vocab": split.vocabulary, "kv_heads": split.kv_heads}
         sizes |= {"kv_heads": graph.kv_heads} if split.kv_heads else {}

@@ -96,8 +96,8 @@ class Dimensions:
                 heads[:] = [dim for dim in heads if dim not in (key, value)]
                 by_label["grouped heads"] = [key, value]
                 self.grouped.append((query, key))
-        for dims in by_label.values():
-            self.tied.join(dims)
+        for together in by_label.values():
+            self.tied.join(together)
 
 
 def _is_packed(label: str, dims: Dims, name: str, packing: Packing | None) -> bool:
@@ -121,8 +121,8 @@ def _packings(graph: Graph) -> Iterator[Packing]:
             dim = len(before) - 1
             apart = len(after) > len(before) and prod(after[dim:]) == before[dim]
             if apart and after[:dim] == before[:dim] and _is_picked(graph, node.outputs[0], dim):
-                parts = ((node.outputs[0], dim + 1),) * after[dim]
-                yield Packing(node, (node.inputs[0], dim), parts)
+                projections = ((node.outputs[0], dim + 1),) * after[dim]
+                yield Packing(node, (node.inputs[0], dim), projections)
 
 
 def _is_picked(graph: Graph, name: str, dim: int) -> bool:

@@ -54,7 +54,7 @@ class NeedsTrust(OpError):
 
 
 def traced(request: Request, batch: int) -> Graph:
-    """The flat graph of a forward pass and its loss. Raises `OpError` with the cause if it fails."""
+    """The flat graph of a forward pass and its loss. Raises `OpError` if there is none."""
     with quiet():
         model = build(request)
         text, tracer = model.config.get_text_config(), Tracer(model, builtin(), batch)
@@ -96,7 +96,8 @@ def build(request: Request) -> Any:
     except OpError:
         raise
     except Exception as error:
-        cause = f"transformers {transformers.__version__} cannot build it: {type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}."
+        why = f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}"
+        cause = f"transformers {transformers.__version__} cannot build it: {why}."
         raise OpError(cause, "Correct the config, or install the version that saved it.") from None
 
 
@@ -230,7 +231,7 @@ def _inputs(model: Any, batch: int, seq: int, dtype: torch.dtype) -> Iterator[In
 
 
 def _loss(tracer: Tracer, model: Any, data: list[Input], tensors: list[Tensor]) -> Tensor:
-    """The cross-entropy in fp32, with labels that the loader has shifted. Without a head, its input."""
+    """The cross-entropy in fp32, with labels that the loader has shifted; or else the output."""
     given: dict[str, Any] = {
         tensor.name: value for tensor, value in zip(data, tensors, strict=True)
     }
@@ -247,15 +248,16 @@ def _notes(config: Any, seq: int, positions: int | None) -> Iterator[str]:
     text = config.get_text_config()
     if positions and seq > positions:
         yield (
-            f"seq = {seq:,} is beyond the model's {positions:,} positions (max_position_embeddings). "
-            "It is planned as given; training on it needs the positions extended."
+            f"seq = {seq:,} is beyond the model's {positions:,} positions "
+            "(max_position_embeddings). It is planned as given; training on it needs the "
+            "positions extended."
         )
     if getattr(text, "output_router_logits", False):
         yield "output_router_logits adds a load-balancing loss, which is left out of the estimate."
 
 
 def _with_idle_weights_frozen(graph: Graph) -> Graph:
-    """Hold the weights that text never reaches, such as a vision tower's, as frozen flat tensors."""
+    """Hold the weights that text never reaches, such as a vision tower's, as frozen tensors."""
     idle = [weight for weight in graph.parameters if weight.name not in graph.readers]
     running = {
         name

@@ -43,7 +43,13 @@ class Captured:
     split: TensorSplit | None = None
     packings: tuple[Packing, ...] = ()  # of the dimensions that tp splits
     mixing: Node | None = None  # an op that needs the whole batch
-    unsharded_share: float = 0.0  # of the FLOPs, that every data-parallel rank would run in full
+
+    def unsharded_share(self, ranks: int) -> float:
+        """The share of the FLOPs that each of so many data-parallel ranks would run in full."""
+        graph = self.graph
+        split = {name for name, dim in self.batch_dims if graph.types[name].shape[dim] % ranks == 0}
+        whole = (node for node in graph.nodes if split.isdisjoint(node.inputs + node.outputs))
+        return _flops(whole) / (graph.forward_flops or 1)
 
 
 def capture(flat: Graph, batch: int) -> Captured:
@@ -83,6 +89,7 @@ class _Placer:
         samples = [t for t in self.data if t.type.shape[:1] == (graph.batch,) and not t.formula]
         batch = self._place(DATA, ((tensor.name, 0) for tensor in samples))
         mixing = self._needing_whole(batch) or self._making_whole(batch)
+        batch = self._with_mixed(batch) if mixing else batch
         dispatches = [node for node in graph.nodes if node.instance.call.op == DISPATCH]
         experts = self._place(EXPERT, ((node.outputs[0], 0) for node in dispatches))
         in_experts = {name for name, _ in experts}
@@ -95,8 +102,6 @@ class _Placer:
             self.obstacles["pp"] = reason
         if not dispatches:
             self.obstacles["ep"] = "it has no experts"
-        by_sample = {name for name, _ in batch}
-        whole = [node for node in graph.nodes if by_sample.isdisjoint(node.inputs + node.outputs)]
         graph = replace(
             self._placed(
                 _roles(graph, in_experts, sequence, {name for name, _ in split.vocabulary})
@@ -112,8 +117,7 @@ class _Placer:
             ),
         )
         packings = (p for p in self.dimensions.packings.values() if p.whole in split.pieces)
-        share = _flops(whole) / (graph.forward_flops or 1)
-        return Captured(graph, tuple(batch), split, tuple(packings), mixing, share)
+        return Captured(graph, tuple(batch), split, tuple(packings), mixing)
 
     def _place(self, axis: str, seeds: Iterable[Dim]) -> list[Dim]:
         """Shard the classes of these dimensions on the axis, and return all their members."""
@@ -122,6 +126,18 @@ class _Placer:
         for name, dim in dims:
             self.shards[name].setdefault(axis, dim)
         return dims
+
+    def _with_mixed(self, batch: list[Dim]) -> list[Dim]:
+        """The batch's dimensions, and those that ops which mix the samples leave in their place."""
+        types, known = self.graph.types, set(batch)
+        for (name, dim), node in self.dimensions.needed_whole:
+            if (name, dim) in known:
+                size = types[name].shape[dim : dim + 1]
+                kept = [
+                    (out, dim) for out in node.outputs if types[out].shape[dim : dim + 1] == size
+                ]
+                known.update(self._place(DATA, kept))
+        return list(known)
 
     def _needing_whole(self, dims: Iterable[Dim], in_blocks: bool = False) -> Node | None:
         """The first op that needs one of these dimensions whole, or has two of them in a tensor."""
@@ -194,11 +210,11 @@ class _Placer:
             yield f"Under tp, every rank runs {share:.0%} of the FLOPs or more in full: {cause}."
 
     def _kv_heads(self, split: TensorSplit) -> int:
-        """The key heads that tp must divide or repeat. Without any, a number that every tp divides."""
+        """The key heads that tp divides or repeats; without any, a multiple of every legal tp."""
         return gcd(*map(self.dimensions.size, split.kv_heads)) or gcd(*split.divides.values()) or 1
 
     def _placed(self, roles: Mapping[Node, Role]) -> Graph:
-        """The graph with the shards on its inputs, its blocks' carries and its views."""
+        """The graph with the shards on its inputs, its blocks' carries and its nodes."""
         graph = self.graph
         blocks = {block: replace(block, shard=self.shards[block.carry]) for block in graph.blocks}
 
@@ -211,8 +227,9 @@ class _Placer:
             return {axis: dim for axis, dim in shard.items() if not axes or axis in axes}
 
         def hint(node: Node) -> dict[str, int]:
-            is_view = node.instance.call.op.category == "reshape" and node.outputs
-            return self.shards[node.outputs[0]] if is_view else {}
+            shard = self.shards[node.outputs[0]] if node.outputs else {}
+            is_view = node.instance.call.op.category == "reshape"
+            return {axis: dim for axis, dim in shard.items() if is_view or axis == DATA}
 
         inputs = (replace(t, shard=shard_of(t), block=block_of(t)) for t in graph.inputs)
         nodes = (
@@ -225,7 +242,7 @@ class _Placer:
 def _roles(
     graph: Graph, in_experts: set[str], sequence: set[Dim], vocabulary: set[str]
 ) -> dict[Node, Role]:
-    """Ops on scores are attention that is written out. The head is what reads the vocabulary last."""
+    """Ops on scores are attention, written out. The head is what reads the vocabulary last."""
     scores = {name for name, dim in sequence if (name, dim - 1) in sequence}
     roles: dict[Node, Role] = {}
     for node in graph.nodes:
@@ -250,9 +267,11 @@ def _why_no_pipeline(graph: Graph) -> str | None:
     known = set(inputs)
     for block, group in groupby(graph.nodes, lambda node: node.block):
         for node in group:
-            if passing := [name for name in node.inputs if name not in known]:
-                if not (block and passing == [block.carry] * len(passing)):
-                    return f"{node.name} reads {passing[0]}, which an earlier stage would make"
+            passing = [
+                n for n in node.inputs if n not in known and not (block and n == block.carry)
+            ]
+            if passing:
+                return f"{node.name} reads {passing[0]}, which an earlier stage would make"
             known.update(node.outputs)
         known = inputs | ({block.name} if block is graph.blocks[-1] and block else set())
     between = [block for block, _ in groupby(node.block for node in graph.nodes)][1:-1]

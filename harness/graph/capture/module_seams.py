@@ -24,14 +24,14 @@ _known: dict[object, Equal | None] = {}
 
 def equal_op(module: Any) -> Equal | None:
     """The op of torch's that the module computes, if it is a norm or a GELU that does."""
-    kind, weight = type(module), getattr(module, "weight", None)
+    kind = type(module)
     is_leaf = not (module._modules or module._buffers or kind.__module__.startswith("torch."))
     weights = {name for name, value in module._parameters.items() if value is not None}
     if not (
         is_leaf and weights <= {"weight"} and ("Norm" in kind.__name__ or "GELU" in kind.__name__)
     ):
         return None
-    shape = tuple(weight.shape) if weights else (8,)
+    shape = tuple(module.weight.shape) if weights else (8,)
     settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str)]
     if (key := (kind, shape, bool(weights), *settings)) not in _known:
         _known[key] = _tried(module, shape[0]) if len(shape) == 1 else None
@@ -41,7 +41,7 @@ def equal_op(module: Any) -> Equal | None:
 def forward_as(
     equal: Equal, module: Any, offset_weight: Callable[[], Tensor], *args: Any, **kwargs: Any
 ) -> Any:
-    """The module's result by torch's op or, if it is called otherwise than it was tried, its own."""
+    """The module's result by torch's op, unless it is called otherwise than it was tried."""
     weight = module._parameters.get("weight")
     is_plain = len(args) == 1 and not kwargs
     if not is_plain or (
@@ -63,7 +63,7 @@ def _tried(module: Any, width: int) -> Equal | None:
         vars(stand_in)["_parameters"] = module._parameters | {"weight": weight}
     try:
         expected = type(module).forward(stand_in, input)
-    except (RuntimeError, TypeError, ValueError, IndexError):  # it wants another shape
+    except Exception:  # it wants another shape, or a second input
         return None
     for equal in _candidates(module, is_weighted):
         result = equal.function(input, weight + equal.offset if is_weighted else None)

@@ -45,7 +45,7 @@ def seams(
                     name,
                     partial(attention.mask_function, getattr(masking_utils, name)),
                 )
-            masks = AttentionMaskInterface._global_mapping
+            masks: Any = AttentionMaskInterface._global_mapping
             noting = {
                 name: partial(attention.mask, name, masks[name]) for name in ("sdpa", "eager")
             }

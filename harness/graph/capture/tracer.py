@@ -223,11 +223,11 @@ class Tracer(TorchDispatchMode):
         def leave(*_: Any) -> None:
             self._stack.pop()
 
-        def tensor(data: Any, *args: Any, device: Any = None, **kwargs: Any) -> Tensor:
+        def tensor(data: Any, *, device: Any = None, **kwargs: Any) -> Tensor:
             """On the meta device, torch would drop the values unseen."""
             if any(True for _ in leaves(data, Tensor)):
-                return make(data, *args, device=device, **kwargs)
-            return make(data, *args, **kwargs).to(device or "cpu")
+                return make(data, device=device, **kwargs)
+            return make(data, **kwargs).to(device or "cpu")
 
         hooks, make = torch.nn.modules.module, torch.tensor
         with ExitStack() as stack:

@@ -46,14 +46,13 @@ def _with_storage(spec: Spec, graph: Graph, tp: int, storage: Quantised) -> Grap
     rewrites = {}
     for projection in projections(graph):
         weight = projection.weight
-        is_skipped = any(matches(name, weight.name) for name in storage.skipped)
+        is_skipped = weight.type.requires_grad or any(
+            matches(n, weight.name) for n in storage.skipped
+        )
         is_chosen = projection.inner and (weight.type.ndim == 3 or not storage.only_experts)
-        if is_chosen and not is_skipped and not weight.type.requires_grad:
-            if kept := _stored(spec, weight, tp, storage.dtype):
-                stored[weight.name] = kept
-                rewrites[projection.node] = partial(
-                    _swap, "recipe.unpacking_matmul", projection, kept
-                )
+        if is_chosen and not is_skipped and (kept := _stored(spec, weight, tp, storage.dtype)):
+            stored[weight.name] = kept
+            rewrites[projection.node] = partial(_swap, "recipe.unpacking_matmul", projection, kept)
     inputs = (kept for tensor in graph.inputs for kept in stored.get(tensor.name, [tensor]))
     return rewritten(graph, inputs, rewrites) if rewrites else None
 

@@ -81,9 +81,10 @@ def matmul_operands(node: Node) -> MatmulOperands | None:
     if call.op.category != "linear" or call.in_place:
         return None
     named = dict(zip(call.operand_names, node.inputs, strict=True))
-    if call.op.rule == "linear":
-        return MatmulOperands(node.inputs[0], named["weight"], named.get("bias"), transposed=False)
-    if call.op.rule in ("matmul", "expert_matmul") and len(call.named) == len(node.inputs):
+    if call.op.rule in ("linear", "expert_matmul"):
+        transposed = call.op.rule != "linear"
+        return MatmulOperands(node.inputs[0], named["weight"], named.get("bias"), transposed)
+    if call.op.rule == "matmul" and len(call.named) == len(node.inputs):
         return MatmulOperands(node.inputs[-2], node.inputs[-1], named.get("bias"), transposed=True)
     return None
 
