@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby
+from itertools import groupby, product
 
 from harness.graph.graph import Block, Graph, Input, Node, block_name
+from harness.ops.call import TensorType
 
 _DEPTHS = 3  # of lists inside lists, as in `stages.2.blocks.5`
 MIXING = ("attention", "scan", "softmax")  # the categories of op that mix a sequence's tokens
@@ -38,10 +39,8 @@ def fold(graph: Graph) -> Graph:
     """The graph with its layers in blocks. Of a transformer's, even one that has no equal."""
     position = {node.name: place for place, node in enumerate(graph.nodes)}
     starts: list[tuple[int, str]] = []
-    for depth in range(_DEPTHS):
-        chains = [
-            part for chain in _chains(graph, _layers(graph, depth)) for part in _foldable(chain)
-        ]
+    for grouped, depth in product((_chains, _singles), range(_DEPTHS)):
+        chains = list(grouped(graph, _layers(graph, depth)))
         graph, blocks = _fold(graph, chains)
         starts += ((position[first], block) for first, block in blocks.items())
     order = tuple(block for _, block in sorted(starts))
@@ -112,20 +111,38 @@ def _chains(graph: Graph, layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
         ):
             chain.append(replace(layer, carry=chain[-1].output))
             continue
-        if chain:
-            yield chain
+        yield from _foldable(chain)
         chain = [layer]
-    if chain:
-        yield chain
+    yield from _foldable(chain)
+
+
+def _singles(graph: Graph, layers: Iterator[_Layer]) -> Iterator[list[_Layer]]:
+    """Each layer by itself. A transformer's that joined no chain can still be recomputed."""
+    made = {*graph.producers, *(block.name for block in graph.blocks)}
+    for layer in layers:
+        result = graph.types[layer.output] if layer.path and _has(layer, MIXING) else None
+        alike = (
+            n for n in layer.reads if result and n in made and _is_like(graph.types[n], result)
+        )
+        yield [replace(layer, carry=next(alike, ""))]
+
+
+def _is_like(first: TensorType, second: TensorType) -> bool:
+    return (first.shape, first.dtype) == (second.shape, second.dtype)
+
+
+def _has(layer: _Layer, categories: tuple[str, ...]) -> bool:
+    return any(node.instance.call.op.category in categories for node in layer.nodes)
 
 
 def _follows(graph: Graph, before: _Layer, after: _Layer) -> bool:
     parent, _, index = before.path.rpartition(".")
     if not before.path or after.path != f"{parent}.{int(index) + 1}".removeprefix("."):
         return False
-    given, made = graph.types[before.output], graph.types[after.output]
     uses = sum(node.inputs.count(before.output) for node in after.nodes)
-    return uses == before.readers and (given.shape, given.dtype) == (made.shape, made.dtype)
+    return uses == before.readers and _is_like(
+        graph.types[before.output], graph.types[after.output]
+    )
 
 
 def _starts(graph: Graph, chain: list[_Layer], second: _Layer) -> bool:
@@ -144,17 +161,14 @@ def _starts(graph: Graph, chain: list[_Layer], second: _Layer) -> bool:
 
 def _foldable(chain: list[_Layer]) -> Iterator[list[_Layer]]:
     """A transformer's layers together, whatever their kinds. Of others, the runs of equal ones."""
-
-    def has(layer: _Layer, categories: tuple[str, ...]) -> bool:
-        return any(node.instance.call.op.category in categories for node in layer.nodes)
-
-    for _, group in groupby(chain, lambda layer: has(layer, ("linear",))):
+    for _, group in groupby(chain, lambda layer: _has(layer, ("linear",))):
         layers = list(group)
-        mixers = [layer for layer in layers if has(layer, MIXING)]
+        mixers = [layer for layer in layers if _has(layer, MIXING)]
         if mixers[1:] or (mixers and layers[0].path.endswith(".0")):
-            yield layers
+            runs = [layers]
         else:
-            yield from (list(run) for _, run in groupby(layers, lambda layer: layer.kind))
+            runs = [list(run) for _, run in groupby(layers, lambda layer: layer.kind)]
+        yield from (run if run[1:] else [replace(run[0], carry="")] for run in runs)
 
 
 def _fold(graph: Graph, chains: list[list[_Layer]]) -> tuple[Graph, dict[str, str]]:
@@ -165,7 +179,7 @@ def _fold(graph: Graph, chains: list[list[_Layer]]) -> tuple[Graph, dict[str, st
     blocks: dict[str, str] = {}
     for chain in chains:
         kinds: dict[object, list[_Layer]] = {}
-        for layer in chain if chain[1:] else ():
+        for layer in chain if chain[0].carry else ():
             kinds.setdefault(layer.kind, []).append(layer)
         if not kinds or any(_name(run) in types for run in kinds.values()):  # a list may run twice
             nodes += [_reading(node, renamed) for layer in chain for node in layer.nodes]

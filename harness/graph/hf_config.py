@@ -132,7 +132,8 @@ def _located(spec: Spec, written: str) -> tuple[Path, str]:
         except ImportError:
             remedy = f"To fetch a config from the Hugging Face hub, {_INSTALL}"
         except Exception as error:  # of the network, or of the hub
-            cause += f", and the hub gave no config for {written!r} ({first_line(error)[:200].rstrip('.')})"
+            why = first_line(error)[:200].rstrip(".")
+            cause += f", and the hub gave no config for {written!r} ({why})"
             remedy += " A gated model needs `hf auth login`."
     raise spec.error(_KEY, f"{cause}.", remedy)
 
