@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import groupby, product
+from itertools import groupby
 
 from harness.graph.graph import Block, Graph, Input, Node, block_name
 from harness.ops.call import TensorType
@@ -39,7 +39,7 @@ def fold(graph: Graph) -> Graph:
     """The graph with its layers in blocks. Of a transformer's, even one that has no equal."""
     position = {node.name: place for place, node in enumerate(graph.nodes)}
     starts: list[tuple[int, str]] = []
-    for grouped, depth in product((_chains, _singles), range(_DEPTHS)):
+    for grouped, depth in (*((_chains, depth) for depth in range(_DEPTHS)), (_singles, 0)):
         chains = list(grouped(graph, _layers(graph, depth)))
         graph, blocks = _fold(graph, chains)
         starts += ((position[first], block) for first, block in blocks.items())

@@ -204,7 +204,7 @@ def test_dead_nodes_are_dropped():
 def test_an_unknown_op_that_mixes_samples_runs_replicated_with_one_warning():
     graph = graph_of("unknown")
     [warning] = graph.warnings
-    assert "aten.renorm, aten.take:" in warning  # but not tensordot, which keeps samples apart
+    assert "for aten.renorm:" in warning  # the others split by their rows, and by their indices
     sharded = propagate(graph, Mesh((DATA,), (3,)))
     moved = [(step.node.op, move.kind) for step in sharded.instructions for move in step.forward]
     assert moved[0] == ("aten.take", "all_gather")
