@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from harness.graph.execute import weights_from
+from harness.graph.execute import execute, weights_from
 from support import spec_of
 
 BATCH, SEQ = 4, 16
@@ -140,3 +140,10 @@ def own_step(model, graph):
         if key[0] in graph.trained_weights
     }
     return float(loss.detach()), inputs | {(name, 0): data[name] for name in data}, gradients
+
+
+def loss_of(graph, inputs):
+    """The graph's loss on the inputs that `own_step` gives."""
+    by_repeat = {t: [inputs[t.name, repeat] for repeat in range(t.count)] for t in graph.inputs}
+    given = {t.name: values if t.block else values[0] for t, values in by_repeat.items()}
+    return float(execute(graph, given)[graph.results[0]])

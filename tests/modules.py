@@ -133,6 +133,18 @@ class Sorting(nn.Module):
         return tokens[tokens[:, 0].argsort()].view(5, -1, 8) @ self.experts
 
 
+def shared_dit():
+    model = DiT(depth=4)
+    model.blocks[1].fc1, model.blocks[3] = model.blocks[0].fc1, model.blocks[2]
+    return model
+
+
+def dropout_dit():
+    model = DiT()
+    model.out = nn.Sequential(nn.Dropout(0.5), model.out)
+    return model
+
+
 def dit_xl():
     return DiT(1152, 16, 28, 32)
 

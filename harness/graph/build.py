@@ -92,6 +92,22 @@ def _imported(spec: Spec, model: ModelSpec, registry: Registry) -> Captured:
     check_custom_ops(spec, (node.instance for node in flat.nodes))
     captured = capture(replace(flat, seq=spec.train.seq or 1), _checked_batch(spec, flat))
     _check_imbalance(spec, captured.graph)
+    data = [tensor.type for tensor in flat.inputs if tensor.usage == "data"]
+    lengths = {
+        size for tensor in data if not tensor.dtype.is_floating_point for size in tensor.shape[1:]
+    }
+    if lengths and (seq := spec.train.seq) not in (
+        None,
+        captured.graph.carried_seq,
+        sum(lengths),
+        *lengths,
+    ):
+        warning = (
+            f"train.seq = {seq:,} sets only the rates in tokens; the inputs have {max(lengths):,}."
+        )
+        captured = replace(
+            captured, graph=replace(captured.graph, warnings=(*captured.graph.warnings, warning))
+        )
     ranks = 1 if spec.plan.per_op else gcd(spec.mesh.devices, captured.graph.batch)
     if (node := captured.mixing) and ranks > 1 and (share := captured.unsharded_share(ranks)) > 0.5:
         raise spec.error(

@@ -23,7 +23,9 @@ from harness.spec.code import describe, load_object, user_code
 from harness.spec.schema import Spec
 
 WRAPPED = "harness_wrapped"  # the user's module, in the names that export gives
-DATA_DEPENDENT = "Use torch.where and fixed shapes in place of `if`, .item() and boolean indices."
+DATA_DEPENDENT = (
+    "Use masks and fixed shapes in place of `if`, .item(), nonzero and boolean indices."
+)
 _MODULE, _INPUTS = ("model", "module"), ("model", "inputs")
 T = TypeVar("T")
 

@@ -20,6 +20,7 @@ def why_not_applied(graph: Graph, layout: Layout) -> Iterator[str]:
         yield "tp within experts"
 
 
-def is_applied_as_planned(graph: Graph, layout: Layout) -> bool:
-    """FSDP2 has no ZeRO-1, which `parallelize` therefore runs as ZeRO-2."""
-    return layout.zero != 1 and not any(why_not_applied(graph, layout))
+def is_applied_as_planned(graph: Graph, fuses: bool, layout: Layout) -> bool:
+    """`parallelize` runs ZeRO-1 as ZeRO-2, which FSDP2 has, and fuses no kernels under tp."""
+    differs = layout.zero == 1 or (fuses and layout.tp > 1)
+    return not differs and not any(why_not_applied(graph, layout))

@@ -1,7 +1,8 @@
 """Apply a plan's data parallelism, ZeRO, tensor parallelism and recompute to a module."""
 
 import logging
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -11,7 +12,9 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from harness.errors import InputError
 from harness.graph.arguments import torch_dtype
@@ -36,8 +39,15 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
 
     The trained weights become fp32 shards that are cast to the plan's dtype for each use, so make
     the optimizer afterwards. `compile` says whether torch.compile fuses the layers' kernels. By
-    default it does on a GPU, if the plan counts on fused kernels and has no tp.
+    default it does on a GPU, if the plan counts on fused kernels. Under tp it never does.
     """
+    if not isinstance(plan, Plan):
+        cause = f"parallelize takes a plan, and was given a {type(plan).__name__}."
+        raise InputError(f"{cause}\n  Pass one of a result's, such as result.plans[0].")
+    if any(isinstance(weight, DTensor) for weight in model.parameters()):
+        raise InputError(
+            "parallelize: this model is sharded already.\n  Call it once, on a new one."
+        )
     graph, layout = plan.program.graph, plan.layout
     layers = _layers(model, graph)
     units: list[nn.Module] = [*layers, model]
@@ -49,7 +59,7 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
     if layout.zero == 1 and layout.dp > 1:
         log.warning("warning: FSDP2 has no ZeRO-1, so this is ZeRO-2, which reduces more often.")
     mesh, train = _mesh(layout), plan.program.optimizer.train
-    dtype = torch_dtype(train.dtype)
+    dtype, whole = torch_dtype(train.dtype), list(model.parameters())
     for weight in model.parameters():
         if weight.is_floating_point():
             weight.data = weight.data.to(torch.float32 if weight.requires_grad else dtype)
@@ -71,7 +81,7 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
             tensor.wrap(unit, is_root=unit is model)
     for layer in layers[: layout.recompute_layers] if layout.recompute != "none" else ():
         _checkpoint(layer, layout.recompute == "selective")
-    if compile or (compile is None and fuses and not tensor):
+    if not tensor and (fuses if compile is None else compile):
         for layer in layers:
             layer.forward = torch.compile(layer.forward)
     elif fuses:
@@ -82,7 +92,11 @@ def parallelize(model: Model, plan: Plan, *, compile: bool | None = None) -> Mod
 
     precision = MixedPrecisionPolicy(dtype, torch_dtype(train.grad_dtype or train.dtype))
     data = mesh["replicate", "shard"] if mesh["replicate"].size() > 1 else mesh["shard"]
+    _refuse_old_optimizers(whole)
+    uses = Counter(id(w) for _, w in model.named_parameters(remove_duplicate=False))
     for unit in units:
+        if unit is not model and any(uses[id(weight)] > 1 for weight in unit.parameters()):
+            continue  # the root holds the layers that share a weight
         # Under ZeRO-0 a shard is the whole weight, and only its 16-bit copy is freed.
         keeps = layout.zero in (1, 2) and layout.dp > 1
         fully_shard(unit, mesh=data, mp_policy=precision, reshard_after_forward=not keeps)
@@ -101,13 +115,16 @@ def _layers(model: nn.Module, graph: Graph) -> list[nn.Module]:
         )
     count = sum(weight.numel() for weight in model.parameters())
     paths = [block.paths[repeat] for at in graph.blocks for block, repeat in graph.in_place_of[at]]
-    modules, planned = dict(model.named_modules()), graph.captured.graph.params
+    modules, planned = (
+        dict(model.named_modules(remove_duplicate=False)),
+        graph.captured.graph.params,
+    )
     if missing := [path for path in paths if path not in modules]:
         cause = f"has no {missing[0]}"
     elif count != planned:
         cause = f"has {count:,} parameters, and the plan's has {planned:,}"
     else:
-        return [modules[path] for path in paths]
+        return list(dict.fromkeys(modules[path] for path in paths))
     raise InputError(
         f"parallelize: this model {cause}.\n  Pass the module that the spec's factory makes. "
         "Adapters belong in that factory."
@@ -142,6 +159,19 @@ def _checkpoint(layer: nn.Module, selective: bool) -> None:
     layer.forward = lambda *args, **kwargs: checkpoint(
         partial(forward, **kwargs), *args, **settings
     )
+
+
+def _refuse_old_optimizers(replaced: Iterable[torch.Tensor]) -> None:
+    """An optimizer that holds the weights from before sharding would train nothing, silently."""
+    old = WeakTensorKeyDictionary(dict.fromkeys(replaced))
+
+    def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
+        if old and any(w in old for group in optimizer.param_groups for w in group["params"]):
+            raise InputError(
+                "this optimizer holds weights that parallelize has replaced.\n  Make it afterwards."
+            )
+
+    register_optimizer_step_pre_hook(check)
 
 
 def _copy_to_replicas(model: nn.Module, mesh: DeviceMesh) -> None:

@@ -15,6 +15,9 @@ def use_planned_ops(model: nn.Module, fused_loss: bool) -> None:
     modules: list[Any] = list(model.modules())
     if not (from_transformers := [module for module in modules if hasattr(module, "loss_type")]):
         return  # only their graphs are taken with these ops
+    for module in from_transformers:
+        for config in (module.config, module.config.get_text_config()):
+            config.use_cache = False  # which training never reads, and recompute would fill twice
     for module in modules:
         if equal := equal_op(module):
             weight = partial(_offset_weight, module, equal.offset)

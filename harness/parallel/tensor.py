@@ -5,8 +5,8 @@ are DTensors too, so the code sees their whole shapes. Everywhere else they are 
 """
 
 import logging
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -53,17 +53,30 @@ class TensorParallel(TorchFunctionMode):
                 "warning: a packed projection, such as one for Q, K and V, keeps its stored order "
                 "here, so its result is gathered before it is split. The plan does not count that."
             )
-        # Dropout on a replicated tensor has to draw the same on every rank.
         seed = torch.randint(2**62, (1,)).to(mesh.device_type)
         dist.broadcast(seed, group=mesh.get_group(), group_src=0)
-        torch.manual_seed(int(seed) + dist.get_process_group_ranks(mesh.get_group())[0])
+        own = int(seed) + dist.get_process_group_ranks(mesh.get_group())[0]
+        self._rng_state = torch.Generator(mesh.device_type).manual_seed(own).get_state()
+
+    @contextmanager
+    def _drawing_alike(self) -> Iterator[None]:
+        """Dropout on a replicated tensor must draw the same on every rank, however it is seeded."""
+        generator: Any = torch.cuda if self.mesh.device_type == "cuda" else torch
+        users = generator.get_rng_state()
+        generator.set_rng_state(self._rng_state)
+        try:
+            yield
+        finally:
+            self._rng_state = generator.get_rng_state()
+            generator.set_rng_state(users)
 
     def wrap(self, unit: nn.Module, is_root: bool) -> None:
         """Run the unit's `forward` under this mode, also when recompute calls it alone."""
         forward = unit.forward
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            with nullcontext() if True in self._active else self:
+            drawing = self._drawing_alike() if is_root else nullcontext()
+            with drawing, nullcontext() if True in self._active else self:
                 self._active.append(True)
                 try:
                     result = forward(*args, **kwargs)

@@ -111,6 +111,8 @@ def model_notes(result: Result, planned: Planned) -> Iterator[str]:
     if model and model.module and result.spec.mesh.devices > 1:
         if lacked := " and ".join(why_not_applied(graph, best.layout)):
             yield f"harness.parallelize cannot apply the first plan, which has {lacked}."
+        elif best.layout.tp > 1 and best.program.impls:
+            yield 'harness.parallelize fuses no kernels under tp. For that, set kernels = "eager".'
         elif any(plan.step_s < best.step_s for plan in result.plans):
             yield "The first plan is the fastest that harness.parallelize can apply."
 

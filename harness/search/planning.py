@@ -151,7 +151,7 @@ class Planning:
     def _applicable_first(self, ranking: Ranking, planner: Planner, top: int) -> Ranking:
         """For a module, lead with a plan that `parallelize` runs, unless that is clearly slower."""
         best, model = ranking.plans[0], self.spec.model
-        applicable = partial(is_applied_as_planned, self.graph)
+        applicable = partial(is_applied_as_planned, self.graph, bool(self.impls))
         if (
             not (model and model.module)
             or self.spec.train.framework != "other"

@@ -13,12 +13,11 @@ import harness
 from harness import InputError
 from harness.graph import hf_config
 from harness.graph.capture.request import cache_folder, captured_config
-from harness.graph.execute import execute
 from hf_models import (
     CONFIGS,
     USUAL,
-    batch,
     config_of,
+    loss_of,
     model_of,
     own_step,
     spec_for,
@@ -151,6 +150,12 @@ def test_a_hub_id(monkeypatch, tmp_path):
         harness.build_graph(spec_of(model={"hf_config": "someone/absent"}))
 
 
+def test_sizes_that_a_config_leaves_out_are_listed_as_assumed():
+    values = {key: value for key, value in GRANITE.items() if key != "num_hidden_layers"}
+    assumed = graph_of(values | {"num_layers": 8}).assumed
+    assert {key: value for key, value in assumed.items() if "model" in key} == {"model.layers": 32}
+
+
 def test_the_specs_sizes_override_the_configs():
     values = SMALL | CONFIGS["gemma3_text"] | {"model_type": "gemma3_text"}
     graph = graph_of(values, {"layers": 7, "ffn": 40})
@@ -227,11 +232,7 @@ def test_frozen_layers_are_counted_in_the_models_order():
     model = model_of(config)
     assert graph.trainable_params == count(model) - count(model.model.layers[:3])
     loss, inputs, _ = own_step(model, graph)
-    given = {
-        t.name: [inputs[t.name, r] for r in range(t.count)] if t.block else inputs[t.name, 0]
-        for t in graph.inputs
-    }
-    assert float(execute(graph, given | batch())[graph.results[0]]) == pytest.approx(loss)
+    assert loss_of(graph, inputs) == pytest.approx(loss)
 
 
 def test_a_plan_says_what_the_model_cannot_have_and_what_rests_on_the_datasheet():

@@ -12,7 +12,9 @@ from harness.verify.ranks import LocalRanks
 from support import ROOT, spec_of
 
 PLAIN = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "zero": 0, "sp": False, "recompute": "none"}
-INPUTS = dict.fromkeys(("DiT", "torch_dit", "custom_dit"), modules.dit_inputs())
+INPUTS = dict.fromkeys(
+    ("DiT", "torch_dit", "custom_dit", "shared_dit", "dropout_dit"), modules.dit_inputs()
+)
 INPUTS |= dict.fromkeys(("llama", "gpt2", "t5"), modules.tokens()) | {"vit": modules.images()}
 
 
@@ -39,10 +41,11 @@ def spec_for(name, plan, **train):
         ("DiT", {"dp": 2, "tp": 2, "zero": 3, "recompute": "full"}),
         ("torch_dit", {"tp": 4}),
         ("custom_dit", {"dp": 2, "tp": 2}),
+        ("shared_dit", {"dp": 2, "tp": 2, "zero": 3}),
         ("llama", {"dp": 2, "tp": 2, "zero": 2, "recompute": "selective"}),
         ("llama", {"tp": 4}),  # above its 2 KV heads, and with a vocabulary of 51
         ("gpt2", {"dp": 2, "tp": 2, "zero": 3}),
-        ("t5", {"dp": 2, "tp": 2, "zero": 3}),
+        ("t5", {"dp": 2, "tp": 2, "zero": 3, "recompute": "full"}),
         ("vit", {"dp": 2, "tp": 2, "recompute": "full"}),
     ],
 )
@@ -63,7 +66,7 @@ def test_a_step_matches_the_unsharded_modules(name, layout, four):
         import modules
 
         def step(model, data):
-            result = model(**data, **{"use_cache": False} if "input_ids" in data else {})
+            result = model(**data)
             (loss := getattr(result, "loss", result)).backward()
             torch.optim.SGD(model.parameters(), lr=1.0, foreach=True).step()
             return loss.item()
@@ -86,6 +89,29 @@ def test_a_step_matches_the_unsharded_modules(name, layout, four):
     assert sum(losses) / 4 == pytest.approx(expected, rel=1e-5)
     shards = layout.get("zero_group", layout.get("dp", 1)) if layout.get("zero") else 1
     assert max(held) < (0.85 if "tp" in layout else 1.05) / shards
+
+
+def test_ranks_of_tp_draw_alike_and_an_old_optimizer_is_refused(four):
+    [plan] = harness.plan_layouts(spec_for("dropout_dit", PLAIN | {"tp": 4}), top=1).plans
+
+    def on_rank(folder, process):
+        import sys
+
+        sys.path.append(folder)
+        import modules
+
+        model = modules.dropout_dit()
+        optimizer = torch.optim.SGD(model.parameters())
+        harness.parallelize(model, plan)
+        torch.manual_seed(process.rank)
+        losses = [model(torch.ones(4, 4, 8, 8), torch.ones(4, 16)).item() for _ in range(2)]
+        try:
+            optimizer.step()
+        except harness.InputError as error:
+            return *losses, str(error)
+
+    [(first, second, refusal)] = set(four.run(partial(on_rank, str(ROOT / "tests")), 120))
+    assert (first != second, "Make it afterwards" in refusal) == (True, True)
 
 
 def test_the_recommended_plan_is_one_that_it_runs():

@@ -4,6 +4,7 @@ from functools import partial
 
 import pytest
 
+import harness
 from harness.api.verifying import Verification
 from harness.costs.table import CostTable
 from harness.measure.machine import this_machine
@@ -13,7 +14,7 @@ from harness.verify.ranks import LocalRanks
 from harness.verify.reference import InputShards, Reference, Unsharded
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values
-from hf_models import CONFIGS, config_of, model_of, own_step, spec_for
+from hf_models import CONFIGS, config_of, loss_of, model_of, own_step, spec_for
 
 PLAIN = {"dp": 1, "tp": 1, "pp": 1, "cp": 1, "ep": 1, "vpp": 1, "zero": 0, "sp": False}
 PLAIN |= {"recompute": "none", "micro_batch": 2}
@@ -71,6 +72,13 @@ def test_ranks_give_transformers_loss_and_gradients(name, layout, two):
     worst = max((check.worst for check in checks), key=lambda difference: difference.error)
     assert worst.error < 1e-3, worst
     assert next(iter(layout)).replace("dp", "ep") in axes[0]
+
+
+def test_the_fused_loss_takes_scaled_logits():
+    config = config_of("granite", logits_scaling=4.0)
+    graph = harness.build_graph(spec_for(config, train={"loss": "fused"}))
+    loss, inputs, _ = own_step(model_of(config), graph)
+    assert loss_of(graph, inputs) == pytest.approx(loss)
 
 
 @pytest.mark.parametrize(

@@ -68,13 +68,19 @@ def traced(request: Request, batch: int) -> Graph:
         except OpError as error:
             raise OpError(f"{type(model).__name__}: {error.cause}", _AS_MODULE) from None
         except Exception as error:
-            cause = f"{type(model).__name__} fails on {data[0].type}: {describe(error)}."
+            cause = (
+                f"{type(model).__name__} fails on a trial batch, {data[0].type}: {describe(error)}."
+            )
             raise OpError(cause, f"Check the config's sizes and train.seq. {_AS_MODULE}") from None
     notes = list(_notes(model.config, seq, positions))
     is_text = data[0].name == "input_ids"
     sizes = {"any_batch": True}
     graph = replace(
-        graph, seq=seq if is_text else 1, sizes=sizes, warnings=(*graph.warnings, *notes)
+        graph,
+        assumed=dict(_assumed(request, model.config)),
+        seq=seq if is_text else 1,
+        sizes=sizes,
+        warnings=(*graph.warnings, *notes),
     )
     return _with_idle_weights_frozen(graph)
 
@@ -242,6 +248,19 @@ def _loss(tracer: Tracer, model: Any, data: list[Input], tensors: list[Tensor]) 
         return next(iter(result.values()))
     labels = tracer.data(Input("labels", TensorType(tuple(logits.shape[:-1]), torch.int64), "data"))
     return F.cross_entropy(logits.float().view(-1, logits.shape[-1]), labels.view(-1))
+
+
+def _assumed(request: Request, config: Any) -> Iterator[tuple[str, object]]:
+    """The main sizes that the config leaves to transformers' defaults."""
+    text = config.get_text_config()
+    inner = (value for value in request.values.values() if isinstance(value, dict))
+    given = {
+        text.attribute_map.get(key, key) for values in (request.values, *inner) for key in values
+    }
+    for size in ("layers", "hidden", "heads", "vocab"):
+        key = text.attribute_map.get(_SIZES[size], _SIZES[size])
+        if key not in given and size not in request.sizes and key in vars(text):
+            yield f"model.{size}", getattr(text, key)
 
 
 def _notes(config: Any, seq: int, positions: int | None) -> Iterator[str]:

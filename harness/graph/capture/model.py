@@ -101,7 +101,7 @@ class _Placer:
         if reason := _why_no_pipeline(graph):
             self.obstacles["pp"] = reason
         if not dispatches:
-            self.obstacles["ep"] = "it has no experts"
+            self.obstacles["ep"] = "it has no experts that go through transformers' interface"
         graph = replace(
             self._placed(
                 _roles(graph, in_experts, sequence, {name for name, _ in split.vocabulary})

@@ -21,17 +21,19 @@ def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
     for loss in graph.nodes:
         if (settings := _settings(loss)) is None:
             continue
-        between, cap = _back_to_head(loss, private)
+        between, cap, scale = _back_to_head(loss, private)
         head = private.get(between[-1].inputs[0])
         operands = matmul_operands(head) if head and head.block is loss.block else None
         if not (head and operands) or graph.types[operands.weight].ndim != 2:
+            continue
+        if scale != 1 and operands.bias:
             continue
         rows, target = graph.types[operands.input].shape[:-1], loss.inputs[1]
         while graph.types[target].shape != rows and _function(private.get(target)) == "regroup":
             between.append(private[target])
             target = private[target].inputs[0]
         rewrites |= dict.fromkeys([head, *between], Rewriter.drop)
-        rewrites[loss] = partial(_fuse, operands, target, settings | {"cap": cap or None})
+        rewrites[loss] = partial(_fuse, operands, target, scale, settings | {"cap": cap or None})
     if not rewrites:
         raise spec.error(
             ("train", "loss"),
@@ -68,9 +70,11 @@ def _function(node: Node | None) -> str:
     return op.rule if op.rule == "regroup" else op.name.rpartition(".")[2]
 
 
-def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], float]:
-    """The loss, the ops before it that keep each row of logits, and the logits' soft cap or 0."""
-    chain, cap = [loss], 0.0
+def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], float, float]:
+    """The loss and the ops before it that keep each row of logits; their soft cap or 0; and their
+    scale before that.
+    """
+    chain, cap, scale = [loss], 0.0, 1.0
     while node := private.get(chain[-1].inputs[0]):
         before, after, function = (
             node.instance.tensors[0],
@@ -81,11 +85,17 @@ def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], 
             function in _COPIES and before.shape == after.shape and len(node.inputs) == 1
         ):
             chain.append(node)
-        elif not cap and (bounding := _soft_cap(node, private)):
+        elif not cap and scale == 1 and (bounding := _soft_cap(node, private)):
             chain, cap = chain + bounding, float(node.instance.call.get("other"))
+        elif (
+            function in ("mul", "div")
+            and isinstance(by := node.instance.call.get("other"), int | float)
+            and by
+        ):
+            chain, scale = [*chain, node], scale * (by if function == "mul" else 1 / by)
         else:
             break
-    return chain, cap
+    return chain, cap, scale
 
 
 def _soft_cap(last: Node, private: Mapping[str, Node]) -> list[Node]:
@@ -102,6 +112,7 @@ def _soft_cap(last: Node, private: Mapping[str, Node]) -> list[Node]:
 def _fuse(
     operands: MatmulOperands,
     target: str,
+    scale: float,
     settings: dict[str, Any],
     writer: Rewriter,
     loss: Node,
@@ -109,6 +120,8 @@ def _fuse(
     source, weight, bias, targets = map(
         writer.ref, (operands.input, operands.weight, operands.bias, target)
     )
+    if scale != 1:
+        source = writer.add(loss, f"{loss.name}.scaled", "torch.mul", source, scale)
     if operands.transposed:
         weight = writer.add(loss, f"{loss.name}.weight", "torch.t", weight)
     if writer.types[target].shape != (rows := writer.types[operands.input].shape[:-1]):

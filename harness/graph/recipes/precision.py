@@ -33,9 +33,10 @@ def as_in_checkpoint(spec: Spec, graph: Graph, tp: int, checkpoint: Quantised) -
     """The graph with its frozen projections stored as a quantised checkpoint has them."""
     if not spec.train.matmul_dtype and (stored := _with_storage(spec, graph, tp, checkpoint)):
         return replace(stored, assumed={**graph.assumed, "train.base_dtype": checkpoint.dtype})
+    why = "matmul_dtype is set" if spec.train.matmul_dtype else "only frozen ones can stay so"
     warning = (
-        f"quantization_config stores the checkpoint in {checkpoint.dtype}. Only frozen weights "
-        f"can stay so, and not beside matmul_dtype; here all are in {spec.train.dtype}."
+        f"quantization_config stores weights in {checkpoint.dtype}, but {why}. They are estimated "
+        f"in {spec.train.dtype}."
     )
     return replace(graph, warnings=(*graph.warnings, warning))
 
