@@ -134,6 +134,11 @@ def test_a_config_cannot_choose_a_kernel_to_download():
     assert graph_of(GRANITE | kernels).params == graph_of(GRANITE).params
 
 
+def test_a_config_reads_as_people_type_it():
+    typed = GRANITE | {"model_type": " Granite", "hidden_size": 32.0, "num_key_value_heads": 2.0}
+    assert graph_of(typed).params == graph_of(GRANITE).params
+
+
 def test_a_hub_id(monkeypatch, tmp_path):
     """The hub's client reads its own cache when it is offline."""
     stored, commit = tmp_path / "hub" / "models--someone--small", "0" * 40

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import initialization
 from transformers.models.auto import modeling_auto
 
-from harness.errors import OpError, first_line
+from harness.errors import OpError, first_line, suggest
 from harness.graph.capture.request import Request
 from harness.graph.capture.seams import seams
 from harness.graph.capture.tracer import Tracer
@@ -23,6 +23,8 @@ from harness.graph.graph import Graph, Input
 from harness.ops.call import TensorType
 from harness.ops.registry import builtin
 from harness.spec.code import describe
+from harness.spec.fields import whole
+from harness.spec.keys import spelled
 
 _HEADS = (
     "CAUSAL_LM",
@@ -118,16 +120,17 @@ def _classes(request: Request) -> tuple[Any, Any]:
         if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel)
     )
     model_class, model_type = next(models, None), values.get("model_type")
+    model_type = spelled(model_type, transformers.CONFIG_MAPPING.keys())
     if isinstance(model_type, str) and model_type in transformers.CONFIG_MAPPING:
-        config_class = transformers.CONFIG_MAPPING[model_type]
-        return config_class, model_class
+        return transformers.CONFIG_MAPPING[model_type], model_class
     if model_class:
         return model_class.config_class, model_class
     if not isinstance(auto_map := values.get("auto_map"), dict):
         cause = (
             f"transformers {transformers.__version__} has no model_type {str(model_type)[:60]!r}."
         )
-        raise OpError(cause, "Check its spelling, or upgrade transformers.")
+        remedy = suggest(str(model_type), transformers.CONFIG_MAPPING.keys())
+        raise OpError(cause, f"{remedy} Or upgrade transformers.")
     if not request.code_from:
         remedy = "If you trust where it came from, pass --trust-code."
         raise NeedsTrust(
@@ -164,6 +167,9 @@ def _config(config_class: Any, request: Request) -> Any:
     decode = getattr(config_class, "_decode_special_floats", copy.deepcopy)
     values = _plain(decode(request.values))
     values.pop("model_type", None)
+    for key, field in getattr(config_class, "__dataclass_fields__", {}).items():
+        if isinstance(values.get(key), float) and "float" not in str(field.type):
+            values[key] = whole(values[key])  # as in 32.0
     config = config_class.from_dict(copy.deepcopy(values))
     if request.sizes:
         text = config.get_text_config()
