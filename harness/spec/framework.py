@@ -14,6 +14,7 @@ Schedule = Literal["1f1b", "interleaved", "gpipe", "zero_bubble"]
 Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
 Overlap = Literal["none", "dp", "all"]
 Dimension = Literal["tp", "cp", "dp", "pp"]
+OptimizerState = Literal["fp32", "bf16_moments", "bf16"]
 Zero = Literal[0, 1, 2, 3]
 
 
@@ -23,6 +24,8 @@ class TrainDefaults(Table):
     overlap: Overlap | None = None
     grad_dtype: TrainDtype | None = None
     attention: Attention | None = None
+    optimizer_state: OptimizerState | None = None
+    double_quant: bool | None = None
 
 
 class Framework(Table):

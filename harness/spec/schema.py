@@ -9,6 +9,7 @@ from harness.errors import InputError
 from harness.spec.fields import (
     MAX_AXES,
     MAX_BUDGET_S,
+    MAX_LAYERS,
     Devices,
     Dtype,
     Layers,
@@ -28,6 +29,7 @@ from harness.spec.fields import (
 from harness.spec.framework import (
     Attention,
     Framework,
+    OptimizerState,
     Overlap,
     declared_framework,
     shipped_frameworks,
@@ -140,7 +142,10 @@ class TrainSpec(Table):
     matmul_dtype: Literal["fp8"] | None = None
     grad_dtype: TrainDtype | None = None  # by default, train.dtype
     loss: Literal["plain", "fused"] = "plain"
-    offload: Literal["none", "optimizer"] = "none"
+    optimizer_state: OptimizerState | None = None  # by default, the trainer's, or else fp32
+    double_quant: bool | None = None  # NF4's scales are quantised too; by default, the trainer's
+    offload: Literal["none", "optimizer", "weights"] = "none"
+    offload_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
     doc_len: Size | None = None  # by default, train.seq
     expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
