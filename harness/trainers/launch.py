@@ -1,8 +1,11 @@
 """`Launch`, the job that a trainer's config is written from, and helpers for writing one."""
 
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
+from pathlib import Path
+from pprint import pformat
 from typing import Any
 
 from harness.graph.graph import Graph
@@ -48,12 +51,16 @@ class Launch:
         return self.train.steps(self.graph.batch * self.graph.seq)
 
     @property
+    def nodes(self) -> int:
+        return ceil(self.spec.mesh.devices / self.spec.mesh.node_size)
+
+    @property
     def torchrun(self) -> str:
         mesh = self.spec.mesh
-        if mesh.devices <= mesh.node_size:
+        if self.nodes == 1:
             return f"torchrun --standalone --nproc-per-node {mesh.devices}"
         return (
-            f"torchrun --nnodes {ceil(mesh.devices / mesh.node_size)} --nproc-per-node "
+            f"torchrun --nnodes {self.nodes} --nproc-per-node "
             f'{mesh.node_size} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
         )
 
@@ -62,3 +69,35 @@ def comments(*lines: str) -> str:
     """Lines as shell or TOML comments. Unprintables become spaces, so no user text ends a line."""
     shown = ("".join(char if char.isprintable() else " " for char in line) for line in lines)
     return "".join(f"# {line}\n" for line in shown)
+
+
+def filled_script(template: Path, job: Mapping[str, Any], header: Sequence[str] = ()) -> str:
+    """A Python script of the package, with `job` as the literal value of its `JOB`."""
+    blank, text = "JOB: dict[str, Any] = {}\n", template.read_text(encoding="utf-8")
+    before, after = text.split(blank)
+    before = "".join(line for line in before.splitlines(True) if not line.startswith("# mypy:"))
+    items = (f"    {key!r}: {pformat(value, sort_dicts=False)},\n" for key, value in job.items())
+    # The header is not first, since Python reads an encoding from a comment in the first two lines.
+    return f"{before}{comments(*header)}JOB: dict[str, Any] = {{\n{''.join(items)}}}\n{after}"
+
+
+def shell_path(name: str) -> str:
+    """A file of the working folder, as one word of a shell command that is taken for no option."""
+    return shlex.quote(f"./{name}")
+
+
+def slurm_script(launch: Launch, command: str, header: Sequence[str]) -> str:
+    """A script for `sbatch` that runs a shell command on each node, with the script's arguments."""
+    on_each_node = f'export NODE_RANK="$SLURM_NODEID"; exec {command}'
+    return (
+        "#!/bin/sh\n"
+        f"#SBATCH --nodes={launch.nodes}\n"
+        "#SBATCH --ntasks-per-node=1\n"
+        f"#SBATCH --gpus-per-node={launch.spec.mesh.node_size}\n"
+        "#SBATCH --exclusive\n"
+        "set -e\n"
+        f"{comments(*header)}"
+        'MASTER_ADDR=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)\n'
+        "export MASTER_ADDR\n"
+        f'srun --kill-on-bad-exit=1 sh -c {shlex.quote(on_each_node)} sh "$@"\n'
+    )

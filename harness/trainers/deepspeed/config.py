@@ -2,14 +2,24 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from harness.trainers.launch import Launch
+from harness.trainers.deepspeed.dry_job import dry_job
+from harness.trainers.launch import Launch, shell_path
 
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
+REQUIRES = ("deepspeed", "transformers")
 
 _OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 _CLIENT_OPTIMIZERS = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}
+
+
+class _LeastStage(NamedTuple):
+    """The lowest ZeRO stage that has the job's recipe."""
+
+    stage: int
+    reason: str
 
 
 def lacks(launch: Launch) -> Iterator[str]:
@@ -20,14 +30,24 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield "it has no FP8 matmuls (train.matmul_dtype)"
     if train.offload != "none" and train.optimizer == "adamw_8bit":
         yield "it cannot offload an 8-bit optimizer (train.offload)"
+    if train.optimizer_state == "bf16_moments":
+        yield "it keeps bf16 moments only without an fp32 master (train.optimizer_state)"
+    if train.optimizer_state == "bf16" and train.dtype != "bf16":
+        yield f"it has no bf16 optimizer state for {train.dtype} weights (train.optimizer_state)"
+    if train.offload_layers:
+        yield "it cannot offload only some layers' activations (train.offload_layers)"
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    layout = launch.layout
-    if launch.train.offload != "none" and not layout.zero and launch.data_ranks > 1:
-        yield "offloads only under ZeRO"
+    layout, least = launch.layout, _least_stage(launch)
+    if launch.data_ranks > 1 and layout.zero < least.stage:
+        yield least.reason
+    if layout.pp > 1 and least.stage == 3:
+        yield "cannot offload weights in a pipeline"
     if layout.zero_group and layout.ep > 1:
         yield "has no hybrid sharding beside expert parallelism"
+    if layout.tp > 1 and layout.ep > 1:
+        yield "cannot split experts by tp beside expert parallelism"
 
 
 def notes(launch: Launch) -> Iterator[str]:
@@ -54,6 +74,8 @@ def notes(launch: Launch) -> Iterator[str]:
         yield f"Its JSON freezes nothing. In code: freeze {', '.join(train.frozen)}."
     if train.base_dtype not in (None, train.dtype):
         yield f"Its JSON has no base_dtype. In code: load the frozen weights in {train.base_dtype}."
+    if train.base_dtype == "nf4" and train.double_quant:
+        yield "Its JSON has no double_quant. In code: bnb_4bit_use_double_quant=True."
     if train.loss == "fused":
         yield "Its JSON has no fused loss. In code: a chunked one, such as TiledFusedLogitsLoss."
     if train.doc_len:
@@ -75,6 +97,8 @@ def write(launch: Launch, header: Sequence[str]) -> str:
     }
     if train.dtype != "fp32":
         config[train.dtype] = {"enabled": True}
+    if train.optimizer_state == "bf16":
+        config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
     if train.grad_dtype:
         config["data_types"] = {"grad_accum_dtype": train.grad_dtype}
     if train.optimizer in _OPTIMIZERS:
@@ -84,6 +108,9 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         config["zero_force_ds_cpu_optimizer"] = False
     if layout.tp > 1:
         config["tensor_parallel"] = {"autotp_size": layout.tp}
+    if layout.tp > 1 and layout.pp == 1:
+        # Its check of the batch runs before AutoTP's groups exist, and takes every rank for dp.
+        del config["train_batch_size"]
     if layout.pp > 1:
         config["pipeline"] = {"stages": layout.pp}
     if layout.ep > 1:
@@ -91,13 +118,40 @@ def write(launch: Launch, header: Sequence[str]) -> str:
     return json.dumps(config, indent=2) + "\n"
 
 
+def command(launch: Launch, stem: str) -> str:
+    """What each node runs. The arguments are the user's training script, and its own."""
+    return f'{launch.torchrun} "$@" --deepspeed_config {shell_path(stem + SUFFIX)}'
+
+
+def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
+    """Python's arguments that train a transformers model under the export, on random tokens."""
+    job = folder / "deepspeed_job.json"
+    job.write_text(json.dumps(dry_job(launch)), encoding="utf-8")
+    return [str(Path(__file__).with_name("script_dry.py")), str(config), str(job)]
+
+
+def _least_stage(launch: Launch) -> _LeastStage:
+    train = launch.train
+    if train.offload == "weights":
+        return _LeastStage(3, "offloads weights only under ZeRO-3")
+    if train.offload != "none":
+        return _LeastStage(1, "offloads only under ZeRO")
+    if train.grad_dtype not in (None, train.dtype):
+        return _LeastStage(1, f"keeps {train.grad_dtype} gradients only under ZeRO")
+    if train.optimizer_state == "bf16":
+        return _LeastStage(1, "keeps a bf16 optimizer state only under ZeRO")
+    return _LeastStage(0, "")
+
+
 def _zero(launch: Launch) -> Iterator[tuple[str, object]]:
-    offload = launch.train.offload != "none"
-    stage = launch.layout.zero or int(offload)  # on one rank, ZeRO-1 shards nothing
+    offload = launch.train.offload
+    stage = max(launch.layout.zero, _least_stage(launch).stage)  # on one rank, none shards anything
     yield "stage", stage
     if stage:
         yield "overlap_comm", launch.train.overlap != "none"
     if stage == 3 and launch.shard_ranks < launch.data_ranks:
         yield "zero_hpz_partition_size", launch.shard_ranks
-    if offload:
+    if offload != "none":
         yield "offload_optimizer", {"device": "cpu", "pin_memory": True}
+    if offload == "weights":
+        yield "offload_param", {"device": "cpu", "pin_memory": True}

@@ -1,33 +1,25 @@
 """torchtitan's TOML. Read from torchtitan/config/job_config.py of 0.2.2, the last to take it."""
 
 from collections.abc import Iterator, Sequence
-from functools import cache
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
-import tomli
 import tomli_w
 
-from harness.trainers.launch import Launch, comments
+from harness.errors import InputError
+from harness.trainers.launch import Launch, comments, filled_script, shell_path
+from harness.trainers.torchtitan import model, parallelism, recipe
 
 NAME, SUFFIX, LANGUAGE = "torchtitan", ".toml", "toml"
+REQUIRES = ("torchtitan", "datasets", "tokenizers")
 
-_CUSTOM = "custom"
-_SCHEDULES = {
-    "1f1b": "1F1B",
-    "interleaved": "Interleaved1F1B",
-    "gpipe": "GPipe",
-    "zero_bubble": "InterleavedZeroBubble",
-}
+_SCRIPT, _RECIPE = "-0.2.py", "-0.4.py"
+_FOLDER = Path(__file__).parent
 
 
 def lacks(launch: Launch) -> Iterator[str]:
     train = launch.train
-    if not launch.sizes.get("causal"):
-        yield "it trains only decoders of the transformer families"
-    if launch.sizes.get("mtp_layers"):
-        yield "it has no multi-token prediction (model.mtp_layers)"
+    yield from model.lacks(launch)
     if train.lora:
         yield "its TOML has no LoRA (train.lora)"
     if train.frozen:
@@ -44,33 +36,46 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield f"it reduces gradients in fp32, not {train.grad_dtype} (train.grad_dtype)"
     if train.attention == "unfused":
         yield 'its attention is always fused (train.attention = "unfused")'
+    if train.optimizer_state == "bf16_moments":
+        yield "its TOML keeps the moments in the weights' dtype (train.optimizer_state)"
+    if train.offload_layers:
+        yield "it cannot offload activations (train.offload_layers)"
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    layout, shards = launch.layout, launch.shard_ranks
-    if layout.pp > 1 and _model(launch)[0] == "qwen3":
-        yield "0.2.2 has no pipeline for qwen3"
+    layout, shards, seq = launch.layout, launch.shard_ranks, launch.graph.seq
+    name = model.architecture(launch)
+    if seq % (divisor := layout.tp * 2 * layout.cp):
+        yield f"needs tp × 2 × cp = {divisor} to divide train.seq ({seq:,})"
+    if layout.cp > 1 and name == "deepseek_v3":
+        yield "has no context parallelism for DeepSeek-V3"
+    if layout.cp > 1 and name == "qwen3" and model.masks_documents(launch):
+        yield "has no context parallelism for this model under train.doc_len"
     if shards % layout.cp:
         yield "always shards the weights over the context-parallel ranks"
     elif shards == 1 and layout.dp > 1 and layout.tp * layout.pp > 1:
         yield "0.2.2 cannot combine ZeRO-0 with tp or pp"
     if shards * layout.tp // launch.expert_tp % layout.ep:
         yield "needs the experts' ranks to lie within one group of shards"
-    if launch.train.offload != "none" and shards == 1:
+    if launch.train.offload != "none" and shards == 1 and layout.dp > 1:
         yield "offloads only under FSDP"
 
 
 def notes(launch: Launch) -> Iterator[str]:
-    train, (name, flavor) = launch.train, _model(launch)
+    train = launch.train
     yield "Add model.hf_assets_path, training.dataset and optimizer.lr."
-    if flavor == _CUSTOM:
-        sizes = ", ".join(
-            f"{size} {launch.sizes[size]}" for size in _shipped()["sizes"] if size in launch.sizes
-        )
-        yield f"It ships no such model. Register one as {name}, flavor {flavor}: {sizes}."
-    if train.doc_len:
-        yield 'For train.doc_len, the flavor needs attn_type "flex", attn_mask_type "block_causal".'
-    if train.offload != "none":
+    yield f"0.2.2 takes this file through the *{_SCRIPT} script, which builds the spec's model."
+    if _needs_fsdp_on_one_rank(launch):
+        yield "With dp 1, it is that script which gives mixed precision and offload."
+    if launch.sizes.get("aux_loss_coeff"):
+        yield "0.2.2 has no auxiliary loss for the router. The recipe for 0.4 has it."
+    if why := "; ".join(recipe.lacks(launch)):
+        yield f"0.3 and 0.4 read no TOML, and no recipe is written for 0.4: {why}."
+    else:
+        yield f"0.3 and 0.4 read no TOML. For 0.4, run the *{_RECIPE} recipe."
+    if train.matmul_dtype:
+        yield "FP8 needs torchao (pip install torchao), and is compiled: eager FP8 is no faster."
+    if train.offload == "optimizer":
         yield "Its offload moves the weights' shards to the host too: less memory, more time."
     if train.attention:
         yield "It has no key for train.attention: torch picks the attention kernel."
@@ -79,12 +84,12 @@ def notes(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    train, layout, (name, flavor) = launch.train, launch.layout, _model(launch)
+    train, layout = launch.train, launch.layout
     # A pipeline splits the local batch itself. Otherwise it accumulates up to the global one.
     local_batch = launch.graph.batch // layout.dp if layout.pp > 1 else layout.micro_batch
     config: dict[str, dict[str, Any]] = {
         "job": {"description": launch.spec.name},
-        "model": {"name": name, "flavor": flavor},
+        "model": {"name": model.architecture(launch), "flavor": model.flavor(launch)},
         "optimizer": {"name": "AdamW"},
         "training": {
             "seq_len": launch.graph.seq,
@@ -94,7 +99,7 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         },
         "parallelism": dict(_parallelism(launch)),
         "activation_checkpoint": {"mode": layout.recompute},
-        "compile": {"enable": train.compiled or train.kernels == "compile" or _async_tp(launch)},
+        "compile": {"enable": _compiled(launch)},
     }
     if layout.recompute != "none":  # the estimate assumes that recompute stops early
         config["activation_checkpoint"]["early_stop"] = True
@@ -102,56 +107,64 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         config["activation_checkpoint"]["selective_ac_option"] = "op"
     if launch.steps:
         config["training"]["steps"] = launch.steps
+    if train.optimizer_state == "bf16":
+        config["training"]["dtype"] = "bfloat16"
     if train.offload != "none":
         config["training"]["enable_cpu_offload"] = True
     if train.matmul_dtype:
         config["model"]["converters"] = ["quantize.linear.float8"]
         config["quantize"] = {"linear": {"float8": {"filter_fqns": ["output", "router.gate"]}}}
-    command = f"{launch.torchrun} -m torchtitan.train --job.config_file THIS_FILE"
+    command = f"{launch.torchrun} THE_SCRIPT{_SCRIPT} --job.config_file THIS_FILE"
     return f"{comments(*header, command)}\n{tomli_w.dumps(config)}"
 
 
-@cache
-def _shipped() -> dict[str, Any]:
-    return tomli.loads(Path(__file__).with_name("models.toml").read_text(encoding="utf-8"))
+def files(launch: Launch, header: Sequence[str]) -> dict[str, str]:
+    """The script that 0.2.2 needs beside the TOML, and the recipe for 0.4, by their suffixes."""
+    job = {"model": model.described(launch), "fsdp_on_one_rank": _needs_fsdp_on_one_rank(launch)}
+    written = {_SCRIPT: filled_script(_FOLDER / "script_0_2.py", job, header)}
+    if not any(recipe.lacks(launch)):
+        written[_RECIPE] = recipe.write(launch, header)
+    return written
 
 
-def _model(launch: Launch) -> tuple[str, str]:
-    """The name of the architecture, and the flavor that has these sizes."""
-    sizes = launch.sizes
-    name = "deepseek_v3" if sizes.get("kv_rank") else "qwen3" if sizes["qk_norm"] else "llama3"
-    if name == "llama3" and (launch.graph.experts or sizes["norm"] != "rms_norm"):
-        return _CUSTOM, _CUSTOM
-    model_sizes = [sizes.get(size, 0) for size in _shipped()["sizes"]]
-    flavors = _shipped()["models"][name]
-    return name, next((flavor for flavor in flavors if flavors[flavor] == model_sizes), _CUSTOM)
+def command(launch: Launch, stem: str) -> str:
+    """What each node runs: the recipe for 0.4 if there is one, and else the TOML."""
+    words = shell_path(stem + _RECIPE)
+    if any(recipe.lacks(launch)):
+        words = f"{shell_path(stem + _SCRIPT)} --job.config_file {shell_path(stem + SUFFIX)}"
+    return f'{launch.torchrun} {words} "$@"'
 
 
-def _async_tp(launch: Launch) -> bool:
-    return launch.train.overlap == "all" and launch.layout.tp > 1
+def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
+    """Python's arguments that run the export on generated data, in 0.2.2 or 0.4 as installed."""
+    if lacked := "; ".join(lacks(launch)):
+        raise InputError(f"torchtitan cannot run this job: {lacked}.")
+    for suffix, text in files(launch, ()).items():
+        (folder / f"job{suffix}").write_text(text, encoding="utf-8")
+    document = launch.train.doc_len or launch.graph.seq
+    why_no_recipe = "; ".join(recipe.lacks(launch))
+    return [str(_FOLDER / "script_dry.py"), str(config), str(folder), str(document), why_no_recipe]
+
+
+def _needs_fsdp_on_one_rank(launch: Launch) -> bool:
+    """0.2.2 leaves FSDP out at dp 1, and with it offload and, under tp or pp, mixed precision."""
+    layout = launch.layout
+    return launch.data_ranks == 1 and (layout.tp * layout.pp > 1 or launch.train.offload != "none")
+
+
+def _compiled(launch: Launch) -> bool:
+    train = launch.train
+    asked = train.compiled or train.kernels == "compile"
+    return asked or bool(train.matmul_dtype) or parallelism.async_tp(launch)
 
 
 def _parallelism(launch: Launch) -> Iterator[tuple[str, object]]:
     layout = launch.layout
-    shards = launch.shard_ranks // layout.cp if layout.zero else 1
-    yield "data_parallel_replicate_degree", layout.dp // shards
-    yield "data_parallel_shard_degree", shards
-    if layout.zero:
-        yield "fsdp_reshard_after_forward", "always" if layout.zero == 3 else "never"
-    yield "tensor_parallel_degree", layout.tp
-    if _async_tp(launch):
+    yield from parallelism.shared_keys(launch)
+    if parallelism.async_tp(launch):
         yield "enable_async_tensor_parallel", True
-    yield "context_parallel_degree", layout.cp
     if launch.graph.experts:
-        yield "expert_parallel_degree", layout.ep
         yield "expert_tensor_parallel_degree", launch.expert_tp
-    yield "pipeline_parallel_degree", layout.pp
     if layout.pp > 1:
-        yield "pipeline_parallel_schedule", _SCHEDULES[layout.schedule]
         yield "pipeline_parallel_microbatch_size", layout.micro_batch
-        # Its layers_per_stage counts the embedding and the head as layers, so is not exact.
-        edges = pairwise(accumulate(launch.stage_layers, initial=0))
-        parts = [[f"layers.{index}" for index in range(*edge)] for edge in edges]
-        parts[0].insert(0, "tok_embeddings")
-        parts[-1] += ["norm", "output"]
-        yield "module_fqns_per_model_part", parts
+        yield "module_fqns_per_model_part", parallelism.stage_modules(launch, head="output")

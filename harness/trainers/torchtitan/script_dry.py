@@ -1,0 +1,56 @@
+"""Run an export in the torchtitan that is installed, on a generated tokenizer and text."""
+# mypy: disable-error-code="import-not-found,import-untyped"
+
+import json
+import os
+import runpy
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+
+def write_tokenizer(folder: Path) -> None:
+    tokenizer = Tokenizer(models.WordLevel({"a": 0, "<s>": 1, "</s>": 2}, unk_token="a"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ends = {"bos_token": "<s>", "eos_token": "</s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(ends))
+
+
+def write_data(path: Path, tokens: int) -> None:
+    """A document for each rank. With its two ends, each gives `tokens` inputs and labels."""
+    line = json.dumps({"text": "a " * (tokens - 1)}) + "\n"
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(line * int(os.environ["WORLD_SIZE"]))
+
+
+def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str) -> None:
+    folder, installed = Path(folder_name).resolve(), version("torchtitan")
+    data, outputs = folder / "data" / "train.jsonl", folder / "outputs"
+    write_tokenizer(folder)
+    write_data(data, int(document_tokens))
+    os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
+    options: dict[str, object]
+    if installed.startswith("0.2."):
+        script = folder / "job-0.2.py"
+        options = {
+            "job.config_file": config,
+            "job.dump_folder": outputs,
+            "model.hf_assets_path": folder,
+            "training.dataset": "c4_test",
+            "training.dataset_path": data.parent,
+        }
+    elif installed.startswith("0.4.") and not why_no_recipe:
+        script = folder / "job-0.4.py"
+        options = {"tokenizer": folder, "data": data, "output-dir": outputs}
+    else:
+        why = why_no_recipe if installed.startswith("0.4.") else "it is for 0.2.2 and 0.4"
+        sys.exit(f"torchtitan {installed} cannot run this export: {why}.")
+    sys.argv = [str(script), *(f"--{name}={value}" for name, value in options.items())]
+    runpy.run_path(str(script), run_name="__main__")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
