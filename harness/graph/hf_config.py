@@ -20,14 +20,13 @@ from harness.graph.capture.model import Captured
 from harness.graph.capture.request import Request, captured_config
 from harness.graph.family import evaluate, inherit, warnings_of
 from harness.graph.quantised import METHODS, Quantised, quantised_as
-from harness.spec.fields import MAX_LAYERS, whole
+from harness.spec.fields import MAX_LAYERS, is_hub_id, whole
 from harness.spec.keys import spelled
 from harness.spec.schema import ModelSpec, Spec
 from harness.spec.text import read_text
 
 _AS_SAVED = "Use the config.json that transformers saves with a model."
 _INSTALL = "pip install 'harness-planner[transformers]'"
-_HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.ASCII)
 _KEY = "model", "hf_config"
 
 
@@ -61,8 +60,10 @@ def read_config(spec: Spec, model: ModelSpec) -> tuple[Template | Captured, Quan
     return Template(architecture["family"], sizes | {"warnings": warnings}), quantised
 
 
-def is_hub_id(written: str) -> bool:
-    return bool(_HUB_ID.fullmatch(written))
+def config_values(spec: Spec, written: str) -> dict[str, Any]:
+    """The config that `hf_config` names, as its file has it."""
+    values: dict[str, Any] = json.loads(_load(_located(spec, written)[0]).text)
+    return values
 
 
 def model_types() -> list[str]:

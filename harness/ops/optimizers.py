@@ -1,6 +1,6 @@
 """Each optimizer's update of one flat bucket of parameters, or one matrix, as an op to be timed.
 
-A 16-bit weight is updated through its fp32 `master`. Settings are torch's defaults.
+A 16-bit weight may be updated through an fp32 `master`. Settings are torch's defaults.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,37 +21,45 @@ _SLAB = 64 * _BLOCK
 State = list[tuple[tuple[int, ...], torch.dtype]]
 
 
-def state_of(optimizer: str, shape: tuple[int, ...], mastered: bool) -> State:
+def state_of(
+    optimizer: str, shape: tuple[int, ...], mastered: bool, moments: torch.dtype = torch.float32
+) -> State:
     """The shape and dtype of each argument that follows the weight and its gradient."""
-    wide, scales = (shape, torch.float32), ((-(-shape[0] // _BLOCK),), torch.float32)
-    moments = {
-        "adamw": [wide, wide],
+    moment, scales = (shape, moments), ((-(-shape[0] // _BLOCK),), torch.float32)
+    state = {
+        "adamw": [moment, moment],
         "adamw_8bit": [(shape, torch.int8), (shape, torch.uint8), scales, scales],
-        "muon": [wide],
+        "muon": [moment],
         "sgd": [],
     }
-    return [*moments[optimizer], wide] if mastered else moments[optimizer]
+    return [*state[optimizer], (shape, torch.float32)] if mastered else state[optimizer]
 
 
-def new_state(optimizer: str, weight: Tensor, on_host: bool = False) -> list[Tensor]:
-    """Zeroed moments, then the fp32 master if there is one. The host keeps one even for fp32."""
+def new_state(
+    optimizer: str,
+    weight: Tensor,
+    mastered: bool,
+    moments: torch.dtype = torch.float32,
+    on_host: bool = False,
+) -> list[Tensor]:
+    """Zeroed moments, then the fp32 master if there is one."""
     device = "cpu" if on_host else weight.device
-    layouts = state_of(optimizer, tuple(weight.shape), mastered=False)
+    layouts = state_of(optimizer, tuple(weight.shape), False, moments)
     state = [torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in layouts]
-    if on_host or weight.dtype != torch.float32:
-        state.append(weight.to(device, torch.float32, copy=True))
-    return state
+    return [*state, weight.to(device, torch.float32, copy=True)] if mastered else state
 
 
 def adamw(
     weight: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor, master: Tensor | None = None
 ) -> Tensor:
-    """AdamW, with torch's fused kernel."""
+    """AdamW, with torch's fused kernel, which takes one dtype. Narrower moments are cast for it."""
+    updated = weight if master is None else master
+    first, second = exp_avg.to(updated.dtype), exp_avg_sq.to(updated.dtype)
     _adamw(
-        params=[weight if master is None else master],
-        grads=[grad.float()],
-        exp_avgs=[exp_avg],
-        exp_avg_sqs=[exp_avg_sq],
+        params=[updated],
+        grads=[grad.to(updated.dtype)],
+        exp_avgs=[first],
+        exp_avg_sqs=[second],
         max_exp_avg_sqs=[],
         state_steps=[torch.zeros((), device=weight.device)],
         fused=True,
@@ -63,6 +71,9 @@ def adamw(
         weight_decay=_DECAY,
         eps=_EPS,
     )
+    if first is not exp_avg:
+        exp_avg.copy_(first)
+        exp_avg_sq.copy_(second)
     return weight if master is None else weight.copy_(master)
 
 
@@ -116,7 +127,7 @@ def muon(weight: Tensor, grad: Tensor, momentum: Tensor, master: Tensor | None =
     """`torch.optim.Muon` on one matrix."""
     _muon(
         [weight if master is None else master],
-        [grad.float()],
+        [grad.to(momentum.dtype)],
         [momentum],
         lr=_LR,
         weight_decay=0.1,
@@ -160,4 +171,4 @@ def _staging(purpose: str, size: int, dtype: torch.dtype, pinned: bool) -> Tenso
 
 @lru_cache(maxsize=1)
 def _timed_state(optimizer: str, size: int) -> list[Tensor]:
-    return new_state(optimizer, torch.ones(size), on_host=True)
+    return new_state(optimizer, torch.ones(size), mastered=True, on_host=True)

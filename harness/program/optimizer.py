@@ -20,6 +20,8 @@ from harness.ops.registry import builtin
 from harness.spec.schema import Spec
 
 BUCKET = 2**24  # parameters in one call of the optimizer: far more than any cache holds
+# torch's foreach AdamW makes eight passes, which read or write 20 tensors where one pass has 7.
+_UNFUSED_TRAFFIC = 20 / 7
 Calls = list[tuple[float, Job]]  # each job, with how often it runs
 
 
@@ -35,7 +37,7 @@ class Optimizer:
     """
 
     def __init__(self, spec: Spec, graph: Graph) -> None:
-        self.train, self.on_host = spec.train, spec.train.offload == "optimizer"
+        self.train, self.on_host = spec.train, spec.train.offload != "none"
         muon = spec.train.optimizer == "muon"
         self._matrices = hidden_matrices(graph) if muon else set()
         self._others = "adamw" if muon else spec.train.optimizer
@@ -59,11 +61,29 @@ class Optimizer:
     def gradient_bytes(self, weight: TensorType) -> int:
         return weight.numel * self.gradient_dtype(weight).itemsize
 
+    def state_types(self, dtype: torch.dtype) -> tuple[bool, torch.dtype]:
+        """Whether a weight of this dtype has an fp32 master, and its moments' dtype."""
+        if self.train.optimizer_state == "bf16":
+            return False, dtype
+        moments = torch.bfloat16 if self.train.optimizer_state == "bf16_moments" else torch.float32
+        return self.on_host or dtype != torch.float32, moments
+
+    def is_mastered(self, weight: TensorType) -> bool:
+        return self.state_types(weight.dtype)[0]
+
     def state_bytes(self, weight: TensorType) -> int:
-        """The bytes of a weight's optimizer state on the device: 0 if it is offloaded."""
-        if self.on_host:
-            return 0
-        return _bytes(self.name_for(weight), weight.numel, weight.dtype != torch.float32)
+        """The bytes of a weight's optimizer state, on the device or on the host."""
+        state = state_of(self.name_for(weight), (weight.numel,), *self.state_types(weight.dtype))
+        return sum(shape[0] * dtype.itemsize for shape, dtype in state)
+
+    def copied_bytes(self, weight: TensorType) -> int:
+        """An unfused AdamW holds the roots of all the second moments at once."""
+        is_copied = self._is_unfused and self.name_for(weight) == "adamw"
+        return is_copied * weight.numel * self.state_types(weight.dtype)[1].itemsize
+
+    @property
+    def _is_unfused(self) -> bool:
+        return self.train.fused_optimizer is False and self._others == "adamw" and not self.on_host
 
     def scratch_bytes(self, weights: Sequence[TensorType]) -> int:
         """The peak temporary memory of an update, which runs when no activation is left."""
@@ -71,7 +91,11 @@ class Optimizer:
 
     def update(self, weights: Sequence[TensorType]) -> Calls:
         others = [weight for weight in weights if not isinstance(weight, Orthogonalized)]
-        return self._in_buckets(others, self._bucket_update) + self._by_matrix(weights)
+        traffic = _UNFUSED_TRAFFIC if self._is_unfused else 1
+        flat = [
+            (traffic * runs, job) for runs, job in self._in_buckets(others, self._bucket_update)
+        ]
+        return flat + self._by_matrix(weights)
 
     def accumulation(self, weights: Sequence[TensorType]) -> Calls:
         """The calls that add one micro-batch's gradients to the accumulated ones."""
@@ -97,7 +121,7 @@ class Optimizer:
         gradient = TensorType(weight.shape, self.gradient_dtype(weight))
         if self.on_host:
             return job_of("optim.offloaded", weight, gradient, name)
-        state = state_of(name, weight.shape, weight.dtype != torch.float32)
+        state = state_of(name, weight.shape, *self.state_types(weight.dtype))
         return job_of(
             f"optim.{name}", weight, gradient, *(TensorType(shape, dtype) for shape, dtype in state)
         )
@@ -108,8 +132,10 @@ class Optimizer:
         )
 
 
-def _bytes(optimizer: str, size: int, mastered: bool) -> int:
-    return sum(shape[0] * dtype.itemsize for shape, dtype in state_of(optimizer, (size,), mastered))
+def host_copies(size: float) -> tuple[Job, float]:
+    """The job that moves a bucket between the device and the host, and its runs for `size` bytes."""
+    bucket = TensorType((BUCKET,), torch.bfloat16)
+    return job_of("Tensor.cpu", bucket), size / bucket.nbytes
 
 
 @lru_cache(maxsize=2**12)

@@ -40,10 +40,12 @@ class ParameterGroup:
     trained: int  # the part of `weights` that has gradients
     gradients: int
     optimizer_state: int
+    offload: str  # what the host holds, as `train.offload` names it
     mastered: int  # the part of `trained` that has an fp32 copy in that state
     bf16_elements: int  # of `trained`
     distinct_matrices: int  # one trained matrix of each shape
-    update_scratch: int
+    update_scratch: int  # for one matrix at a time
+    update_copies: int  # for all the weights at once
     updates: tuple[tuple[float, Job], ...]  # each job, with how often it runs
     accumulations: tuple[tuple[float, Job], ...]
 
@@ -102,10 +104,14 @@ def parameter_group(weights: WeightSet, sizes: LocalSizes, optimizer: Optimizer)
         trained=sum(weight.nbytes for weight in trained),
         gradients=sum(map(optimizer.gradient_bytes, trained)),
         optimizer_state=sum(map(optimizer.state_bytes, trained)),
-        mastered=sum(weight.nbytes for weight in trained if weight.dtype.itemsize < 4),
+        offload=optimizer.train.offload,
+        mastered=sum(
+            w.nbytes for w in trained if w.dtype.itemsize < 4 and optimizer.is_mastered(w)
+        ),
         bf16_elements=sum(weight.numel for weight in trained if weight.dtype == torch.bfloat16),
         distinct_matrices=sum(weight.nbytes for weight in set(trained) if weight.ndim == 2),
         update_scratch=optimizer.scratch_bytes(trained),
+        update_copies=sum(map(optimizer.copied_bytes, trained)),
         updates=tuple(optimizer.update(trained)),
         accumulations=tuple(optimizer.accumulation(trained)),
     )

@@ -7,16 +7,18 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+import numpy as np
+
 from harness.costs.roofline import Group
 from harness.graph.graph import Graph
 from harness.layout.layout import MICRO, Layout
-from harness.layout.stages import LayerOrder
+from harness.layout.stages import Array, LayerOrder
 from harness.measure.job import Job
 from harness.program.activations import ActivationBytes, Activations, op_of, tensor_of
 from harness.program.liveness import Liveness
 from harness.program.lower import CommunicationLowering, op_work
-from harness.program.optimizer import Optimizer
-from harness.program.owners import Owners, owners_of
+from harness.program.optimizer import Optimizer, host_copies
+from harness.program.owners import MODES, Owners, owners_of
 from harness.program.parameters import Parameters, WeightSet, weight_sets
 from harness.program.work import (
     Lane,
@@ -116,6 +118,27 @@ class LocalProgram:
     @cached_property
     def activation_bytes(self) -> ActivationBytes:
         return self.program.activations.bytes(self.sizes)
+
+    @cached_property
+    def offloaded_bytes(self) -> Array:
+        """By owner, what it keeps for backward on the host. The layers share `offload_layers`."""
+        offloaded = np.zeros(len(self.program.owners))
+        if share := self.offloaded_share:
+            for index, segment in enumerate(self.program.example.segments):
+                own = [Owners.segment(index, mode) for mode in MODES]
+                offloaded[own] = share * self.activation_bytes.kept[own] * bool(segment.block)
+        return offloaded
+
+    @property
+    def offloaded_share(self) -> float:
+        layers = self.optimizer.train.offload_layers
+        return layers and min(layers / max(len(self.graph.layers), 1), 1.0)
+
+    def offload_work(self) -> Iterator[Work]:
+        for owner in np.flatnonzero(self.offloaded_bytes).tolist():
+            copies = Launches(*host_copies(self.offloaded_bytes[owner]))
+            yield Work("offload activations", "other", Phase.FORWARD, Lane.DATA, copies, owner)
+            yield Work("fetch activations", "other", Phase.BACKWARD, Lane.DATA, copies, owner)
 
     def rerun(self, segment: int, recompute: str) -> tuple[Instruction, ...]:
         """The instructions of `sharded` that this mode of recompute runs again."""

@@ -6,6 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from harness.costs.roofline import Group
 from harness.layout.layout import Layout
 from harness.layout.stages import Array
+from harness.program.optimizer import host_copies
 from harness.program.parameters import ParameterGroup, Parameters
 from harness.program.work import Lane, Launches, Message, Phase, Work
 from harness.spec.framework import Framework
@@ -30,6 +31,8 @@ class GroupBytes(NamedTuple, Generic[Bytes]):
     optimizer: Bytes
     buckets: Bytes  # DDP's second copy of the gradients
     updated_elsewhere: Bytes  # the weights that other ranks update under ZeRO-1
+    update_copies: Bytes
+    host: Bytes  # what is offloaded
     # A rank needs these three for only one group at a time.
     gathered: Bytes
     placeholders: Bytes
@@ -54,29 +57,51 @@ def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroS
     )
 
 
+def offloads_gradients(framework: Framework, layout: Layout, group: ParameterGroup) -> bool:
+    """Whether each layer's gradients go to the host as backward makes them."""
+    is_stage_2 = layout.zero >= 2 or layout.dp * layout.cp == layout.pp == 1
+    with_optimizer = group.offload == "optimizer" and framework.offloads_gradients and is_stage_2
+    return group.offload == "weights" or with_optimizer
+
+
+def _ddp_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:
+    """Of torch's DDP's buckets, which have the dtype of the parameters that it is given."""
+    if not framework.buckets_gradients or layout.zero or layout.dp * layout.cp == 1:
+        return 0
+    return group.gradients if framework.gathers_from_master else group.trained
+
+
 def group_bytes(
     framework: Framework, layout: Layout, group: ParameterGroup, gpu: bool
 ) -> GroupBytes[float]:
-    parts, weights = shards(framework, layout, group), group.weights
-    if parts.weights > 1 and framework.gathers_from_master:
-        weights -= group.mastered
-    gradients = group.gradients / parts.gradients
+    parts, whole = shards(framework, layout, group), group.weights
+    streams_weights = group.offload == "weights"
+    streams_gradients = offloads_gradients(framework, layout, group)
+    has_copy = group.offload == "optimizer"  # the master is out of reach
+    if parts.weights > 1 and framework.gathers_from_master and not has_copy:
+        whole -= group.mastered
+    weights, gradients = whole / parts.weights, group.gradients / parts.gradients
+    state = group.optimizer_state / parts.optimizer_state
+    host = weights * streams_weights + gradients * streams_gradients
+    host += state * (group.offload != "none")
     if layout.pp > 1 and framework.pp_accumulates_in_fp32:
         gradients += 4 * group.bf16_elements
-    is_ddp = framework.buckets_gradients and layout.dp * layout.cp > 1 and not layout.zero
     # One layer's whole gradient; its gathered weights, and the prefetched next layer's.
-    gathered = group.gradients * (parts.gradients > 1) + 2 * group.weights * (parts.weights > 1)
+    gathered = group.gradients * (parts.gradients > 1 or streams_gradients)
+    gathered += 2 * group.weights * (parts.weights > 1 or streams_weights)
     # Autograd still wants a gradient of a weight whose matmul has accumulated it. Transformer
     # Engine keeps one to hand it, for each shape.
     has_placeholders = framework.fuses_accumulation and group.place.repeated
     return GroupBytes(
-        weights=weights / parts.weights,
-        gradients=gradients,
-        optimizer=group.optimizer_state / parts.optimizer_state,
-        buckets=group.trained if is_ddp else 0,
+        weights=weights * (not streams_weights),
+        gradients=gradients * (not streams_gradients),
+        optimizer=state * (group.offload == "none"),
+        buckets=_ddp_bytes(framework, layout, group),
         updated_elsewhere=group.trained * (1 - 1 / parts.optimizer_state)
         if layout.zero == 1
         else 0,
+        update_copies=group.update_copies / parts.optimizer_state,
+        host=host,
         gathered=gathered if gpu else 0,
         placeholders=group.distinct_matrices if has_placeholders else 0,
         update_scratch=group.update_scratch,
@@ -101,6 +126,8 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
                 message,
                 owners.segment(segment) if per_use else owner,
             )
+        for name, phase, size in _host_traffic(framework, layout, group, parts):
+            yield Work(name, "other", phase, Lane.DATA, Launches(*host_copies(size)), owner)
         for runs, job in group.updates:
             update = Launches(job, runs / parts.optimizer_state)
             yield Work("update", "other", Phase.STEP_END, Lane.OPTIMIZER, update, owner)
@@ -113,12 +140,25 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)
 
 
+def _host_traffic(
+    framework: Framework, layout: Layout, group: ParameterGroup, parts: ZeroShards
+) -> Iterator[tuple[str, Phase, float]]:
+    """The bytes that cross the host's link in every micro-batch."""
+    if group.offload == "weights":
+        for phase in (Phase.FORWARD, Phase.BACKWARD)[: 1 + group.has_backward]:
+            yield "fetch weights", phase, group.weights / parts.weights
+    if group.gradients and offloads_gradients(framework, layout, group):
+        yield "offload gradients", Phase.BACKWARD, group.gradients / parts.gradients
+
+
 def _collectives(
     framework: Framework, layout: Layout, group: ParameterGroup, parts: ZeroShards
 ) -> Iterator[tuple[str, Phase, Message]]:
     everyone, count = replicas(layout, group), parts.optimizer_state
     sharing = Group(count, everyone.stride)
     reduced = group.trained if framework.reduces_in_16_bits else group.gradients
+    if framework.gathers_from_master:
+        reduced = _ddp_bytes(framework, layout, group) or reduced
     if parts.weights > 1:
         gather = Message("all_gather", WEIGHTS, sharing, group.weights)
         yield "gather weights", Phase.FORWARD, gather

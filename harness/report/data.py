@@ -105,6 +105,8 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "step_s": plan.step_s,
         "step_s_range": list(plan.step_s_range),
         "peak_gib": plan.peak_gib,
+        "peak_gib_range": list(plan.peak_gib_range),
+        "host_gib": plan.host_gib,
         "allocated_gib": plan.memory.allocated / 2**30,
         "mfu": plan.mfu,
         "tokens_per_s": plan.tokens_per_s,

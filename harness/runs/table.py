@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
-from harness.graph.hf_config import is_hub_id
 from harness.runs.columns import COLUMNS, KEYS
+from harness.spec.fields import is_hub_id
 from harness.spec.keys import squeezed
 from harness.spec.load import spec_from
 from harness.spec.schema import MeshSpec, Spec

@@ -148,8 +148,9 @@ class Bounds:
         in_flight = np.array(
             [variants.in_flight(grid.micro_batches(space.graph)) for grid in grids]
         )
-        activations = (in_flight @ kept[:, :, None]).swapaxes(1, 2)
-        memory = Footprint(state, activations).memory(self.constants).total * (1 - 1e-9)
+        activations = (in_flight @ kept[:, :, None]).swapaxes(1, 2) * (1 - local.offloaded_share)
+        least = Footprint(state, activations, makes_gradients=local.framework.frees_gradients)
+        memory = least.memory(self.constants).total * (1 - 1e-9)
 
         step_s, fits = np.full(memory.shape, np.inf), np.asarray((memory <= limit).any(0))
         if fits.any():

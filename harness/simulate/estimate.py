@@ -128,7 +128,7 @@ class Estimator:
         self.cost_model.prefetch(collectives=collectives)
 
     def op(self, job: Job, lane: Lane) -> Estimate:
-        return self.op_times.op(job, _CONSTANT_OF[lane])
+        return self.op_times.op(job, _CONSTANT_OF.get(lane, "link"))
 
     def collective(self, kind: str, group: Group, size: float) -> Cost:
         time_us, provenance, uncertainty = self.cost_model.collective(kind, group, size)

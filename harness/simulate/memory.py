@@ -16,6 +16,7 @@ from harness.program.program import LocalProgram
 from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
 from harness.simulate.schedule import by_rank, in_flight
+from harness.spec.framework import Framework
 
 GIB = 2**30
 
@@ -54,6 +55,7 @@ class State(NamedTuple):
     communication: Array
     update_scratch: Array  # for a moment, when no activation is left
     updated_elsewhere: Array  # of the weights that other ranks update under ZeRO-1
+    host: Array  # what is offloaded
 
 
 class Footprint(NamedTuple):
@@ -64,10 +66,15 @@ class Footprint(NamedTuple):
     inputs: Array = np.zeros(1)
     temporaries: Array = np.zeros(1)
     regathered: Array = np.zeros(1)  # what sp gathers and drops, while the host may be ahead
+    # The gradients do not outlast a step, so `temporaries` has those that exist at backward's peak.
+    makes_gradients: bool = False
 
     def memory(self, constants: Constants) -> MemoryParts[Array]:
         state = self.state
-        temporaries = np.maximum(self.temporaries, state.update_scratch - self.activations)
+        made = state.gradients * self.makes_gradients
+        beyond = np.maximum(self.temporaries, made + state.update_scratch - self.activations)
+        temporaries = np.maximum(beyond - made, 0)
+        state = state._replace(gradients=state.gradients - made + np.minimum(made, beyond))
         slack = (
             # What lasts from step to step is allocated once, and leaves no holes.
             constants["allocator"] * (self.activations + temporaries)
@@ -77,6 +84,11 @@ class Footprint(NamedTuple):
         )
         passing = self.inputs, self.activations, temporaries
         return MemoryParts(*state[:3], *passing, state.communication, slack)
+
+
+def peak_range(peak: float, framework: Framework) -> tuple[float, float]:
+    """A 90 % interval around a predicted peak."""
+    return peak / (1 + framework.memory_margin), peak * (1 + framework.memory_margin)
 
 
 def state_of(counts: Array, held: Array) -> State:
@@ -89,8 +101,9 @@ def state_of(counts: Array, held: Array) -> State:
         summed.gradients + one_at_a_time.placeholders,
         summed.optimizer,
         summed.buckets + one_at_a_time.gathered,
-        one_at_a_time.update_scratch,
+        np.maximum(one_at_a_time.update_scratch, summed.update_copies),
         summed.updated_elsewhere,
+        summed.host,
     )
 
 
@@ -105,9 +118,10 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     """A layout's tensors at their fullest, with an entry for each pipeline rank."""
     owners, sizes = local.program.owners, local.activation_bytes
     counts = owners.counts(layout)
-    state = state_of(
-        by_rank(layout, counts)[:, owners.group_columns], bytes_by_group(local, layout)
-    )
+    by_group = bytes_by_group(local, layout)
+    state = state_of(by_rank(layout, counts)[:, owners.group_columns], by_group)
+    offloaded = local.offloaded_bytes
+    sizes = sizes._replace(kept=sizes.kept - offloaded)
 
     def by_rank_and_chunk(by_chunk: Array) -> Array:
         return by_chunk.reshape(layout.vpp, layout.pp).T
@@ -123,7 +137,12 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     ranks = np.arange(layout.pp)
     held, temporaries = moments[ranks, fullest], temporaries[ranks, fullest]
     activations = (held * kept).sum(-1)
+    state = state._replace(host=state.host + (held * by_rank_and_chunk(counts @ offloaded)).sum(-1))
 
+    makes_gradients = local.framework.frees_gradients and micro_batches == layout.pp == 1
+    if makes_gradients:
+        made = _gradients_by_owner(local, by_group)
+        temporaries = _peak(counts, sizes.kept, sizes.peak, made) - kept[:, 0]
     if layout.zero and not local.gpu:
         with_buffers = _peak(counts, sizes.kept, _with_gloo_buffers(local, layout))
         buffers = (by_rank_and_chunk(with_buffers) - kept - beyond).max(-1)
@@ -139,7 +158,16 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     # A pipeline's host waits for its neighbour, and gets ahead only while it warms up.
     ahead = 1 - 2 / layout.pp if layout.pp > 1 else 1
     data, unfreed = (held * inputs).sum(-1), ahead * (held * regathered).sum(-1)
-    return Footprint(state, activations, data, temporaries, unfreed)
+    return Footprint(state, activations, data, temporaries, unfreed, makes_gradients)
+
+
+def _gradients_by_owner(local: LocalProgram, by_group: Array) -> Array:
+    """What each segment's backward leaves behind. A tied weight's is left by its last reader."""
+    owners, made = local.program.owners, np.zeros(len(local.program.owners))
+    gradients = zero.GroupBytes[Array](*by_group.T).gradients
+    for group, size in zip(local.parameters.groups, gradients, strict=True):
+        made[[owners.segment(group.place.segment, mode) for mode in MODES]] += size
+    return made
 
 
 def _peak(counts: Array, kept: Array, own: Array, deferred: Array | float = 0.0) -> Array:

@@ -8,7 +8,7 @@ from harness.layout.layout import Layout
 from harness.layout.stages import Chunk
 from harness.program.program import LocalProgram
 from harness.simulate.fusion import Fusion
-from harness.simulate.memory import Memory
+from harness.simulate.memory import Memory, peak_range
 from harness.simulate.schedule import TimedAction, timeline
 from harness.simulate.step import Step
 
@@ -28,6 +28,7 @@ class Plan:
     stage_memory: tuple[Memory, ...]  # of each pipeline rank
     program: LocalProgram = field(repr=False, compare=False)
     step: Step = field(repr=False, compare=False)
+    host_gib: float = 0.0  # what one device offloads, on the stage that offloads the most
 
     @property
     def stage_layers(self) -> tuple[int, ...]:
@@ -56,6 +57,11 @@ class Plan:
     @property
     def peak_gib(self) -> float:
         return self.memory.total / 2**30
+
+    @property
+    def peak_gib_range(self) -> tuple[float, float]:
+        """A 90 % interval."""
+        return peak_range(self.peak_gib, self.program.framework)
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ class Simulator:
             stage_memory=tuple(Memory(*parts) for parts in by_rank),
             program=local,
             step=step,
+            host_gib=float(self.footprint(layout).state.host.max()) / GIB,
         )
 
     def step(self, layout: Layout) -> Step:
@@ -105,7 +106,8 @@ class Simulator:
             ops = self._known(
                 local, lambda: self.estimator.estimate(local.program.ops, local.sizes, {})
             )
-            others = local.program.communication, WorkList.of(local.send_work(layout))
+            copies = WorkList.of([*local.send_work(layout), *local.offload_work()])
+            others = local.program.communication, copies
             parts = (self.estimator.estimate(work, local.sizes, groups) for work in others)
             return Estimates.joined([ops, *parts])
 

@@ -132,3 +132,8 @@ Dtype = Annotated[
     Literal["bf16", "fp16", "fp32", "fp64", "int64", "int32", "int16", "int8", "uint8", "bool"],
     BeforeValidator(dtype_name),
 ]
+
+
+def is_hub_id(written: str) -> bool:
+    """Whether `hf_config` could name a model on the Hugging Face hub."""
+    return bool(re.fullmatch(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", written, re.ASCII))

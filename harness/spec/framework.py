@@ -26,6 +26,7 @@ class TrainDefaults(Table):
     attention: Attention | None = None
     optimizer_state: OptimizerState | None = None
     double_quant: bool | None = None
+    fused_optimizer: bool | None = None
 
 
 class Framework(Table):
@@ -76,6 +77,13 @@ class Framework(Table):
     gathers_from_master: bool = False  # ZeRO-3 keeps no 16-bit shard beside the fp32 one
     pp_accumulates_in_fp32: bool = False  # a bf16 pipeline keeps fp32 gradients beside its own
     buckets_gradients: bool = False  # torch's DDP holds a second, 16-bit copy of the gradients
+    frees_gradients: bool = False  # after each update, so one micro-batch makes them as it goes
+    spells_out_norms: bool = False  # RMSNorm is several eager ops, unless the spec fuses kernels
+    fp32_adapters: bool = False  # LoRA's weights, whatever the default `optimizer_state` is
+    offloads_gradients: bool = False  # with the optimizer, from ZeRO-2 on
+
+    # Nine peaks in ten lie within this share of the predicted one.
+    memory_margin: Annotated[float, Field(ge=0, le=10)] = 0.3
 
 
 @cache
@@ -91,4 +99,5 @@ def declared_framework(name: str, declared: Framework) -> Framework:
     """A spec's own trainer: the keys that it sets, over those of the shipped one it is `like`."""
     base = shipped_frameworks()[declared.like or "other"]
     changes = {key: getattr(declared, key) for key in declared.model_fields_set}
+    changes.setdefault("memory_margin", declared.memory_margin)  # it has never been seen
     return base.model_copy(update=changes | {"name": name, "like": base.name})

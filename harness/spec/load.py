@@ -188,6 +188,10 @@ def _with_framework_defaults(spec: Spec) -> Spec:
     """Fill [train] with the trainer's defaults. The keys filled in still count as unset."""
     given = set(spec.train.model_fields_set)
     defaults = spec.framework.train.model_dump(exclude=given, exclude_none=True)
+    if spec.train.lora and spec.framework.fp32_adapters:
+        defaults.pop("optimizer_state", None)
+    if defaults.get("optimizer_state", spec.train.optimizer_state) == "bf16":
+        defaults.pop("grad_dtype", None)  # a trainer's fp32 gradients are those of its master
     train = spec.train.model_construct(given, **dict(spec.train) | defaults)
     return spec.model_copy(update={"train": train})
 

@@ -144,6 +144,7 @@ class TrainSpec(Table):
     loss: Literal["plain", "fused"] = "plain"
     optimizer_state: OptimizerState | None = None  # by default, the trainer's, or else fp32
     double_quant: bool | None = None  # NF4's scales are quantised too; by default, the trainer's
+    fused_optimizer: bool | None = None  # by default, the trainer's, or else true
     offload: Literal["none", "optimizer", "weights"] = "none"
     offload_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
     doc_len: Size | None = None  # by default, train.seq

@@ -11,5 +11,5 @@ from types import ModuleType
 
 TRAINERS: dict[str, ModuleType] = {
     name: import_module(f"{__name__}.{name}.config")
-    for name in ("megatron", "torchtitan", "deepspeed")
+    for name in ("megatron", "torchtitan", "deepspeed", "transformers")
 }

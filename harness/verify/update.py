@@ -15,7 +15,9 @@ def updater(optimizer: Optimizer, bucket: Bucket, weights: Sequence[Input]) -> C
     """Make the optimizer's state, and return the function that updates the bucket."""
     calls = []
     for name, weight, gradient in _update_slices(optimizer, bucket, weights):
-        state = optimizers.new_state(name, weight, optimizer.on_host)
+        state = optimizers.new_state(
+            name, weight, *optimizer.state_types(weight.dtype), optimizer.on_host
+        )
         if optimizer.on_host:
             calls.append(partial(optimizers.offloaded, weight, gradient, name, state))
         else:

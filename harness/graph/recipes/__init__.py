@@ -9,6 +9,7 @@ from harness.graph.recipes.fused_loss import with_fused_loss
 from harness.graph.recipes.lora import with_adapters
 from harness.graph.recipes.precision import as_in_checkpoint, in_base_dtype, in_fp8
 from harness.graph.recipes.projections import hidden_matrices
+from harness.graph.recipes.spelled_norms import with_spelled_norms
 from harness.spec.schema import Spec
 
 
@@ -17,9 +18,11 @@ def apply_recipes(
 ) -> Graph:
     """Apply the spec's recipes. `tp` is the most shards that a weight's features will have."""
     train = spec.train
-    if train.optimizer == "muon" and train.offload == "optimizer":
+    if train.optimizer == "muon" and train.offload != "none":
         cause = "Muon's update is matmuls, which a host would take minutes over."
         raise spec.error(("train", "offload"), cause, "Remove it, or use another optimizer.")
+    if spec.framework.spells_out_norms and spec.kernels in (None, "eager"):
+        graph = with_spelled_norms(graph)
     if train.frozen:
         graph = freeze(spec, graph, train.frozen)
     if train.lora:

@@ -14,7 +14,7 @@ from harness.graph.recipes.projections import Projection, projections
 from harness.graph.recipes.rewriting import Rewriter, rewritten
 from harness.ops.call import TensorType
 from harness.ops.recipes.fp8 import ALIGNMENT
-from harness.ops.recipes.unpacking import BLOCKS
+from harness.ops.recipes.unpacking import BLOCKS, QUANTISED_SCALE
 from harness.spec.schema import Spec
 
 
@@ -82,6 +82,7 @@ def _stored(spec: Spec, weight: Input, tp: int, dtype: str) -> list[Input]:
         held = torch.uint8 if dtype in ("int8", "fp8") else torch_dtype(dtype)
         return [replace(weight, type=replace(weight.type, dtype=held))]
     size, scale_dtype = BLOCKS[dtype]
+    scale_dtype = QUANTISED_SCALE if dtype == "nf4" and spec.train.double_quant else scale_dtype
     *leading, last = weight.type.shape
     axes = [axis for axis, dim in weight.shard.items() if dim % weight.type.ndim == len(leading)]
     shards = prod((spec.mesh.axes or {}).get(axis, tp) for axis in axes)

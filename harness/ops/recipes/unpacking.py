@@ -11,6 +11,7 @@ from harness.ops.recipes.compiling import fused_on_gpu
 
 # For each 4-bit format, the values that share a scale, and the scale's type.
 BLOCKS = {"nf4": (64, torch.float32), "mxfp4": (32, torch.uint8)}
+QUANTISED_SCALE = torch.int8  # of double-quantised NF4. Its scales' own scales are too few to count
 
 
 def unpacking_matmul(
@@ -23,7 +24,7 @@ def unpacking_matmul(
     """`F.linear`, or `input @ weight + bias` if `transposed`. A third dimension counts experts.
 
     With `scales`, each byte of the weight holds two values of its last dimension: NF4's, or
-    MXFP4's if a scale is one byte. A weight of bytes with no scales stands for int8 or FP8, whose
+    MXFP4's if a scale is a uint8. A weight of bytes with no scales stands for int8 or FP8, whose
     scales are too few to count.
     """
     result = _Unpacking.apply(input, weight, scales, transposed)
@@ -55,7 +56,7 @@ def weight_matmul(input: Tensor, weight: Tensor) -> Tensor:
 def unpack(weight: Tensor, scales: Tensor | None, dtype: torch.dtype) -> Tensor:
     if scales is None:
         return weight.to(dtype) if weight.is_floating_point() else _centred(weight, dtype)
-    is_nf4 = scales.is_floating_point()
+    is_nf4 = scales.dtype != torch.uint8
     return _looked_up(weight, scales, _pairs(weight.device, dtype, is_nf4))
 
 
@@ -67,7 +68,8 @@ def _centred(weight: Tensor, dtype: torch.dtype) -> Tensor:
 @fused_on_gpu
 def _looked_up(weight: Tensor, scales: Tensor, pairs: Tensor) -> Tensor:
     blocks = F.embedding(weight.int(), pairs).view(*scales.shape, -1)
-    scales = scales if scales.is_floating_point() else (-4.0 - scales).exp2()  # an exponent
+    if not scales.is_floating_point():
+        scales = (-4.0 - scales).exp2() if scales.dtype == torch.uint8 else (scales + 1.0) / 128
     return blocks.mul_(scales[..., None]).flatten(-2)
 
 

@@ -54,6 +54,13 @@ class Answers:
     def export(self, framework: str) -> Export:
         return export(self.planning, self.planner, self.best.layout, framework)
 
+    def exports(self, framework: str) -> list[Export]:
+        """Those of the ranked plans. Layouts that the trainer refuses may come to the same one."""
+        found = (
+            export(self.planning, self.planner, p.layout, framework) for p in self.ranking.plans
+        )
+        return list({one.plan.layout: one for one in found}.values())
+
     @cached_property
     def rivals(self) -> tuple[Alternative, ...]:
         """The alternatives to the winner: the runner-up, and the layouts most people try first."""

@@ -1,0 +1,57 @@
+"""A job's model as the config from which transformers builds it."""
+
+from typing import Any
+
+from harness.graph.hf_config import config_values
+from harness.trainers.launch import Launch
+
+UNKNOWN = "a model that has no hf_config, and is not like Llama, Mistral, Mixtral, Qwen2 or Qwen3"
+_CONFIG_KEYS = {
+    "layers": "num_hidden_layers",
+    "hidden": "hidden_size",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn": "intermediate_size",
+    "vocab": "vocab_size",
+    "eps": "rms_norm_eps",
+    "seq": "max_position_embeddings",
+    "tied_embeddings": "tie_word_embeddings",
+    "attention_dropout": "attention_dropout",
+}
+_OTHER_LAYERS = (
+    "positions out_bias mlp_bias head_bias output_norms logit_cap dropout full_layers "
+    "dense_layers shared_experts kv_rank mtp_layers"
+)
+
+
+def transformers_config(launch: Launch) -> dict[str, Any] | None:
+    """The spec's own config, unless it changes a size. None for a model that is `UNKNOWN`."""
+    model, sizes = launch.spec.model, launch.sizes
+    if model and model.hf_config and not model.sizes:
+        return config_values(launch.spec, model.hf_config)
+    if (
+        launch.graph.family not in ("llama", "moe")
+        or any(map(sizes.get, _OTHER_LAYERS.split()))
+        or (sizes["norm"], sizes["activation"]) != ("rms_norm", "silu")
+        or (sizes["qkv_bias"] and (launch.graph.experts or sizes["qk_norm"]))
+    ):
+        return None
+    config = {name: sizes[key] for key, name in _CONFIG_KEYS.items()}
+    rope = {"rope_type": "default", "rope_theta": sizes.get("rope_base", 1e4)}
+    config["rope_parameters"] = rope | sizes.get("rope_scaling", {})
+    config["sliding_window"] = sizes["window"] or None
+    if not launch.graph.experts:
+        kind = "qwen3" if sizes["qk_norm"] else "qwen2" if sizes["qkv_bias"] else "mistral"
+        return {"model_type": kind} | config
+    config["num_experts_per_tok"] = sizes["top_k"]
+    if not sizes["qk_norm"]:
+        return {"model_type": "mixtral", "num_local_experts": sizes["experts"]} | config
+    return (
+        {"model_type": "qwen3_moe", "num_experts": sizes["experts"]}
+        | config
+        | {
+            "moe_intermediate_size": sizes["ffn"],
+            "norm_topk_prob": sizes["normalized_top_k"],
+        }
+    )

@@ -1,0 +1,1 @@
+"""Hugging Face's Trainer, with accelerate, PEFT and TRL."""

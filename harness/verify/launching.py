@@ -1,0 +1,76 @@
+"""Launch an export in the real trainer on the dry GPU, and set what it did beside the plan."""
+
+import sys
+import tempfile
+from collections import Counter
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from harness.costs.device import Device
+from harness.dry.record import DryRun
+from harness.dry.run import dry_run
+from harness.errors import InputError
+from harness.layout.mesh import groups_of
+from harness.program.work import Message, Phase
+from harness.search.answers.export import Export
+from harness.simulate.plan import Plan
+
+Traffic = dict[str, float]  # a step's bytes by kind of collective, as whole buffers
+_NEGLIGIBLE = 0.002  # of all the bytes: losses and norms, which a plan leaves out
+
+
+@dataclass(frozen=True)
+class Launched:
+    export: Export
+    rank: int
+    run: DryRun
+
+    @property
+    def plan(self) -> Plan:
+        return self.export.plan
+
+    @property
+    def traffic(self) -> dict[str, tuple[float, float]]:
+        """By kind of collective, the planned bytes of a step and the observed ones."""
+        planned, observed = planned_traffic(self.plan), Counter[str]()
+        for total in self.run.usage.collectives:
+            observed[total.kind] += total.bytes * (total.ranks > 1)
+        least = max(_NEGLIGIBLE * max(sum(planned.values()), observed.total()), 2**16)
+        both = {kind: (planned.get(kind, 0), observed[kind]) for kind in {*planned, *observed}}
+        return {kind: sizes for kind, sizes in sorted(both.items()) if max(sizes) > least}
+
+
+def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
+    """Run the first rank of the plan's fullest stage, on generated data."""
+    trainer, layout = export.trainer, export.plan.layout
+    if missing := [name for name in trainer.REQUIRES if not find_spec(name)]:
+        raise InputError(
+            f"--dry runs {trainer.NAME}, and {', '.join(missing)} cannot be imported here.\n"
+            "  Install the trainer beside harness."
+        )
+    rank, ranks = _stage(export.plan) * layout.stride("pp"), export.launch.spec.mesh.devices
+    with tempfile.TemporaryDirectory(prefix="harness-") as name:
+        folder = Path(name)
+        config = folder / f"job{trainer.SUFFIX}"
+        for file, text in {config.name: export.text, **export.files("job")}.items():
+            (folder / file).write_text(text, encoding="utf-8")
+        command = [sys.executable, *trainer.dry_command(export.launch, config, folder)]
+        return Launched(export, rank, dry_run(command, device, ranks, rank, 3, time_limit_s))
+
+
+def planned_traffic(plan: Plan) -> Traffic:
+    """What the fullest stage's collectives carry in one step."""
+    work, layout, sizes = plan.step.work, plan.layout, plan.program.sizes
+    counts = work.counts[_stage(plan) :: layout.pp].sum(0)
+    groups, traffic = groups_of(sizes.graph, sizes.mesh, layout), Traffic()
+    for item in work.estimates.work:
+        sent = item.task.sized(sizes, groups)
+        if isinstance(sent, Message) and sent.group.ranks > 1:
+            runs = counts[item.owner] * (work.micro_batches if item.phase < Phase.STEP_START else 1)
+            traffic[sent.kind] = traffic.get(sent.kind, 0) + float(runs * sent.bytes)
+    return traffic
+
+
+def _stage(plan: Plan) -> int:
+    return plan.stage_memory.index(plan.memory)
