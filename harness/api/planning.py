@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from harness.api.meshes import over_meshes
+from harness.api.sharing import SharedPrograms, graph_on
 from harness.costs.device import Device, device_of, is_local, named_device
 from harness.costs.roofline import Cluster
 from harness.costs.table import CostTable
-from harness.errors import suggest
-from harness.graph.build import build_graph, padded_graph
+from harness.errors import InputError, suggest
+from harness.graph.build import padded_graph
 from harness.graph.family import UNCUT
-from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
 from harness.layout.layout import Layout
 from harness.layout.mesh import cuts_of, shard
@@ -23,11 +23,13 @@ from harness.measure.record import Machine
 from harness.ops.registry import builtin
 from harness.report.result import Planned, Result
 from harness.search.answers import Answers, Questions
+from harness.search.common_trainers import trainer_support
 from harness.search.planning import Planning, planning_for
 from harness.search.recipes import check_recipes
 from harness.shard.sharded import Sharded
 from harness.simulate.plan import Solved
 from harness.spec.knobs import Affects, knobs_affecting
+from harness.spec.mesh_lists import PRICE
 from harness.spec.schema import Spec
 
 File = str | os.PathLike[str] | None
@@ -52,9 +54,10 @@ def plan_layouts(
     `why` are as on the command line.
     """
     table, questions = CostTable(costs), Questions(export, why)
+    shared = SharedPrograms()
 
     def plan_mesh(spec: Spec) -> Result:
-        planning = planning_of(spec, device, profile)
+        planning = planning_of(spec, device, profile, shared=shared)
         questions.check(planning)
         planned = planned_from(planning, table, top, use, questions)
         return Result(spec, table.path, planned, notes=planning.graph.warnings)
@@ -71,38 +74,35 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
     for index in range(len(spec.sweeps)):
         list(own_kernels(spec, index))
     if spec.model:
+        spec, graph = graph_on(spec, device)
         if not is_local(name or spec.mesh.device):
             check_recipes(spec, device)
-        graph = _graph(spec)
         layout = Layout(micro_batch=graph.batch)
         if spec.plan.model_fields_set.intersection(_SHAPING_KNOBS):
             layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
         cuts = cuts_of(graph, layout)
         padded = graph if cuts == UNCUT else padded_graph(spec, cuts, graph.captured)
-        sharded = shard(spec, padded, layout)
+        sharded = shard(spec, replace(padded, assumed=graph.assumed), layout)
     return sharded, points_of(spec), device
 
 
 def planning_of(
-    spec: Spec, device: str | None = None, profile: bool = True, local: Machine | None = None
+    spec: Spec,
+    device: str | None = None,
+    profile: bool = True,
+    local: Machine | None = None,
+    shared: SharedPrograms | None = None,
 ) -> Planning:
     """The spec's planning problem on its first mesh.
 
     `local` is the machine that the device "local" stands for, if the caller has already looked.
+    `shared` holds the graphs and programs of the spec's other meshes.
     """
     target = target_of(spec, device, local)
     if len(spec.meshes) > 1:
         log.info("Of the spec's meshes, this uses the first, %r.", spec.mesh.name)
-    return planning_for(spec, _graph(spec), target, profile)
-
-
-def _graph(spec: Spec) -> Graph:
-    graph = build_graph(spec)
-    for warning in graph.warnings:
-        log.warning("warning: %s", warning)
-    if "none" not in (spec.plan.recompute or ["none"]) and not graph.blocks:
-        log.warning("warning: plan.recompute reruns repeated blocks, and this model has none.")
-    return graph
+    programs = (shared or SharedPrograms()).get(spec, target)
+    return planning_for(programs.spec, programs.graph, target, profile, programs)
 
 
 def points_of(spec: Spec) -> list[Point]:
@@ -117,6 +117,11 @@ def points_of(spec: Spec) -> list[Point]:
 
 def target_of(spec: Spec, name: str | None = None, local: Machine | None = None) -> Device:
     """The device to plan for: `name`, or else the mesh's. A local one keeps the mesh's links."""
+    if name and not is_local(name) and spec.mesh_origins[0].items.keys() & ("device", PRICE):
+        raise InputError(
+            f"--device {name}: the spec lists its devices, or gives their prices by name.\n"
+            f"  Use --set mesh.device={name}, which also picks that device's price."
+        )
     mesh_device = None if is_local(spec.mesh.device) else named_device(spec, spec.mesh.device)
     if not is_local(name or spec.mesh.device):
         return named_device(spec, name or spec.mesh.device, typed=name is not None)
@@ -153,4 +158,5 @@ def planned_from(
         answers,
         answers.export(asked.export) if asked.export else None,
         tuple(map(answers.why, asked.why)),
+        support=trainer_support(planning, planner, ranking.plans[0]),
     )

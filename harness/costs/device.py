@@ -1,16 +1,13 @@
 """Datasheets. Each file in `devices/` is one device, with the fields of `Device`."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
-
-import tomli
 
 from harness.costs.generations import generation_of
 from harness.errors import InputError, suggest
 from harness.measure.record import Chip, Machine
+from harness.spec.devices import datasheets, plain_name
 from harness.spec.schema import Spec
 
 LOCAL = "local"
@@ -29,6 +26,8 @@ class Device:
     link_latency_us: float = 1.0  # for each hop of a ring
     processors: int | None = None  # streaming multiprocessors or compute units
     fp8_tflops: float | None = None  # dense; None if it has no FP8
+    bf16: bool = True  # without it, `tflops` is the rate in fp16
+    unpaired_gb_per_s: float | None = None  # among more than two, if the link joins only pairs
     host_gb_per_s: float = 25.0  # to the host, one way, as achieved: PCIe 4.0 x16 by default
     architecture: str = ""
     capability: str = ""  # CUDA's compute capability, such as "9.0"
@@ -46,21 +45,19 @@ class Device:
 @cache
 def shipped() -> dict[str, Device]:
     devices = {}
-    for path in sorted(Path(__file__).with_name("devices").glob("*.toml")):
-        fields = tomli.loads(path.read_text(encoding="utf-8"))
+    for name, fields in datasheets().items():
         lists = {key: tuple(value) for key, value in fields.items() if isinstance(value, list)}
-        fields.update(lists)
-        devices[path.stem] = Device(path.stem, **fields)
+        devices[name] = Device(name, **{**fields, **lists})
     return devices
 
 
 def is_local(name: str) -> bool:
-    return _plain(name) == LOCAL
+    return plain_name(name) == LOCAL
 
 
 def shipped_device(name: str) -> Device:
     """The shipped device that --device names, for commands with no spec to declare others."""
-    if not (device := _by_any_name(shipped().values()).get(_plain(name))):
+    if not (device := _by_any_name(shipped().values()).get(plain_name(name))):
         raise InputError(f"--device: no device {name!r}.\n  {suggest(name, shipped())}")
     return device
 
@@ -69,13 +66,16 @@ def named_device(spec: Spec, name: str, typed: bool = False) -> Device:
     """The shipped or declared device of this name. `typed` says that it came from --device."""
     declared = {key: _declared(spec, key) for key in spec.devices}
     known = _by_any_name([*shipped().values(), *declared.values()])
-    if _plain(name) not in known:
+    if plain_name(name) not in known:
         remedy = suggest(name, [*shipped(), *declared, LOCAL])
         remedy += " Or declare it under [devices.NAME]."
         if typed:
             raise InputError(f"--device: no device {name!r}.\n  {remedy}")
         raise spec.error(("mesh", "device"), f"no device {name!r}.", remedy)
-    return known[_plain(name)]
+    device = known[plain_name(name)]
+    if device.unpaired_gb_per_s and min(spec.mesh.devices, spec.mesh.node_size) > 2:
+        return replace(device, link_gb_per_s=device.unpaired_gb_per_s)
+    return device
 
 
 def _declared(spec: Spec, name: str) -> Device:
@@ -88,14 +88,17 @@ def _declared(spec: Spec, name: str) -> Device:
         given["memory_mib"] = given.pop("memory_gib") * 1024
     if not written.like:
         return Device(name, fp32_tflops=given["tflops"], **given)
-    if not (base := _by_any_name(shipped().values()).get(_plain(written.like))):
+    if not (base := _by_any_name(shipped().values()).get(plain_name(written.like))):
         cause, remedy = f"no shipped device {written.like!r}.", suggest(written.like, shipped())
         raise spec.error(("devices", name, "like"), cause, remedy)
     speedup = given.get("tflops", base.tflops) / base.tflops  # its other rates keep their ratios
     rates = {"fp32_tflops": speedup * base.fp32_tflops}
     if base.fp8_tflops:
         rates["fp8_tflops"] = speedup * base.fp8_tflops
-    return replace(base, name=name, like=base.name, aliases=(), driver_names=(), **rates | given)
+    if "link_gb_per_s" in given:
+        given["unpaired_gb_per_s"] = None
+    like = base.like or base.name
+    return replace(base, name=name, like=like, aliases=(), driver_names=(), **rates | given)
 
 
 def device_of(machine: Machine) -> Device:
@@ -106,7 +109,7 @@ def device_of(machine: Machine) -> Device:
     name = "-".join((device.name, *machine.conditions))
     if "mig" in name:
         return replace(_unlisted(machine), name=name)
-    return replace(device, name=name, like=device.name)
+    return replace(device, name=name, like=device.like or device.name)
 
 
 def _by_name(machine: Machine, memory_mib: float) -> Device:
@@ -115,7 +118,7 @@ def _by_name(machine: Machine, memory_mib: float) -> Device:
             return replace(device, memory_mib=memory_mib)
     if machine.gpu:
         return _unlisted(machine)
-    name = _plain(f"cpu {machine.name}")
+    name = plain_name(f"cpu {machine.name}")
     return Device(name, 0.1, 0.1, memory_mib, 20, 4, link_latency_us=50, gpu=False, nominal=True)
 
 
@@ -125,7 +128,7 @@ def _unlisted(machine: Machine) -> Device:
     generation = generation_of(chip.capability, machine.name)
     cycles = chip.processors * chip.clock_mhz / 1e6  # per picosecond, over all multiprocessors
     return Device(
-        _plain(machine.name),
+        plain_name(machine.name),
         tflops=cycles * generation.tensor_flops,
         fp32_tflops=cycles * generation.fp32_flops,
         memory_mib=machine.memory_bytes / 2**20,
@@ -140,11 +143,7 @@ def _unlisted(machine: Machine) -> Device:
 
 def _by_any_name(devices: Iterable[Device]) -> dict[str, Device]:
     return {
-        _plain(word): device
+        plain_name(word): device
         for device in devices
         for word in (device.name, *device.aliases, *device.driver_names)
     }
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]+", "-", re.sub(r"\((r|tm)\)", "", name.lower())).strip("-")

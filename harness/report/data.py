@@ -8,6 +8,7 @@ from typing import Any
 from harness.layout.layout import FOLDED_DEGREES
 from harness.layout.mesh import knob_values
 from harness.report.files import export_path
+from harness.report.hardware_data import hardware_data, with_choice
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
 from harness.search.answers.alternatives import Alternative, differences_s
@@ -24,7 +25,7 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
     `report` is the report's path, and `out` the folder of any exported config.
     """
     if result.meshes:
-        return [result_data(mesh, report, out) for mesh in result.meshes]
+        return with_choice(result, [result_data(mesh, report, out) for mesh in result.meshes])
     planned, measured, mesh = result.planned, result.measured, result.spec.mesh
     data: dict[str, Any] = {"mesh": mesh.name} if mesh.name else {}
     data |= {
@@ -47,6 +48,7 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
             if solved.plan
             else {"error": solved.reason}
         )
+    data |= hardware_data(result, plan_data)
     data["plans"] = plans_data(result)
     if planned and (export := planned.export):
         data["export"] = {

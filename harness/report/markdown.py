@@ -5,13 +5,16 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from harness.report import answers_view, ops_view, per_op_view, plan_view
+from harness.report.choice import described, in_order
 from harness.report.files import Attachments, report_path, write_exports, write_file
+from harness.report.meshes_view import meshes_table, table_notes, verdict
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
 from harness.report.result import Planned, Result
-from harness.report.summary import title, verdict
-from harness.report.tables import meshes_table
+from harness.report.summary import caveats, title
 from harness.report.text import escape, fenced, markdown_table
+
+_MOST_BARS = 24
 
 
 def write_markdown(result: Result, out: str | os.PathLike[str] = "reports") -> Path:
@@ -43,6 +46,7 @@ def _sections(result: Result, files: Attachments) -> Iterator[str]:
 
 def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iterator[str]:
     yield from plan_view.recommendation(result, planned)
+    yield from (f"> {escape(line)}" for line in caveats(result, planned))
     yield from answers_view.advice(planned)
     yield from answers_view.launch(result, planned)
     yield from answers_view.alternatives(planned)
@@ -55,15 +59,16 @@ def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iter
 
 
 def _meshes_sections(result: Result, files: Attachments) -> Iterator[str]:
-    """Several meshes side by side, and then each mesh's own sections."""
+    """Several meshes side by side, and then the own sections of those that are described."""
     from harness.report.plots.plans import meshes_plot
 
-    planned = [mesh for mesh in result.meshes if mesh.planned]
+    planned = [mesh for mesh in in_order(result) if mesh.planned]
     yield "## Meshes compared"
-    yield f"**{escape(verdict(result))}**"
-    yield markdown_table(*meshes_table(result))
-    yield files.picture("The meshes side by side", "meshes", meshes_plot(planned))
-    for mesh in result.meshes:
+    answer, *more = map(escape, verdict(result))
+    yield from (f"**{answer}**", *more, markdown_table(*meshes_table(result)))
+    yield from map(escape, table_notes(result))
+    yield files.picture("The meshes side by side", "meshes", meshes_plot(planned[:_MOST_BARS]))
+    for mesh in described(result):
         yield f"## {escape(title(mesh))}"
         if mesh.planned:
             blocks = (

@@ -15,6 +15,7 @@ from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative
 from harness.search.answers.batch import BetterBatch
 from harness.search.answers.export import Export
+from harness.search.common_trainers import Support
 from harness.search.training_cost import TrainingCost, training_cost
 from harness.simulate.plan import Plan, Ranking
 from harness.spec.schema import Spec
@@ -45,10 +46,16 @@ class Planned:
     export: Export | None = None
     asked: tuple[Alternative, ...] = ()  # the layouts that the user named with --why
     explanation: Explanation | None = None  # None unless a report or --explain needs it
+    support: Support | None = None  # None unless the job is on one node, with no framework
 
     @property
     def best(self) -> Plan:
         return self.ranking.plans[0]
+
+    @property
+    def lacks_trainer(self) -> bool:
+        """Whether the winner is known to be a layout that no shipped trainer runs."""
+        return bool(self.support and self.support.fastest is not self.best)
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,9 @@ class Result:
     meshes: tuple["Result", ...] = ()  # a result for each, if the spec has several meshes
     options: tuple[str, ...] = ()  # the command-line options that shaped it, besides --set
     failure: str | None = None  # why one of several meshes has no plan
+    out_of_memory: bool = False  # whether that is because nothing fits
+    # The keys of [train] without which this one of several meshes does not fit. `spec` has them.
+    needs: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def plans(self) -> tuple[Plan, ...]:

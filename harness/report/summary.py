@@ -5,16 +5,26 @@ from itertools import groupby
 from pathlib import Path
 
 from harness.costs.calibration import Measured
+from harness.costs.device import shipped
 from harness.layout.applying import why_not_applied
 from harness.layout.layout import Layout
+from harness.report.choice import described, is_shortlist
 from harness.report.files import export_path
+from harness.report.meshes_view import meshes_table, table_notes, verdict
 from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome
 from harness.report.result import Planned, Result
-from harness.report.tables import frontier_table, meshes_table, plans_table, ranged, sweeps_table
+from harness.report.tables import frontier_table, plans_table, ranged, sweeps_table
 from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
+from harness.search.savings import as_toml
 from harness.simulate.plan import Plan
 
-_SWEEP_LINES = 40
+_TABLE_LINES = 40
+_IN_TIME = {
+    "yes": "which meets the deadline of {}",
+    "probably": "which meets the deadline of {}, though not at the slow end of that range",
+    "unlikely": "which misses the deadline of {}, though not at the fast end of that range",
+    "no": "which misses the deadline of {}",
+}
 
 
 def summary(
@@ -25,18 +35,31 @@ def summary(
     `explain` prints all of the result's explanation. Its better batches are printed in any case.
     """
     lines: list[str] = []
-    for mesh in result.meshes or (result,):
+    short = is_shortlist(result.spec)
+    if short:
+        lines += [*_comparison(result), ""]
+    for mesh in described(result):
         lines += _lines(mesh)
         if mesh.planned:
             lines += map(printable, _answers(mesh.planned, explain))
             lines += _export(mesh, mesh.planned, out)
         if result.meshes:
             lines.append("")
-    if result.meshes:
-        lines += [plain_table(*meshes_table(result)), "", printable(verdict(result))]
+    if result.meshes and not short:
+        lines += [plain_table(*meshes_table(result)), "", *map(printable, verdict(result))]
     if report:
         lines.append(f"Report: {printable(report)}")
     return "\n".join(lines)
+
+
+def _comparison(result: Result) -> Iterator[str]:
+    """The answer, then the meshes in one table."""
+    headers, rows = meshes_table(result)
+    yield from map(printable, verdict(result))
+    yield from ("", plain_table(headers, rows[:_TABLE_LINES]))
+    if len(rows) > _TABLE_LINES:
+        yield f"{len(rows) - _TABLE_LINES:,} more meshes are in --json, and in any report."
+    yield from table_notes(result)
 
 
 def _answers(planned: Planned, explain: bool) -> Iterator[str]:
@@ -66,9 +89,9 @@ def _lines(result: Result) -> Iterator[str]:
         yield from _plan_lines(result, result.planned)
     headers, rows = sweeps_table(result)
     if rows:
-        yield from (plain_table(headers, rows[:_SWEEP_LINES]), "")
-    if len(rows) > _SWEEP_LINES:
-        yield f"{len(rows) - _SWEEP_LINES:,} more rows are in --json, and in any report."
+        yield from (plain_table(headers, rows[:_TABLE_LINES]), "")
+    if len(rows) > _TABLE_LINES:
+        yield f"{len(rows) - _TABLE_LINES:,} more rows are in --json, and in any report."
     if result.measured:
         yield counts(result.measured)
 
@@ -81,11 +104,44 @@ def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
     if cost := training_cost_line(result):
         yield f"  {cost}"
     yield from (f"  {name}: {value}" for name, value in unnamed_settings(best))
+    yield from (f"  {printable(line)}" for line in caveats(result, planned))
     yield from ("", plain_table(*plans_table(result.plans)), "")
     yield from map(printable, model_notes(result, planned))
     if planned.assumed:
         defaults = ", ".join(f"{key} = {value}" for key, value in planned.assumed.items())
         yield printable(f"Assumed: {defaults}")
+
+
+def caveats(result: Result, planned: Planned) -> Iterator[str]:
+    """What to know before launching the winner: the settings it needs, and who can run it."""
+    device, profile = planned.cost_model.cluster.device, planned.cost_model.profile
+    if result.needs:
+        yield f"It fits only with {as_toml(result.needs)} under [train]."
+    if not device.bf16 and "train.dtype" in planned.assumed:
+        yield f"{device.name} has no bf16, so this plan is in fp16."
+    if profile and device.like and device.name in shipped().keys() - result.spec.devices.keys():
+        yield (
+            f"{device.name} has no profile of its own. That of {device.like} is scaled to its "
+            "datasheet, and the range does not allow for that."
+        )
+    if not (support := planned.support):
+        return
+    if not planned.lacks_trainer:
+        yield f"Trainers that run this layout: {', '.join(support.trainers)}."
+    elif plan := support.fastest:
+        slower = percent(plan.step_s / planned.best.step_s - 1)
+        cost = training_cost_line(result, plan)
+        yield (
+            f"No common trainer runs this layout. The fastest that one does is {plan.layout}, "
+            f"under {' or '.join(support.trainers)}: {headline(plan)}, {slower} slower."
+            + (f" {cost}." if cost else "")
+        )
+        yield "Set train.framework to plan with a trainer's own kernels and memory."
+    else:
+        yield (
+            "No common trainer runs this layout, or any other that fits and that [plan] allows. "
+            "Set train.framework to see what a trainer needs."
+        )
 
 
 def model_notes(result: Result, planned: Planned) -> Iterator[str]:
@@ -131,12 +187,15 @@ def headline(plan: Plan) -> str:
     return f"{duration(plan.step_s)} a step ({low} to {high}), {plan.peak_gib:,.1f} GiB a device"
 
 
-def training_cost_line(result: Result) -> str:
-    """The winner's days and dollars. Empty unless the spec has `tokens` or an hourly price."""
-    cost, tokens = result.training_cost(result.plans[0]), result.spec.train.tokens
+def training_cost_line(result: Result, plan: Plan | None = None) -> str:
+    """A plan's days and dollars, by default the winner's. Empty with no `tokens` and no price."""
+    cost, tokens = result.training_cost(plan or result.plans[0]), result.spec.train.tokens
     if tokens and cost.days:
         usd = f" and {ranged(cost.usd, dollars)}" if cost.usd else ""
-        return f"{amount(tokens)} tokens take {ranged(cost.days, days)}{usd}"
+        line = f"{amount(tokens)} tokens take {ranged(cost.days, days)}{usd}"
+        if cost.in_time:
+            line += ", " + _IN_TIME[cost.in_time].format(printable(result.spec.train.deadline))
+        return line
     per_billion = cost.usd_per_billion_tokens
     return f"A billion tokens cost {ranged(per_billion, dollars)}" if per_billion else ""
 
@@ -158,26 +217,6 @@ def _run_lengths(numbers: tuple[int, ...]) -> str:
         length = len(list(run))
         words += [f"{number} ({length} times)"] if length > 3 else [str(number)] * length
     return ", ".join(words)
-
-
-def verdict(result: Result) -> str:
-    """Which of several meshes is fastest, and which is cheapest."""
-    planned = [mesh for mesh in result.meshes if mesh.plans]
-    fastest = max(planned, key=lambda mesh: mesh.plans[0].tokens_per_s).spec.mesh.name
-    if len(planned) == 1:
-        return f"Only {fastest} has a plan."
-    costs = {
-        mesh.spec.mesh.name: cost.value
-        for mesh in planned
-        if (cost := mesh.training_cost(mesh.plans[0]).usd_per_billion_tokens)
-    }
-    if len(costs) < 2:
-        return f"The fastest is {fastest}."
-    among = " of those with a price" if len(costs) < len(planned) else ""
-    cheapest = min(costs, key=costs.__getitem__)
-    if cheapest == fastest:
-        return f"The fastest is {fastest}, which is also the cheapest{among}."
-    return f"The fastest is {fastest}, and the cheapest{among} is {cheapest}."
 
 
 def sources(plan: Plan) -> str:

@@ -7,7 +7,7 @@ from harness.layout.layout import Layout
 from harness.layout.mesh import knob_values
 from harness.report.data import degrees, sweep_data
 from harness.report.result import Result
-from harness.report.text import days, dollars, duration, micros, percent, rate
+from harness.report.text import duration, micros, percent, rate
 from harness.search.training_cost import Interval
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
@@ -122,29 +122,6 @@ def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> TextTable:
 def frontier_table(plans: Sequence[Plan], best: Plan) -> TextTable:
     headers, rows = plans_table(plans, best)
     return TextTable(headers[:-1], [row[:-1] for row in rows])  # without MFU
-
-
-def meshes_table(result: Result) -> TextTable:
-    rows = [_mesh_cells(mesh) for mesh in result.meshes]
-    keys = ["mesh", "devices", "step", "tokens/s", "MFU", "time", "cost", "a billion tokens"]
-    keys = [key for key in keys if any(key in row for row in rows)]
-    return TextTable(keys, [[row.get(key, "") for key in keys] for row in rows])
-
-
-def _mesh_cells(result: Result) -> dict[str, str]:
-    mesh = result.spec.mesh
-    cells = {"mesh": mesh.name or "", "devices": f"{mesh.devices:,} × {result.device}"}
-    if not result.plans:
-        return cells | {"step": "no plan"}
-    best = result.plans[0]
-    training = result.training_cost(best)
-    cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
-    cells["MFU"] = percent(best.mfu)
-    if training.days:
-        cells["time"] = days(training.days.value)
-    if cost := training.usd or training.usd_per_billion_tokens:
-        cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value)
-    return cells
 
 
 def ranged(interval: Interval, formatted: Callable[[float], str]) -> str:

@@ -1,10 +1,19 @@
-"""Refuse a recipe (FP8, offload) that the device cannot run."""
+"""Refuse a recipe (bf16, FP8, offload) that the device cannot run."""
 
 from harness.costs.device import Device, shipped
 from harness.spec.schema import Spec
 
 
+def device_defaults(spec: Spec, device: Device) -> dict[str, str]:
+    """The keys of `[train]` that the spec leaves out, and whose usual default the device lacks."""
+    lacked = spec.train.dtype == "bf16" and not device.bf16
+    return {"dtype": "fp16"} if lacked and not spec.states("dtype") else {}
+
+
 def check_recipes(spec: Spec, device: Device) -> None:
+    if spec.train.dtype == "bf16" and not device.bf16:
+        remedy = 'Set dtype = "fp16" under [train], or plan for another device.'
+        raise spec.error(("train", "dtype"), f"{device.name} has no bf16.", remedy)
     if spec.train.matmul_dtype and not device.fp8_tflops:
         with_fp8 = ", ".join(name for name, other in shipped().items() if other.fp8_tflops)
         remedy = f"Remove it, or plan for one of: {with_fp8}."

@@ -1,6 +1,6 @@
 """The settings under `[train]` that would make a job fit, and the time that each would cost."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,6 +12,7 @@ from harness.layout.pins import layout_space
 from harness.program.programs import Programs
 from harness.search.recipes import check_recipes
 from harness.search.search import Planner
+from harness.search.training_cost import training_cost
 from harness.simulate.plan import Plan
 from harness.spec.schema import LoraSpec, Spec
 
@@ -42,6 +43,21 @@ def savings(planner: Planner, leanest: Layout) -> list[str]:
     return lines
 
 
+def fallbacks(spec: Spec) -> list[Settings]:
+    """What to try, in order, on one of several meshes that does not fit the job as it is written.
+
+    Each trains the same weights, and is usually slower than the one before it.
+    """
+    train = spec.train
+    eight_bit = [{"optimizer": "adamw_8bit"}] if train.optimizer == "adamw" else []
+    further = {"none": ("optimizer", "weights"), "optimizer": ("weights",), "weights": ()}
+    return [*eight_bit, *({"offload": offload} for offload in further[train.offload])]
+
+
+def as_toml(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} = {_toml(value)}" for key, value in settings.items())
+
+
 def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
     """The settings to try: those that train the same weights, and those that do not.
 
@@ -67,13 +83,19 @@ def _line(planner: Planner, leanest: Layout, settings: Settings) -> str | None:
     with suppress(InputError, CannotRun):
         for plan in _plans(planner, leanest, settings):
             change = plan.step_s / planner.plan(plan.layout).step_s - 1
-            written = ", ".join(f"{key} = {_toml(value)}" for key, value in settings.items())
             seconds = f"{plan.step_s:,.0f}" if plan.step_s > 100 else f"{plan.step_s:.3g}"
             return (
-                f"{written}: {seconds} s a step, {change * 100:+.1f} % against the same layout "
-                f"without it, in {plan.peak_gib:,.1f} GiB ({plan.layout})"
+                f"{as_toml(settings)}: {seconds} s a step, {change * 100:+.1f} % against the same "
+                f"layout without it, in {plan.peak_gib:,.1f} GiB ({plan.layout})"
+                + _whole_run(planner, plan)
             )
     return None
+
+
+def _whole_run(planner: Planner, plan: Plan) -> str:
+    cost = training_cost(planner.spec, planner.graph, plan)
+    usd = f" and ${cost.usd.value:,.0f}" if cost.usd else ""
+    return f"; {cost.days.value * 24:,.1f} hours{usd} in all" if cost.days else ""
 
 
 def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Plan]:

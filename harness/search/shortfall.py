@@ -47,6 +47,8 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
             f" Weights, gradients and optimizer state alone need {state / 1e9:,.1f} GB in all, at "
             f"{state / planner.graph.params:.3g} B a parameter."
         )
+    if not spec.seeks_remedies:
+        return NoFitError(str(spec.error(("mesh",), cause, "")).rstrip())
     remedies = [" ".join(_remedies(planner))]
     if settings := savings(planner, layout):
         remedies += ["On this mesh, it fits with these under [train]:"]

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
-from harness.spec.fields import COUNT, counted, listed
+from harness.spec.fields import COUNT, MAX_MESHES, counted, listed
 from harness.spec.knobs import KNOBS
-from harness.spec.meshes import MAX_MESHES
+from harness.spec.mesh_lists import LISTED_KEYS, PRICE
 from harness.spec.schema import Spec
 
 
@@ -41,6 +41,13 @@ def json_schema() -> dict[str, Any]:
     mesh = schema["properties"]["mesh"]
     several = {"type": "array", "items": {"$ref": mesh.pop("$ref")}, "minItems": 1}
     mesh["anyOf"] = [several["items"], several | {"maxItems": MAX_MESHES}]
+    keys = schema["$defs"]["MeshSpec"]["properties"]
+    for key in (*LISTED_KEYS, PRICE):
+        one = keys[key]
+        keys[key] = {name: one.pop(name) for name in ("description", "default") if name in one}
+        many = {"type": "array", "items": one, "minItems": 1}
+        by_device = {"type": "object", "additionalProperties": one}
+        keys[key]["anyOf"] = [one, by_device if key == PRICE else many]
     about = {"title": "harness spec", "description": "A model, its training and its cluster."}
     return {"$schema": _ForToml.schema_dialect} | schema | about
 

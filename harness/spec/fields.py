@@ -14,6 +14,7 @@ MAX_SPEC_BYTES = 16 * 2**20
 MAX_OPS = 200_000
 MAX_LAYERS = 10_000
 MAX_DEVICES = 2**20
+MAX_MESHES = 1_000
 MAX_SWEEP_POINTS = 100_000
 MAX_AXES = 32
 MAX_KEYS = 1_000  # in a table of known keys; each unknown one costs an error
@@ -39,6 +40,14 @@ _DTYPE_NAMES = {long: short for short, long in DTYPES.items()} | {
 COUNT = r"([0-9]+\.?[0-9]*(?:[eE]\+?[0-9]+)?) ?([A-Za-z]*)"
 _POWERS = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 _POWERS |= {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SECONDS = {
+    **dict.fromkeys(("s", "sec", "secs", "second", "seconds"), 1),
+    **dict.fromkeys(("m", "min", "mins", "minute", "minutes"), 60),
+    **dict.fromkeys(("h", "hr", "hrs", "hour", "hours"), 3600),
+    **dict.fromkeys(("d", "day", "days"), 86400),
+    **dict.fromkeys(("w", "week", "weeks"), 7 * 86400),
+}
+_DURATION_PART = r"([0-9]+(?:\.[0-9]+)?)\s*([a-z]+)\s*"
 
 
 def dtype_name(value: Any) -> Any:
@@ -110,6 +119,22 @@ def counted(value: Any) -> Any:
     return float(match[1]) * 10 ** _POWERS[match[2]]
 
 
+def duration_s(value: Any) -> float:
+    """The seconds in a duration such as "24h", "1.5 days" or "1d 12h"."""
+    text = value.strip().lower() if isinstance(value, str) and len(value) < 100 else ""
+    parts = re.findall(_DURATION_PART, text) if re.fullmatch(f"({_DURATION_PART})+", text) else []
+    if not parts or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError('Write it in quotes with a unit, like "90min", "24h", "1.5d" or "2w".')
+    if not (seconds := sum(float(number) * _SECONDS[unit] for number, unit in parts)):
+        raise ValueError("It must be longer than zero.")
+    return seconds
+
+
+def _checked_duration(value: Any) -> Any:
+    duration_s(value)
+    return value.strip()
+
+
 T = TypeVar("T")
 OneOrMore = Annotated[
     list[T],
@@ -124,6 +149,7 @@ Size = Annotated[int, Field(gt=0, lt=2**40), BeforeValidator(whole)]
 Layers = Annotated[int, Field(gt=0, le=MAX_LAYERS), BeforeValidator(whole)]
 Devices = Annotated[int, Field(gt=0, le=MAX_DEVICES), BeforeValidator(whole)]
 Tokens = Annotated[float, Field(ge=1, le=1e24), BeforeValidator(counted)]
+Duration = Annotated[str, BeforeValidator(_checked_duration)]
 Rate = Annotated[float, Field(ge=1e-6, le=1e12)]
 Shape = Annotated[list[Size], Field(max_length=16)]
 Shard = dict[str, int]  # mesh axis to tensor dimension

@@ -11,11 +11,12 @@ from pydantic import ValidationError
 
 from harness.errors import InputError, suggest
 from harness.spec.explain import explain
-from harness.spec.fields import MAX_DEVICES, MAX_OPS
+from harness.spec.fields import MAX_OPS
 from harness.spec.framework import shipped_frameworks
 from harness.spec.keys import spelled
-from harness.spec.meshes import with_meshes
-from harness.spec.schema import Impl, MeshSpec, ModelSpec, Spec
+from harness.spec.mesh_lists import needs_expanding
+from harness.spec.meshes import mesh_problems, with_meshes
+from harness.spec.schema import Impl, ModelSpec, Spec
 from harness.spec.source import Key, Problem, Source, split_key
 from harness.spec.syntax import parse_toml
 from harness.spec.text import read_text
@@ -45,7 +46,7 @@ def tables_of(source: Source) -> dict[str, Any]:
 
 def spec_from(data: dict[str, Any], source: Source) -> Spec:
     """Validate a spec's tables, wherever they were read from."""
-    if isinstance(data.get("mesh"), list):
+    if isinstance(data.get("mesh"), list) or needs_expanding(data.get("mesh")):
         return with_meshes(data, source, _spec_with_one_mesh)
     return _spec_with_one_mesh(data, source)
 
@@ -53,11 +54,14 @@ def spec_from(data: dict[str, Any], source: Source) -> Spec:
 def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
     spec = _validate(data, source)
     if spec.model and spec.model.preset:
+        stated = spec.train.model_fields_set
         spec = _validate(_over_preset(spec, spec.model, data), source)
+        spec._train_of_preset = frozenset(spec.train.model_fields_set - stated)
     if problems := [
         *_model_problems(spec),
         *_code_problems(spec),
-        *_mesh_problems(spec.mesh),
+        *_train_problems(spec),
+        *mesh_problems(spec.mesh),
         *_name_problems(spec),
         *_device_problems(spec),
         *_framework_problems(spec),
@@ -88,6 +92,8 @@ def _override(data: dict[str, Any], text: str) -> Key:
         value = tomli.loads(f"value = {written}")["value"]
     except (ValueError, RecursionError):
         value = written  # shells strip the quotes from text
+        if name == "mesh.device" and written.startswith("[") and written.endswith("]"):
+            value = [device.strip() for device in written[1:-1].split(",")]
     try:
         if not written:
             raise ValueError
@@ -165,6 +171,12 @@ def _model_problems(spec: Spec) -> Iterator[Problem]:
         yield Problem(("model",), f"over {MAX_OPS:,} ops.", "Write repeated ops once, as a block.")
 
 
+def _train_problems(spec: Spec) -> Iterator[Problem]:
+    if spec.train.deadline and not spec.train.tokens:
+        cause = "a deadline needs the tokens that must be trained on by then."
+        yield Problem(("train", "deadline"), cause, 'Add them under [train], like tokens = "10B".')
+
+
 def _framework_problems(spec: Spec) -> Iterator[Problem]:
     shipped, name = shipped_frameworks(), spec.train.framework
     if name not in spec.frameworks and name.lower() not in shipped:
@@ -205,22 +217,3 @@ def _name_problems(spec: Spec) -> Iterator[Problem]:
     for index, sweep in enumerate(spec.sweeps):
         keys += [("sweeps", index, "impls", name) for name in sweep.impls if name in get_args(Impl)]
     return (Problem(key, "this name has a meaning already.", "Choose another.") for key in keys)
-
-
-def _mesh_problems(mesh: MeshSpec) -> Iterator[Problem]:
-    if mesh.axes and mesh.nodes:
-        yield Problem(
-            ("mesh", "axes"),
-            "nodes gives the mesh's size too.",
-            "Remove one, or --set mesh.nodes=None.",
-        )
-    if mesh.grid and mesh.topology not in ("mesh2d", "torus2d"):
-        remedy = 'Remove it, or set topology to "mesh2d" or "torus2d".'
-        yield Problem(("mesh", "grid"), f"a {mesh.topology} mesh has no grid.", remedy)
-    elif mesh.grid and mesh.grid[0] * mesh.grid[1] != mesh.devices:
-        cause = "a grid of {:,} × {:,} does not hold the mesh's {:,} devices."
-        remedy = "Write [rows, columns], with that product."
-        yield Problem(("mesh", "grid"), cause.format(*mesh.grid, mesh.devices), remedy)
-    if mesh.devices > MAX_DEVICES:
-        cause = f"{mesh.devices:,} devices are over the limit of {MAX_DEVICES:,}."
-        yield Problem(("mesh", "axes" if mesh.axes else "nodes"), cause, "Use a smaller mesh.")

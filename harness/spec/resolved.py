@@ -37,7 +37,7 @@ def _resolved(spec: Spec, assumed: Mapping[str, Any]) -> dict[str, Any]:
         data["mesh"] |= {"nodes": nodes, "devices_per_node": spec.mesh.devices // nodes}
     for key, value in assumed.items():
         *tables, name = key.split(".")
-        reduce(getitem, tables, data).setdefault(name, value)
+        reduce(getitem, tables, data)[name] = value
     return {table: values for table, values in data.items() if values}
 
 

@@ -1,7 +1,8 @@
 """The tables of a spec. A key is listed here only once it has an effect."""
 
+from collections.abc import Mapping
 from math import ceil, isqrt, prod
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
 from pydantic import Field, PrivateAttr, create_model
 
@@ -12,6 +13,7 @@ from harness.spec.fields import (
     MAX_LAYERS,
     Devices,
     Dtype,
+    Duration,
     Layers,
     Lower,
     Name,
@@ -25,6 +27,7 @@ from harness.spec.fields import (
     Tokens,
     TrainDtype,
     checked_budget,
+    duration_s,
 )
 from harness.spec.framework import (
     Attention,
@@ -136,6 +139,7 @@ class TrainSpec(Table):
     overlap: Overlap = "dp"
     framework: Name = "other"
     tokens: Tokens | None = None
+    deadline: Duration | None = None  # for all of `tokens`
     lora: LoraSpec | None = None
     frozen: OneOrMore[Name] | None = None
     base_dtype: Literal["nf4", "mxfp4", "int8", "fp8"] | TrainDtype | None = None  # frozen weights
@@ -149,9 +153,25 @@ class TrainSpec(Table):
     doc_len: Size | None = None  # by default, train.seq
     expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
 
+    @property
+    def deadline_days(self) -> float | None:
+        return duration_s(self.deadline) / 86400 if self.deadline else None
+
     def steps(self, tokens_per_step: int) -> int | None:
         """The steps of the whole training run, or None if the spec does not give `tokens`."""
         return ceil(self.tokens / tokens_per_step) if self.tokens else None
+
+
+class MeshOrigin(NamedTuple):
+    """Where one of a spec's meshes was written."""
+
+    table: Key = ("mesh",)
+    items: Mapping[str, int | str] = {}  # by key: its index in a list, or its name among prices
+
+    @property
+    def is_listed(self) -> bool:
+        """Whether it is one combination of its table's lists."""
+        return any(isinstance(item, int) for item in self.items.values())
 
 
 class MeshSpec(Table):
@@ -254,10 +274,22 @@ class Spec(Table):
     plan: PlanSpec = PlanSpec()
     _source: Source = PrivateAttr(default_factory=Source)
     _meshes: tuple[MeshSpec, ...] = PrivateAttr(default=())
+    _origins: tuple[MeshOrigin, ...] = PrivateAttr(default=(MeshOrigin(),))
+    _train_of_preset: frozenset[str] = PrivateAttr(default=frozenset())
+    _seeks_remedies: bool = PrivateAttr(default=True)
 
     @property
     def meshes(self) -> tuple[MeshSpec, ...]:
         return (self.mesh, *self._meshes[1:])
+
+    @property
+    def mesh_origins(self) -> tuple[MeshOrigin, ...]:
+        return self._origins
+
+    @property
+    def seeks_remedies(self) -> bool:
+        """Whether to search for what would fit when nothing does, which takes seconds."""
+        return self._seeks_remedies
 
     @property
     def source(self) -> Source:
@@ -297,6 +329,19 @@ class Spec(Table):
     def with_budget(self, seconds: float) -> "Spec":
         calibrate = self.calibrate.model_copy(update={"budget_s": checked_budget(seconds)})
         return self.model_copy(update={"calibrate": calibrate})
+
+    def states(self, key: str) -> bool:
+        """Whether the spec itself sets this key of `[train]`, and not its preset or a default."""
+        return key in self.train.model_fields_set - self._train_of_preset
+
+    def with_train(self, **settings: Any) -> "Spec":
+        """The spec with these keys of `[train]` changed. The values are not validated."""
+        return self.model_copy(update={"train": self.train.model_copy(update=settings)})
+
+    def without_remedies(self) -> "Spec":
+        spec = self.model_copy()
+        spec._seeks_remedies = False
+        return spec
 
     def error(self, key: Key, cause: str, remedy: str) -> InputError:
         return self.source.error([Problem(key, cause, remedy)])

@@ -89,8 +89,14 @@ def test_device_names(written, name):
     ("driver", "name"),
     [
         ("NVIDIA H100 80GB HBM3", "h100-sxm-80gb"),
-        ("NVIDIA GB200", "nvidia-gb200"),
-        ("NVIDIA H20", "nvidia-h20"),
+        ("NVIDIA GB200", "gb200"),
+        ("NVIDIA B200", "b200"),
+        ("NVIDIA GH200 480GB", "nvidia-gh200-480gb"),
+        ("NVIDIA H20", "h20"),
+        ("NVIDIA H200", "h200-sxm"),
+        ("NVIDIA H20-3e", "nvidia-h20-3e"),
+        ("NVIDIA A10", "nvidia-a10"),
+        ("AMD Instinct MI325X VF", "mi325x"),
         ("NVIDIA H100 80GB HBM3 MIG 1g.10gb", "nvidia-h100-80gb-hbm3-mig-1g-10gb"),
     ],
 )

@@ -88,8 +88,9 @@ def test_no_profile_is_far_faster_than_the_datasheet(name, sizes):
 
 
 @pytest.mark.parametrize("name", shipped())
-def test_every_device_ships_a_small_profile(name):
-    assert (FOLDER / f"{name}.json").stat().st_size <= MOST_BYTES
+def test_every_device_has_a_small_profile_or_its_datasheet(name):
+    path = FOLDER / f"{shipped()[name].like or name}.json"
+    assert not path.exists() or path.stat().st_size <= MOST_BYTES
     cost_model = CostModel(one_node(shipped()[name]), {})
     assert bool(cost_model.profile.credits) == bool(cost_model.profile.fits)
     assert cost_model.predict(gemm(4096))[1] == (

@@ -190,7 +190,8 @@ def test_a_shared_or_capped_card_keeps_its_profile(condition):
     ],
 )
 def test_an_unlisted_card_gets_the_rates_of_its_chip(name, chip, tflops, fp32_tflops):
-    device = device_of(Machine(name, "cuda:0", 2**35, {}, chip=chip))
+    device = device_of(Machine(f"{name} OEM", "cuda:0", 2**35, {}, chip=chip))
+    assert device.nominal
     assert device.tflops == pytest.approx(tflops, rel=0.16)
     assert device.fp32_tflops == pytest.approx(fp32_tflops, rel=0.02)
     spec = spec_of(**small_llama())

@@ -1,0 +1,123 @@
+"""Several meshes side by side: the answer in sentences, and one table."""
+
+from collections.abc import Iterator
+
+from harness.report.choice import cost_of, in_order, is_shortlist, ranked
+from harness.report.result import Result
+from harness.report.tables import TextTable, ranged
+from harness.report.text import days, dollars, duration, percent, printable, rate
+from harness.search.savings import as_toml
+
+_COLUMNS = ("mesh", "devices", "step", "tokens/s", "MFU", "time", "cost", "a billion tokens")
+_DEADLINE_COLUMNS = ("mesh", "devices", "step", "time", "90 % interval", "in time", "cost")
+_MOST_REFUSALS = 5
+
+
+def verdict(result: Result) -> Iterator[str]:
+    """The answer in one sentence, then what qualifies it."""
+    meshes = ranked(result)
+    if deadline := result.spec.train.deadline:
+        yield from _by_deadline(meshes, deadline)
+    else:
+        yield _fastest_and_cheapest(meshes)
+
+
+def _fastest_and_cheapest(meshes: list[Result]) -> str:
+    fastest = max(meshes, key=lambda mesh: mesh.plans[0].tokens_per_s)
+    if len(meshes) == 1:
+        return f"Only {_name(fastest)} has a plan."
+    priced = [mesh for mesh in meshes if mesh.spec.mesh.usd_per_device_hour]
+    if len(priced) < 2:
+        return f"The fastest is {_name(fastest)}."
+    among = " of those with a price" if len(priced) < len(meshes) else ""
+    if priced[0] is fastest:
+        return f"The fastest is {_name(fastest)}, which is also the cheapest{among}."
+    return f"The fastest is {_name(fastest)}, and the cheapest{among} is {_name(priced[0])}."
+
+
+def _by_deadline(meshes: list[Result], deadline: str) -> Iterator[str]:
+    best, cost = meshes[0], cost_of(meshes[0])
+    if not cost.meets_deadline:
+        yield f"No mesh is expected to finish in {deadline}. The fastest is {_figures(best)}."
+        return
+    in_time = [mesh for mesh in meshes if cost_of(mesh).meets_deadline]
+    rivals = [mesh for mesh in in_time if bool(cost_of(mesh).usd) == bool(cost.usd)]
+    least = "cheapest" if cost.usd else "one with the fewest device-hours"
+    among = " of those with a price" if len(rivals) < len(in_time) else ""
+    yield f"The {least}{among} that finishes in {deadline} is {_figures(best)}."
+    if cost.in_time == "probably":
+        safe = next((mesh for mesh in rivals if cost_of(mesh).in_time == "yes"), None)
+        other = f"The {least} that is in time even there is {_figures(safe)}." if safe else ""
+        yield f"It is late at the slow end of its range. {other}".strip()
+    if best.needs and (as_written := next((mesh for mesh in rivals if not mesh.needs), None)):
+        yield f"With [train] as it is written, it is {_figures(as_written)}."
+    if (planned := best.planned) and planned.lacks_trainer:
+        yield "No common trainer runs its layout. Set train.framework to compare under one."
+    if not cost.usd:
+        yield "For the cheapest, give the prices in mesh.usd_per_device_hour."
+    elif close := sum(usd.value <= cost.usd.high for m in rivals[1:] if (usd := cost_of(m).usd)):
+        yield f"The cost of {close:,} more lies within the cheapest's range, so the order may differ."
+
+
+def _name(mesh: Result) -> str:
+    needs = f" (only with {as_toml(mesh.needs)})" if mesh.needs else ""
+    return f"{mesh.spec.mesh.name}{needs}"
+
+
+def _figures(mesh: Result) -> str:
+    """A mesh's name with its time and cost, each with its 90 % interval."""
+    cost = cost_of(mesh)
+    time = ranged(cost.days, days) if cost.days else ""
+    return f"{_name(mesh)}: {time}" + (f" and {ranged(cost.usd, dollars)}" if cost.usd else "")
+
+
+def meshes_table(result: Result) -> TextTable:
+    rows = [_cells(mesh) for mesh in in_order(result)]
+    columns = (*(_DEADLINE_COLUMNS if result.spec.train.deadline else _COLUMNS), "notes")
+    headers = [column for column in columns if any(row.get(column) for row in rows)]
+    return TextTable(headers, [[row.get(header, "") for header in headers] for row in rows])
+
+
+def _cells(result: Result) -> dict[str, str]:
+    mesh = result.spec.mesh
+    cells = {"mesh": mesh.name or "", "devices": f"{mesh.devices:,} × {result.device}"}
+    cells["notes"] = "; ".join(_row_notes(result))
+    if not result.plans:
+        return cells | {"step": "no plan"}
+    best, training = result.plans[0], cost_of(result)
+    cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
+    cells |= {"MFU": percent(best.mfu), "in time": training.in_time or ""}
+    if time := training.days:
+        cells |= {
+            "time": days(time.value),
+            "90 % interval": f"{days(time.low)} to {days(time.high)}",
+        }
+    if cost := training.usd or training.usd_per_billion_tokens:
+        cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value)
+    return cells
+
+
+def _row_notes(result: Result) -> Iterator[str]:
+    if result.out_of_memory:
+        yield "does not fit"
+    if result.needs:
+        yield f"only with {as_toml(result.needs)}"
+    if planned := result.planned:
+        if not planned.cost_model.cluster.device.bf16 and "train.dtype" in planned.assumed:
+            yield "in fp16"
+        if planned.lacks_trainer:
+            yield "no common trainer"
+
+
+def table_notes(result: Result) -> Iterator[str]:
+    """Why a shortlist's meshes have no plan, where memory is not the cause."""
+    names: dict[str, list[str]] = {}
+    for mesh in result.meshes if is_shortlist(result.spec) else ():
+        if mesh.failure and not mesh.out_of_memory:
+            reason = " ".join(line.strip() for line in mesh.failure.splitlines())
+            names.setdefault(reason, []).append(mesh.spec.mesh.name or "")
+    for reason, (first, *others) in list(names.items())[:_MOST_REFUSALS]:
+        more = f" and {len(others):,} more" if others else ""
+        yield printable(f"No plan for {first}{more}: {reason}")
+    if len(names) > _MOST_REFUSALS:
+        yield "The JSON says why the others have no plan."
