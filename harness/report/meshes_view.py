@@ -56,7 +56,7 @@ def _by_deadline(meshes: list[Result], deadline: str) -> Iterator[str]:
     if not cost.usd:
         yield "For the cheapest, give the prices in mesh.usd_per_device_hour."
     elif close := sum(usd.value <= cost.usd.high for m in rivals[1:] if (usd := cost_of(m).usd)):
-        yield f"The cost of {close:,} more lies within the cheapest's range, so the order may differ."
+        yield f"The cost of {close:,} more lies within the cheapest's range: the order may differ."
 
 
 def _name(mesh: Result) -> str:

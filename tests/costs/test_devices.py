@@ -23,7 +23,8 @@ def test_a_cuda_devices_rate_follows_from_its_multiprocessors_at_a_real_clock(na
     device = shipped()[name]
     generation = generation_of(device.capability, " ".join(device.driver_names))
     assert generation.architecture == device.architecture
-    assert 1.2 < device.tflops * 1e3 / device.processors / generation.tensor_flops < 2.7  # GHz
+    tensor_flops = generation.tensor_flops / {"a10g": 2, "h20": 4}.get(name, 1)  # they are cut down
+    assert 1.2 < device.tflops * 1e3 / device.processors / tensor_flops < 2.7  # GHz
 
 
 @pytest.mark.parametrize("name", [name for name, device in shipped().items() if device.like])
@@ -54,9 +55,8 @@ def test_a_t4_refuses_bf16(verb):
     assert not shipped_device("t4").fp8_tflops
 
 
-@pytest.mark.parametrize("model", [SMALL, {"preset": "llama2_7b"} | SMALL | {"family": None}])
+@pytest.mark.parametrize("model", [SMALL, {"preset": "llama2_7b", "layers": 1}])
 def test_a_t4_trains_in_fp16_unless_the_spec_says_otherwise(model):
-    model = {key: value for key, value in model.items() if value}
     path = write_spec(model=model, train={"seq": 32, "global_batch": 2}, mesh={"device": "t4"})
     assumed = command("plan", path, "--json", "--no-report").json
     stated = command("plan", path, "--json", "--no-report", "--set", "train.dtype=fp16").json

@@ -18,7 +18,7 @@ PRICED = {"device": ["slow", "fast"], "usd_per_device_hour": {"slow": 1, "fast":
 
 
 def spec(mesh, devices=DEVICES, plan=PINS, **train):
-    train = {"tokens": 1e9} | train
+    train = {"tokens": 1e6} | train
     return write_spec(**small_llama(train=train, mesh=mesh, devices=devices, plan=plan))
 
 
@@ -102,7 +102,8 @@ def test_a_mesh_that_fits_only_with_a_saving_is_shown_so(needs):
 def test_remedies_are_sought_only_when_every_mesh_is_full(monkeypatch):
     monkeypatch.setattr("harness.search.shortfall._remedies", remedies := Mock(return_value=["R."]))
     tiny = DEVICES | {"slow": CHIP | {"memory_gib": 1e-6}}
-    assert "does not fit" in printed(path := spec(PRICED | {"devices_per_node": [1, 2]}, tiny))
+    path = spec(PRICED | {"devices_per_node": [1, 2]}, tiny)
+    assert "does not fit" in printed(path)
     assert remedies.call_count == 0
     status, _, err = command("plan", path, "--set", "mesh.device=slow")
     assert (status, remedies.call_count, err.startswith("error: mesh '1x2'")) == (3, 1, True)
@@ -128,20 +129,20 @@ def test_run_compares_listed_meshes(quick, monkeypatch):
     ]
 
 
-# ZeRO-3 in a pipeline is torchtitan's alone, and it has no LoRA.
-ODD = {"tp": 1, "cp": 1, "micro_batch": 1, "recompute": "none", "dp": [2, 4], "zero": 3}
+# The trainers that have selective recompute have no LoRA.
+ODD = PINS | {"recompute": ["selective", "full"], "zero": 3}
 NODE = {"device": "slow", "devices_per_node": 4}
 
 
 def test_a_layout_that_no_trainer_runs_comes_with_the_fastest_that_one_does():
-    path = spec(NODE, {"slow": CHIP | {"link_gb_per_s": 1e-4}}, ODD, lora={"rank": 32})
+    path = spec(NODE, plan=ODD, lora={"rank": 4})
     planned_mesh = harness.plan_layouts(harness.load_spec(path)).planned
     plan, trainers = planned_mesh.support
-    assert (planned_mesh.best.layout.pp, plan.layout.pp, "fsdp" in trainers) == (2, 1, True)
+    assert (planned_mesh.best.layout.recompute, "fsdp" in trainers) == ("selective", True)
     for name in trainers:
         assert rules.refusals(shipped_frameworks()[name], planned_mesh.graph, plan.layout) == []
     data = planned(path)
-    fastest = min(one["step_s"] for one in data["plans"] if one["pp"] == 1)
+    fastest = min(one["step_s"] for one in data["plans"] if one["recompute"] == "full")
     assert (data["trainers"], data["fastest_with_trainer"]["step_s"]) == ([], fastest)
     sentence = f"No common trainer runs this layout. The fastest that one does is {plan.layout}"
     assert sentence in command("plan", path).out
@@ -149,7 +150,7 @@ def test_a_layout_that_no_trainer_runs_comes_with_the_fastest_that_one_does():
 
 
 def test_pins_that_leave_no_trainer():
-    path = spec(NODE, plan=ODD | {"dp": 2}, lora={"rank": 4})
+    path = spec(NODE, plan=ODD | {"recompute": "selective"}, lora={"rank": 4})
     assert "No common trainer runs this layout, or any other" in printed(path)
 
 
