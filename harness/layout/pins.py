@@ -16,7 +16,9 @@ from harness.spec.schema import PlanSpec, Spec
 from harness.spec.source import Problem
 
 
-def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Layout]:
+def layout_space(
+    spec: Spec, graph: Graph, cluster: Cluster, refusals: rules.ConfigRefusals = rules.no_refusals
+) -> Space | list[Layout]:
     if graph.placed:
         return [_as_written(spec, graph)]
     devices = cluster.devices
@@ -29,9 +31,19 @@ def layout_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Lay
         *stage_problems(graph, spec.plan),
     ]:
         raise spec.source.error(problems)
-    if space := Space(graph, spec.plan, spec.framework, cluster):
+    if space := Space(graph, spec.plan, spec.framework, cluster, refusals):
         return space
-    raise _why_empty(spec, graph, cluster)
+    if unrefused := Space(graph, spec.plan, spec.framework, cluster):
+        reason = fewest_refusals(unrefused, refusals)
+        remedy = "Change the settings under [plan], or use another framework."
+        raise spec.error(("plan",), f"{spec.framework.name} {reason}.", remedy)
+    raise _why_empty(spec, graph, cluster, refusals)
+
+
+def fewest_refusals(space: Space, refusals: rules.ConfigRefusals) -> str:
+    """For a space whose layouts a config all refuses, the reasons of the one that comes nearest."""
+    tried = (list(refusals(layout)) for layout in _samples(space))
+    return ", and ".join(min(filter(None, tried), key=len, default=["cannot split it so"]))
 
 
 def _has_named_tp(graph: Graph, pins: PlanSpec) -> bool:
@@ -40,7 +52,9 @@ def _has_named_tp(graph: Graph, pins: PlanSpec) -> bool:
     return bool(graph.tp_divides) and all(map(graph.splits_by, pins.tp or ()))
 
 
-def _why_empty(spec: Spec, graph: Graph, cluster: Cluster) -> InputError:
+def _why_empty(
+    spec: Spec, graph: Graph, cluster: Cluster, refusals: rules.ConfigRefusals
+) -> InputError:
     """The error for a spec with no layout, which blames its pins, its batch or its trainer."""
     devices, pins, trainer = cluster.devices, spec.plan, spec.framework.name
     refused = None
@@ -62,7 +76,7 @@ def _why_empty(spec: Spec, graph: Graph, cluster: Cluster) -> InputError:
         return spec.error(("plan",), cause, remedy or " ".join(_reminders(graph, pins, devices)))
     layouts = f"layout that {trainer} can run" if refused else "layout"
     cause = f"no {layouts} divides a batch of {graph.batch:,} between {devices:,} devices."
-    batches = " or ".join(f"{batch:,}" for batch in _dividing_batches(spec, graph, cluster))
+    batches = " or ".join(f"{n:,}" for n in _dividing_batches(spec, graph, cluster, refusals))
     if refused and not batches:
         return refused
     if spec.train.global_batch:
@@ -75,11 +89,15 @@ def _why_empty(spec: Spec, graph: Graph, cluster: Cluster) -> InputError:
     )
 
 
-def _dividing_batches(spec: Spec, graph: Graph, cluster: Cluster) -> Iterator[int]:
+def _dividing_batches(
+    spec: Spec, graph: Graph, cluster: Cluster, refusals: rules.ConfigRefusals
+) -> Iterator[int]:
     """The nearest batch below the spec's that has a layout, and the nearest above it."""
 
     def has_layouts(batch: int) -> bool:
-        return bool(Space(replace(graph, batch=batch), spec.plan, spec.framework, cluster))
+        return bool(
+            Space(replace(graph, batch=batch), spec.plan, spec.framework, cluster, refusals)
+        )
 
     units = [dp * min(spec.plan.micro_batch or [1]) for dp in divisors(cluster.devices)]
     below = sorted({(graph.batch - 1) // unit * unit for unit in units} - {0}, reverse=True)

@@ -4,7 +4,7 @@ A rule gives a `Fault` with the knob to blame. `value_fault` is what the search 
 `impossible` what no trainer could run, and `unsupported` what one trainer cannot.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from harness.graph.graph import Graph
@@ -13,11 +13,22 @@ from harness.layout.mesh import expert_ranks
 from harness.spec.framework import Framework
 
 _PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
+_IN_ROUNDS = ("interleaved", "zero_bubble")  # torch's Interleaved1F1B and InterleavedZeroBubble
 
 
 class Fault(NamedTuple):
     knob: str
     reason: str  # follows "tp = 3", or for `unsupported` the trainer's name
+
+
+# Why a trainer's config cannot express a layout, in phrases that follow the trainer's name. The
+# search asks about one option at a time. So a reason may tie the ZeRO option to the degrees, and a
+# pipeline or a recompute option to pp. It may not read the micro-batch or the order of ranks.
+ConfigRefusals = Callable[[Layout], Iterable[str]]
+
+
+def no_refusals(layout: Layout) -> Iterable[str]:
+    return ()
 
 
 def most_stages(graph: Graph) -> int:
@@ -137,8 +148,18 @@ def unsupported_pipeline(
     uneven = len(set(layout.stage_layers or ())) > 1 or len(graph.layers) % layout.chunks
     if uneven and not framework.uneven_stages:
         yield Fault("pp", "needs as many layers in every stage")
-    if layout.vpp > 1 and micro_batches % layout.pp:
-        yield Fault("vpp", "interleaves only a number of micro-batches that is a multiple of pp")
+    if "torchtitan" not in (framework.name, framework.like):
+        if layout.vpp > 1 and micro_batches % layout.pp:
+            reason = "interleaves only a number of micro-batches that is a multiple of pp"
+            yield Fault("vpp", reason)
+    elif layout.schedule in _IN_ROUNDS and not has_equal_rounds(layout.pp, micro_batches):
+        reason = "runs micro-batches // pp rounds, which must divide the micro-batches"
+        yield Fault("vpp" if layout.vpp > 1 else "schedule", reason)
+
+
+def has_equal_rounds(pp: int, micro_batches: int) -> bool:
+    """In torch's looped schedules, 4 ranks take 10 micro-batches in 2 rounds, but not 9."""
+    return micro_batches % max(micro_batches // pp, 1) == 0
 
 
 def unsupported_zero(framework: Framework, layout: Layout) -> Iterator[Fault]:

@@ -64,13 +64,21 @@ def with_options(grid: Layout, *options: Pipeline | ZeroOption | RecomputeOption
 
 class Space:
     def __init__(
-        self, graph: Graph, pins: PlanSpec, framework: Framework, cluster: Cluster
+        self,
+        graph: Graph,
+        pins: PlanSpec,
+        framework: Framework,
+        cluster: Cluster,
+        refusals: rules.ConfigRefusals = rules.no_refusals,
     ) -> None:
+        self.refusals = refusals
         self.graph, self.pins, self.framework, self.cluster = graph, pins, framework, cluster
         # Unless it is pinned, full recompute may be confined to some of a stage's layers.
         self.searches_layers = not (pins.recompute or pins.recompute_layers)
         self._values, self._pipelines = cache(self._find_values), cache(self._find_pipelines)
         self._zero_options = cache(self._find_zero_options)
+        self._accepted_zero_options: dict[object, tuple[ZeroOption, ...]] = {}
+        self._is_refused = cache(self._adds_a_refusal)
         self.recompute_options = cache(self._find_recompute_options)
 
     @cached_property
@@ -90,7 +98,15 @@ class Space:
 
     def zero_options(self, grid: Layout) -> tuple[ZeroOption, ...]:
         """Stages ascend, and each one's groups descend."""
-        return self._zero_options(grid.dp * grid.cp, grid.tp, grid.pp > 1)
+        key = grid.tp, grid.cp, grid.dp, grid.pp, grid.sp, grid.ep, grid.etp
+        if key not in self._accepted_zero_options:
+            options = self._zero_options(grid.dp * grid.cp, grid.tp, grid.pp > 1)
+            if self.refusals is not rules.no_refusals:
+                options = tuple(
+                    zero for zero in options if not any(self.refusals(with_options(grid, zero)))
+                )
+            self._accepted_zero_options[key] = options
+        return self._accepted_zero_options[key]
 
     def layouts(self, grid: Layout) -> Iterator[Layout]:
         for pipeline, zero in product(self.pipelines(grid), self.zero_options(grid)):
@@ -155,7 +171,7 @@ class Space:
 
     def _series_on(self, degrees: dict[str, Any]) -> Iterator[list[Layout]]:
         graph, framework, pp = self.graph, self.framework, degrees["pp"]
-        if not self.zero_options(Layout(**degrees)):
+        if not self._zero_options(degrees["dp"] * degrees["cp"], degrees["tp"], pp > 1):
             return
         micro_batches = [
             size
@@ -168,8 +184,10 @@ class Space:
             orders(self.cluster, degrees, framework), self._shardings(degrees)
         ):
             first = Layout(**degrees, **sharding, order=order)
-            if not any(rules.unsupported_degrees(framework, graph, first)) and not any(
-                rules.impossible(framework, graph, first)
+            if (
+                not any(rules.unsupported_degrees(framework, graph, first))
+                and not any(rules.impossible(framework, graph, first))
+                and self.zero_options(first)
             ):
                 yield [
                     Layout(**degrees, **sharding, order=order, micro_batch=n) for n in micro_batches
@@ -197,9 +215,22 @@ class Space:
         return [*(size for size in smaller if size <= MOST_SIZES or size.bit_count() == 1), whole]
 
     def _pipelines_of(self, pp: int, micro_batches: int) -> tuple[Pipeline, ...]:
-        """The rules ask only whether the micro-batches reach pp, and whether pp divides them."""
-        alike = 1 if micro_batches < pp else pp + (micro_batches % pp > 0)
-        return self._pipelines(pp, alike)
+        """Numbers of micro-batches that the rules cannot tell apart share their pipelines."""
+        if micro_batches < pp:
+            return self._pipelines(pp, 1)
+        if micro_batches % pp == 0:
+            return self._pipelines(pp, pp)
+        return self._pipelines(
+            pp, pp + 1 if rules.has_equal_rounds(pp, micro_batches) else 2 * pp + 1
+        )
+
+    def _adds_a_refusal(self, pp: int, option: Pipeline | RecomputeOption) -> bool:
+        """Whether the config refuses this option for a reason that it would not give without it."""
+        if self.refusals is rules.no_refusals:
+            return False
+        plain = Layout(pp=pp)
+        reasons = set(self.refusals(with_options(plain, option)))
+        return bool(reasons and reasons.difference(self.refusals(plain)))
 
     def _find_pipelines(self, pp: int, micro_batches: int) -> tuple[Pipeline, ...]:
         pins, layers = self.pins, rules.most_stages(self.graph)
@@ -219,7 +250,9 @@ class Space:
         def runs(pipeline: Pipeline) -> bool:
             layout = with_options(Layout(), pipeline)
             faults = rules.unsupported_pipeline(self.framework, self.graph, layout, micro_batches)
-            return bool(self.recompute_options(pipeline)) and not any(faults)
+            if any(faults) or self._is_refused(pp, pipeline):
+                return False
+            return bool(self.recompute_options(pipeline))
 
         return Pipelines(filter(runs, candidates))
 
@@ -282,6 +315,7 @@ class Space:
             option
             for option in options
             if not any(rules.unsupported_recompute(self.framework, with_options(Layout(), option)))
+            and not self._is_refused(pipeline.pp, option)
         )
 
 

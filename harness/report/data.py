@@ -7,7 +7,7 @@ from typing import Any
 
 from harness.layout.layout import FOLDED_DEGREES
 from harness.layout.mesh import knob_values
-from harness.report.files import export_path
+from harness.report.files import export_files, export_path
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Result
 from harness.search.answers.alternatives import Alternative, differences_s
@@ -53,6 +53,10 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
             "framework": export.framework,
             "path": out and str(export_path(result, out)),
             "text": export.text,
+            "files": [
+                {"name": path.name, "path": out and str(path), "text": text}
+                for path, text in export_files(result, out or ".").items()
+            ],
             "refused": list(export.refused),
             "notes": list(export.notes),
             "plan": _full_plan_data(result, export.plan),

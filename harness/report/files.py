@@ -33,10 +33,21 @@ def export_path(result: Result, out: str | os.PathLike[str]) -> Path | None:
     return beside(report_path(result.spec, out), name)
 
 
+def export_files(result: Result, out: str | os.PathLike[str]) -> dict[Path, str]:
+    """The files beside an exported config: other versions' configs, and scripts that launch it."""
+    if not (result.planned and result.planned.export and (path := export_path(result, out))):
+        return {}
+    export = result.planned.export
+    files = export.files(path.name.removesuffix(export.trainer.SUFFIX))
+    return {path.with_name(name): text for name, text in files.items()}
+
+
 def write_exports(result: Result, out: str | os.PathLike[str]) -> None:
     for mesh in result.meshes or (result,):
         if mesh.planned and mesh.planned.export and (path := export_path(mesh, out)):
             write_file(path, mesh.planned.export.text)
+        for path, text in export_files(mesh, out).items():
+            write_file(path, text)
 
 
 def safe_name(text: str, max_length: int) -> str:

@@ -14,7 +14,6 @@ from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout.applying import is_applied_as_planned
 from harness.layout.layout import Layout
-from harness.layout.pins import layout_space
 from harness.measure.job import Job, jobs_of
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
@@ -25,6 +24,7 @@ from harness.search.per_op.search import solve_per_op
 from harness.search.recipes import check_recipes
 from harness.search.search import Layouts, Planner, time_then_memory
 from harness.search.shortfall import no_plan
+from harness.search.trainer_limits import trainer_space, with_trainer_warning
 from harness.shard.sharded import Compute
 from harness.simulate.plan import Plan, Ranking, Solved
 from harness.spec.schema import Spec
@@ -61,7 +61,9 @@ def planning_for(
     impls = [spec.kernels] if spec.kernels else [impl for impl, can in offered.items() if can]
     programs = programs or Programs(spec, graph, device.gpu)
     fused = tuple(impl for impl in impls if impl != "eager")
-    return Planning(spec, graph, Cluster.of(spec.mesh, device), programs, profile, fused)
+    cluster = Cluster.of(spec.mesh, device)
+    graph = with_trainer_warning(spec, graph)
+    return Planning(spec, graph, cluster, programs, profile, fused)
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,7 +96,7 @@ class Planning:
         named = graph.placed or graph.has_layouts or pins.dp or pins.tp or pins.micro_batch
         if self.per_op and not named and graph.batch % self.cluster.devices:
             return []
-        return layout_space(self.spec, graph, self.cluster)
+        return trainer_space(self.spec, graph, self.cluster)
 
     def planner(self, rows: Mapping[CostKey, Measurement]) -> Planner:
         wrong = (row for row in rows.values() if row.note.startswith(DIFFERS))
@@ -118,7 +120,7 @@ class Planning:
         if ranking.plans:
             return self._applicable_first(ranking, planner, top)
         if not self.space and not (solved and solved.smallest):
-            layout_space(self.spec, self.graph, self.cluster)  # which says why it has none
+            trainer_space(self.spec, self.graph, self.cluster)  # which says why it has none
             cause = f"per-op sharding gave no plan: {solved.reason if solved else 'it is off'}."
             remedy = "Raise per_op_time_s, or leave more of [plan] open."
             raise self.spec.error(("plan", "per_op"), cause, remedy)

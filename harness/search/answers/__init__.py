@@ -1,5 +1,6 @@
 """Answers to the questions that follow a plan. Each needs a search, so it waits until asked."""
 
+import logging
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -23,7 +24,10 @@ from harness.search.answers.export import (
 from harness.search.answers.frontier import frontier
 from harness.search.planning import Planning
 from harness.search.search import Planner
+from harness.search.trainer_limits import trainer_warning
 from harness.simulate.plan import Plan, Ranking
+
+log = logging.getLogger("harness")
 
 
 class Questions:
@@ -38,6 +42,8 @@ class Questions:
     def check(self, planning: Planning) -> None:
         if self.export:
             check_recipe(planning, self.export)
+        if warning := trainer_warning(planning.spec, planning.graph):
+            log.warning("warning: %s", warning)
 
 
 class Answers:

@@ -11,8 +11,8 @@ from pydantic import ValidationError
 
 from harness.errors import InputError, suggest
 from harness.layout.layout import Layout
-from harness.layout.pins import layout_space
 from harness.search.search import Layouts, Planner
+from harness.search.trainer_limits import trainer_space
 from harness.simulate.plan import Plan
 from harness.spec.explain import explain
 from harness.spec.knobs import KNOBS
@@ -96,7 +96,7 @@ def _space(planner: Planner, pins: PlanSpec) -> Layouts:
     named = pins.model_copy(update={"per_op": None})
     spec = planner.spec.model_copy(update={"plan": named})
     spec._source = Source()  # the pins are on no line of the spec, so an error must cite none
-    return layout_space(spec, planner.graph, planner.cost_model.cluster)
+    return trainer_space(spec, planner.graph, planner.cost_model.cluster)
 
 
 def differences_s(parts_s: Mapping[str, float], winner_s: Mapping[str, float]) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """A plan as a trainer's config: the winner, or else the fastest layout that the trainer runs."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 
 from harness.errors import InputError, suggest
@@ -13,7 +13,7 @@ from harness.search.search import Planner
 from harness.simulate.plan import Plan
 from harness.spec.framework import shipped_frameworks
 from harness.trainers import TRAINERS
-from harness.trainers.launch import Launch
+from harness.trainers.launch import Launch, shell_path, slurm_script
 
 GIB = 2**30
 
@@ -25,10 +25,27 @@ class Export:
     plan: Plan  # estimated with this trainer's kernels and precisions
     refused: tuple[str, ...]  # why it is not the winner; empty if it is
     notes: tuple[str, ...]  # what the config cannot say
+    launch: Launch = field(repr=False, compare=False)
+    header: tuple[str, ...] = field(repr=False)  # the comments at the top of each file
 
     @property
     def trainer(self) -> ModuleType:
         return TRAINERS[self.framework]
+
+    def files(self, stem: str) -> dict[str, str]:
+        """The further files by their names, for a config that is named `stem` and its suffix."""
+        trainer, launch = self.trainer, self.launch
+        by_suffix = trainer.files(launch, self.header) if hasattr(trainer, "files") else {}
+        if launch.nodes > 1:
+            by_suffix[".slurm"] = slurm_script(launch, self._command(stem), self.header)
+        return {stem + suffix: text for suffix, text in by_suffix.items()}
+
+    def _command(self, stem: str) -> str:
+        """What each node runs. A shell script calls torchrun; a Python one is given to it."""
+        if hasattr(self.trainer, "command"):
+            return self.trainer.command(self.launch, stem)
+        runner = "sh" if self.trainer.LANGUAGE == "bash" else self.launch.torchrun
+        return f'{runner} {shell_path(stem + self.trainer.SUFFIX)} "$@"'
 
 
 def trainer_named(name: str) -> str:
@@ -63,13 +80,16 @@ def export(planning: Planning, planner: Planner, winner: Layout, framework: str)
         *(f"Not the winner: {reason}." for reason in refused),
         *notes,
     ]
-    return Export(framework, trainer.write(launch, header), plan, tuple(refused), notes)
+    text = trainer.write(launch, header)
+    return Export(framework, text, plan, tuple(refused), notes, launch, tuple(header))
 
 
 def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
     """Why the trainer cannot run a layout: its own rules, then the limits of its config."""
     trainer, graph = TRAINERS[framework], planning.graph
-    config_limits = list(trainer.refusals(Launch(planning.spec, graph, layout)))
+    launch = Launch(planning.spec, graph, layout)
+    # A trainer's `refusals` may read sizes that only the models which it can run have.
+    config_limits = [] if any(trainer.lacks(launch)) else list(trainer.refusals(launch))
     if layout.sharded:
         config_limits.append("cannot shard op by op")
     broken_rules = rules.refusals(shipped_frameworks()[framework], graph, layout)

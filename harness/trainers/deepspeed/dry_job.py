@@ -54,6 +54,7 @@ def _obstacles(launch: Launch) -> Iterator[str]:
         yield "a model that is not like Llama, Mistral, Mixtral, Qwen2 or Qwen3"
     unscripted = {
         "a pipeline": launch.layout.pp > 1,
+        "ep, whose all-to-alls take their sizes from computed values": launch.layout.ep > 1,
         "train.frozen": train.frozen,
         "train.base_dtype": train.base_dtype not in (None, train.dtype),
         "train.loss": train.loss == "fused",

@@ -1,4 +1,4 @@
-"""Train a transformers model under an exported DeepSpeed config, on random tokens, for a dry GPU."""
+"""Train a transformers model under an exported DeepSpeed config, on random tokens."""
 # mypy: disable-error-code="import-not-found,import-untyped"
 
 import json
@@ -10,15 +10,15 @@ from typing import Any
 
 import deepspeed
 import torch
+import torch._dynamo  # which transformers loads late, and which cannot load inside zero.Init
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _MOST_STEPS = 8
 
 
 def build_model(job: dict[str, Any], config: dict[str, Any]) -> Any:
-    """Made on the device. Under ZeRO-3 it is sharded as it is made, unless tp or ep splits it."""
-    split = "tensor_parallel" in config or "expert_parallel" in config
-    sharded = config["zero_optimization"]["stage"] == 3 and not split
+    """Made on the device. Under ZeRO-3 it is sharded as it is made, unless tp splits it."""
+    sharded = config["zero_optimization"]["stage"] == 3 and "tensor_parallel" not in config
     with (
         deepspeed.zero.Init(config_dict_or_path=config) if sharded else nullcontext(),
         nullcontext() if sharded else torch.device("cuda"),
@@ -51,7 +51,7 @@ def main(config_path: str, job_path: str) -> None:
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=trained, optimizer=sgd, config=config
     )
-    del trained  # tp and ep replace weights, and this list would keep the whole ones alive
+    del trained  # tp replaces weights, and this list would keep the whole ones alive
     torch.cuda.empty_cache()
     if job["compiled"]:
         engine.compile()

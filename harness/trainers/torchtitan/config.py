@@ -20,6 +20,8 @@ _FOLDER = Path(__file__).parent
 def lacks(launch: Launch) -> Iterator[str]:
     train = launch.train
     yield from model.lacks(launch)
+    if launch.graph.seq % 2 and launch.graph.family:
+        yield "it needs an even train.seq"
     if train.lora:
         yield "its TOML has no LoRA (train.lora)"
     if train.frozen:

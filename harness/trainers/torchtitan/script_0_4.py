@@ -3,7 +3,7 @@
     torchrun ... THIS_FILE --tokenizer FOLDER [--data FILE.jsonl] [--lr RATE] [torchtitan's options]
 
 0.4 fuses its projections, masks attention by document and compiles only small regions, and its
-selective recompute keeps every dense matmul. So its figures differ from the plan's, which are 0.2's.
+selective recompute keeps every dense matmul. So it differs from the plan, which is of 0.2.2.
 """
 # mypy: disable-error-code="import-not-found,import-untyped"
 

@@ -26,6 +26,16 @@ def write_data(path: Path, tokens: int) -> None:
     path.write_text(line * int(os.environ["WORLD_SIZE"]))
 
 
+def route_evenly() -> None:
+    """0.2.2 sizes the experts' all-to-alls from computed counts, which a dry GPU gives as zero."""
+    from torchtitan.distributed import expert_parallel
+
+    exchange = expert_parallel.all_to_all_single_autograd
+    expert_parallel.all_to_all_single_autograd = lambda tokens, _received, _sent, group: exchange(
+        tokens, None, None, group
+    )
+
+
 def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str) -> None:
     folder, installed = Path(folder_name).resolve(), version("torchtitan")
     data, outputs = folder / "data" / "train.jsonl", folder / "outputs"
@@ -34,6 +44,7 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     options: dict[str, object]
     if installed.startswith("0.2."):
+        route_evenly()
         script = folder / "job-0.2.py"
         options = {
             "job.config_file": config,
