@@ -73,7 +73,7 @@ def _why_empty(
     elif Space(graph, PlanSpec(), Framework(), cluster):
         cause = f"no layout has all of these settings on {devices} devices."
         remedy = _misfit(graph, pins, devices) or next(_contradictions(pins), "")
-        return spec.error(("plan",), cause, remedy or " ".join(_reminders(graph, pins, devices)))
+        return spec.error(("plan",), cause, remedy or " ".join(_reminders(spec, graph, devices)))
     layouts = f"layout that {trainer} can run" if refused else "layout"
     cause = f"no {layouts} divides a batch of {graph.batch:,} between {devices:,} devices."
     batches = " or ".join(f"{n:,}" for n in _dividing_batches(spec, graph, cluster, refusals))
@@ -132,8 +132,9 @@ def _contradictions(pins: PlanSpec) -> Iterator[str]:
             yield f"stage_layers lists {chunks} stages, and there must be pp × vpp."
 
 
-def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
+def _reminders(spec: Spec, graph: Graph, devices: int) -> Iterator[str]:
     """The rules that bear on what is pinned, for when no single one is to blame."""
+    pins = spec.plan
     if max(pins.ep or [1]) > 1:
         yield "ep must divide dp × cp, times the ranks of tp that hold different experts under sp."
     if pins.etp:
@@ -143,7 +144,10 @@ def _reminders(graph: Graph, pins: PlanSpec, devices: int) -> Iterator[str]:
     if pins.sp == [True]:
         yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.layer_seq:,}."
     if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
-        yield "The interleaved schedule needs pp above 1, and a multiple of pp micro-batches."
+        counts = "a multiple of pp micro-batches"
+        if rules.runs_in_rounds(spec.framework):
+            counts = "micro-batches that their micro-batches // pp rounds divide"
+        yield f"The interleaved schedule needs pp above 1, and {counts}."
     yield (
         f"dp × tp × pp × cp must be {devices:,}, and dp × micro_batch must divide the global batch "
         f"of {graph.batch:,}. What is left out is searched."
