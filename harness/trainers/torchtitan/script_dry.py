@@ -7,6 +7,7 @@ import runpy
 import sys
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -26,7 +27,7 @@ def write_data(path: Path, tokens: int) -> None:
     path.write_text(line * int(os.environ["WORLD_SIZE"]))
 
 
-def route_evenly() -> None:
+def route_evenly_in_0_2() -> None:
     """0.2.2 sizes the experts' all-to-alls from computed counts, which a dry GPU gives as zero."""
     from torchtitan.distributed import expert_parallel
 
@@ -34,6 +35,27 @@ def route_evenly() -> None:
     expert_parallel.all_to_all_single_autograd = lambda tokens, _received, _sent, group: exchange(
         tokens, None, None, group
     )
+
+
+def route_evenly_in_0_4() -> None:
+    """The same for 0.4, which also sizes a tensor from those counts."""
+    import torch
+    from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher
+
+    name = "_sync_token_count_exchange"
+    dispatch, read_counts = AllToAllTokenDispatcher._dispatch, getattr(AllToAllTokenDispatcher, name)
+
+    def noting_rows(self: Any, tokens: Any, scores: Any, *others: Any) -> Any:
+        self.routed_rows = scores.numel()
+        return dispatch(self, tokens, scores, *others)
+
+    def even_counts(self: Any, sent: Any, received: Any, ranks: int) -> Any:
+        rows, extra = divmod(self.routed_rows, ranks)
+        splits = torch.tensor([rows + (rank < extra) for rank in range(ranks)], device="cpu")
+        return read_counts(self, sent, received, ranks)[0], splits, splits.clone()
+
+    AllToAllTokenDispatcher._dispatch = noting_rows
+    setattr(AllToAllTokenDispatcher, name, even_counts)
 
 
 def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str) -> None:
@@ -44,7 +66,7 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     options: dict[str, object]
     if installed.startswith("0.2."):
-        route_evenly()
+        route_evenly_in_0_2()
         script = folder / "job-0.2.py"
         options = {
             "job.config_file": config,
@@ -54,12 +76,13 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
             "training.dataset_path": data.parent,
         }
     elif installed.startswith("0.4.") and not why_no_recipe:
+        route_evenly_in_0_4()
         script = folder / "job-0.4.py"
         options = {"tokenizer": folder, "data": data, "output-dir": outputs}
     else:
         why = why_no_recipe if installed.startswith("0.4.") else "it is for 0.2.2 and 0.4"
         sys.exit(f"torchtitan {installed} cannot run this export: {why}.")
-    sys.argv = [str(script), *(f"--{name}={value}" for name, value in options.items())]
+    sys.argv[:] = [str(script), *(f"--{name}={value}" for name, value in options.items())]
     runpy.run_path(str(script), run_name="__main__")
 
 
