@@ -66,8 +66,7 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     options: dict[str, object]
     if installed.startswith("0.2."):
-        route_evenly_in_0_2()
-        script = folder / "job-0.2.py"
+        script, route_evenly = folder / "job-0.2.py", route_evenly_in_0_2
         options = {
             "job.config_file": config,
             "job.dump_folder": outputs,
@@ -76,13 +75,13 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
             "training.dataset_path": data.parent,
         }
     elif installed.startswith("0.4.") and not why_no_recipe:
-        route_evenly_in_0_4()
-        script = folder / "job-0.4.py"
+        script, route_evenly = folder / "job-0.4.py", route_evenly_in_0_4
         options = {"tokenizer": folder, "data": data, "output-dir": outputs}
     else:
         why = why_no_recipe if installed.startswith("0.4.") else "it is for 0.2.2 and 0.4"
         sys.exit(f"torchtitan {installed} cannot run this export: {why}.")
     sys.argv[:] = [str(script), *(f"--{name}={value}" for name, value in options.items())]
+    route_evenly()  # only now, since 0.2.2 reads the arguments when it is imported
     runpy.run_path(str(script), run_name="__main__")
 
 
