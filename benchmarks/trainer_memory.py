@@ -9,10 +9,13 @@ import argparse
 import logging
 import os
 import random
+from pathlib import Path
 from statistics import median
 
 import harness
 from harness.api.launching import launch_plans
+from harness.spec.load import spec_from
+from harness.spec.source import Source
 
 GIB = 2**30
 SMALL = {"family": "llama", "vocab": 128256, "kv_heads": 8, "tied_embeddings": True, "ffn": 8192}
@@ -52,7 +55,7 @@ def job(trainer, seed):
     while True:
         name, tables = draw(trainer, rng)
         try:
-            harness.plan_layouts(spec := harness.load_spec(tables), top=1, export=trainer)
+            harness.plan_layouts(spec := spec_from(tables, Source(Path("job"), "")), top=1, export=trainer)
         except harness.HarnessError:
             continue
         train = {k: v for k, v in tables["train"].items() if k != "framework"}
