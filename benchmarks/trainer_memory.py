@@ -55,7 +55,9 @@ def job(trainer, seed):
     while True:
         name, tables = draw(trainer, rng)
         try:
-            harness.plan_layouts(spec := spec_from(tables, Source(Path("job"), "")), top=1, export=trainer)
+            harness.plan_layouts(
+                spec := spec_from(tables, Source(Path("job"), "")), top=1, export=trainer
+            )
         except harness.HarnessError:
             continue
         train = {k: v for k, v in tables["train"].items() if k != "framework"}

@@ -35,6 +35,7 @@ from harness.verify.preflight import (
     ReferenceCheck,
     reference_check,
     require_memory,
+    require_resident,
     require_time,
 )
 from harness.verify.ranks import LocalRanks, Ranks, TorchrunRanks
@@ -130,6 +131,7 @@ class Verification:
         profile: bool = True,
         time_limit_s: float = 600.0,
     ) -> None:
+        require_resident(spec)
         self.ranks, self.table, self.machine = ranks, table, ranks.machine
         self.alone = spec.mesh.devices > ranks.size
         self.spec = spec if self.alone else _on_ranks(spec, ranks)

@@ -1,8 +1,9 @@
 """`harness verify`."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -18,7 +19,10 @@ from harness.cli.options import (
     SpecFile,
     TrustCode,
 )
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InputError
+
+if TYPE_CHECKING:
+    from harness.verify.launching import Launched
 
 app = typer.Typer()
 
@@ -47,6 +51,10 @@ def verify(
     device: Annotated[
         str | None, typer.Option(metavar="NAME", help="Run the layouts that lead on that device.")
     ] = None,
+    dry: Annotated[
+        bool,
+        typer.Option("--dry", help="Launch their exports in the real trainer, on the dry GPU."),
+    ] = False,
     as_json: Json = False,
     costs: Costs = None,
     out: Out = Path("reports"),
@@ -59,6 +67,16 @@ def verify(
     """Train the leading plans for a few steps, and compare them with their predictions."""
     spec = harness.load_spec(file, overrides or (), trust_code=trust_code)
     spec = spec if budget is None else spec.with_budget(budget)
+    if dry:
+        if ranks or rows:
+            raise InputError(
+                "--dry runs one rank and times nothing, so it takes neither --ranks nor --rows.\n"
+                "  Leave them out."
+            )
+        from harness.api.launching import launch_plans
+
+        _show_launches(launch_plans(spec, top, time_limit, costs, device, not no_profile), as_json)
+        return
     from harness.report.files import beside, report_path, write_file
     from harness.report.progress import show_progress
     from harness.report.verify_view import (
@@ -106,3 +124,15 @@ def verify(
         raise result.stopped
     if result.failures:
         raise HarnessError("a check failed:\n  " + "\n  ".join(result.failures))
+
+
+def _show_launches(launching: Iterable["Launched"], as_json: bool) -> None:
+    from harness.report.launched_view import launch_failures, launched_data, launched_summary
+
+    launches = list(launching)
+    if as_json:
+        print(json.dumps(launched_data(launches), indent=2))
+    else:
+        print(*map(launched_summary, launches), sep="\n\n")
+    if failures := launch_failures(launches):
+        raise HarnessError("an export did not train:\n  " + "\n  ".join(failures))

@@ -133,7 +133,7 @@ class Optimizer:
 
 
 def host_copies(size: float) -> tuple[Job, float]:
-    """The job that moves a bucket between the device and the host, and its runs for `size` bytes."""
+    """The job that copies a bucket to or from the host, and its runs for `size` bytes."""
     bucket = TensorType((BUCKET,), torch.bfloat16)
     return job_of("Tensor.cpu", bucket), size / bucket.nbytes
 

@@ -31,6 +31,7 @@ class GroupBytes(NamedTuple, Generic[Bytes]):
     optimizer: Bytes
     buckets: Bytes  # DDP's second copy of the gradients
     updated_elsewhere: Bytes  # the weights that other ranks update under ZeRO-1
+    kept_gathered: Bytes  # from forward until backward
     update_copies: Bytes
     host: Bytes  # what is offloaded
     # A rank needs these three for only one group at a time.
@@ -51,10 +52,15 @@ def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroS
     parts = 1 if group.unreplicated else max((layout.zero_group or everyone) // group.spread, 1)
     keeps_gradients = layout.pp > 1 and framework.pp_keeps_gradients
     return ZeroShards(
-        weights=parts if layout.zero == 3 else 1,
+        weights=parts if layout.zero == 3 or _keeps_gathered(framework, layout) else 1,
         gradients=parts if layout.zero >= 2 and not keeps_gradients else 1,
         optimizer_state=parts if layout.zero >= 1 else 1,
     )
+
+
+def _keeps_gathered(framework: Framework, layout: Layout) -> bool:
+    """Whether sharded weights stay whole from a micro-batch's forward until its backward."""
+    return layout.zero == 2 and layout.pp == 1 and framework.zero2_gathers
 
 
 def offloads_gradients(framework: Framework, layout: Layout, group: ParameterGroup) -> bool:
@@ -88,7 +94,10 @@ def group_bytes(
         gradients += 4 * group.bf16_elements
     # One layer's whole gradient; its gathered weights, and the prefetched next layer's.
     gathered = group.gradients * (parts.gradients > 1 or streams_gradients)
-    gathered += 2 * group.weights * (parts.weights > 1 or streams_weights)
+    is_kept = parts.weights > 1 and _keeps_gathered(framework, layout)
+    gathered += 2 * group.weights * (parts.weights > 1 or streams_weights) * (not is_kept)
+    if framework.keeps_head_gathered and parts.weights > 1 and not group.place.repeated:
+        gathered = group.weights * (not is_kept)  # beside the logits; its gradient comes later
     # Autograd still wants a gradient of a weight whose matmul has accumulated it. Transformer
     # Engine keeps one to hand it, for each shape.
     has_placeholders = framework.fuses_accumulation and group.place.repeated
@@ -100,6 +109,7 @@ def group_bytes(
         updated_elsewhere=group.trained * (1 - 1 / parts.optimizer_state)
         if layout.zero == 1
         else 0,
+        kept_gathered=group.weights * is_kept,
         update_copies=group.update_copies / parts.optimizer_state,
         host=host,
         gathered=gathered if gpu else 0,
@@ -110,14 +120,20 @@ def group_bytes(
 
 def parameter_work(framework: Framework, layout: Layout, parameters: Parameters) -> Iterator[Work]:
     """Gathering the weights, and summing, accumulating and applying their gradients."""
-    owners = parameters.owners
+    owners, heads = parameters.owners, _heads(parameters)
     for index, group in enumerate(parameters.groups):
         owner, parts = owners.group(index), shards(framework, layout, group)
         # Weights that several layers share are gathered, and their gradients scattered, for each.
         segment, first_segment, repeated = group.place
         is_shared = not repeated and (segment != first_segment or owners.order.blocks[segment])
+        is_head = framework.keeps_head_gathered and index in heads and layout.pp == 1
         for name, phase, message in _collectives(framework, layout, group, parts):
-            per_use = is_shared and phase < Phase.STEP_START
+            is_regather = phase == Phase.BACKWARD and message.kind == "all_gather"
+            if is_regather and (is_head or _keeps_gathered(framework, layout)):
+                continue
+            per_use = is_shared and phase < Phase.STEP_START and not is_head
+            if is_head and segment != first_segment:  # a tied weight, which has been counted
+                continue
             yield Work(
                 name,
                 "other",
@@ -138,6 +154,14 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             ends = Group(2, layout.stride("pp") * (layout.pp - 1))
             summing = Message("all_reduce", "pp", ends, group.gradients)
             yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)
+
+
+def _heads(parameters: Parameters) -> set[int]:
+    """The groups of weights that are read after the last layer, and those that are tied to them."""
+    places = [group.place for group in parameters.groups]
+    last_layer = max((place.segment for place in places if place.repeated), default=-1)
+    firsts = {place.first_segment for place in places if place.segment > last_layer}
+    return {index for index, place in enumerate(places) if place.first_segment in firsts}
 
 
 def _host_traffic(

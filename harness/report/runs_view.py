@@ -63,7 +63,7 @@ def runs_data(predicted: Predicted) -> dict[str, Any]:
 def _row_data(row: RunPrediction | Run) -> dict[str, Any]:
     if isinstance(row, Run):
         return {"id": row.id, "error": row.error}
-    keys = ("step_s", "step_s_range", "peak_gib", "fits", "provenance")
+    keys = ("step_s", "step_s_range", "peak_gib", "peak_gib_range", "fits", "provenance")
     measured = {f"measured_{key}": getattr(row.run, key) for key in ("step_s", "peak_gib")}
     measured = {key: value for key, value in measured.items() if value}
     return {"id": row.run.id, **{key: getattr(row, key) for key in keys}, **measured}

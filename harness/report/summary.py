@@ -184,7 +184,9 @@ def title(result: Result) -> str:
 def headline(plan: Plan) -> str:
     """A plan's step time with its 90 % interval, and its peak memory."""
     low, high = map(duration, plan.step_s_range)
-    return f"{duration(plan.step_s)} a step ({low} to {high}), {plan.peak_gib:,.1f} GiB a device"
+    memory = f"{plan.peak_gib:,.1f} GiB a device"
+    memory += f", with {plan.host_gib:,.1f} GiB of its host's" if plan.host_gib else ""
+    return f"{duration(plan.step_s)} a step ({low} to {high}), {memory}"
 
 
 def training_cost_line(result: Result, plan: Plan | None = None) -> str:

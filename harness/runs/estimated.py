@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from harness.runs.table import Run
 from harness.simulate.constants import Conditions, Constants, Factors
-from harness.simulate.memory import GIB, Footprint
+from harness.simulate.memory import GIB, Footprint, peak_range
 from harness.simulate.step import Step, StepWork
 
 
@@ -18,6 +18,11 @@ class RunPrediction:
     peak_gib: float  # of the run's `peak_kind`, or else reserved
     fits: bool
     provenance: dict[str, float]
+
+    @property
+    def peak_gib_range(self) -> tuple[float, float]:
+        assert self.run.spec
+        return peak_range(self.peak_gib, self.run.spec.framework)
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,8 @@ _DEFAULTED = {
         "attention",
         "loss",
         "offload",
+        "optimizer_state",
+        "fused_optimizer",
     ),
     "mesh": ("device",),
     "plan": ("headroom",),

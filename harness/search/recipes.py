@@ -20,6 +20,7 @@ def check_recipes(spec: Spec, device: Device) -> None:
         if device.name in spec.devices:
             remedy = f"Remove it, or give the device's fp8_tflops under [devices.{device.name}]."
         raise spec.error(("train", "matmul_dtype"), f"{device.name} has no FP8.", remedy)
-    if spec.train.offload != "none" and not device.gpu:
+    if (spec.train.offload != "none" or spec.train.offload_layers) and not device.gpu:
+        key = "offload_layers" if spec.train.offload == "none" else "offload"
         cause = f"the plan is for {device.name}, whose memory is the host's already."
-        raise spec.error(("train", "offload"), cause, "Remove it, or plan for a GPU.")
+        raise spec.error(("train", key), cause, "Remove it, or plan for a GPU.")

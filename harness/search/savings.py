@@ -1,5 +1,6 @@
 """The settings under `[train]` that would make a job fit, and the time that each would cost."""
 
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -67,6 +68,7 @@ def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
     fused = {"loss": "fused"} if train.loss == "plain" else {}
     same = [
         {"dtype": "bf16"} if train.dtype == "fp32" else {},
+        {"fused_optimizer": True} if train.fused_optimizer is False else {},
         fused,
         {"grad_dtype": "bf16"} if train.grad_dtype == "fp32" != train.dtype else {},
         {"optimizer": "adamw_8bit"} if train.optimizer == "adamw" else {},
@@ -113,4 +115,4 @@ def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Pl
 
 
 def _toml(value: Any) -> str:
-    return f"{{ rank = {value.rank} }}" if isinstance(value, LoraSpec) else f'"{value}"'
+    return f"{{ rank = {value.rank} }}" if isinstance(value, LoraSpec) else json.dumps(value)

@@ -53,6 +53,7 @@ class State(NamedTuple):
     gradients: Array
     optimizer: Array
     communication: Array
+    gathered: Array  # the part of that which is gone by the update
     update_scratch: Array  # for a moment, when no activation is left
     updated_elsewhere: Array  # of the weights that other ranks update under ZeRO-1
     host: Array  # what is offloaded
@@ -72,7 +73,8 @@ class Footprint(NamedTuple):
     def memory(self, constants: Constants) -> MemoryParts[Array]:
         state = self.state
         made = state.gradients * self.makes_gradients
-        beyond = np.maximum(self.temporaries, made + state.update_scratch - self.activations)
+        freed = self.activations + state.gathered  # by the time of the update
+        beyond = np.maximum(self.temporaries, made + state.update_scratch - freed)
         temporaries = np.maximum(beyond - made, 0)
         state = state._replace(gradients=state.gradients - made + np.minimum(made, beyond))
         slack = (
@@ -96,11 +98,13 @@ def state_of(counts: Array, held: Array) -> State:
     summed = zero.GroupBytes[Array](*np.moveaxis(counts @ held, -1, 0))
     largest = ((counts > 0)[..., None] * held[..., None, :, :]).max(-2, initial=0)
     one_at_a_time = zero.GroupBytes[Array](*np.moveaxis(largest, -1, 0))
+    gathered = one_at_a_time.gathered + summed.kept_gathered
     return State(
         summed.weights,
         summed.gradients + one_at_a_time.placeholders,
         summed.optimizer,
-        summed.buckets + one_at_a_time.gathered,
+        summed.buckets + gathered,
+        gathered,
         np.maximum(one_at_a_time.update_scratch, summed.update_copies),
         summed.updated_elsewhere,
         summed.host,
@@ -141,8 +145,11 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
 
     makes_gradients = local.framework.frees_gradients and micro_batches == layout.pp == 1
     if makes_gradients:
-        made = _gradients_by_owner(local, by_group)
-        temporaries = _peak(counts, sizes.kept, sizes.peak, made) - kept[:, 0]
+        held_by_group = zero.GroupBytes[Array](*by_group.T)
+        made = _by_segment(local, held_by_group.gradients)
+        whole = _by_segment(local, held_by_group.kept_gathered)
+        peak = _peak(counts, sizes.kept + whole, sizes.peak + whole, made)
+        temporaries = np.maximum(peak - kept[:, 0] - counts @ whole, 0)
     if layout.zero and not local.gpu:
         with_buffers = _peak(counts, sizes.kept, _with_gloo_buffers(local, layout))
         buffers = (by_rank_and_chunk(with_buffers) - kept - beyond).max(-1)
@@ -161,13 +168,15 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     return Footprint(state, activations, data, temporaries, unfreed, makes_gradients)
 
 
-def _gradients_by_owner(local: LocalProgram, by_group: Array) -> Array:
-    """What each segment's backward leaves behind. A tied weight's is left by its last reader."""
-    owners, made = local.program.owners, np.zeros(len(local.program.owners))
-    gradients = zero.GroupBytes[Array](*by_group.T).gradients
-    for group, size in zip(local.parameters.groups, gradients, strict=True):
-        made[[owners.segment(group.place.segment, mode) for mode in MODES]] += size
-    return made
+def _by_segment(local: LocalProgram, by_group: Array) -> Array:
+    """By owner, the sum over a segment's parameter groups. A tied one counts at its last reader."""
+    owners, sums = local.program.owners, np.zeros(len(local.program.owners))
+    for group, size in zip(local.parameters.groups, by_group, strict=True):
+        segment, first_segment, _ = group.place
+        sums[[owners.segment(segment, mode) for mode in MODES]] += size
+        if first_segment != segment:
+            sums[[owners.segment(first_segment, mode) for mode in MODES]] -= size
+    return np.maximum(sums, 0)
 
 
 def _peak(counts: Array, kept: Array, own: Array, deferred: Array | float = 0.0) -> Array:

@@ -77,6 +77,8 @@ class Framework(Table):
     gathers_from_master: bool = False  # ZeRO-3 keeps no 16-bit shard beside the fp32 one
     pp_accumulates_in_fp32: bool = False  # a bf16 pipeline keeps fp32 gradients beside its own
     buckets_gradients: bool = False  # torch's DDP holds a second, 16-bit copy of the gradients
+    zero2_gathers: bool = False  # ZeRO-2 is ZeRO-3 that keeps the weights from forward to backward
+    keeps_head_gathered: bool = False  # under ZeRO-3, the head's weights are gathered only once
     frees_gradients: bool = False  # after each update, so one micro-batch makes them as it goes
     spells_out_norms: bool = False  # RMSNorm is several eager ops, unless the spec fuses kernels
     fp32_adapters: bool = False  # LoRA's weights, whatever the default `optimizer_state` is

@@ -8,6 +8,7 @@ from harness.graph.graph import Graph
 from harness.shard.sharded import Sharded
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
+from harness.spec.schema import Spec
 
 GIB = 2**30
 UNTIMED_STEPS = 3  # the check, the warm-up and the count of memory
@@ -25,6 +26,15 @@ class ReferenceCheck(NamedTuple):
 
     sliced: Sharded | None = None  # how the unsharded model takes the batch, if not at once
     refusal: str | None = None
+
+
+def require_resident(spec: Spec) -> None:
+    """The ranks offload only the optimizer."""
+    train = spec.train
+    if train.offload == "weights" or train.offload_layers:
+        key = "offload_layers" if train.offload_layers else "offload"
+        cause = "verify keeps weights and activations on the device."
+        raise spec.error(("train", key), cause, "Remove it, or use `harness verify --dry`.")
 
 
 def require_memory(plan: Plan, memory: Memory, limits: Limits) -> None:

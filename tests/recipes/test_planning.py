@@ -115,7 +115,9 @@ def test_consumer_cards_talk_over_pcie():
 def test_a_first_update_is_torchs(name, twin):
     start, gradient = torch.randn(2, 8, 16, generator=torch.Generator().manual_seed(0))
     ours, theirs = start.clone(), start.clone().requires_grad_()
-    getattr(optimizers, name)(ours, gradient, *optimizers.new_state(name, ours))
+    getattr(optimizers, name)(
+        ours, gradient, *optimizers.new_state(name, ours, mastered=ours.dtype != torch.float32)
+    )
     theirs.grad = gradient
     twin([theirs]).step()
     torch.testing.assert_close(ours - start, theirs.detach() - start, atol=1e-6, rtol=0.01)
@@ -124,8 +126,11 @@ def test_a_first_update_is_torchs(name, twin):
 def test_8_bit_and_offloaded_states_follow_adamw():
     start, *gradients = torch.randn(6, 20_000, generator=torch.Generator().manual_seed(0))
     exact, coarse, hosted = (start.clone() for _ in range(3))
-    states = optimizers.new_state("adamw", exact), optimizers.new_state("adamw_8bit", coarse)
-    host = optimizers.new_state("adamw", hosted, on_host=True)
+    states = (
+        optimizers.new_state("adamw", exact, False),
+        optimizers.new_state("adamw_8bit", coarse, False),
+    )
+    host = optimizers.new_state("adamw", hosted, True, on_host=True)
     for gradient in gradients:
         optimizers.adamw(exact, gradient, *states[0])
         optimizers.adamw_8bit(coarse, gradient, *states[1])
@@ -191,3 +196,87 @@ def test_frozen_layers_are_neither_kept_nor_redone_nor_gathered_for_backward():
     # The frozen half is gathered once. The other is gathered twice, and reduced.
     traffic = "data-parallel traffic"
     assert half.parts_s[traffic] / whole.parts_s[traffic] == pytest.approx(4 / 6, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("train", "each"),
+    [
+        ({"optimizer_state": "bf16_moments"}, 12),
+        ({"optimizer_state": "bf16"}, 8),
+        ({"optimizer_state": "bf16", "framework": "fsdp"}, 8),
+        ({"optimizer_state": "bf16", "grad_dtype": "fp32"}, 10),
+    ],
+)
+def test_the_optimizers_state_may_have_16_bits(train, each):
+    memory = plan_of(**train).memory
+    assert memory.weights + memory.gradients + memory.optimizer == each * PARAMS
+
+
+@pytest.mark.parametrize(("mastered", "dtype"), [(False, torch.bfloat16), (True, torch.float32)])
+def test_adamw_with_16_bit_moments_takes_torchs_step(mastered, dtype):
+    torch.manual_seed(0)
+    weight, grad = (torch.randn(2, 512) / 100).bfloat16()
+    theirs = torch.nn.Parameter(weight.to(dtype, copy=True))
+    theirs.grad, torchs = grad.to(dtype), torch.optim.AdamW([theirs], fused=True)
+    torchs.step()
+    state = optimizers.new_state("adamw", weight, mastered, torch.bfloat16)
+    assert torch.equal(optimizers.adamw(weight, grad, *state), theirs.detach().bfloat16())
+    assert torch.equal(state[0], torchs.state[theirs]["exp_avg"].bfloat16())
+
+
+def test_an_unfused_adamw_copies_the_second_moments():
+    fused, unfused = plan_of(), plan_of(fused_optimizer=False)
+    assert unfused.memory.allocated - unfused.memory.inputs == 20 * PARAMS
+    assert unfused.parts_s["optimizer"] > 2 * fused.parts_s["optimizer"]
+
+
+def test_double_quantisation_saves_three_bytes_a_block():
+    qlora = {"lora": {"rank": 16}, "base_dtype": "nf4"}
+    single, double = plan_of(**qlora), plan_of(**qlora, double_quant=True)
+    assert single.memory.weights - double.memory.weights == 3 * HIDDEN / 64
+
+
+@pytest.mark.parametrize(
+    ("train", "zero", "on_host"),
+    [
+        ({}, 3, 0),
+        ({"offload": "optimizer"}, 2, 12),
+        ({"offload": "optimizer", "framework": "deepspeed"}, 1, 12),
+        ({"offload": "optimizer", "framework": "deepspeed"}, 2, 14),
+        ({"offload": "weights"}, 3, 16),
+    ],
+)
+def test_the_host_holds_what_leaves_the_device(train, zero, on_host):
+    def state(plan):
+        return plan.memory.weights + plan.memory.gradients + plan.memory.optimizer
+
+    pins = {"zero": zero}
+    offloaded, resident = (
+        plan_of(plan=pins, **train),
+        plan_of(plan=pins, **train | {"offload": "none"}),
+    )
+    assert offloaded.host_gib * 2**30 == on_host * PARAMS / 8 == state(resident) - state(offloaded)
+
+
+def test_offloaded_weights_cross_the_hosts_link_in_both_passes():
+    settings = {"plan": {"zero": 3}, "lora": {"rank": 1}, "overlap": "none"}
+    offloaded, resident = plan_of(offload="weights", **settings), plan_of(**settings)
+    added = offloaded.parts_s["data-parallel traffic"] - resident.parts_s["data-parallel traffic"]
+    assert 1 < added / (2 * 2 * PARAMS / 8 / 25e9) < 1.4
+
+
+def test_offloaded_layers_keep_their_activations_on_the_host():
+    offloaded, resident = plan_of(offload_layers=24, seq=2048), plan_of(seq=2048)
+    layer_inputs = 24 * 2048 * 4096 * 2
+    assert resident.memory.activations - offloaded.memory.activations == layer_inputs
+    assert offloaded.host_gib * 2**30 == layer_inputs
+    assert offloaded.step_s > resident.step_s
+
+
+def test_the_peaks_range_is_wider_for_a_trainer_that_was_never_seen():
+    def width(**train):
+        low, high = (plan := plan_of(**train)).peak_gib_range
+        assert low < plan.peak_gib < high
+        return high / low
+
+    assert width(framework="transformers") < width(framework="other")

@@ -43,7 +43,10 @@ def route_evenly_in_0_4() -> None:
     from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher
 
     name = "_sync_token_count_exchange"
-    dispatch, read_counts = AllToAllTokenDispatcher._dispatch, getattr(AllToAllTokenDispatcher, name)
+    dispatch, read_counts = (
+        AllToAllTokenDispatcher._dispatch,
+        getattr(AllToAllTokenDispatcher, name),
+    )
 
     def noting_rows(self: Any, tokens: Any, scores: Any, *others: Any) -> Any:
         self.routed_rows = scores.numel()

@@ -27,7 +27,7 @@ def lacks(launch: Launch) -> Iterator[str]:
     if _base_dtype(launch) not in (train.dtype, "nf4"):
         yield f"its script quantises to nf4, not {_base_dtype(launch)} (train.base_dtype)"
     elif _base_dtype(launch) == "nf4" and launch.graph.experts:
-        yield "bitsandbytes does not quantise its experts, which are no nn.Linear (train.base_dtype)"
+        yield "bitsandbytes quantises nn.Linear, which its experts are not (train.base_dtype)"
     if train.lora and launch.graph.experts and not train.lora.targets:
         yield "PEFT's all-linear leaves out its experts, so name train.lora.targets"
     unscripted = {

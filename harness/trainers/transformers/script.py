@@ -9,6 +9,7 @@ LoraConfig, and JOB["quantization"] to its BitsAndBytesConfig.
 # mypy: ignore-errors
 
 import argparse
+import os
 from typing import Any
 
 import torch
@@ -44,6 +45,10 @@ def main() -> None:
     model.config.get_text_config().use_cache = False
     # Each row is one sequence, so the host need not wait for the device to tell it that.
     masking_utils.find_packed_sequence_indices = lambda _: None
+    if arguments.fsdp and arguments.use_liger_kernel:
+        # Liger's loss reads the head's weight without calling the head, which would gather it.
+        head = model.get_output_embeddings()
+        model.get_decoder().register_forward_hook(lambda *_: head.unshard())
     trainer = transformers.Trainer(
         with_adapters(model) if JOB["lora"] else model,
         arguments,
@@ -139,4 +144,6 @@ class RandomWeights(transformers.TrainerCallback):
 
 
 if __name__ == "__main__":
+    # Without it, logits of several sizes leave holes that take up to a fifth of the memory.
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     main()

@@ -1,0 +1,54 @@
+"""What `harness verify --dry` shows."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from harness.report.data import plan_data
+from harness.report.dry_view import GIB, dry_run_data, error_of
+from harness.report.text import plain_table, size
+from harness.verify.launching import Launched
+
+
+def launched_data(launches: Sequence[Launched]) -> dict[str, Any]:
+    plans = [
+        {
+            "framework": one.export.framework,
+            "plan": plan_data(one.plan),
+            "dry_run": dry_run_data(one.run),
+            "collectives": {
+                kind: {"planned_bytes": planned, "observed_bytes": observed}
+                for kind, (planned, observed) in one.traffic.items()
+            },
+        }
+        for one in launches
+    ]
+    return {"ok": not launch_failures(launches), "plans": plans}
+
+
+def launch_failures(launches: Sequence[Launched]) -> list[str]:
+    return [f"{one.plan.layout}: {error}" for one in launches if (error := error_of(one.run))]
+
+
+def launched_summary(launched: Launched) -> str:
+    run = launched.run
+    title = (
+        f"{launched.plan.layout}\n{launched.export.trainer.NAME}, as rank {launched.rank} on a dry "
+        f"{run.device.name}"
+    )
+    if error := error_of(run):
+        return f"{title}: {error}"
+    rows = [
+        (name, size(planned), size(observed), f"{planned / observed - 1:+.1%}" if observed else "")
+        for name, planned, observed in _figures(launched)
+    ]
+    low, high = launched.plan.peak_gib_range
+    where = "inside" if low <= run.usage.reserved_bytes / GIB <= high else "outside"
+    table = plain_table(("", "planned", "observed", "error"), rows)
+    return f"{title}\n{table}\nThe peak is {where} the plan's range of {low:.1f} to {high:.1f} GiB."
+
+
+def _figures(launched: Launched) -> Iterator[tuple[str, float, float]]:
+    memory, usage = launched.plan.memory, launched.run.usage
+    yield "allocated", memory.allocated, usage.allocated_bytes
+    yield "reserved", memory.total, usage.reserved_bytes
+    yield from ((f"{kind}, a step", *sizes) for kind, sizes in launched.traffic.items())
