@@ -95,7 +95,8 @@ class Programs:
             if kernels == frozenset():
                 graph = padded_graph(self.spec, cuts, self.graph.captured)
             else:
-                graph = fuse(self._graph(cuts, frozenset()), kernels)
+                generates = self.spec.framework.generates_kernels or self.spec.kernels == "compile"
+                graph = fuse(self._graph(cuts, frozenset()), kernels, generates)
                 graph = self._graphs.setdefault((cuts, _kernel_names(graph)), graph)
             self._graphs[cuts, kernels] = graph
         return self._graphs[cuts, kernels]

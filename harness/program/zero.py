@@ -196,11 +196,14 @@ def _collectives(
         )
     if count > 1 and reduced:
         phase = Phase.BACKWARD if parts.gradients > 1 else Phase.STEP_END
-        yield "scatter gradients", phase, Message("reduce_scatter", WEIGHTS, sharing, reduced)
+        if framework.all_reduces_gradients and layout.zero < 3:
+            yield "sum gradients", phase, Message("all_reduce", WEIGHTS, sharing, reduced)
+        else:
+            yield "scatter gradients", phase, Message("reduce_scatter", WEIGHTS, sharing, reduced)
     if everyone.ranks > count and reduced:
         copies = Group(everyone.ranks // count, everyone.stride * count)
         yield (
             "sum gradients",
-            Phase.STEP_END,
+            Phase.STEP_END if framework.defers_all_reduce or layout.pp > 1 else Phase.BACKWARD,
             Message("all_reduce", WEIGHTS, copies, reduced / count),
         )

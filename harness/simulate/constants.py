@@ -70,8 +70,9 @@ MEMORY = {
     "held_gathers": Constant(0.02, 0, {"framework": 2.5}),
     # ZeRO-1's buffers for the update, as a share of the weights that other ranks update.
     "zero_buffers": Constant(0.02, 0, {"framework": 2.5}),
-    # What the device holds outside the allocator: the CUDA context, NCCL's buffers.
-    "context_gib": Constant(2.5, 0, {"framework": 1}),
+    # What the device holds outside the allocator: the CUDA context, NCCL's buffers. Those depend
+    # on a cluster's links and its NCCL's settings.
+    "context_gib": Constant(2.5, 0, {"fabric": 1}),
 }
 # How wide the interval is, over what the estimates' own uncertainty gives.
 CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
@@ -151,10 +152,13 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
 
 
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
-    """The factors that `predict --fit` learns. Those that depend on the trainer are per trainer."""
+    """The factors that `predict --fit` learns. Those that depend on the trainer are per trainer.
+
+    So is `context_gib`, as released cost tables hold it.
+    """
     cluster = f"own fabric {spec.mesh.fabric!r}" if spec.mesh.fabric else "own cluster"
     for name, constant in CONSTANTS.items():
-        trainer = constant.scopes.keys() & {"framework", "kernel"}
+        trainer = constant.scopes.keys() & {"framework", "kernel"} or name == "context_gib"
         scope = f"{cluster} under {spec.framework.name}" if trainer else cluster
         # The shipped factors tell much of a trainer or a GPU, but nothing of another's cluster.
         unseen = constant.scopes.keys() & {"fabric", "cluster"}

@@ -62,6 +62,7 @@ class Framework(Table):
     train: TrainDefaults = TrainDefaults()
     model_options: dict[str, Any] = Field(default_factory=dict)  # of the families
     fuses: list[str] | None = None  # patterns of kernel names; by default, whatever is fastest
+    generates_kernels: bool = True  # or else, unless compiled, it has only hand-written ones
     stages: Literal["layers", "weights"] = "layers"  # what it balances between stages by default
     # What selective recompute reruns: all but the matmuls, attention's core, or every other matmul
     selective: Literal["cheap", "core", "alternate"] = "cheap"
@@ -77,6 +78,8 @@ class Framework(Table):
     gathers_from_master: bool = False  # ZeRO-3 keeps no 16-bit shard beside the fp32 one
     pp_accumulates_in_fp32: bool = False  # a bf16 pipeline keeps fp32 gradients beside its own
     buckets_gradients: bool = False  # torch's DDP holds a second, 16-bit copy of the gradients
+    all_reduces_gradients: bool = False  # under ZeRO 1 and 2, where a reduce-scatter would do
+    defers_all_reduce: bool = True  # plain dp sums gradients once a step, not every micro-batch
     zero2_gathers: bool = False  # ZeRO-2 is ZeRO-3 that keeps the weights from forward to backward
     keeps_head_gathered: bool = False  # under ZeRO-3, the head's weights are gathered only once
     frees_gradients: bool = False  # after each update, so one micro-batch makes them as it goes

@@ -14,19 +14,21 @@ from harness.graph.graph import Graph, Node
 
 __all__ = ["PATTERNS", "check_call", "check_calls_interpreted", "example_calls", "fuse"]
 
-_fused: WeakKeyDictionary[Graph, list[Node]] = WeakKeyDictionary()
+_fused: WeakKeyDictionary[Graph, dict[bool, list[Node]]] = WeakKeyDictionary()
 
 
-def fuse(graph: Graph, kernels: Collection[str] | None = None) -> Graph:
+def fuse(graph: Graph, kernels: Collection[str] | None = None, generates: bool = True) -> Graph:
     """The graph with these kernels, by default all, in place of the ops that they compute.
 
     A fused node's op is `fused.KERNEL`. Which ops a kernel takes does not depend on `kernels`.
+    Without `generates` there are only the hand-written ones.
     """
-    if graph not in _fused:
-        _fused[graph] = _fuse_all(graph)
+    known = _fused.setdefault(graph, {})
+    if generates not in known:
+        known[generates] = _fuse_all(graph, generates)
     eager, wanted = {node.name: node for node in graph.nodes}, set(kernels or ())
     nodes: list[Node] = []
-    for node in _fused[graph]:
+    for node in known[generates]:
         if node.replaces and kernels is not None and node.kernel_name not in wanted:
             nodes += (eager[name] for name in node.replaces)
         else:
@@ -34,10 +36,11 @@ def fuse(graph: Graph, kernels: Collection[str] | None = None) -> Graph:
     return replace(graph, nodes=tuple(nodes)) if any(node.replaces for node in nodes) else graph
 
 
-def _fuse_all(graph: Graph) -> list[Node]:
+def _fuse_all(graph: Graph, generates: bool) -> list[Node]:
     """The graph's nodes with every possible kernel in place."""
     facts = Facts(graph)
-    patterns, generated = list(matches(facts)), fused_regions(graph.nodes, facts)
+    patterns = list(matches(facts))
+    generated = fused_regions(graph.nodes, facts) if generates else list(graph.nodes)
     # A pattern yields to a generated region that joins some of its ops to a neighbour's work.
     computing = {node.name for node in graph.nodes if not node.instance.is_view}
     regions = {name: computing.intersection(n.replaces) for n in generated for name in n.replaces}
@@ -47,4 +50,5 @@ def _fuse_all(graph: Graph) -> list[Node]:
             changes |= dict.fromkeys(node.replaces) | {node.name: node}
     if not changes:
         return generated
-    return fused_regions([*filter(None, (changes.get(n.name, n) for n in graph.nodes))], facts)
+    nodes = [*filter(None, (changes.get(node.name, node) for node in graph.nodes))]
+    return fused_regions(nodes, facts) if generates else nodes

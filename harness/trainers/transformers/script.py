@@ -12,6 +12,9 @@ import argparse
 import os
 from typing import Any
 
+# Torch reads this when it is imported. Without it, the logits leave holes in the memory.
+os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+
 import torch
 import transformers
 from transformers import masking_utils
@@ -144,6 +147,4 @@ class RandomWeights(transformers.TrainerCallback):
 
 
 if __name__ == "__main__":
-    # Without it, logits of several sizes leave holes that take up to a fifth of the memory.
-    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     main()
