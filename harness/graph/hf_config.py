@@ -56,7 +56,8 @@ def read_config(spec: Spec, model: ModelSpec) -> tuple[Template | Captured, Quan
             remedy = f"Install transformers, and the model is taken from its code: {_INSTALL}"
             raise config.error(why.key, f"{why.cause} without transformers.", remedy) from None
         return _captured(spec, model, config, origin), quantised
-    sizes = evaluate(architecture["sizes"], keys | {"activations": _data()["activations"]})
+    tables = {"activations": _data()["activations"], "rope_scaling": _rope_scaling(config)}
+    sizes = evaluate(architecture["sizes"], keys | tables)
     warnings = [f"{config.path}: {text}" for text in warnings_of(architecture, keys)]
     return Template(architecture["family"], sizes | {"warnings": warnings}), quantised
 
@@ -100,6 +101,21 @@ def _captured(spec: Spec, model: ModelSpec, config: _Config, origin: str) -> Cap
         return captured_config(Request(values, model.sizes, torch_dtype(train.dtype), *settings))
     except OpError as error:
         raise spec.error(_KEY, f"{config.path}: {error.cause}", error.remedy) from None
+
+
+def _rope_scaling(config: _Config) -> dict[str, Any]:
+    """The rotary scaling with its `rope_type`, from any version's spelling. Empty if none."""
+    written = config.values.get("rope_scaling") or config.values.get("rope_parameters")
+    if not isinstance(written, dict):
+        return {}
+    rope_type = written.get("rope_type") or written.get("type") or "default"
+    if rope_type == "default":
+        return {}
+    others = ("type", "rope_theta", "partial_rotary_factor")
+    scaling = {key: value for key, value in written.items() if key not in others}
+    if rope_type == "yarn" and (positions := config.values.get("max_position_embeddings")):
+        scaling.setdefault("original_max_position_embeddings", positions)
+    return scaling | {"rope_type": rope_type}
 
 
 def _quantised(config: _Config) -> Quantised | None:
