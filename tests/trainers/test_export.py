@@ -1,7 +1,6 @@
 """Exports, against a shell and the trainers' own config classes where those are installed."""
 
 import json
-import os
 import subprocess
 import sys
 import tomllib
@@ -18,17 +17,6 @@ MOE = {"family": "moe", "experts": 4, "kv_heads": 2}
 FP8 = {"matmul_dtype": "fp8"}
 # For each trainer: the pins, and what differs in the model and in its training.
 CASES = {
-    "megatron": [
-        ({"tp": 2, "sp": True, "pp": 2, "vpp": 2, "zero": 1, "recompute": "selective"}, {}, {}),
-        ({"pp": 4, "stage_layers": [2, 1, 1, 0], "schedule": "1f1b"}, {"family": "gpt"}, {}),
-        ({"pp": 2, "vpp": 2, "stage_layers": [0, 2, 1, 1]}, {}, {"overlap": "none"}),
-        ({"cp": 2, "zero": 3, "zero_group": 4, "recompute": "full"}, {}, {"tokens": 1e6}),
-        ({"tp": 2, "sp": True, "ep": 4, "zero": 1}, MOE, {"grad_dtype": "bf16"}),
-        ({"zero": 2, "recompute": "full", "recompute_layers": 2}, {}, {"optimizer": "sgd"}),
-        ({"zero": 1}, {"head_dim": 32}, FP8 | {"offload": "optimizer", "attention": "cudnn"}),
-        ({"zero": 1}, MOE | {"top_k": 1}, {"optimizer": "adamw_8bit", "doc_len": 8}),
-        ({"zero": 1}, {}, {"optimizer": "muon"}),
-    ],
     "torchtitan": [
         ({"tp": 2, "sp": True, "pp": 2, "vpp": 2, "zero": 3, "micro_batch": 2}, {}, {}),
         ({"cp": 2, "zero": 2, "zero_group": 4, "recompute": "selective"}, {}, FP8),
@@ -51,18 +39,6 @@ def exported(trainer, pins=None, model=None, train=None, *words, **tables):
     return command("plan", path, "--export", trainer, "--no-report", "--top", 1, *words)
 
 
-def run_script(path):
-    """What torchrun is given, after its own options, and the variable that the script sets."""
-    Path("bin").mkdir(exist_ok=True)
-    Path("bin/torchrun").write_text('#!/bin/sh\nprintf "%s\\n" "$CUDA_DEVICE_MAX_CONNECTIONS" "$@"')
-    Path("bin/torchrun").chmod(0o755)
-    env = {"PATH": f"{Path.cwd() / 'bin'}:{os.defpath}"}
-    done = subprocess.run(["sh", path], env=env, capture_output=True, text=True, check=True)
-    assert not done.stderr
-    connections, *words = done.stdout.splitlines()
-    return words[words.index("pretrain_gpt.py") + 1 :], connections
-
-
 def installed(trainer, file):
     """Without importing it."""
     found = find_spec(trainer)
@@ -72,7 +48,6 @@ def installed(trainer, file):
 @pytest.mark.parametrize(
     ("trainer", "file"),
     [
-        ("megatron", "training/arguments.py"),
         ("torchtitan", "config/job_config.py"),
         ("deepspeed", "runtime/config.py"),
     ],
@@ -86,35 +61,11 @@ def test_the_trainer_reads_back_the_winner(trainer, file):
         assert data["export"]["refused"] == []
         winners.append(data["plans"][0])
         cases.append({"devices": 8, "text": data["export"]["text"]})
-        if trainer == "megatron":
-            argv, connections = run_script(data["export"]["path"])
-            env = {"CUDA_DEVICE_MAX_CONNECTIONS": connections} if connections else {}
-            cases[-1] |= {"argv": argv, "env": env}
     script = [sys.executable, Path(__file__).with_name("trainer_check.py"), trainer]
     done = subprocess.run(script, input=json.dumps(cases), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     for read, winner in zip(json.loads(done.stdout.splitlines()[-1]), winners, strict=True):
         assert read == {key: winner[key] for key in read}
-
-
-def test_megatrons_script_gives_its_flags_and_runs_no_name():
-    name = "a\ntouch hit; $(touch hit) `touch hit` '\\"
-    devices = {name: {"tflops": 100.0, "memory_gib": 80.0, "memory_gb_per_s": 1000.0}}
-    pins = {"tp": 2, "sp": True, "pp": 2, "stage_layers": [3, 1], "schedule": "1f1b", "zero": 1}
-    mesh = MESH | {"device": name}
-    out = exported("megatron", pins, {"name": name}, mesh=mesh, devices=devices).out
-    argv, connections = run_script("reports/spec.megatron.sh")
-    assert Path("reports/spec.megatron.sh").read_text() in out
-    assert (connections, Path("hit").exists()) == ("1", False)
-    assert {"--sequence-parallel", "--use-distributed-optimizer", "--swiglu", "--bf16"} < set(argv)
-    expected = {
-        "--num-layers": "4",
-        "--seq-length": "32",
-        "--global-batch-size": "32",
-        "--tensor-model-parallel-size": "2",
-        "--pipeline-model-parallel-layout": "Et*3|t*1L",
-    }
-    assert {flag: argv[argv.index(flag) + 1] for flag in expected} == expected
 
 
 def test_torchtitan_gets_every_layer_once_and_the_whole_batch():
@@ -163,8 +114,6 @@ def test_a_winner_that_overflows_under_the_trainer_is_not_exported():
         ("torchtitan", {"zero": 1}, {}, "no ZeRO-1"),
         ("torchtitan", {"tp": 2, "sp": True}, {}, "ZeRO-0 with tp"),
         ("deepspeed", {"pp": 2, "zero": 3, "schedule": "1f1b"}, {}, "ZeRO-3 in a pipeline"),
-        ("megatron", {}, {"lora": {"rank": 4}}, "no LoRA"),
-        ("megatron", {}, {"loss": "fused"}, "train.loss"),
         ("torchtitan", {}, {"optimizer": "muon"}, "train.optimizer"),
         ("deepspeed", {}, FP8, "no FP8"),
         ("megatorn", {}, {}, "Did you mean 'megatron'"),

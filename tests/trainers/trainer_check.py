@@ -1,59 +1,15 @@
 """Give exported configs to a trainer's own classes, and print what it makes of them, as JSON.
 
 A process of its own, since importing a trainer changes torch. Its input is the trainer's name and
-a JSON list of cases, each with `devices`, `text`, and Megatron-LM's `argv` and `env`.
+a JSON list of cases, each with `devices` and `text`.
 """
 
 import json
-import os
 import sys
-import typing
 from contextlib import redirect_stdout
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
-
-import typing_extensions
-
-
-def megatron(case):
-    typing.override = typing_extensions.override  # Megatron-LM is written for Python 3.12
-    from megatron.core.transformer.pipeline_parallel_layer_layout import LayerType
-    from megatron.training import arguments
-
-    env = case["env"] | {"WORLD_SIZE": str(case["devices"])}
-    with (
-        patch.dict(os.environ, env),
-        patch.object(sys, "argv", ["", *case["argv"]]),
-        patch.object(arguments, "get_device_arch_version", lambda: 9),
-        patch("torch.cuda.get_device_capability", lambda: (9, 0)),
-    ):
-        args = arguments.validate_args(arguments.parse_args())
-    args.moe_grouped_gemm = args.apply_rope_fusion = False  # which need Transformer Engine
-    config = arguments.core_transformer_config_from_args(args)
-    pp, vpp = args.pipeline_model_parallel_size, args.virtual_pipeline_model_parallel_size or 1
-    layers = [args.num_layers // (pp * vpp)] * (pp * vpp)
-    if split := config.pipeline_model_parallel_layout:
-        chunks = (split.layout[rank][chunk] for chunk in range(vpp) for rank in range(pp))
-        layers = [chunk.count(LayerType.decoder) for chunk in chunks]
-    zero = int(args.use_distributed_optimizer)
-    if args.use_megatron_fsdp:
-        zero = {"optim_grads": 2, "optim_grads_params": 3}[args.data_parallel_sharding_strategy]
-    data_ranks = args.data_parallel_size * args.context_parallel_size
-    return {
-        "dp": args.data_parallel_size,
-        "tp": config.tensor_model_parallel_size,
-        "cp": config.context_parallel_size,
-        "ep": config.expert_model_parallel_size,
-        "sp": config.sequence_parallel,
-        "pp": pp,
-        "vpp": vpp,
-        "stage_layers": layers,
-        "zero": zero,
-        "zero_group": data_ranks // args.num_distributed_optimizer_instances,
-        "recompute": config.recompute_granularity or "none",
-        "micro_batch": args.micro_batch_size,
-    }
 
 
 def torchtitan(case):

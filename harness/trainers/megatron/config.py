@@ -1,38 +1,49 @@
-"""Megatron-LM's flags, as a shell script. Read from megatron/training/arguments.py of core 0.21.
-
-Each flag is spelt out in full where it is decided, so search for its name. `write` joins three
-groups: `_model_flags` (with attention and MoE), `_layout_flags` (batch sizes, parallelism, ZeRO,
-overlap and recompute) and `_recipe_flags` (precision, attention backend, optimizer and data).
-`_environment` sets the variables.
-"""
+"""Megatron-LM's launch script, and what it cannot run. `flags.py` has the flags."""
 
 import shlex
 from collections.abc import Iterator, Sequence
 
 from harness.trainers.launch import Launch, comments
+from harness.trainers.megatron import flags
+from harness.trainers.megatron.dry import dry_command as dry_command
+from harness.trainers.megatron.rope import dropped_scaling
 
 NAME, SUFFIX, LANGUAGE = "Megatron-LM", ".sh", "bash"
+REQUIRES = ("megatron.core",)
 
-Flag = tuple[object, ...]  # its name, then its values
-
-_BACKENDS = {"cudnn": "fused", "unfused": "unfused"}  # and "flash", at the version installed
 _NO_FLAG = {
     "output_norms": "norms on a layer's results",
     "logit_cap": "capped logits",
     "scaled_embeddings": "scaled embeddings",
 }
+_BERT_SCRIPT = '"$(find . -name pretrain_bert.py | head -n 1)"'  # its folder differs by version
 
 
 def lacks(launch: Launch) -> Iterator[str]:
-    train, sizes = launch.train, launch.sizes
     if not (launch.graph.family and launch.graph.has_layouts):
         yield "it trains only the transformer families"
         return
+    yield from _model_lacks(launch)
+    yield from _recipe_lacks(launch)
+
+
+def _model_lacks(launch: Launch) -> Iterator[str]:
+    sizes = launch.sizes
     yield from (f"it has no flag for {what}" for key, what in _NO_FLAG.items() if sizes[key])
     if (sizes["activation"] == "silu") != (sizes["mlp"] != "plain_mlp") or (
         sizes["activation"] == "relu"
     ):
         yield f"it has no flag for this model's MLP with {sizes['activation']}"
+    if sizes["layer"] == "parallel_layer":
+        yield "it has no flag for attention and the MLP in parallel (use_parallel_residual)"
+    if sizes["out_bias"] != sizes["mlp_bias"] or (sizes["mlp_bias"] and not sizes["qkv_bias"]):
+        yield "it has biases on all of a layer's projections, on q, k and v alone, or on none"
+    if sizes.get("mtp_layers") and not sizes["rotary_dim"]:
+        yield "it has multi-token prediction only with rotary positions (model.mtp_layers)"
+
+
+def _recipe_lacks(launch: Launch) -> Iterator[str]:
+    train = launch.train
     if train.lora:
         yield "it has no LoRA (train.lora)"
     if train.frozen:
@@ -43,36 +54,100 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield 'it has no chunked loss, and holds all the logits (train.loss = "fused")'
     if train.grad_dtype not in (None, "fp32", train.dtype):
         yield f"it cannot keep {train.dtype} weights' gradients in {train.grad_dtype}"
+    if train.optimizer == "muon" and train.dtype == "fp16":
+        yield "it has no Muon in fp16 (train.dtype)"
+    if train.optimizer_state == "bf16":
+        yield 'it always keeps master weights (train.optimizer_state = "bf16")'
+    if train.optimizer_state == "bf16_moments":
+        if train.optimizer != "adamw":
+            yield f"it has no bf16 moments for {train.optimizer} (train.optimizer_state)"
+        if train.offload != "none":
+            yield "it keeps offloaded moments in fp32 (train.optimizer_state)"
+    if train.offload == "weights":
+        yield 'it cannot offload weights (train.offload = "weights")'
     if train.offload != "none" and train.optimizer != "adamw":
         yield f"it offloads only AdamW, not {train.optimizer} (train.offload)"
+    if train.offload_layers >= launch.sizes["layers"]:
+        yield "it cannot offload the last layer's activations (train.offload_layers)"
+    if flags.has_documents(launch) and not launch.sizes["causal"]:
+        yield "it packs documents only for causal models (train.doc_len)"
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    train, zero = launch.train, launch.layout.zero
-    needs_zero = train.offload != "none" or train.optimizer == "adamw_8bit"
-    if needs_zero and not zero and launch.data_ranks > 1:
-        yield "needs ZeRO for an 8-bit or an offloaded optimizer"
-    if launch.layout.recompute_layers and launch.layout.recompute == "selective":
+    train, layout = launch.train, launch.layout
+    if not layout.zero and launch.data_ranks > 1 and flags.is_precision_aware(launch):
+        yield "needs ZeRO for an offloaded optimizer, or for moments in 8 or 16 bits"
+    if layout.recompute_layers and layout.recompute == "selective":
         yield "applies selective recompute to every layer"
-    if train.optimizer == "muon" and zero > 1:
+    if train.optimizer == "muon" and layout.zero > 1:
         yield "has no Muon under ZeRO-2 or 3"
+    if layout.zero > 1 and train.grad_dtype not in (None, "fp32"):
+        yield "keeps gradients in fp32 under ZeRO-2 and 3"
+    if layout.cp > 1 and train.attention == "unfused":
+        yield "has no context parallelism with unfused attention"
+    if train.offload_layers and (layout.pp > 1 or layout.recompute != "none"):
+        yield "offloads activations only without a pipeline and without recompute"
+    if launch.graph.experts:
+        yield from _expert_refusals(launch)
+
+
+def _expert_refusals(launch: Launch) -> Iterator[str]:
+    layout, instances = launch.layout, flags.optimizer_instances(launch)
+    has_pp_inside = flags.has_pp_inside_dp(launch)
+    if instances == 1 and not has_pp_inside:
+        return
+    expert_dp = layout.tp * launch.data_ranks // (launch.expert_tp * layout.ep)
+    if expert_dp % instances:
+        yield f"cannot divide an expert's {expert_dp} replicas among {instances} ZeRO groups"
+    if has_pp_inside and expert_dp != layout.dp:
+        yield "puts pp inside dp only if ep × etp equals tp × cp"
 
 
 def notes(launch: Launch) -> Iterator[str]:
     train = launch.train
     yield "Add your data, tokenizer and learning rate as arguments of the script."
+    if not launch.steps:
+        yield f"It stops after {flags.DEFAULT_STEPS:,} steps: set train.tokens or --train-iters."
+    yield from (f"Not quite the same model: {what}." for what in _differences(launch))
+    if launch.graph.experts and not launch.sizes["aux_loss_coeff"]:
+        yield "The model gives no load-balancing loss. For one, add --moe-aux-loss-coeff."
     if train.optimizer == "adamw_8bit":
         yield "Its 8-bit Adam keeps the moments in FP8, and needs Transformer Engine."
-    if train.doc_len:
-        yield "train.doc_len saves time only if your data loader gives packed (THD) batches."
+    if train.optimizer == "muon":
+        yield "Its Muon needs the package emerging_optimizers."
+    if flags.has_documents(launch):
+        yield f"The time is for documents of {train.doc_len:,} tokens; it masks at your data's own."
+    if launch.layout.cp > 1 and any(flags.windowed(launch.sizes)):
+        yield "With a window, cp all-gathers keys and values. The estimate is for a ring."
     if train.compiled:
         yield "It has no flag for torch.compile (train.compiled), and uses its own fused kernels."
 
 
+def _differences(launch: Launch) -> Iterator[str]:
+    """What Megatron computes differently, at the same cost."""
+    sizes = launch.sizes
+    if sizes["rotary_dim"] and (dropped := dropped_scaling(sizes)):
+        yield f"it has no flag for rope_scaling's {', '.join(dropped)}"
+    if sizes["embedding_dropout"] != sizes["dropout"]:
+        yield f"the embeddings' dropout is {sizes['dropout']}, not {sizes['embedding_dropout']}"
+    if sizes["layer"] == "post_norm_layer":
+        yield "its BERT normalises before each branch, not after each residual add"
+    if not launch.graph.experts:
+        return
+    is_grouped, top_k = sizes["router"] == "grouped_router", sizes["top_k"]
+    if top_k == 1 and sizes["normalized_top_k"]:
+        yield "a token's one expert is weighted by its score, not by 1"
+    if is_grouped and top_k > 1 and not sizes["normalized_top_k"]:
+        yield "it always normalises the chosen experts' sigmoid scores"
+    ranked = top_k // sizes["top_groups"]
+    if is_grouped and sizes["top_groups"] < sizes["expert_groups"] and ranked != 2:
+        yield f"it ranks a group of experts by its best {ranked}, not its best 2"
+
+
 def write(launch: Launch, header: Sequence[str]) -> str:
-    flags = (*_model_flags(launch), *_layout_flags(launch), *_recipe_flags(launch))
-    script = "pretrain_gpt.py" if launch.sizes["causal"] else "pretrain_bert.py"
-    lines = [f"{launch.torchrun} {script}", *(shlex.join(map(str, flag)) for flag in flags), '"$@"']
+    script = "pretrain_gpt.py" if launch.sizes["causal"] else _BERT_SCRIPT
+    arguments = (shlex.join([flag, *words]) for flag, words in flags.flags_of(launch).items())
+    lines = [f"{launch.torchrun} {script}", *arguments, '"$@"']
     return "#!/bin/sh\n" + comments(*header) + _environment(launch) + " \\\n  ".join(lines) + "\n"
 
 
@@ -84,160 +159,3 @@ def _environment(launch: Launch) -> str:
     if layout.tp * layout.cp > 1:
         return "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"
     return ""
-
-
-def _model_flags(launch: Launch) -> Iterator[Flag]:
-    sizes = launch.sizes
-    yield "--num-layers", sizes["layers"]
-    if sizes.get("mtp_layers"):
-        yield "--mtp-num-layers", sizes["mtp_layers"]
-    yield "--hidden-size", sizes["hidden"]
-    yield "--ffn-hidden-size", sizes["dense_ffn" if sizes["dense_layers"] else "ffn"]
-    yield "--num-attention-heads", sizes["heads"]
-    yield from _latent_attention_flags(launch) if sizes.get("kv_rank") else _attention_flags(launch)
-    yield "--vocab-size", sizes["vocab"]
-    yield "--max-position-embeddings", sizes["positions"] or sizes["seq"]
-    if not sizes["positions"]:
-        yield "--position-embedding-type", "rope"
-    if sizes["norm"] == "rms_norm":
-        yield "--normalization", "RMSNorm"
-    yield "--norm-epsilon", sizes["eps"]
-    yield "--hidden-dropout", sizes["dropout"]
-    yield "--attention-dropout", sizes["attention_dropout"]
-    switches = {
-        "--swiglu": sizes["activation"] == "silu",
-        "--disable-bias-linear": not sizes["mlp_bias"],
-        "--add-qkv-bias": sizes["qkv_bias"] and not sizes["mlp_bias"],
-        "--untie-embeddings-and-output-weights": not sizes["tied_embeddings"],
-        "--bert-no-binary-head": not sizes["causal"],
-    }
-    yield from ((flag,) for flag, wanted in switches.items() if wanted)
-    if launch.graph.experts:
-        yield from _moe_flags(launch)
-
-
-def _attention_flags(launch: Launch) -> Iterator[Flag]:
-    sizes = launch.sizes
-    if sizes["kv_heads"] != sizes["heads"]:
-        yield ("--group-query-attention",)
-        yield "--num-query-groups", sizes["kv_heads"]
-    if sizes["head_dim"] * sizes["heads"] != sizes["hidden"]:
-        yield "--kv-channels", sizes["head_dim"]
-    if 0 < sizes["rotary_share"] < 1:
-        yield "--rotary-percent", sizes["rotary_share"]
-    if sizes["qk_norm"]:
-        yield ("--qk-layernorm",)
-    if 0 < sizes["window"] < sizes["seq"]:
-        yield "--window-size", f"{sizes['window'] - 1},0"  # the tokens before and after its own
-
-
-def _latent_attention_flags(launch: Launch) -> Iterator[Flag]:
-    sizes = launch.sizes
-    yield ("--multi-latent-attention",)
-    yield ("--qk-layernorm",)
-    if sizes["q_rank"]:
-        yield "--q-lora-rank", sizes["q_rank"]
-    yield "--kv-lora-rank", sizes["kv_rank"]
-    yield "--qk-head-dim", sizes["head_dim"] - sizes["rotary_dim"]
-    yield "--qk-pos-emb-head-dim", sizes["rotary_dim"]
-    yield "--v-head-dim", sizes["value_dim"]
-
-
-def _moe_flags(launch: Launch) -> Iterator[Flag]:
-    sizes = launch.sizes
-    yield "--num-experts", sizes["experts"]
-    yield "--moe-ffn-hidden-size", sizes["ffn"]
-    yield "--moe-router-topk", sizes["top_k"]
-    yield "--moe-token-dispatcher-type", "alltoall"
-    yield ("--moe-grouped-gemm",)
-    if dense := min(sizes["dense_layers"], sizes["layers"]):
-        yield "--moe-layer-freq", f"([0]*{dense}+[1]*{sizes['layers'] - dense})"
-    if sizes["shared_experts"]:
-        yield "--moe-shared-expert-intermediate-size", sizes["shared_experts"] * sizes["ffn"]
-    if sizes["router"] == "grouped_router":
-        yield "--moe-router-score-function", "sigmoid"
-        yield ("--moe-router-enable-expert-bias",)
-        yield "--moe-router-num-groups", sizes["expert_groups"]
-        yield "--moe-router-group-topk", sizes["top_groups"]
-        yield "--moe-router-topk-scaling-factor", sizes["routed_scale"]
-    elif not sizes["normalized_top_k"] or sizes["top_k"] == 1:
-        yield ("--moe-router-pre-softmax",)
-
-
-def _layout_flags(launch: Launch) -> Iterator[Flag]:
-    layout = launch.layout
-    yield "--seq-length", launch.graph.seq
-    yield "--global-batch-size", launch.graph.batch
-    yield "--micro-batch-size", layout.micro_batch
-    yield "--tensor-model-parallel-size", layout.tp
-    if layout.sp and layout.tp > 1:
-        yield ("--sequence-parallel",)
-    yield "--context-parallel-size", layout.cp
-    yield "--pipeline-model-parallel-size", layout.pp
-    if len(set(launch.stage_layers)) > 1:  # E is the embedding, t a layer and L the loss
-        stages = "|".join(f"t*{layers}" if layers else "" for layers in launch.stage_layers)
-        yield "--pipeline-model-parallel-layout", f"E{stages}L"
-    elif layout.vpp > 1:
-        yield "--num-virtual-stages-per-pipeline-rank", layout.vpp
-    if layout.order.index("pp") < layout.order.index("dp") and min(layout.pp, layout.dp) > 1:
-        yield ("--use-tp-pp-dp-mapping",)
-    if launch.graph.experts:
-        yield "--expert-model-parallel-size", layout.ep
-        yield "--expert-tensor-parallel-size", launch.expert_tp
-    yield from _zero_and_overlap_flags(launch)
-    if layout.recompute != "none":
-        yield "--recompute-granularity", layout.recompute
-    if layout.recompute == "full":
-        yield "--recompute-method", "block" if layout.recompute_layers else "uniform"
-        yield "--recompute-num-layers", layout.recompute_layers or 1
-
-
-def _zero_and_overlap_flags(launch: Launch) -> Iterator[Flag]:
-    train, zero = launch.train, launch.layout.zero
-    if zero or train.offload != "none" or train.optimizer == "adamw_8bit":
-        yield ("--use-distributed-optimizer",)
-    if zero >= 2:
-        yield ("--use-megatron-fsdp",)
-        yield (
-            "--data-parallel-sharding-strategy",
-            "optim_grads_params" if zero == 3 else "optim_grads",
-        )
-        yield "--ckpt-format", "fsdp_dtensor"
-    if zero and launch.shard_ranks < launch.data_ranks:
-        yield "--num-distributed-optimizer-instances", launch.data_ranks // launch.shard_ranks
-    if train.overlap != "none" and launch.data_ranks > 1:
-        yield ("--overlap-grad-reduce",)
-        if zero:
-            yield ("--overlap-param-gather",)
-    if train.overlap == "all" and launch.layout.sp and launch.layout.tp > 1:
-        yield ("--tp-comm-overlap",)
-
-
-def _recipe_flags(launch: Launch) -> Iterator[Flag]:
-    train = launch.train
-    if train.dtype == "bf16":
-        yield ("--bf16",)
-    if train.dtype == "fp16":
-        yield ("--fp16",)
-    if train.dtype == train.grad_dtype == "bf16":
-        yield ("--grad-reduce-in-bf16",)
-    if train.dtype == "fp16" and train.grad_dtype == "fp32":
-        yield ("--accumulate-allreduce-grads-in-fp32",)
-    if train.matmul_dtype:
-        yield "--fp8-format", "hybrid"
-        yield "--fp8-recipe", "tensorwise"
-    if train.attention:
-        yield "--attention-backend", _BACKENDS.get(train.attention, "flash")
-    yield "--optimizer", "adam" if train.optimizer.startswith("adamw") else train.optimizer
-    if train.optimizer == "adamw_8bit" or train.offload != "none":
-        yield ("--use-precision-aware-optimizer",)
-    if train.optimizer == "adamw_8bit":
-        yield "--exp-avg-dtype", "fp8"
-        yield "--exp-avg-sq-dtype", "fp8"
-    if train.offload != "none":
-        yield ("--optimizer-cpu-offload",)
-    if train.doc_len:
-        yield ("--reset-attention-mask",)
-        yield ("--reset-position-ids",)
-    if launch.steps:
-        yield "--train-iters", launch.steps
