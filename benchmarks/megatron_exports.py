@@ -6,7 +6,7 @@
 Each job is a model, a recipe and some pins, drawn from its seed; the planner picks the rest. Its
 export must pass Megatron's parser and checks through `finalize()`, and the resulting config must
 give back the model and the layout. Where local layers allow, rank 0 then takes two steps on the dry
-GPU, with fewer layers than the published model if `--layers` says so.
+GPU. Every model is cut to `--layers` layers, and planned for 16 H100s.
 """
 
 import argparse
@@ -37,15 +37,15 @@ def config(model_type, hidden, heads, kv_heads, ffn, vocab, **more):
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
-MODELS = {  # at their published widths
+MODELS = {  # at their published widths, but for a narrower DeepSeek-V3
     "llama-3.1": config("llama", 4096, 32, 8, 14336, 128256, rope_theta=5e5, rope_scaling=LLAMA3),
     "mixtral": config("mixtral", 4096, 32, 8, 14336, 32000, router_aux_loss_coef=0.02),
     "mistral": config("mistral", 4096, 32, 8, 14336, 32000, sliding_window=1024),
-    "moonlight": config(
+    "deepseek": config(
         *("deepseek_v3", 2048, 16, 16, 11264, 163840),
         **{"moe_intermediate_size": 1408, "n_routed_experts": 64, "num_experts_per_tok": 6},
         **{"n_shared_experts": 2, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
-        **{"q_lora_rank": None, "aux_loss_alpha": 0.001, "rope_scaling": YARN | {"mscale": 1.0}},
+        **{"q_lora_rank": 768, "aux_loss_alpha": 0.001, "rope_scaling": YARN | {"mscale": 1.0}},
     ),
     "qwen2.5": config(
         *("qwen2", 3584, 28, 4, 18944, 152064),
@@ -78,7 +78,7 @@ def draw(seed, layers, folder):
     rng, name = random.Random(seed), list(MODELS)[seed % len(MODELS)]
     values = MODELS[name] | {"num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(values))
-    has_experts = name in ("mixtral", "moonlight", "qwen3-moe")
+    has_experts = name in ("mixtral", "deepseek", "qwen3-moe")
     for _ in range(200):
         pins = {"tp": rng.choice([1, 2, 4]), "cp": rng.choice([1, 1, 1, 1, 2])}
         pins |= {"zero": rng.randrange(4), "micro_batch": rng.choice([1, 2])}
@@ -91,7 +91,7 @@ def draw(seed, layers, folder):
         train = {"framework": "megatron", "global_batch": 32} | rng.choice(RECIPES)
         train["seq"] = 1024 if name == "gpt2" else rng.choice([2048, 4096])
         model = {"hf_config": "config.json"}
-        if name == "moonlight":
+        if name == "deepseek":
             model["mtp_layers"] = rng.choice([0, 1])
         tables = {"model": model, "train": train, "mesh": {"device": "h100", "nodes": 2}}
         (folder / "job.toml").write_text(tomli_w.dumps(tables | {"plan": pins}))

@@ -83,6 +83,8 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "has no Muon under ZeRO-2 or 3"
     if layout.zero > 1 and train.grad_dtype not in (None, "fp32"):
         yield "keeps gradients in fp32 under ZeRO-2 and 3"
+    if layout.zero > 1 and train.dtype == "fp16":  # unscaling fails on a rank's empty shards
+        yield "has no fp16 under ZeRO-2 or 3"
     if layout.cp > 1 and train.attention == "unfused":
         yield "has no context parallelism with unfused attention"
     if train.offload_layers and (layout.pp > 1 or layout.recompute != "none"):
@@ -132,6 +134,8 @@ def _differences(launch: Launch) -> Iterator[str]:
         yield f"the embeddings' dropout is {sizes['dropout']}, not {sizes['embedding_dropout']}"
     if sizes["layer"] == "post_norm_layer":
         yield "its BERT normalises before each branch, not after each residual add"
+    if sizes.get("kv_rank") and not sizes["q_rank"]:
+        yield "latent attention with no query rank has one more norm, before the queries"
     if not launch.graph.experts:
         return
     is_grouped, top_k = sizes["router"] == "grouped_router", sizes["top_k"]

@@ -50,9 +50,10 @@ def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
 
 
 def _needs(launch: Launch) -> Iterator[str]:
-    train = launch.train
+    train, sizes = launch.train, launch.sizes
     needs_engine = {
         "context parallelism": launch.layout.cp > 1,
+        "latent attention with no query rank": sizes.get("kv_rank") and not sizes["q_rank"],
         "FP8": train.matmul_dtype,
         "train.doc_len": flags.has_documents(launch),
         "train.offload_layers": train.offload_layers,
@@ -60,6 +61,6 @@ def _needs(launch: Launch) -> Iterator[str]:
     }
     yield from (f"{what} needs Transformer Engine" for what, used in needs_engine.items() if used)
     if train.optimizer == "muon":
-        yield "Muon needs emerging_optimizers"
-    if not launch.sizes["causal"]:
+        yield "Muon needs the package emerging_optimizers"
+    if not sizes["causal"]:
         yield "BERT has no generated data"

@@ -150,6 +150,7 @@ RECIPE: JobFlags = {
     ),
     "--cross-entropy-loss-fusion": lambda job: True,
     "--optimizer": lambda job: "adam" if "adam" in job.train.optimizer else job.train.optimizer,
+    "--sgd-momentum": lambda job: 0 if job.train.optimizer == "sgd" else None,
     "--use-precision-aware-optimizer": lambda job: is_precision_aware(job),
     "--exp-avg-dtype": lambda job: moments_dtype(job),
     "--exp-avg-sq-dtype": lambda job: moments_dtype(job),

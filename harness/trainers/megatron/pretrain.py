@@ -11,7 +11,7 @@ for the dry GPU alone: its stand-ins hold the right tensors, but `FlashAttention
 import json
 import os
 import sys
-from functools import partial
+from functools import partial, partialmethod
 from pathlib import Path
 from typing import Any
 
@@ -60,10 +60,18 @@ def install_stand_ins(is_unfused: bool) -> None:
     from megatron.core.models.backends import LocalSpecProvider
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
     from megatron.core.pipeline_parallel import schedules
+    from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 
     utils.compile_helpers = lambda: None  # the wheel has them built, and no Makefile
     schedules.custom_backward = backward
     WrappedTorchNorm.__new__ = lambda _, *args, **kwargs: norm(*args, **kwargs)
+    # These two test for classes that exist only with Transformer Engine.
+    multi_latent_attention.QuantizedTensor = ()
+    multi_token_prediction.is_inference_column_parallel_linear = lambda _: False
+    # Unfused, these hold a copy of the gradients or moments, which Transformer Engine's do not.
+    optimizer: Any
+    for optimizer in (torch.optim.AdamW, torch.optim.SGD):
+        optimizer.__init__ = partialmethod(optimizer.__init__, fused=True)
     if not is_unfused:
         LocalSpecProvider.core_attention = lambda _: FlashAttention
 
