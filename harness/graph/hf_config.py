@@ -29,6 +29,7 @@ _AS_SAVED = "Use the config.json that transformers saves with a model."
 _INSTALL = "pip install 'harness-planner[transformers]'"
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}(?<!\.json)", re.ASCII)
 _KEY = "model", "hf_config"
+_ONLY_EXPORTED = ("rope_base", "rope_scaling", "aux_loss_coeff")  # they change no op
 
 
 class Template(NamedTuple):
@@ -97,8 +98,9 @@ def _captured(spec: Spec, model: ModelSpec, config: _Config, origin: str) -> Cap
                 raise config.error(key, f"{depth} is not {kind.wanted}.", "Correct it.")
     code_from = origin if spec.source.trust_code and "auto_map" in values else ""
     settings = train.seq, train.doc_len, train.attention != "unfused", code_from
+    sizes = {size: value for size, value in model.sizes.items() if size not in _ONLY_EXPORTED}
     try:
-        return captured_config(Request(values, model.sizes, torch_dtype(train.dtype), *settings))
+        return captured_config(Request(values, sizes, torch_dtype(train.dtype), *settings))
     except OpError as error:
         raise spec.error(_KEY, f"{config.path}: {error.cause}", error.remedy) from None
 

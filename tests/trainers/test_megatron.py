@@ -87,6 +87,26 @@ def test_a_config_gives_what_changes_only_values(config, base, scaling, coeffici
     assert sizes.get("aux_loss_coeff") == coefficient
 
 
+@pytest.mark.parametrize(
+    ("preset", "wanted"),
+    [
+        ("llama2_7b", {"--rotary-base": "10000"}),
+        ("llama3_8b", {"--rotary-base": "500000", "--use-rope-scaling": None}),
+        ("llama3_70b_fp8_128k", {"--rotary-base": "500000", "--rope-scaling-factor": "8"}),
+        ("mixtral_8x7b", {"--rotary-base": "1000000", "--moe-aux-loss-coeff": "0.02"}),
+        ("qwen3_30b_a3b", {"--rotary-base": "1000000", "--moe-aux-loss-coeff": "0.001"}),
+    ],
+)
+def test_a_preset_has_its_published_values(preset, wanted):
+    spec = spec_of(model={"preset": preset}, mesh=MESH)
+    assert_flags(Launch(spec, harness.build_graph(spec), Layout()), wanted)
+
+
+def test_a_specs_scaling_needs_its_type():
+    with pytest.raises(InputError, match="Add rope_type"):
+        harness.build_graph(spec_of(**small_llama({"rope_scaling": {"factor": 2}})))
+
+
 def test_those_values_change_no_op():
     values = {"rope_theta": 5e5, "rope_scaling": LLAMA3, "router_aux_loss_coef": 0.5}
     plain, changed = (launch_of(config).graph for config in (MIXTRAL, MIXTRAL | values))
@@ -209,6 +229,7 @@ def test_the_models_flags(config, wanted):
         ),
         ({}, {"optimizer": "adamw_8bit"}, {}, {"--optimizer": "adam", "--exp-avg-dtype": "fp8"}),
         ({}, {"optimizer_state": "fp32"}, {}, {"--use-precision-aware-optimizer": None}),
+        ({}, {"optimizer": "sgd"}, {}, {"--optimizer": "sgd", "--sgd-momentum": "0"}),
         ({}, {"offload": "optimizer"}, {}, {"--optimizer-cpu-offload": ""}),
         ({}, {"offload_layers": 3}, {}, {"--cpu-offloading-num-layers": "3"}),
     ],
@@ -248,6 +269,7 @@ def test_what_it_lacks(config, train, cause):
         ({}, {"optimizer_state": "bf16_moments"}, {"dp": 2}, {"zero": 1}, "needs ZeRO"),
         ({}, {"optimizer": "muon"}, {"zero": 2}, {"zero": 1}, "no Muon"),
         ({}, {"grad_dtype": "bf16"}, {"zero": 3}, {"zero": 1}, "gradients in fp32"),
+        ({}, {"dtype": "fp16"}, {"zero": 2}, {"zero": 1}, "no fp16"),
         ({}, {"attention": "unfused"}, {"cp": 2}, {"cp": 1}, "unfused"),
         ({}, {"offload_layers": 1}, {"pp": 2}, {"pp": 1}, "offloads activations"),
         ({}, {"offload_layers": 1}, {"recompute": "full"}, {"recompute": "none"}, "offloads"),
@@ -275,6 +297,7 @@ def test_the_layouts_that_it_refuses(config, train, refused, allowed, cause):
         ({"rope_scaling": {"type": "linear", "factor": 1.5}}, "rope_type = linear"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 1.0}}, "high_freq_factor = 1.0"),
         (DEEPSEEK | {"rope_scaling": YARN | {"beta_fast": 1.0}}, "beta_fast = 1.0"),
+        (DEEPSEEK | {"q_lora_rank": None}, "one more norm"),
         (DEEPSEEK | {"norm_topk_prob": False}, "always normalises"),
         (DEEPSEEK | {"num_experts_per_tok": 4}, "by its best 1"),
         (MIXTRAL | {"num_experts_per_tok": 1}, "by its score"),
@@ -333,8 +356,15 @@ def test_the_dry_command_runs_the_export_with_local_layers():
 
 @pytest.mark.parametrize(
     ("train", "knobs", "cause"),
-    [({}, {"cp": 2}, "context parallelism"), ({"matmul_dtype": "fp8"}, {}, "FP8")],
+    [
+        ({}, {"cp": 2}, "context parallelism"),
+        ({"matmul_dtype": "fp8"}, {}, "FP8"),
+        ({"doc_len": 8}, {}, "doc_len"),
+        ({"offload_layers": 1}, {}, "offload_layers"),
+        ({"optimizer": "adamw_8bit"}, {}, "8 or 16 bits"),
+        ({}, {"config": DEEPSEEK | {"q_lora_rank": None}}, "no query rank"),
+    ],
 )
 def test_the_dry_command_says_what_local_layers_lack(train, knobs, cause):
     with pytest.raises(InputError, match=f"{cause} needs Transformer Engine"):
-        megatron.dry_command(launch_of({}, train, **knobs), Path("job.sh"), Path.cwd())
+        megatron.dry_command(launch_of(train=train, **knobs), Path("job.sh"), Path.cwd())
