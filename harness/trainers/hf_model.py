@@ -38,8 +38,8 @@ def transformers_config(launch: Launch) -> dict[str, Any] | None:
     ):
         return None
     config = {name: sizes[key] for key, name in _CONFIG_KEYS.items()}
-    rope = {"rope_type": "default", "rope_theta": sizes.get("rope_base", 1e4)}
-    config["rope_parameters"] = rope | sizes.get("rope_scaling", {})
+    rope = {"rope_type": "default", "rope_theta": sizes["rope_base"]}
+    config["rope_parameters"] = rope | dict(sizes["rope_scaling"])
     config["sliding_window"] = sizes["window"] or None
     if not launch.graph.experts:
         kind = "qwen3" if sizes["qk_norm"] else "qwen2" if sizes["qkv_bias"] else "mistral"
