@@ -38,7 +38,6 @@ MODEL = JOB["model"]
 DIM, SEQ = MODEL["hidden"], JOB["training"]["max_context_length"]
 HAS_CP = JOB["parallelism"]["context_parallel_degree"] > 1
 HAS_EP = JOB["parallelism"].get("expert_parallel_degree", 1) > 1
-ATTENTION = "flex" if HAS_CP or JOB["training"]["mixed_precision_param"] == "float32" else "varlen"
 
 INIT = {"weight": partial(nn.init.normal_, std=0.02), "bias": nn.init.zeros_}
 NORM_INIT = {"weight": nn.init.ones_}
@@ -93,7 +92,7 @@ def attention(index: int) -> Any:
         head_dim=MODEL["head_dim"],
         wqkv_param_init=INIT,
         wo_param_init=INIT,
-        inner_attention=config_utils.get_attention_config(ATTENTION),
+        inner_attention=config_utils.get_attention_config(JOB["attention"]),
         rope=rope(MODEL["head_dim"]),
         qk_norm=norm(MODEL["head_dim"]) if MODEL["qk_norm"] else None,
         enable_sp=True,

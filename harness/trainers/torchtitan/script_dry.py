@@ -64,6 +64,8 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     write_tokenizer(folder)
     write_data(data, int(document_tokens))
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
+    # From torch 2.15, the default NCCL back end splits its groups, which takes every rank.
+    os.environ["TORCH_DIST_USE_NCCL2"] = "0"
     options: dict[str, object]
     if installed.startswith("0.2."):
         script, route_evenly = folder / "job-0.2.py", route_evenly_in_0_2
