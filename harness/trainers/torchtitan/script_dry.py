@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 
@@ -27,8 +28,8 @@ def write_data(path: Path, tokens: int) -> None:
     path.write_text(line * int(os.environ["WORLD_SIZE"]))
 
 
-def route_evenly_in_0_2() -> None:
-    """0.2.2 sizes the experts' all-to-alls from computed counts, which a dry GPU gives as zero."""
+def adapt_0_2() -> None:
+    """Route tokens evenly. The experts' counts are computed, so a dry GPU gives them as zero."""
     from torchtitan.distributed import expert_parallel
 
     exchange = expert_parallel.all_to_all_single_autograd
@@ -37,13 +38,18 @@ def route_evenly_in_0_2() -> None:
     )
 
 
-def route_evenly_in_0_4() -> None:
-    """The same for 0.4, which also sizes a tensor from those counts."""
-    import torch
+def adapt_0_4() -> None:
+    """Route tokens evenly, and spare FlexAttention minutes of tuning on meaningless times."""
+    from torch.nn.attention.flex_attention import flex_attention
+    from torchtitan.models.common.attention import FlexInnerAttention
     from torchtitan.models.common.moe.token_dispatcher import AllToAllTokenDispatcher
 
+    FlexInnerAttention._compiled_flex_attn = torch.compile(flex_attention, fullgraph=True)
     name = "_sync_token_count_exchange"
-    dispatch, read_counts = AllToAllTokenDispatcher._dispatch, getattr(AllToAllTokenDispatcher, name)
+    dispatch, read_counts = (
+        AllToAllTokenDispatcher._dispatch,
+        getattr(AllToAllTokenDispatcher, name),
+    )
 
     def noting_rows(self: Any, tokens: Any, scores: Any, *others: Any) -> Any:
         self.routed_rows = scores.numel()
@@ -66,9 +72,11 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
     # From torch 2.15, the default NCCL back end splits its groups, which takes every rank.
     os.environ["TORCH_DIST_USE_NCCL2"] = "0"
+    # Its loop of redraws never ends on the dry GPU for sharded weights that are on the host.
+    torch.nn.init.trunc_normal_ = lambda tensor, *_, **__: torch.nn.init.normal_(tensor)
     options: dict[str, object]
     if installed.startswith("0.2."):
-        script, route_evenly = folder / "job-0.2.py", route_evenly_in_0_2
+        script, adapt = folder / "job-0.2.py", adapt_0_2
         options = {
             "job.config_file": config,
             "job.dump_folder": outputs,
@@ -77,13 +85,13 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
             "training.dataset_path": data.parent,
         }
     elif installed.startswith("0.4.") and not why_no_recipe:
-        script, route_evenly = folder / "job-0.4.py", route_evenly_in_0_4
+        script, adapt = folder / "job-0.4.py", adapt_0_4
         options = {"tokenizer": folder, "data": data, "output-dir": outputs}
     else:
         why = why_no_recipe if installed.startswith("0.4.") else "it is for 0.2.2 and 0.4"
         sys.exit(f"torchtitan {installed} cannot run this export: {why}.")
     sys.argv[:] = [str(script), *(f"--{name}={value}" for name, value in options.items())]
-    route_evenly()  # only now, since 0.2.2 reads the arguments when it is imported
+    adapt()  # only now, since 0.2.2 reads the arguments when it is imported
     runpy.run_path(str(script), run_name="__main__")
 
 
