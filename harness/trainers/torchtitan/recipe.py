@@ -38,8 +38,6 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "model": model.described(launch),
         "training": training,
         "parallelism": degrees,
-        # On Hopper, its varlen attention needs FlashAttention-3, which pip does not bring.
-        "attention": "varlen" if train.attention == "flash3" and layout.cp == 1 else "flex",
         "recompute": layout.recompute,
         "async_tp": parallelism.async_tp(launch),
         "compile_regions": train.kernels != "eager" or train.compiled,

@@ -38,6 +38,7 @@ MODEL = JOB["model"]
 DIM, SEQ = MODEL["hidden"], JOB["training"]["max_context_length"]
 HAS_CP = JOB["parallelism"]["context_parallel_degree"] > 1
 HAS_EP = JOB["parallelism"].get("expert_parallel_degree", 1) > 1
+ATTENTION = "flex"  # on Hopper, "varlen" needs FlashAttention-3, which pip does not bring
 
 INIT = {"weight": partial(nn.init.normal_, std=0.02), "bias": nn.init.zeros_}
 NORM_INIT = {"weight": nn.init.ones_}
@@ -76,7 +77,7 @@ def attention(index: int) -> Any:
             qk_rope_head_dim=MODEL["rotary_dim"],
             v_head_dim=MODEL["value_dim"],
             mscale=MODEL["rope_scaling"].get("mscale_all_dim", 0.0),
-            attn_backend="flex",  # varlen needs keys and values of one size
+            attn_backend=ATTENTION,
             linear_init=INIT,
             norm_init=NORM_INIT,
             depth_init=lambda _: INIT,
@@ -92,7 +93,7 @@ def attention(index: int) -> Any:
         head_dim=MODEL["head_dim"],
         wqkv_param_init=INIT,
         wo_param_init=INIT,
-        inner_attention=config_utils.get_attention_config(JOB["attention"]),
+        inner_attention=config_utils.get_attention_config(ATTENTION),
         rope=rope(MODEL["head_dim"]),
         qk_norm=norm(MODEL["head_dim"]) if MODEL["qk_norm"] else None,
         enable_sp=True,
