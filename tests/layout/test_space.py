@@ -7,6 +7,7 @@ import pytest
 import harness
 from harness.api.planning import planning_of
 from harness.layout.layout import Layout
+from harness.layout.pins import layout_space
 from harness.layout.rules import refusals
 from harness.spec.framework import shipped_frameworks
 from support import command, small_llama, spec_of, write_spec
@@ -35,7 +36,7 @@ def test_a_trainers_space_is_what_its_rules_allow(name):
 
     own, everything = planning(name), planning("other").space
     allowed = (each for each in everything if not refusals(own.spec.framework, own.graph, each))
-    assert settings(own.space) == settings(allowed) != set()
+    assert settings(layout_space(own.spec, own.graph, own.cluster)) == settings(allowed) != set()
 
 
 @pytest.mark.parametrize(
