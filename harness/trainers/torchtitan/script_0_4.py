@@ -38,7 +38,7 @@ MODEL = JOB["model"]
 DIM, SEQ = MODEL["hidden"], JOB["training"]["max_context_length"]
 HAS_CP = JOB["parallelism"]["context_parallel_degree"] > 1
 HAS_EP = JOB["parallelism"].get("expert_parallel_degree", 1) > 1
-ATTENTION = "flex" if HAS_CP or JOB["training"]["mixed_precision_param"] == "float32" else "varlen"
+ATTENTION = "flex"  # on Hopper, "varlen" needs FlashAttention-3, which pip does not bring
 
 INIT = {"weight": partial(nn.init.normal_, std=0.02), "bias": nn.init.zeros_}
 NORM_INIT = {"weight": nn.init.ones_}
@@ -77,7 +77,7 @@ def attention(index: int) -> Any:
             qk_rope_head_dim=MODEL["rotary_dim"],
             v_head_dim=MODEL["value_dim"],
             mscale=MODEL["rope_scaling"].get("mscale_all_dim", 0.0),
-            attn_backend="flex",  # varlen needs keys and values of one size
+            attn_backend=ATTENTION,
             linear_init=INIT,
             norm_init=NORM_INIT,
             depth_init=lambda _: INIT,
