@@ -38,7 +38,7 @@ def _check(spec: Spec, salvaged: Salvaged) -> None:
     from harness.api.planning import points_of
     from harness.costs.roofline import Cluster
     from harness.graph.build import build_graph
-    from harness.layout.pins import layout_space
+    from harness.search.trainer_limits import trainer_space
 
     if sum(prod(map(len, sweep.grid.values())) for sweep in spec.sweeps) <= _MOST_OPS:
         with _collecting_problems(salvaged):
@@ -54,7 +54,7 @@ def _check(spec: Spec, salvaged: Salvaged) -> None:
             with _collecting_problems(salvaged):
                 graph = build_graph(mesh_spec)
                 if sized and pinned:
-                    layout_space(mesh_spec, graph, Cluster.of(mesh_spec.mesh, device))
+                    trainer_space(mesh_spec, graph, Cluster.of(mesh_spec.mesh, device))
 
 
 def _is_quick(spec: Spec) -> bool:

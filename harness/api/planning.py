@@ -16,7 +16,6 @@ from harness.graph.family import UNCUT
 from harness.graph.sweeps import Point, sweep_points
 from harness.layout.layout import Layout
 from harness.layout.mesh import cuts_of, shard
-from harness.layout.pins import layout_space
 from harness.measure.machine import this_machine
 from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
@@ -26,6 +25,7 @@ from harness.search.answers import Answers, Questions
 from harness.search.common_trainers import trainer_support
 from harness.search.planning import Planning, planning_for
 from harness.search.recipes import check_recipes
+from harness.search.trainer_limits import trainer_space
 from harness.shard.sharded import Sharded
 from harness.simulate.plan import Solved
 from harness.spec.knobs import Affects, knobs_affecting
@@ -79,7 +79,7 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
             check_recipes(spec, device)
         layout = Layout(micro_batch=graph.batch)
         if spec.plan.model_fields_set.intersection(_SHAPING_KNOBS):
-            layout = next(iter(layout_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
+            layout = next(iter(trainer_space(spec, graph, Cluster.of(spec.mesh, device))), layout)
         cuts = cuts_of(graph, layout)
         padded = graph if cuts == UNCUT else padded_graph(spec, cuts, graph.captured)
         sharded = shard(spec, replace(padded, assumed=graph.assumed), layout)

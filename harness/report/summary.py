@@ -9,7 +9,7 @@ from harness.costs.device import shipped
 from harness.layout.applying import why_not_applied
 from harness.layout.layout import Layout
 from harness.report.choice import described, is_shortlist
-from harness.report.files import export_path
+from harness.report.files import export_files, export_path
 from harness.report.meshes_view import meshes_table, table_notes, verdict
 from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome
 from harness.report.result import Planned, Result
@@ -79,6 +79,7 @@ def _export(result: Result, planned: Planned, out: Path | None) -> Iterator[str]
             yield from map(printable, export.notes)
         if out:
             yield f"Config for {export.trainer.NAME}: {printable(export_path(result, out))}"
+            yield from (f"  and {printable(path)}" for path in export_files(result, out))
 
 
 def _lines(result: Result) -> Iterator[str]:

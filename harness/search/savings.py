@@ -9,10 +9,10 @@ from harness.costs.cost_model import CannotRun
 from harness.errors import InputError
 from harness.graph.build import build_graph
 from harness.layout.layout import Layout
-from harness.layout.pins import layout_space
 from harness.program.programs import Programs
 from harness.search.recipes import check_recipes
 from harness.search.search import Planner
+from harness.search.trainer_limits import trainer_space
 from harness.search.training_cost import training_cost
 from harness.simulate.plan import Plan
 from harness.spec.schema import LoraSpec, Spec
@@ -111,7 +111,7 @@ def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Pl
     graph = build_graph(spec) if rewrites else planner.graph
     programs = Programs(spec, graph, cluster.device.gpu)
     changed = Planner(programs, planner.cost_model, planner.impls, planner.refused)
-    yield from changed.best(layout_space(spec, graph, cluster), 1)
+    yield from changed.best(trainer_space(spec, graph, cluster), 1)
 
 
 def _toml(value: Any) -> str:

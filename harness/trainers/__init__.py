@@ -4,6 +4,10 @@ A `config.py` has `NAME`, `SUFFIX` and `LANGUAGE`, and four functions of a `Laun
 the reasons that the trainer cannot run the job under any layout, and `refusals` the reasons that
 its config cannot express this layout. `notes` says what the user must still do, and `write` returns
 the config's text.
+
+For `verify --dry` it has `REQUIRES`, the modules that the trainer needs, and `dry_command`, what
+follows `python` to start one rank. It may have `files`, further files by their suffixes, and
+`command`, what each node of a Slurm job runs.
 """
 
 from importlib import import_module
