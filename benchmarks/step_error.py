@@ -1,7 +1,7 @@
 """Predicted against published training runs: python benchmarks/step_error.py RUNS.csv [--write]
 
 Prints the errors with each run's model left out of the fit, then with its whole source left out.
---write stores the fit to all the runs as the shipped factors, beside those of scopes that they lack.
+--write stores the fit to all the runs as the shipped factors, and keeps the other scopes.
 --trainer=NAME takes only that trainer's runs, and fits only its factors.
 """
 

@@ -43,7 +43,8 @@ def layout_space(
 def fewest_refusals(space: Space, refusals: rules.ConfigRefusals) -> str:
     """For a space whose layouts a config all refuses, the reasons of the one that comes nearest."""
     tried = (list(refusals(layout)) for layout in _samples(space))
-    return ", and ".join(min(filter(None, tried), key=len, default=["cannot split it so"]))
+    fewest: list[str] = min(filter(None, tried), key=len, default=["cannot split it so"])
+    return ", and ".join(fewest)
 
 
 def _has_named_tp(graph: Graph, pins: PlanSpec) -> bool:
@@ -145,7 +146,7 @@ def _reminders(spec: Spec, graph: Graph, devices: int) -> Iterator[str]:
         yield f"sp needs tp above 1, and tp × cp to divide the seq of {graph.layer_seq:,}."
     if max(pins.vpp or [1]) > 1 or pins.schedule == ["interleaved"] or pins.stage_layers:
         counts = "a multiple of pp micro-batches"
-        if rules.runs_in_rounds(spec.framework):
+        if spec.framework.runs_in_rounds:
             counts = "micro-batches that their micro-batches // pp rounds divide"
         yield f"The interleaved schedule needs pp above 1, and {counts}."
     yield (

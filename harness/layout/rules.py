@@ -148,18 +148,13 @@ def unsupported_pipeline(
     uneven = len(set(layout.stage_layers or ())) > 1 or len(graph.layers) % layout.chunks
     if uneven and not framework.uneven_stages:
         yield Fault("pp", "needs as many layers in every stage")
-    if not runs_in_rounds(framework):
+    if not framework.runs_in_rounds:
         if layout.vpp > 1 and micro_batches % layout.pp:
             reason = "interleaves only a number of micro-batches that is a multiple of pp"
             yield Fault("vpp", reason)
     elif layout.schedule in _IN_ROUNDS and not has_equal_rounds(layout.pp, micro_batches):
         reason = "runs micro-batches // pp rounds, which must divide the micro-batches"
         yield Fault("vpp" if layout.vpp > 1 else "schedule", reason)
-
-
-def runs_in_rounds(framework: Framework) -> bool:
-    """Whether its schedules are those of torch.distributed.pipelining."""
-    return "torchtitan" in (framework.name, framework.like)
 
 
 def has_equal_rounds(pp: int, micro_batches: int) -> bool:

@@ -66,7 +66,7 @@ def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
     """
     train = spec.train
     fused = {"loss": "fused"} if train.loss == "plain" else {}
-    same = [
+    same: list[Settings] = [
         {"dtype": "bf16"} if train.dtype == "fp32" else {},
         {"fused_optimizer": True} if train.fused_optimizer is False else {},
         fused,

@@ -57,6 +57,7 @@ class Framework(Table):
     ep_covers_tp: bool = False
     folds_experts: bool = True  # experts may take any part of tp and cp, not only all or none
     fills_pipeline: bool = False  # it needs a micro-batch for each stage
+    runs_in_rounds: bool = False  # its schedules are those of torch.distributed.pipelining
 
     # How it runs that.
     train: TrainDefaults = TrainDefaults()

@@ -12,7 +12,9 @@ from torchtitan.distributed import ParallelDims
 from torchtitan.distributed.pipeline_parallel import pipeline_llm
 from torchtitan.models.llama3.model.args import RoPEScalingArgs
 from torchtitan.models.llama3.model.model import precompute_freqs_cis
+from torchtitan.models.llama4.infra import parallelize as llama4
 from torchtitan.models.moe import MoEArgs
+from torchtitan.models.qwen3.infra import parallelize as qwen3
 from torchtitan.protocols.train_spec import get_train_spec, register_train_spec
 from torchtitan.train import Trainer, main
 
@@ -136,7 +138,27 @@ def use_fsdp_on_one_rank() -> None:
     ParallelDims._mesh_exist = lambda dims, name, size: name == "fsdp" or exists(dims, name, size)
 
 
+def shard_tied_weights_together() -> None:
+    """0.2.2 puts them in two FSDP groups and ties them later, which torch 2.13 and later refuse."""
+    fully_shard, apply_fsdp = llama4.fully_shard, qwen3.apply_fsdp
+
+    def apply_to_tied(model: Any, *args: Any, **settings: Any) -> None:
+        def shard(modules: Any, **config: Any) -> None:
+            if isinstance(modules, list):  # the last norm and the head
+                fully_shard([model.tok_embeddings, *modules], **config)
+            elif modules is not model.tok_embeddings:
+                fully_shard(modules, **config)
+
+        model.output.weight = model.tok_embeddings.weight
+        llama4.fully_shard = shard
+        apply_fsdp(model, *args, **settings)
+
+    qwen3.apply_fsdp = apply_to_tied
+
+
 if __name__ == "__main__":
+    if MODEL["tied_embeddings"]:
+        shard_tied_weights_together()
     flavors = {MODEL["flavor"]: model_args()}
     spec = replace(SHIPPED, model_cls=Model, model_args=flavors, pipelining_fn=pipeline_llm)
     register_train_spec(MODEL["name"], spec)
