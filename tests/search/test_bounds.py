@@ -23,6 +23,8 @@ JOBS = [
     ({"tied_embeddings": True}, {"framework": "deepspeed"}),
     ({}, {"framework": "fsdp", **LORA}),
     ({}, {"framework": "nanotron", **FP8}),
+    ({"tied_embeddings": True}, {"framework": "transformers"}),
+    ({}, {"framework": "other", "offload": "weights", "offload_layers": 1}),
 ]
 
 
@@ -82,6 +84,7 @@ def test_no_pinned_layout_beats_the_search(model, train):
         [{"zero": [z], "zero_group": [n]} for z in (1, 2, 3) for n in (2, 4)],
     )
     pins += [{knob: [n]} for knob in ("tp", "pp", "cp", "ep", "vpp") for n in (2, 4)]
+    pins += [{"zero": [z], "micro_batch": [n]} for z in (0, 2, 3) for n in (1, 2)]
     pins += [{"recompute": [mode], "recompute_layers": [2]} for mode in ("selective", "full")]
     pins += [{"stage_layers": [first, 7 - first]} for first in range(1, 7)]
     spaces = [

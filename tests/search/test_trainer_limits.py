@@ -25,6 +25,8 @@ def test_the_space_is_what_the_export_accepts(trainer, model, train, pins):
     spec = spec_of(**small_llama(model, train, mesh=MESH, plan=pins))
     if pins and not spec.framework.partial_recompute:
         pytest.skip("it cannot recompute only some layers")
+    if not spec.framework.axes and spec.train.global_batch == 18:
+        pytest.skip("dp alone cannot divide that batch")
     planning = planning_of(spec)
     unlimited = layout_space(spec, planning.graph, planning.cluster)
     accepted = {layout for layout in unlimited if not refusals(planning, layout, trainer)}
