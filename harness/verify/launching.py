@@ -44,7 +44,7 @@ class Launched:
 def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
     """Run the first rank of the plan's fullest stage, on generated data."""
     trainer, layout = export.trainer, export.plan.layout
-    if missing := [name for name in trainer.REQUIRES if not find_spec(name)]:
+    if missing := [name for name in trainer.REQUIRES if not find_spec(name.partition(".")[0])]:
         raise InputError(
             f"--dry runs {trainer.NAME}, and {', '.join(missing)} cannot be imported here.\n"
             "  Install the trainer beside harness."

@@ -29,8 +29,11 @@ class ReferenceCheck(NamedTuple):
 
 
 def require_resident(spec: Spec) -> None:
-    """The ranks offload only the optimizer."""
+    """The ranks offload only the optimizer, whose AdamW is the fused one."""
     train = spec.train
+    if train.fused_optimizer is False and "fused_optimizer" in train.model_fields_set:
+        cause, remedy = "verify runs the fused AdamW.", "Remove it, or use `harness verify --dry`."
+        raise spec.error(("train", "fused_optimizer"), cause, remedy)
     if train.offload == "weights" or train.offload_layers:
         key = "offload_layers" if train.offload_layers else "offload"
         cause = "verify keeps weights and activations on the device."

@@ -4,6 +4,7 @@ import ast
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pytest
 
@@ -88,3 +89,17 @@ def test_what_the_script_cannot_do_is_refused(train):
 def test_a_dry_verify_needs_a_trainer_with_an_export():
     outcome = command("verify", write_spec(**tables({"framework": "fsdp"})), "--dry")
     assert (outcome.status, "has none" in outcome.err) == (2, True)
+
+
+@pytest.mark.skipif(find_spec("megatron") is not None, reason="it is installed")
+def test_a_dry_verify_names_a_trainer_that_is_not_installed():
+    outcome = command("verify", write_spec(**tables({"framework": "megatron"})), "--dry")
+    assert (outcome.status, "megatron.core cannot be imported" in outcome.err) == (2, True)
+
+
+@pytest.mark.parametrize(
+    "train", [{"offload": "weights"}, {"offload_layers": 1}, {"fused_optimizer": False}]
+)
+def test_real_ranks_refuse_what_only_a_trainer_runs(train):
+    outcome = command("verify", write_spec(**tables(train)), "--ranks", 1)
+    assert (outcome.status, "verify --dry" in outcome.err) == (2, True)
