@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from harness.graph.capture.request import plain_config
 from harness.graph.hf_config import config_values
 from harness.trainers.launch import Launch
 
@@ -29,7 +30,8 @@ def transformers_config(launch: Launch) -> dict[str, Any] | None:
     """The spec's own config, unless it changes a size. None for a model that is `UNKNOWN`."""
     model, sizes = launch.spec.model, launch.sizes
     if model and model.hf_config and not model.sizes:
-        return config_values(launch.spec, model.hf_config)
+        values = plain_config(config_values(launch.spec, model.hf_config))
+        return {key: value for key, value in values.items() if key != "auto_map"}  # names code
     if (
         launch.graph.family not in ("llama", "moe")
         or any(map(sizes.get, _OTHER_LAYERS.split()))

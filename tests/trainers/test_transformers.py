@@ -63,11 +63,12 @@ def test_the_script_trains_as_it_is(tmp_path):
     assert 0 < loss < 4.5  # a guess would lose log(128), which is 4.85
 
 
-def test_a_config_is_exported_whole(tmp_path):
+def test_a_config_is_exported_without_the_keys_that_name_code(tmp_path):
     config = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 256, "rope_theta": 5e5}
     config |= {"num_attention_heads": 4, "intermediate_size": 512, "vocab_size": 1024}
-    config["_name_or_path"] = '"""\nraise SystemExit'
-    (tmp_path / "config.json").write_text(json.dumps(config))
+    config["comment"] = '"""\nraise SystemExit'
+    code = {"auto_map": {"AutoConfig": "own.Config"}, "experts_implementation": "some/kernel"}
+    (tmp_path / "config.json").write_text(json.dumps(config | code))
     assert job_of(model={"hf_config": str(tmp_path)})["config"] == config
 
 

@@ -15,7 +15,7 @@ from transformers import initialization
 from transformers.models.auto import modeling_auto
 
 from harness.errors import OpError, first_line, suggest
-from harness.graph.capture.request import Request
+from harness.graph.capture.request import Request, plain_config
 from harness.graph.capture.seams import seams
 from harness.graph.capture.tracer import Tracer
 from harness.graph.exporting import quiet
@@ -165,7 +165,7 @@ def _head_for(config: Any) -> Any:
 def _config(config_class: Any, request: Request) -> Any:
     # Recent configs write infinity as an object, which older versions of transformers do not know.
     decode = getattr(config_class, "_decode_special_floats", copy.deepcopy)
-    values = _plain(decode(request.values))
+    values = plain_config(decode(request.values))
     values.pop("model_type", None)
     for key, field in getattr(config_class, "__dataclass_fields__", {}).items():
         if isinstance(values.get(key), float) and "float" not in str(field.type):
@@ -183,17 +183,6 @@ def _config(config_class: Any, request: Request) -> Any:
             if getattr(part, key, 0):  # the estimate is of a step that runs every layer
                 setattr(part, key, 0.0)
     return config
-
-
-def _plain(values: dict[str, Any]) -> dict[str, Any]:
-    """The config without the keys that choose kernels, which transformers may download."""
-    return {
-        key: _plain(value) if isinstance(value, dict) else value
-        for key, value in values.items()
-        if not key.startswith("_")
-        and not key.endswith("implementation")
-        and key != "quantization_config"
-    }
 
 
 def _override(values: dict[str, Any], config: Any, sizes: dict[str, Any]) -> None:

@@ -79,3 +79,14 @@ def _source_stamp() -> list[tuple[int, int]]:
     )
     stats = (path.stat() for path in files if path.suffix in (".py", ".toml"))
     return [(stat.st_size, stat.st_mtime_ns) for stat in stats]
+
+
+def plain_config(values: dict[str, Any]) -> dict[str, Any]:
+    """The config without the keys that choose kernels, which transformers may download."""
+    return {
+        key: plain_config(value) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not key.startswith("_")
+        and not key.endswith("implementation")
+        and key != "quantization_config"
+    }

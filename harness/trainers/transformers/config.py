@@ -63,7 +63,6 @@ def notes(launch: Launch) -> Iterator[str]:
 def write(launch: Launch, header: Sequence[str]) -> str:
     train, lora, dtype = launch.train, launch.train.lora, _DTYPES[launch.train.dtype]
     has_master = train.optimizer_state != "bf16"
-    config = transformers_config(launch) or {}
     quantization = {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
@@ -86,7 +85,7 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "seq": launch.graph.seq,
         "global_batch": launch.graph.batch,
         "steps": launch.steps,
-        "config": {key: value for key, value in config.items() if key != "quantization_config"},
+        "config": transformers_config(launch),
     }
     return filled_script(Path(__file__).with_name("script.py"), job, header)
 
