@@ -5,6 +5,7 @@ from functools import lru_cache
 
 from harness.costs.device import device_of, shipped
 from harness.measure.record import COLLECTIVES, Machine
+from harness.spec.devices import plain_name
 from harness.spec.keys import squeezed
 
 # nccl-tests also times these. They can be listed and compared, though no plan asks for them.
@@ -18,6 +19,16 @@ def device_name(text: str) -> str:
         if squeezed(text) in map(squeezed, (device.name, *device.aliases, *device.driver_names)):
             return device.name
     return device_of(Machine(text, "cuda", 0, {})).name
+
+
+@lru_cache(maxsize=1024)
+def stored_names(text: str) -> frozenset[str]:
+    """The names under which a table may hold a device's rows.
+
+    A release that did not ship the device filed them under its driver's name.
+    """
+    device = shipped().get(name := device_name(text))
+    return frozenset((text, name, *map(plain_name, device.driver_names if device else ())))
 
 
 @lru_cache(maxsize=1024)

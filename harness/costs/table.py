@@ -22,7 +22,7 @@ from harness.costs.database import (
     stored,
     transaction,
 )
-from harness.costs.names import device_name
+from harness.costs.names import stored_names
 from harness.costs.rows import CASE, split_passes
 from harness.errors import InputError
 from harness.measure.record import CostKey, Measurement
@@ -223,13 +223,13 @@ def tagged(sets: list[MeasurementSet], tag: str | None, lack: str) -> list[Measu
 
 def _sets(database: Connection, device: str | None) -> list[MeasurementSet]:
     query = """SELECT id, device, software, tag, updated FROM sets
-        WHERE (?1 IS NULL OR device IN (?1, ?2))
-            AND EXISTS (SELECT 1 FROM measurements WHERE set_id = sets.id)
+        WHERE EXISTS (SELECT 1 FROM measurements WHERE set_id = sets.id)
         ORDER BY updated DESC, device, software, tag"""
-    records = database.execute(query, (device, device and device_name(device)))
+    records = database.execute(query)
     return [
         MeasurementSet(set_id, name, software_of(soft), *rest)
         for set_id, name, soft, *rest in records
+        if device is None or name in stored_names(device)
     ]
 
 

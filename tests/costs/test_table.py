@@ -43,6 +43,14 @@ def test_a_measurement_is_there_at_once_for_another_reader():
         assert database.execute("PRAGMA journal_mode").fetchone() == ("delete",)
 
 
+@pytest.mark.parametrize(("stored", "asked"), [("tesla-t4", "t4"), ("nvidia-h20", "h20")])
+def test_rows_of_a_card_that_was_not_yet_shipped_are_still_found(stored, asked):
+    table = CostTable()
+    table.add(table.open_set(stored, {}), ROW)
+    assert list(table.known(asked)[1].values()) == [ROW]
+    assert table.sets("h100") == []
+
+
 def test_versions_and_devices_are_kept_apart_newest_first():
     table = CostTable()
     for device, version, time_us in [("a", "1", 1.0), ("a", "2", 2.0), ("b", "2", 3.0)]:
