@@ -39,6 +39,8 @@ def test_it_runs_and_saves_what_is_counted(name, runner):
         instance = instance_of(name, *inputs, **args)
         for job in jobs_of(instance):
             row = runner.measure(job, seconds=0.001)
+            if name.startswith("scans.") and row.note.endswith("is not installed"):
+                pytest.skip(row.note)
             assert row.status == "measured", row.note
         if instance.call.op.category != "attention":  # which pads at these sizes
             real, counted = saved_bytes(instance)
