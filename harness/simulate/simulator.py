@@ -59,7 +59,8 @@ class Simulator:
         local, step = self.program(layout), self.step(layout)
         step_s = step.total_us / 1e6
         peak_flops = self.cost_model.peak_tflops(self.spec.train.dtype) * 1e12
-        by_rank = np.array(self.memory(layout)).T.tolist()
+        tensors = self._checked_footprint(layout)
+        by_rank = np.array(tensors.memory(self.constants)).T.tolist()
         return Plan(
             layout,
             step_s,
@@ -72,7 +73,7 @@ class Simulator:
             stage_memory=tuple(Memory(*parts) for parts in by_rank),
             program=local,
             step=step,
-            host_gib=float(self.footprint(layout).state.host.max()) / GIB,
+            host_gib=float(tensors.state.host.max()) / GIB,
         )
 
     def step(self, layout: Layout) -> Step:
@@ -141,10 +142,13 @@ class Simulator:
 
     def memory(self, layout: Layout) -> MemoryParts[Array]:
         """A layout's peak memory, with an entry for each pipeline rank."""
+        return self._checked_footprint(layout).memory(self.constants)
+
+    def _checked_footprint(self, layout: Layout) -> Footprint:
         coupling = self.program(layout).program.couples_samples
         if coupling and layout.micro_batches(self.graph) > 1:
             raise CannotRun(f"{coupling!r} {ACROSS_THE_BATCH}")
-        return self.footprint(layout).memory(self.constants)
+        return self.footprint(layout)
 
     def peak_bytes(self, layout: Layout) -> float:
         return float(self.memory(layout).total.max())

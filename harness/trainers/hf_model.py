@@ -26,19 +26,29 @@ _OTHER_LAYERS = (
 )
 
 
-def transformers_config(launch: Launch) -> dict[str, Any] | None:
-    """The spec's own config, unless it changes a size. None for a model that is `UNKNOWN`."""
-    model, sizes = launch.spec.model, launch.sizes
-    if model and model.hf_config and not model.sizes:
-        values = plain_config(config_values(launch.spec, model.hf_config))
-        return {key: value for key, value in values.items() if key != "auto_map"}  # names code
-    if (
+def is_known(launch: Launch) -> bool:
+    """Whether the model has such a config. It reads no file: a search asks for each layout."""
+    sizes = launch.sizes
+    return bool(_own_config(launch)) or not (
         launch.graph.family not in ("llama", "moe")
         or any(map(sizes.get, _OTHER_LAYERS.split()))
         or (sizes["norm"], sizes["activation"]) != ("rms_norm", "silu")
         or (sizes["qkv_bias"] and (launch.graph.experts or sizes["qk_norm"]))
-    ):
-        return None
+    )
+
+
+def _own_config(launch: Launch) -> str | None:
+    """The spec's `hf_config`, unless it changes a size."""
+    model = launch.spec.model
+    return model.hf_config if model and not model.sizes else None
+
+
+def transformers_config(launch: Launch) -> dict[str, Any]:
+    """The config of a model that `is_known`."""
+    if written := _own_config(launch):
+        values = plain_config(config_values(launch.spec, written))
+        return {key: value for key, value in values.items() if key != "auto_map"}  # names code
+    sizes = launch.sizes
     config = {name: sizes[key] for key, name in _CONFIG_KEYS.items()}
     rope = {"rope_type": "default", "rope_theta": sizes["rope_base"]}
     config["rope_parameters"] = rope | dict(sizes["rope_scaling"])

@@ -288,11 +288,8 @@ def _with_idle_weights_frozen(graph: Graph) -> Graph:
         Input(f"{module}.frozen#{number}", TensorType((count,), dtype), "parameter")
         for number, ((module, dtype), count) in enumerate(counts.items(), 1)
     ]
-    inputs = (
-        (*(tensor for tensor in graph.inputs if tensor not in set(idle)), *held)
-        if idle
-        else graph.inputs
-    )
+    replaced = set(idle)
+    inputs = (*(tensor for tensor in graph.inputs if tensor not in replaced), *held)
     names = (
         ", ".join(dict.fromkeys(module for module, _ in counts if module != "unused"))
         or "some layers"

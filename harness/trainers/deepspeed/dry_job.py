@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from harness.errors import InputError
-from harness.trainers.hf_model import UNKNOWN, transformers_config
+from harness.trainers.hf_model import UNKNOWN, is_known, transformers_config
 from harness.trainers.launch import Launch
 
 
@@ -16,7 +16,7 @@ def dry_job(launch: Launch) -> dict[str, Any]:
         )
     train, lora = launch.train, launch.train.lora
     return {
-        "model": (transformers_config(launch) or {}) | {"use_cache": False},
+        "model": transformers_config(launch) | {"use_cache": False},
         "seq": launch.graph.seq,
         "dtype": {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}[train.dtype],
         "attention": "eager" if train.attention == "unfused" else "sdpa",
@@ -28,7 +28,7 @@ def dry_job(launch: Launch) -> dict[str, Any]:
 
 def _obstacles(launch: Launch) -> Iterator[str]:
     train = launch.train
-    if not transformers_config(launch):
+    if not is_known(launch):
         yield UNKNOWN
     unscripted = {
         "a pipeline": launch.layout.pp > 1,

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from harness.trainers.hf_model import UNKNOWN, transformers_config
+from harness.trainers.hf_model import UNKNOWN, is_known, transformers_config
 from harness.trainers.launch import Launch, filled_script
 
 NAME, SUFFIX, LANGUAGE = "transformers' Trainer", ".py", "python"
@@ -16,7 +16,7 @@ _OPTIMIZERS = {"adamw": "adamw_torch", "adamw_8bit": "adamw_bnb_8bit", "sgd": "s
 
 def lacks(launch: Launch) -> Iterator[str]:
     train = launch.train
-    if not transformers_config(launch):
+    if not is_known(launch):
         yield f"it cannot build {UNKNOWN}"
     if train.optimizer not in _OPTIMIZERS:
         yield f"it has no {train.optimizer} (train.optimizer)"
