@@ -51,6 +51,11 @@ class Launch:
         return self.train.steps(self.graph.batch * self.graph.seq)
 
     @property
+    def has_documents(self) -> bool:
+        """Whether a sequence packs several documents."""
+        return 0 < (self.train.doc_len or 0) < self.graph.seq
+
+    @property
     def nodes(self) -> int:
         return ceil(self.spec.mesh.devices / self.spec.mesh.node_size)
 

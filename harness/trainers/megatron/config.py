@@ -69,7 +69,7 @@ def _recipe_lacks(launch: Launch) -> Iterator[str]:
         yield f"it offloads only AdamW, not {train.optimizer} (train.offload)"
     if train.offload_layers >= launch.sizes["layers"]:
         yield "it cannot offload the last layer's activations (train.offload_layers)"
-    if flags.has_documents(launch) and not launch.sizes["causal"]:
+    if launch.has_documents and not launch.sizes["causal"]:
         yield "it packs documents only for causal models (train.doc_len)"
 
 
@@ -117,7 +117,7 @@ def notes(launch: Launch) -> Iterator[str]:
         yield "Its 8-bit Adam keeps the moments in FP8, and needs Transformer Engine."
     if train.optimizer == "muon":
         yield "Its Muon needs the package emerging_optimizers."
-    if flags.has_documents(launch):
+    if launch.has_documents:
         yield f"The time is for documents of {train.doc_len:,} tokens; it masks at your data's own."
     if launch.layout.cp > 1 and any(flags.windowed(launch.sizes)):
         yield "With a window, cp all-gathers keys and values. The estimate is for a ring."

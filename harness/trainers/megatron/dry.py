@@ -55,7 +55,7 @@ def _needs(launch: Launch) -> Iterator[str]:
         "context parallelism": launch.layout.cp > 1,
         "latent attention with no query rank": sizes.get("kv_rank") and not sizes["q_rank"],
         "FP8": train.matmul_dtype,
-        "train.doc_len": flags.has_documents(launch),
+        "train.doc_len": launch.has_documents,
         "train.offload_layers": train.offload_layers,
         "Adam with moments in 8 or 16 bits": flags.moments_dtype(launch),
     }

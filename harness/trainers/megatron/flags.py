@@ -156,7 +156,7 @@ RECIPE: JobFlags = {
     "--exp-avg-sq-dtype": lambda job: moments_dtype(job),
     "--optimizer-cpu-offload": lambda job: job.train.offload != "none",
     "--cpu-offloading-num-layers": lambda job: job.train.offload_layers or None,
-    "--dataloader-inter-document-masking": lambda job: has_documents(job),
+    "--dataloader-inter-document-masking": lambda job: job.has_documents,
     # The loader would build seq × seq values for each sample, which causal attention never reads.
     "--no-create-attention-mask-in-dataloader": lambda job: True,
     "--train-iters": lambda job: job.steps or DEFAULT_STEPS,
@@ -196,10 +196,6 @@ def has_sp(launch: Launch) -> bool:
 def has_pp_inside_dp(launch: Launch) -> bool:
     layout = launch.layout
     return min(layout.pp, layout.dp) > 1 and layout.order.index("pp") < layout.order.index("dp")
-
-
-def has_documents(launch: Launch) -> bool:
-    return 0 < (launch.train.doc_len or 0) < launch.graph.seq
 
 
 def optimizer_instances(launch: Launch) -> int:

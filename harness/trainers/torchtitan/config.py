@@ -51,7 +51,7 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield f"needs tp × 2 × cp = {divisor} to divide train.seq ({seq:,})"
     if layout.cp > 1 and name == "deepseek_v3":
         yield "has no context parallelism for DeepSeek-V3"
-    if layout.cp > 1 and name == "qwen3" and model.masks_documents(launch):
+    if layout.cp > 1 and name == "qwen3" and launch.has_documents:
         yield "has no context parallelism for this model under train.doc_len"
     if shards % layout.cp:
         yield "always shards the weights over the context-parallel ranks"

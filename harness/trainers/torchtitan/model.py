@@ -65,10 +65,6 @@ def flavor(launch: Launch) -> str:
     return next((name for name in flavors if flavors[name] == sizes), _CUSTOM)
 
 
-def masks_documents(launch: Launch) -> bool:
-    return 0 < (launch.train.doc_len or 0) < launch.graph.seq
-
-
 def rope_scaling(launch: Launch) -> dict[str, Any]:
     """With the keys of a Hugging Face config. Empty if positions are not scaled."""
     scaling = dict(launch.sizes.get("rope_scaling", {}))
@@ -83,7 +79,7 @@ def described(launch: Launch) -> dict[str, Any]:
     values: dict[str, Any] = {
         "rope_base": sizes.get("rope_base", 10000.0),
         "rope_scaling": rope_scaling(launch),
-        "masks_documents": masks_documents(launch),
+        "masks_documents": launch.has_documents,
     }
     if launch.graph.experts:
         grouped = sizes["router"] == "grouped_router"
