@@ -58,6 +58,7 @@ class Framework(Table):
     folds_experts: bool = True  # experts may take any part of tp and cp, not only all or none
     fills_pipeline: bool = False  # it needs a micro-batch for each stage
     runs_in_rounds: bool = False  # its schedules are those of torch.distributed.pipelining
+    takes_deepspeed: bool = False  # as `train.zero_engine`, in place of its own
 
     # How it runs that.
     train: TrainDefaults = TrainDefaults()
@@ -99,6 +100,22 @@ def shipped_frameworks() -> dict[str, Framework]:
         name, fields = path.parent.name, tomli.loads(path.read_text(encoding="utf-8"))
         frameworks[name] = Framework.model_validate(fields | {"name": name})
     return frameworks
+
+
+# What a trainer keeps when DeepSpeed holds its weights, gradients and optimizer.
+_OF_THE_LAYERS = (
+    *("name", "like", "takes_deepspeed", "axes", "recompute", "partial_recompute"),
+    *("model_options", "fuses", "generates_kernels", "stops_early", "spells_out_norms"),
+)
+
+
+def on_deepspeed(trainer: Framework) -> Framework:
+    engine = shipped_frameworks()["deepspeed"]
+    train = engine.train.model_copy(
+        update={"attention": trainer.train.attention, "double_quant": trainer.train.double_quant}
+    )
+    kept = {key: getattr(trainer, key) for key in _OF_THE_LAYERS}
+    return engine.model_copy(update=kept | {"train": train})
 
 
 def declared_framework(name: str, declared: Framework) -> Framework:

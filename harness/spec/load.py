@@ -67,6 +67,9 @@ def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
         *_framework_problems(spec),
     ]:
         raise source.error(problems)
+    if spec.train.zero_engine and not spec.framework.takes_deepspeed:
+        cause = f"{spec.framework.name} has no choice of ZeRO engine."
+        raise spec.error(("train", "zero_engine"), cause, 'Remove it, or use "transformers".')
     return _with_framework_defaults(spec)
 
 

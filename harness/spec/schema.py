@@ -35,6 +35,7 @@ from harness.spec.framework import (
     OptimizerState,
     Overlap,
     declared_framework,
+    on_deepspeed,
     shipped_frameworks,
 )
 from harness.spec.knobs import KNOBS
@@ -141,6 +142,7 @@ class TrainSpec(Table):
     attention: Attention | None = None  # by default, the kernel of the device's profile
     overlap: Overlap = "dp"
     framework: Name = "other"
+    zero_engine: Literal["fsdp", "deepspeed"] | None = None  # by default, `Spec.on_deepspeed`
     tokens: Tokens | None = None
     deadline: Duration | None = None  # for all of `tokens`
     lora: LoraSpec | None = None
@@ -305,6 +307,17 @@ class Spec(Table):
 
     @property
     def framework(self) -> Framework:
+        return on_deepspeed(self._trainer) if self.on_deepspeed else self._trainer
+
+    @property
+    def on_deepspeed(self) -> bool:
+        """Whether a trainer that can use DeepSpeed does. By default, only for what FSDP lacks."""
+        is_needed = self.train.offload == "optimizer" or self.plan.zero == [1]
+        is_chosen = self.train.zero_engine == "deepspeed" if self.train.zero_engine else is_needed
+        return is_chosen and self._trainer.takes_deepspeed
+
+    @property
+    def _trainer(self) -> Framework:
         name = self.train.framework
         if name in self.frameworks:
             return declared_framework(name, self.frameworks[name])
