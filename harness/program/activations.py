@@ -22,6 +22,7 @@ class ActivationBytes(NamedTuple):
 
     kept: Array  # from forward until backward
     peak: Array  # the most that is alive while it runs, with what it keeps
+    largest: Array  # of its tensors
     regathered: Array  # what sp gathers in forward, drops, and gathers again in backward
     carried: Array  # the tensor that passes from one layer to the next
     deferred: Array  # what the weights' gradients need, if a schedule puts those off
@@ -62,9 +63,9 @@ class TensorTable:
 
 
 class Activations:
-    def __init__(self, liveness: Liveness, owners: Owners, gpu: bool) -> None:
+    def __init__(self, liveness: Liveness, owners: Owners, gpu: bool, adapters_cast: bool) -> None:
         self._liveness, self._sharded, self._gpu = liveness, liveness.sharded, gpu
-        self._count = len(owners)
+        self._count, self._adapters_cast = len(owners), adapters_cast
         self.saved = {mode: liveness.saved(mode) for mode in MODES}  # and then by segment
         self._owned = [
             (owners.segment(index, mode), segment, mode, self.saved[mode][index])
@@ -81,11 +82,22 @@ class Activations:
         kept, *others = (
             sums.bytes(sizes.graph, sizes.mesh.sizes) for sums in (self.kept_tensors, *self._others)
         )
-        peak, allocated = np.zeros(self._count), self._allocation_bytes(sizes)
+        (peak, largest), allocated = np.zeros((2, self._count)), self._allocation_bytes(sizes)
         for owner, (buffers, allocations, signs) in self._timelines.items():
             kept[owner] += allocated[buffers].sum()
             peak[owner] = (signs * allocated[allocations]).cumsum().max(initial=0)
-        return ActivationBytes(kept, peak, *others)
+            largest[owner] = allocated[allocations].max(initial=0)
+        return ActivationBytes(kept, peak, largest, *others)
+
+    @cached_property
+    def autocast(self) -> TensorSums:
+        """How much more is kept if the weights are in fp32, and the matmuls run under autocast."""
+        factors = self._liveness.under_autocast(self._adapters_cast)
+        more = {
+            owner: {name: share * (factors.get(name, 1) - 1) for name, share in saved.kept.items()}
+            for owner, _, _, saved in self._owned
+        }
+        return self._sums(more)
 
     def input_bytes(self, sizes: LocalSizes, counts: Array) -> Array:
         """The data that one micro-batch needs in each chunk that has these counts of the owners."""

@@ -3,7 +3,7 @@
 It reads sizes only to tell equal ones apart from others, so its answers hold for every size.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -99,6 +99,35 @@ class Liveness:
                 SavedForBackward(dict.fromkeys(kept, 1.0), rerun, frozenset(made & (needed | read)))
             )
         return found[::-1]
+
+    def under_autocast(self, adapters_cast: bool) -> dict[Allocation, int]:
+        """For 16-bit tensors, how many times their bytes are saved if the weights are in fp32.
+
+        All that a weight reaches without a matmul is in fp32 too, and each matmul casts it anew.
+        """
+        graph = self.sharded.graph
+        wide = {weight.name for weight in graph.parameters if weight.type.requires_grad}
+        for segment in self.sharded.segments:
+            if (block := segment.block) and segment.input in wide:
+                wide |= {block.carry, block.name}
+            for instruction in segment.instructions:
+                if _is_cheap(instruction) and not wide.isdisjoint(instruction.inputs):
+                    wide.update(instruction.outputs)
+        savers = defaultdict(list)
+        for instruction, names in self.saves.items():
+            for name in names:
+                savers[name].append(instruction)
+        factors: dict[Allocation, int] = {}
+        for name in savers.keys() | wide:
+            casts = [
+                not _is_cheap(saver)
+                and (name in wide or adapters_cast and saver.inputs[-1] in wide)
+                for saver in savers[name]
+            ]
+            is_saved_too = not (casts and all(casts))
+            if graph.types[source_name(name)].dtype.itemsize == 2:
+                factors[name] = sum(casts) + is_saved_too * (2 if name in wide else 1)
+        return factors
 
     def summed_gradients(self, segment: Segment) -> Iterator[str]:
         """A tensor once for each reader past the first: autograd adds their gradients."""

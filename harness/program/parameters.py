@@ -61,6 +61,16 @@ class Parameters:
         return self._hash
 
     @cached_property
+    def bytes(self) -> int:
+        """Of all the weights."""
+        layers = self.owners.order.layers
+        return sum(
+            group.weights * (layers.count(group.place.segment) if group.place.repeated else 1)
+            for group in self.groups
+            if group.place.segment == group.place.first_segment
+        )
+
+    @cached_property
     def _hash(self) -> int:
         return hash((self.groups, self.owners))
 

@@ -65,7 +65,9 @@ def lower(
     graph, weights = sharded.graph, tuple(weight_sets(sharded))
     owners = owners_of(LayerOrder.of(graph, sharded.segments), tuple(w.place for w in weights))
     liveness = Liveness(sharded, gpu, spec.framework)
-    activations = Activations(liveness, owners, gpu)
+    # PEFT casts an adapter's input to the dtype of its weights, unless the base is quantised.
+    adapters_cast = bool(spec.train.lora) and not any(w.packed for w in graph.parameters)
+    activations = Activations(liveness, owners, gpu, adapters_cast)
     batch_axis = MICRO if graph.placed else "dp"
     moves = (instruction for instruction in sharded.instructions if isinstance(instruction, Move))
     coupling = (

@@ -10,9 +10,11 @@ from harness.program.optimizer import host_copies
 from harness.program.parameters import ParameterGroup, Parameters
 from harness.program.work import Lane, Launches, Message, Phase, Work
 from harness.spec.framework import Framework
+from harness.spec.schema import TrainSpec
 
 Bytes = TypeVar("Bytes", float, Array)
 WEIGHTS = "weights"  # the axis of a collective among a weight's replicas
+REUSE_DISTANCE = 1e9  # DeepSpeed's ZeRO-3 keeps what it needs again within so many parameters
 
 
 class ZeroShards(NamedTuple):
@@ -31,7 +33,6 @@ class GroupBytes(NamedTuple, Generic[Bytes]):
     optimizer: Bytes
     buckets: Bytes  # DDP's second copy of the gradients
     updated_elsewhere: Bytes  # the weights that other ranks update under ZeRO-1
-    kept_gathered: Bytes  # from forward until backward
     update_copies: Bytes
     host: Bytes  # what is offloaded
     # A rank needs these three for only one group at a time.
@@ -52,13 +53,13 @@ def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroS
     parts = 1 if group.unreplicated else max((layout.zero_group or everyone) // group.spread, 1)
     keeps_gradients = layout.pp > 1 and framework.pp_keeps_gradients
     return ZeroShards(
-        weights=parts if layout.zero == 3 or _keeps_gathered(framework, layout) else 1,
+        weights=parts if layout.zero == 3 or keeps_gathered(framework, layout) else 1,
         gradients=parts if layout.zero >= 2 and not keeps_gradients else 1,
         optimizer_state=parts if layout.zero >= 1 else 1,
     )
 
 
-def _keeps_gathered(framework: Framework, layout: Layout) -> bool:
+def keeps_gathered(framework: Framework, layout: Layout) -> bool:
     """Whether sharded weights stay whole from a micro-batch's forward until its backward."""
     return layout.zero == 2 and layout.pp == 1 and framework.zero2_gathers
 
@@ -70,6 +71,26 @@ def offloads_gradients(framework: Framework, layout: Layout, group: ParameterGro
     return group.offload == "weights" or with_optimizer
 
 
+def autocasts(framework: Framework, layout: Layout, train: TrainSpec) -> bool:
+    """Whether the weights are in fp32, and are cast for each micro-batch's matmuls."""
+    is_plain = layout.zero == 0 and layout.tp * layout.cp * layout.pp == 1
+    has_master = train.optimizer_state != "bf16" and train.dtype != "fp32"
+    return framework.autocasts and is_plain and has_master
+
+
+def deepspeed_stage(train: TrainSpec, layout: Layout) -> int:
+    """On one rank no stage shards anything, but DeepSpeed has some recipes only under ZeRO."""
+    needs_zero = train.grad_dtype not in (None, train.dtype) or train.optimizer_state == "bf16"
+    least = {"weights": 3, "optimizer": 2, "none": int(needs_zero)}[train.offload]
+    return layout.zero or least
+
+
+def reduced_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:
+    """Of a group's gradients as they are summed."""
+    reduced = group.trained if framework.reduces_in_16_bits else group.gradients
+    return framework.gathers_from_master and _ddp_bytes(framework, layout, group) or reduced
+
+
 def _ddp_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:
     """Of torch's DDP's buckets, which have the dtype of the parameters that it is given."""
     if not framework.buckets_gradients or layout.zero or layout.dp * layout.cp == 1:
@@ -78,13 +99,14 @@ def _ddp_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> i
 
 
 def group_bytes(
-    framework: Framework, layout: Layout, group: ParameterGroup, gpu: bool
+    framework: Framework, layout: Layout, train: TrainSpec, group: ParameterGroup, gpu: bool
 ) -> GroupBytes[float]:
     parts, whole = shards(framework, layout, group), group.weights
     streams_weights = group.offload == "weights"
     streams_gradients = offloads_gradients(framework, layout, group)
     has_copy = group.offload == "optimizer"  # the master is out of reach
-    if parts.weights > 1 and framework.gathers_from_master and not has_copy:
+    is_gathered = parts.weights > 1 and framework.gathers_from_master and not has_copy
+    if is_gathered or autocasts(framework, layout, train):
         whole -= group.mastered
     weights, gradients = whole / parts.weights, group.gradients / parts.gradients
     state = group.optimizer_state / parts.optimizer_state
@@ -94,10 +116,8 @@ def group_bytes(
         gradients += 4 * group.bf16_elements
     # One layer's whole gradient; its gathered weights, and the prefetched next layer's.
     gathered = group.gradients * (parts.gradients > 1 or streams_gradients)
-    is_kept = parts.weights > 1 and _keeps_gathered(framework, layout)
-    gathered += 2 * group.weights * (parts.weights > 1 or streams_weights) * (not is_kept)
-    if framework.keeps_head_gathered and parts.weights > 1 and not group.place.repeated:
-        gathered = group.weights * (not is_kept)  # beside the logits; its gradient comes later
+    if not keeps_gathered(framework, layout):
+        gathered += 2 * group.weights * (parts.weights > 1 or streams_weights)
     # Autograd still wants a gradient of a weight whose matmul has accumulated it. Transformer
     # Engine keeps one to hand it, for each shape.
     has_placeholders = framework.fuses_accumulation and group.place.repeated
@@ -109,10 +129,9 @@ def group_bytes(
         updated_elsewhere=group.trained * (1 - 1 / parts.optimizer_state)
         if layout.zero == 1
         else 0,
-        kept_gathered=group.weights * is_kept,
         update_copies=group.update_copies / parts.optimizer_state,
         host=host,
-        gathered=gathered if gpu else 0,
+        gathered=gathered if gpu and framework.zero_engine == "plain" else 0,
         placeholders=group.distinct_matrices if has_placeholders else 0,
         update_scratch=group.update_scratch,
     )
@@ -120,28 +139,16 @@ def group_bytes(
 
 def parameter_work(framework: Framework, layout: Layout, parameters: Parameters) -> Iterator[Work]:
     """Gathering the weights, and summing, accumulating and applying their gradients."""
-    owners, heads = parameters.owners, _heads(parameters)
+    owners = parameters.owners
     for index, group in enumerate(parameters.groups):
         owner, parts = owners.group(index), shards(framework, layout, group)
-        # Weights that several layers share are gathered, and their gradients scattered, for each.
         segment, first_segment, repeated = group.place
         is_shared = not repeated and (segment != first_segment or owners.order.blocks[segment])
-        is_head = framework.keeps_head_gathered and index in heads and layout.pp == 1
-        for name, phase, message in _collectives(framework, layout, group, parts):
-            is_regather = phase == Phase.BACKWARD and message.kind == "all_gather"
-            if is_regather and (is_head or _keeps_gathered(framework, layout)):
-                continue
-            per_use = is_shared and phase < Phase.STEP_START and not is_head
-            if is_head and segment != first_segment:  # a tied weight, which has been counted
-                continue
-            yield Work(
-                name,
-                "other",
-                phase,
-                Lane.DATA,
-                message,
-                owners.segment(segment) if per_use else owner,
-            )
+        regathered = _regathered_share(framework, layout, parameters, group)
+        for name, phase, message in _collectives(framework, layout, group, parts, regathered):
+            per_use = is_shared and phase < Phase.STEP_START and _is_per_use(framework, message)
+            runs_with = owners.segment(segment) if per_use else owner
+            yield Work(name, "other", phase, Lane.DATA, message, runs_with)
         for name, phase, size in _host_traffic(framework, layout, group, parts):
             yield Work(name, "other", phase, Lane.DATA, Launches(*host_copies(size)), owner)
         for runs, job in group.updates:
@@ -156,12 +163,25 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)
 
 
-def _heads(parameters: Parameters) -> set[int]:
-    """The groups of weights that are read after the last layer, and those that are tied to them."""
-    places = [group.place for group in parameters.groups]
+def _is_per_use(framework: Framework, message: Message) -> bool:
+    """Whether it runs for each layer that reads shared weights, and not once for them all."""
+    engine = framework.zero_engine
+    return engine == "plain" or (engine == "deepspeed" and message.kind == "all_gather")
+
+
+def _regathered_share(
+    framework: Framework, layout: Layout, parameters: Parameters, group: ParameterGroup
+) -> float:
+    """How much of a group's sharded weights is gathered again for backward."""
+    if not group.has_backward or keeps_gathered(framework, layout):
+        return 0
+    if framework.zero_engine == "deepspeed":
+        return max(1 - 2 * REUSE_DISTANCE / parameters.bytes, 0)
+    places = [other.place for other in parameters.groups]
     last_layer = max((place.segment for place in places if place.repeated), default=-1)
-    firsts = {place.first_segment for place in places if place.segment > last_layer}
-    return {index for index, place in enumerate(places) if place.first_segment in firsts}
+    heads = {place.first_segment for place in places if place.segment > last_layer}
+    is_head = group.place.first_segment in heads
+    return not (is_head and framework.keeps_head_gathered and layout.pp == 1)
 
 
 def _host_traffic(
@@ -176,18 +196,20 @@ def _host_traffic(
 
 
 def _collectives(
-    framework: Framework, layout: Layout, group: ParameterGroup, parts: ZeroShards
+    framework: Framework,
+    layout: Layout,
+    group: ParameterGroup,
+    parts: ZeroShards,
+    regathered: float,
 ) -> Iterator[tuple[str, Phase, Message]]:
     everyone, count = replicas(layout, group), parts.optimizer_state
     sharing = Group(count, everyone.stride)
-    reduced = group.trained if framework.reduces_in_16_bits else group.gradients
-    if framework.gathers_from_master:
-        reduced = _ddp_bytes(framework, layout, group) or reduced
+    reduced = reduced_bytes(framework, layout, group)
     if parts.weights > 1:
-        gather = Message("all_gather", WEIGHTS, sharing, group.weights)
-        yield "gather weights", Phase.FORWARD, gather
-        if group.has_backward:
-            yield "gather weights", Phase.BACKWARD, gather
+        for phase, share in ((Phase.FORWARD, 1), (Phase.BACKWARD, regathered)):
+            if share:
+                gather = Message("all_gather", WEIGHTS, sharing, share * group.weights)
+                yield "gather weights", phase, gather
     elif count > 1 and group.trained:
         yield (
             "gather weights",

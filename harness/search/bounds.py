@@ -19,7 +19,7 @@ from harness.program.program import LocalProgram
 from harness.program.work import Lane, Phase
 from harness.search.essentials import EssentialWork
 from harness.search.variants import Variants, mean_rank, variants_of
-from harness.simulate.memory import Footprint, State, bytes_by_group, state_of
+from harness.simulate.memory import State, bytes_by_group, least_bytes, state_of
 from harness.simulate.passes import Load, Running, pass_times
 from harness.simulate.schedule import earliest_ends
 from harness.simulate.simulator import Simulator
@@ -149,8 +149,7 @@ class Bounds:
             [variants.in_flight(grid.micro_batches(space.graph)) for grid in grids]
         )
         activations = (in_flight @ kept[:, :, None]).swapaxes(1, 2) * (1 - local.offloaded_share)
-        least = Footprint(state, activations, makes_gradients=local.framework.frees_gradients)
-        memory = least.memory(self.constants).total * (1 - 1e-9)
+        memory = least_bytes(state, activations, local.framework, self.constants) * (1 - 1e-9)
 
         step_s, fits = np.full(memory.shape, np.inf), np.asarray((memory <= limit).any(0))
         if fits.any():

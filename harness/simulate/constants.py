@@ -63,12 +63,15 @@ TIME = {
     "pace": Constant(1, 1, {"cluster": 0.3}),
 }
 MEMORY = {
-    # What the allocator reserves unused: a share of the activations, and a fixed part.
-    "allocator": Constant(0.08, 0.08, {"framework": 0.3}),
+    # What the allocator reserves unused: a share of what forward and backward hold, a share of
+    # the largest tensor of that, and a fixed part.
+    "allocator": Constant(0.04, 0.04, {"framework": 0.3}),
+    "largest_hole": Constant(0.8, 0.8, {"framework": 0.3}),
     "allocator_gib": Constant(0.2, 0, {"all": 0.5}),
-    # Of the tensors that sp gathers again in backward, the share that stays reserved.
+    # Of the tensors that sp gathers again in backward, the share that stays reserved; and ZeRO-1's
+    # buffers, as a share of the weights that other ranks update. Each is 1 for a trainer that has
+    # the habit, and only `predict --fit` changes that.
     "held_gathers": Constant(0.02, 0, {"framework": 2.5}),
-    # ZeRO-1's buffers for the update, as a share of the weights that other ranks update.
     "zero_buffers": Constant(0.02, 0, {"framework": 2.5}),
     # What the device holds outside the allocator: the CUDA context, NCCL's buffers. Those depend
     # on a cluster's links and its NCCL's settings.
@@ -79,7 +82,7 @@ CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
 
 # On a CPU, a rank's own cores copy and sum what it communicates, so nothing overlaps. Torch
 # reserves no memory there.
-_ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0}
+_ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0, "largest_hole": 0}
 
 
 # A call of one of our Triton kernels takes the host so many times `launch_us`: about 50 µs, which
@@ -136,6 +139,11 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
     fixed = {"matmul": 1.0} if cost_model.knows_slowdown else {}  # already in the estimates
+    trainer = spec.framework
+    habits = {"held_gathers": trainer.holds_gathers, "zero_buffers": trainer.stages_weight_gathers}
+    fixed |= {name: 1.0 if has else CONSTANTS[name].usual for name, has in habits.items()}
+    if trainer.expandable_segments:
+        fixed |= {"allocator": _PLAIN_PYTORCH_SLACK, "largest_hole": 0}
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
         fixed["step_us"] = 0
         fixed["allocator"] = _PLAIN_PYTORCH_SLACK

@@ -1,9 +1,10 @@
 """Each pipeline rank's peak memory, in parts.
 
-This is the only statement of that model. The search's lower bound takes two of its terms:
-`state_of` and what is kept for backward.
+This is the only statement of that model. The search's lower bound, `least_bytes`, takes two of its
+terms: `state_of` and what is kept for backward.
 """
 
+from dataclasses import replace
 from typing import Generic, NamedTuple
 
 import numpy as np
@@ -11,7 +12,9 @@ import numpy as np
 from harness.layout.layout import Layout
 from harness.layout.stages import Array
 from harness.program import zero
-from harness.program.owners import MODES
+from harness.program.activations import ActivationBytes
+from harness.program.buffers import buffers_of, by_segment
+from harness.program.owners import MODES, Owners
 from harness.program.program import LocalProgram
 from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
@@ -52,8 +55,8 @@ class State(NamedTuple):
     weights: Array
     gradients: Array
     optimizer: Array
-    communication: Array
-    gathered: Array  # the part of that which is gone by the update
+    buckets: Array
+    gathered: Array  # which is gone by the update
     update_scratch: Array  # for a moment, when no activation is left
     updated_elsewhere: Array  # of the weights that other ranks update under ZeRO-1
     host: Array  # what is offloaded
@@ -62,30 +65,32 @@ class State(NamedTuple):
 class Footprint(NamedTuple):
     """Ranks' tensors at their fullest, in bytes. It holds none of the fitted constants."""
 
+    tensors: MemoryParts[Array]  # in which `allocator` is what other streams have reserved
     state: State
-    activations: Array
-    inputs: Array = np.zeros(1)
-    temporaries: Array = np.zeros(1)
-    regathered: Array = np.zeros(1)  # what sp gathers and drops, while the host may be ahead
-    # The gradients do not outlast a step, so `temporaries` has those that exist at backward's peak.
-    makes_gradients: bool = False
+    passing: Array  # the most that forward and backward hold beside what lasts from step to step
+    largest: Array  # the largest tensor of that
+    spare: Array  # how much more than that the update needs; less than 0 if it can't reuse blocks
+    regathered: Array  # what sp gathers and drops, while the host may be ahead
 
     def memory(self, constants: Constants) -> MemoryParts[Array]:
-        state = self.state
-        made = state.gradients * self.makes_gradients
-        freed = self.activations + state.gathered  # by the time of the update
-        beyond = np.maximum(self.temporaries, made + state.update_scratch - freed)
-        temporaries = np.maximum(beyond - made, 0)
-        state = state._replace(gradients=state.gradients - made + np.minimum(made, beyond))
-        slack = (
-            # What lasts from step to step is allocated once, and leaves no holes.
-            constants["allocator"] * (self.activations + temporaries)
-            + constants["allocator_gib"] * GIB
-            + constants["held_gathers"] * self.regathered
-            + constants["zero_buffers"] * state.updated_elsewhere
-        )
-        passing = self.inputs, self.activations, temporaries
-        return MemoryParts(*state[:3], *passing, state.communication, slack)
+        # What lasts is allocated once, and leaves no holes. A hole takes no larger tensor than
+        # the one that left it, so the largest finds none.
+        holes = constants["allocator"] * self.passing + constants["largest_hole"] * self.largest
+        slack = np.maximum(holes - self.spare, 0) + constants["held_gathers"] * self.regathered
+        slack += self.tensors.allocator + _fixed_slack(self.state, constants)
+        return self.tensors._replace(allocator=slack)
+
+
+def least_bytes(state: State, activations: Array, framework: Framework, known: Constants) -> Array:
+    """A lower bound on what ranks reserve that hold this state and keep these activations."""
+    gradients = state.gradients * (not framework.frees_gradients)
+    lasting = state.weights + gradients + state.optimizer + state.buckets
+    passing = (1 + known["allocator"]) * (activations + state.gathered)
+    return lasting + np.maximum(passing, state.update_scratch) + _fixed_slack(state, known)
+
+
+def _fixed_slack(state: State, constants: Constants) -> Array:
+    return constants["allocator_gib"] * GIB + constants["zero_buffers"] * state.updated_elsewhere
 
 
 def peak_range(peak: float, framework: Framework) -> tuple[float, float]:
@@ -98,13 +103,12 @@ def state_of(counts: Array, held: Array) -> State:
     summed = zero.GroupBytes[Array](*np.moveaxis(counts @ held, -1, 0))
     largest = ((counts > 0)[..., None] * held[..., None, :, :]).max(-2, initial=0)
     one_at_a_time = zero.GroupBytes[Array](*np.moveaxis(largest, -1, 0))
-    gathered = one_at_a_time.gathered + summed.kept_gathered
     return State(
         summed.weights,
         summed.gradients + one_at_a_time.placeholders,
         summed.optimizer,
-        summed.buckets + gathered,
-        gathered,
+        summed.buckets,
+        one_at_a_time.gathered,
         np.maximum(one_at_a_time.update_scratch, summed.update_copies),
         summed.updated_elsewhere,
         summed.host,
@@ -113,47 +117,36 @@ def state_of(counts: Array, held: Array) -> State:
 
 def bytes_by_group(local: LocalProgram, layout: Layout) -> Array:
     """`zero.group_bytes` of each parameter group, as the rows of an array."""
-    groups = local.parameters.groups
-    held = [zero.group_bytes(local.framework, layout, group, local.gpu) for group in groups]
+    groups, train = local.parameters.groups, local.optimizer.train
+    held = [zero.group_bytes(local.framework, layout, train, group, local.gpu) for group in groups]
     return np.array(held, float).reshape(-1, len(zero.GroupBytes._fields))
 
 
 def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footprint:
     """A layout's tensors at their fullest, with an entry for each pipeline rank."""
-    owners, sizes = local.program.owners, local.activation_bytes
-    counts = owners.counts(layout)
+    owners, framework = local.program.owners, local.framework
+    counts, sizes = owners.counts(layout), _activation_bytes(local, layout)
+    groups = by_rank(layout, counts)[:, owners.group_columns]
     by_group = bytes_by_group(local, layout)
-    state = state_of(by_rank(layout, counts)[:, owners.group_columns], by_group)
-    offloaded = local.offloaded_bytes
-    sizes = sizes._replace(kept=sizes.kept - offloaded)
+    state, buffers = state_of(groups, by_group), buffers_of(local, layout, groups, micro_batches)
 
     def by_rank_and_chunk(by_chunk: Array) -> Array:
         return by_chunk.reshape(layout.vpp, layout.pp).T
 
-    # For one micro-batch: its data, what it keeps, and the most that it needs beyond that.
+    def beyond_kept(own_kept: Array, own: Array, left: Array | float = 0.0) -> Array:
+        """The most that one micro-batch needs beyond its activations."""
+        return np.maximum(by_rank_and_chunk(_peak(counts, own_kept, own, left)) - kept, 0)
+
     inputs = by_rank_and_chunk(local.program.activations.input_bytes(local.sizes, counts))
     kept, regathered = (by_rank_and_chunk(counts @ own) for own in (sizes.kept, sizes.regathered))
-    beyond = np.maximum(by_rank_and_chunk(_peak(counts, sizes.kept, sizes.peak)) - kept, 0)
-
+    beyond = beyond_kept(sizes.kept, sizes.peak)
     moments = in_flight(layout.schedule, layout.pp, layout.vpp, micro_batches)
     temporaries = ((moments > 0) * beyond[:, None]).max(-1)
     fullest = ((moments * (inputs + kept)[:, None]).sum(-1) + temporaries).argmax(-1)
     ranks = np.arange(layout.pp)
     held, temporaries = moments[ranks, fullest], temporaries[ranks, fullest]
-    activations = (held * kept).sum(-1)
-    state = state._replace(host=state.host + (held * by_rank_and_chunk(counts @ offloaded)).sum(-1))
-
-    makes_gradients = local.framework.frees_gradients and micro_batches == layout.pp == 1
-    if makes_gradients:
-        held_by_group = zero.GroupBytes[Array](*by_group.T)
-        made = _by_segment(local, held_by_group.gradients)
-        whole = _by_segment(local, held_by_group.kept_gathered)
-        peak = _peak(counts, sizes.kept + whole, sizes.peak + whole, made)
-        temporaries = np.maximum(peak - kept[:, 0] - counts @ whole, 0)
-    if layout.zero and not local.gpu:
-        with_buffers = _peak(counts, sizes.kept, _with_gloo_buffers(local, layout))
-        buffers = (by_rank_and_chunk(with_buffers) - kept - beyond).max(-1)
-        state = state._replace(communication=state.communication + buffers)
+    activations, data = (held * kept).sum(-1), (held * inputs).sum(-1)
+    offloaded = (held * by_rank_and_chunk(counts @ local.offloaded_bytes)).sum(-1)
     if layout.schedule == "zero_bubble" and layout.vpp == 1:
         # A later rank holds some of its micro-batches only for their weights' gradients.
         late = np.maximum(held[:, 0] - (layout.pp - ranks), 0)
@@ -161,22 +154,94 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
         own = np.maximum(sizes.peak, np.maximum(sizes.kept, sizes.deferred) + sizes.carried)
         temporaries = _peak(counts, sizes.kept, own, sizes.deferred) - kept[:, 0]
 
+    # Whole weights and the engine's buffers come and go with the layers. So may the gradients.
+    whole = _kept_weights(local, layout)
+    own = np.maximum(sizes.peak + whole + buffers.during, sizes.carried + buffers.after)
+    leaked = 2 * sizes.carried * _leaks_checkpoints(local, layout)  # an input and its gradient
+    buffered = (beyond_kept(sizes.kept + whole, own, leaked) - beyond).max(-1)
+    passing = computing = activations + temporaries + buffered + state.gathered
+    made: Array = np.zeros(layout.pp)
+    if (left := _gradients_made(local, layout, by_group, micro_batches)) is not None:
+        made = counts @ left
+        passing = beyond_kept(sizes.kept + whole, own, left + leaked)[:, 0]
+        passing += activations + state.gathered
+        state = state._replace(gradients=np.zeros(1))
+    peak = np.maximum(passing, made + state.update_scratch + buffers.update_copies)
+
+    # The parts are those of the loss's moment. Gradients, and then temporaries, fill up the peak.
+    communication = buffered + state.gathered
+    gradients = np.minimum(made, peak - activations - communication)
+    temporaries = peak - activations - communication - gradients
+    tensors = MemoryParts(
+        state.weights,
+        state.gradients + gradients,
+        state.optimizer,
+        data,
+        activations,
+        temporaries,
+        state.buckets + communication + buffers.lasting,
+        allocator=np.zeros(layout.pp) + buffers.pools,
+    )
+    by_chunk = (counts > 0) * np.maximum(sizes.largest, buffers.largest)
+    largest = by_rank_and_chunk(by_chunk.max(-1)).max(-1)
+    reserved = computing + made if buffers.gradients_apart else passing
+    reserved = reserved + sum(block * (block > largest) for block in buffers.update_blocks)
     # A block that NCCL has read is free again only when the device has caught up with the host.
     # A pipeline's host waits for its neighbour, and gets ahead only while it warms up.
     ahead = 1 - 2 / layout.pp if layout.pp > 1 else 1
-    data, unfreed = (held * inputs).sum(-1), ahead * (held * regathered).sum(-1)
-    return Footprint(state, activations, data, temporaries, unfreed, makes_gradients)
+    unfreed = ahead * (held * regathered).sum(-1)
+    state = state._replace(host=state.host + offloaded)
+    return Footprint(tensors, state, computing, largest, peak - reserved, unfreed)
 
 
-def _by_segment(local: LocalProgram, by_group: Array) -> Array:
-    """By owner, the sum over a segment's parameter groups. A tied one counts at its last reader."""
-    owners, sums = local.program.owners, np.zeros(len(local.program.owners))
-    for group, size in zip(local.parameters.groups, by_group, strict=True):
-        segment, first_segment, _ = group.place
-        sums[[owners.segment(segment, mode) for mode in MODES]] += size
-        if first_segment != segment:
-            sums[[owners.segment(first_segment, mode) for mode in MODES]] -= size
-    return np.maximum(sums, 0)
+def _activation_bytes(local: LocalProgram, layout: Layout) -> ActivationBytes:
+    """What is on the device, with the copies that the trainer makes and the graph does not show."""
+    sizes, train, framework = local.activation_bytes, local.optimizer.train, local.framework
+    kept, peak = sizes.kept - local.offloaded_bytes, sizes.peak.copy()
+    if zero.autocasts(framework, layout, train):
+        more = local.program.activations.autocast.bytes(local.graph, local.sizes.mesh.sizes)
+        kept += more
+        for segment in range(len(local.program.example.segments)):  # recompute makes them again
+            peak[[Owners.segment(segment, m) for m in MODES]] += more[
+                Owners.segment(segment, "none")
+            ]
+    if framework.copies_split_logits and layout.tp > 1 and train.loss == "plain":
+        head = local.program.owners.segment(len(local.program.example.segments) - 1, "none")
+        peak[head] += sizes.largest[head] * (not train.compiled)
+    return sizes._replace(kept=kept, peak=peak)
+
+
+def _kept_weights(local: LocalProgram, layout: Layout) -> Array | float:
+    """By owner, the gathered or cast weights that last from its forward until its backward."""
+    framework, groups = local.framework, local.parameters.groups
+    if zero.autocasts(framework, layout, local.optimizer.train):
+        return by_segment(local, (group.mastered for group in groups), once=True)
+    if zero.keeps_gathered(framework, layout):
+        sharded = (g.weights * (zero.shards(framework, layout, g).weights > 1) for g in groups)
+        return by_segment(local, sharded, once=True)
+    return 0.0
+
+
+def _leaks_checkpoints(local: LocalProgram, layout: Layout) -> bool:
+    """FSDP1 hooks a frozen layer's input, and so keeps the copy that a reentrant checkpoint makes."""
+    is_frozen = any(group.trained < group.weights for group in local.parameters.groups)
+    is_hooked = layout.zero >= 2 and is_frozen and layout.recompute == "full"
+    return local.framework.checkpoints_around_fsdp1 and is_hooked
+
+
+def _gradients_made(
+    local: LocalProgram, layout: Layout, by_group: Array, micro_batches: int
+) -> Array | None:
+    """By owner, the gradients that its backward leaves. None if they are there before it."""
+    framework = local.framework
+    if not framework.frees_gradients or micro_batches > 1 or layout.pp > 1:
+        return None
+    if framework.zero_engine == "deepspeed":
+        if zero.deepspeed_stage(local.optimizer.train, layout) == 3:
+            return None
+        if layout.zero == 1:  # with nothing to accumulate, it keeps only its shard, as stage 2 does
+            by_group = bytes_by_group(local, replace(layout, zero=2))
+    return by_segment(local, zero.GroupBytes[Array](*by_group.T).gradients, once=True)
 
 
 def _peak(counts: Array, kept: Array, own: Array, deferred: Array | float = 0.0) -> Array:
@@ -190,28 +255,3 @@ def _peak(counts: Array, kept: Array, own: Array, deferred: Array | float = 0.0)
     later = all_deferred.sum(1, keepdims=True) - all_deferred.cumsum(1)
     alike = (counts - 1) * np.maximum(kept, deferred)
     return ((earlier + alike + own + later) * (counts > 0)).max(1)
-
-
-def _with_gloo_buffers(local: LocalProgram, layout: Layout) -> Array:
-    """The most that each owner needs under ZeRO on a CPU.
-
-    Nothing is prefetched there, but gloo stages a gather or a scatter in a whole second buffer.
-    """
-    owners, sizes = local.program.owners, local.activation_bytes
-    gathered, arriving, gather, scatter = np.zeros((4, len(owners)))
-    for group in local.parameters.groups:
-        parts = zero.shards(local.framework, layout, group)
-        weights = group.weights * (parts.weights > 1)
-        whole = group.gradients * (parts.gradients > 1)
-        staged = group.gradients * (parts.optimizer_state > 1) + whole / parts.gradients
-        own = [owners.segment(group.place.segment, mode) for mode in MODES]
-        gathered[own] += weights
-        arriving[own] += whole
-        gather[own], scatter[own] = (
-            np.maximum(gather[own], weights),
-            np.maximum(scatter[own], staged),
-        )
-    before = sizes.kept + sizes.carried + gathered + gather
-    during = sizes.peak + gathered + arriving
-    after = sizes.carried + arriving + scatter
-    return np.maximum(before, np.maximum(during, after))

@@ -61,6 +61,7 @@ class Framework(Table):
     takes_deepspeed: bool = False  # as `train.zero_engine`, in place of its own
 
     # How it runs that.
+    zero_engine: Literal["plain", "fsdp", "deepspeed"] = "plain"  # whose buffers it has
     train: TrainDefaults = TrainDefaults()
     model_options: dict[str, Any] = Field(default_factory=dict)  # of the families
     fuses: list[str] | None = None  # patterns of kernel names; by default, whatever is fastest
@@ -88,6 +89,13 @@ class Framework(Table):
     spells_out_norms: bool = False  # RMSNorm is several eager ops, unless the spec fuses kernels
     fp32_adapters: bool = False  # LoRA's weights, whatever the default `optimizer_state` is
     offloads_gradients: bool = False  # with the optimizer, from ZeRO-2 on
+    autocasts: bool = False  # without ZeRO or model parallelism, the weights are their fp32 master
+    copies_split_logits: bool = False  # DTensor's loss under tp holds them once more in backward
+    gathers_logits: bool = False  # under tp, the loss is taken on the whole vocabulary
+    expandable_segments: bool = False  # so the allocator leaves next to no holes
+    checkpoints_around_fsdp1: bool = False  # reentrantly, as transformers 4 does
+    holds_gathers: bool = False  # what sp gathers stays reserved until the device has caught up
+    stages_weight_gathers: bool = False  # ZeRO-1 gathers the updated weights into a second copy
 
     # Nine peaks in ten lie within this share of the predicted one.
     memory_margin: Annotated[float, Field(ge=0, le=10)] = 0.3
@@ -106,6 +114,7 @@ def shipped_frameworks() -> dict[str, Framework]:
 _OF_THE_LAYERS = (
     *("name", "like", "takes_deepspeed", "axes", "recompute", "partial_recompute"),
     *("model_options", "fuses", "generates_kernels", "stops_early", "spells_out_norms"),
+    "expandable_segments",
 )
 
 

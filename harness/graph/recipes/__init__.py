@@ -10,6 +10,7 @@ from harness.graph.recipes.lora import with_adapters
 from harness.graph.recipes.precision import as_in_checkpoint, in_base_dtype, in_fp8
 from harness.graph.recipes.projections import hidden_matrices
 from harness.graph.recipes.spelled_norms import with_spelled_norms
+from harness.graph.recipes.whole_logits import with_whole_logits
 from harness.spec.schema import Spec
 
 
@@ -36,4 +37,6 @@ def apply_recipes(
     if train.optimizer == "muon" and not hidden_matrices(graph):
         warning = "Muon updates only projections, and none is trained here, so AdamW updates all."
         graph = replace(graph, warnings=(*graph.warnings, warning))
-    return with_fused_loss(spec, graph) if train.loss == "fused" else graph
+    if train.loss == "fused":
+        return with_fused_loss(spec, graph)
+    return with_whole_logits(graph) if spec.framework.gathers_logits else graph

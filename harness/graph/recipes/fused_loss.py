@@ -14,14 +14,12 @@ _COPIES = ("to", "type", "float", "contiguous", "getitem")  # harmless if they k
 
 
 def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
-    readers = readers_of(graph)
-    # What only one op reads can be left out with it.
-    private = {name: node for name, node in graph.producers.items() if len(readers[name]) == 1}
+    private = private_tensors(graph)  # which can be left out with their reader
     rewrites: dict[Node, Rewrite] = {}
     for loss in graph.nodes:
         if (settings := _settings(loss)) is None:
             continue
-        between, cap, scale = _back_to_head(loss, private)
+        between, cap, scale = back_to_head(loss, private)
         head = private.get(between[-1].inputs[0])
         operands = matmul_operands(head) if head and head.block is loss.block else None
         if not (head and operands) or graph.types[operands.weight].ndim != 2:
@@ -41,6 +39,12 @@ def with_fused_loss(spec: Spec, graph: Graph) -> Graph:
             'Use loss = "plain". Class weights, smoothing and an adapter on the head need it.',
         )
     return rewritten(graph, graph.inputs, rewrites)
+
+
+def private_tensors(graph: Graph) -> dict[str, Node]:
+    """The tensors that only one op reads, each with the op that makes it."""
+    readers = readers_of(graph)
+    return {name: node for name, node in graph.producers.items() if len(readers[name]) == 1}
 
 
 def _settings(node: Node) -> dict[str, Any] | None:
@@ -70,7 +74,7 @@ def _function(node: Node | None) -> str:
     return op.rule if op.rule == "regroup" else op.name.rpartition(".")[2]
 
 
-def _back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], float, float]:
+def back_to_head(loss: Node, private: Mapping[str, Node]) -> tuple[list[Node], float, float]:
     """The loss and the ops before it that keep each row of logits; their soft cap or 0; and their
     scale before that.
     """

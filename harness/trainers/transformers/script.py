@@ -76,12 +76,7 @@ def with_adapters(model: Any) -> Any:
     import peft
 
     config = peft.LoraConfig(task_type="CAUSAL_LM", **JOB["lora"])
-    model = peft.get_peft_model(model, config, autocast_adapter_dtype=JOB["fp32_adapters"])
-    for module in model.modules():
-        if isinstance(module, peft.tuners.lora.LoraLayer):
-            # PEFT would copy each adapter's input to fp32, and autocast would copy it back.
-            module.cast_input_dtype_enabled = False
-    return model
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=JOB["fp32_adapters"])
 
 
 def packed(options: Any) -> list[dict[str, Any]]:

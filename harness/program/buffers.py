@@ -1,0 +1,144 @@
+"""What a trainer's ZeRO engine holds beside its shards, and when. Each was seen on the dry GPU.
+
+torch's allocator keeps a pool for each stream, and one stream cannot use what another has freed.
+So it matters on which stream an engine allocates.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from harness.graph.arguments import torch_dtype
+from harness.layout.layout import Layout
+from harness.layout.stages import Array
+from harness.program import zero
+from harness.program.owners import MODES
+from harness.program.parameters import ParameterGroup
+from harness.program.program import LocalProgram
+
+# DeepSpeed's defaults, in elements.
+_REDUCE_BUCKET, _SUB_GROUP = 5e8, 1e9
+
+
+class Buffers(NamedTuple):
+    """In bytes."""
+
+    # By owner, for one repeat of a segment.
+    during: Array | float = 0.0  # beside its own peak
+    after: Array | float = 0.0  # when its backward has ended, and has freed what it kept
+    largest: Array | float = 0.0  # tensor of those
+    # By pipeline rank.
+    lasting: Array | float = 0.0  # through the whole step
+    pools: Array | float = 0.0  # reserved on other streams than the computation's
+    update_copies: Array | float = 0.0  # of the gradients, for the update
+    update_blocks: tuple[Array, ...] = ()  # those of them that are each one flat tensor
+    gradients_apart: bool = False  # their shards are on the stream that reduces them
+
+
+def buffers_of(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int) -> Buffers:
+    """`groups` has a row for each pipeline rank, which counts its parameter groups."""
+    if not local.gpu:
+        return _gloo(local, layout) if layout.zero else Buffers()
+    if local.framework.zero_engine == "deepspeed":
+        return _deepspeed(local, layout, groups, micro_batches)
+    if local.framework.zero_engine == "fsdp":
+        return _fsdp(local, layout, micro_batches)
+    return Buffers()  # a plain engine's are `GroupBytes.gathered`
+
+
+def by_segment(local: LocalProgram, by_group: Iterable[float], once: bool = False) -> Array:
+    """By owner, the sum over a segment's parameter groups.
+
+    With `once`, tied weights count only at their last reader.
+    """
+    owners, sums = local.program.owners, np.zeros(len(local.program.owners))
+    for group, size in zip(local.parameters.groups, by_group, strict=True):
+        segment, first_segment, _ = group.place
+        sums[[owners.segment(segment, mode) for mode in MODES]] += size
+        if once and first_segment != segment:
+            sums[[owners.segment(first_segment, mode) for mode in MODES]] -= size
+    return np.maximum(sums, 0)
+
+
+def _summed(local: LocalProgram, size: Callable[[ParameterGroup], float]) -> Array:
+    return by_segment(local, map(size, local.parameters.groups))
+
+
+def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
+    """Beside a layer's backward are its weights, the next layer's, and the last one's gradients."""
+    framework = local.framework
+
+    def gathered(group: ParameterGroup) -> float:
+        is_sharded = zero.shards(framework, layout, group).weights > 1
+        return group.weights * (is_sharded or group.offload == "weights")
+
+    def scattered(group: ParameterGroup) -> float:
+        is_sharded = zero.shards(framework, layout, group).gradients > 1
+        return zero.reduced_bytes(framework, layout, group) * (
+            is_sharded or group.offload == "weights"
+        )
+
+    weights, inputs = _summed(local, gathered), _summed(local, scattered)
+    is_layer = _summed(local, lambda group: group.place.repeated) > 0
+    pools = 2 * weights.max()  # for two all-gathers at a time
+    if zero.keeps_gathered(framework, layout):
+        weights = 0 * weights
+    next_weights, last_input = ((own * is_layer).max() for own in (weights, inputs))
+    head = weights * ~is_layer * framework.keeps_head_gathered
+    frozen_head = (head * (inputs == 0)).max()  # no gradient's arrival frees it
+    during = np.where(is_layer, weights + next_weights + last_input + frozen_head, head)
+    unreduced = _summed(local, lambda group: group.trained * bool(scattered(group)))
+    if micro_batches > 1:  # a reduced shard is then added to the step's
+        pools += inputs.max() / (layout.zero_group or layout.dp * layout.cp)
+    after = unreduced + inputs + next_weights
+    return Buffers(during, after, inputs, pools=pools, gradients_apart=bool(inputs.any()))
+
+
+def _deepspeed(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int) -> Buffers:
+    """Gradients are reduced through buckets of a fixed size, and copied to fp32 for the update."""
+    train, all_groups = local.optimizer.train, local.parameters.groups
+    stage, item = zero.deepspeed_stage(train, layout), torch_dtype(train.dtype).itemsize
+    updated = [
+        g.trained / zero.shards(local.framework, layout, g).optimizer_state for g in all_groups
+    ]
+    shard = groups @ updated * (train.offload == "none")  # of the gradients that this rank applies
+    wider = (4 / item) * (item < 4 and train.optimizer_state != "bf16")
+    bucket = _REDUCE_BUCKET * item
+    if stage == 0:
+        return Buffers(update_copies=wider * shard)
+    if stage == 3:
+        flat = np.minimum(shard, _SUB_GROUP * item)
+        live = min(local.parameters.bytes, zero.REUSE_DISTANCE * item)
+        blocks = flat, wider * flat
+        # Gathers of unlike sizes come and go in one pool, which grows to about twice what is live.
+        return Buffers(live, live, 0, bucket, bucket + live, sum(blocks), blocks)
+    blocks = shard, wider * shard
+    if layout.pp > 1:  # it reduces after the last backward
+        return Buffers(pools=bucket, update_copies=sum(blocks), update_blocks=blocks)
+    # The buckets are made when the first gradient is. The one in flight is copied once more.
+    buckets = bucket * (1 if train.overlap == "none" else 2)
+    is_layer = _summed(local, lambda group: group.place.repeated) > 0
+    accumulates = micro_batches > 1
+    during = np.where(is_layer, buckets + bucket, buckets * (stage == 1 and accumulates))
+    after = buckets + bucket + _summed(local, lambda group: group.trained)
+    pools = bucket + shard * accumulates  # each micro-batch's shard is new
+    return Buffers(during, after, bucket, 0, pools, sum(blocks), blocks, gradients_apart=True)
+
+
+def _gloo(local: LocalProgram, layout: Layout) -> Buffers:
+    """Nothing is prefetched on a CPU, but gloo stages a gather or a scatter in a second buffer."""
+    owners, sizes = local.program.owners, local.activation_bytes
+    gathered, arriving, gather, scatter = np.zeros((4, len(owners)))
+    for group in local.parameters.groups:
+        parts = zero.shards(local.framework, layout, group)
+        weights = group.weights * (parts.weights > 1)
+        whole = group.gradients * (parts.gradients > 1)
+        staged = group.gradients * (parts.optimizer_state > 1) + whole / parts.gradients
+        own = [owners.segment(group.place.segment, mode) for mode in MODES]
+        gathered[own] += weights
+        arriving[own] += whole
+        gather[own] = np.maximum(gather[own], weights)
+        scatter[own] = np.maximum(scatter[own], staged)
+    before = sizes.kept + sizes.carried + gather - sizes.peak  # its backward starts
+    return Buffers(during=gathered + np.maximum(before, arriving), after=arriving + scatter)
