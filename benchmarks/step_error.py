@@ -1,11 +1,10 @@
-"""Predicted against published training runs: python benchmarks/step_error.py RUNS.csv [--write]
+"""Predicted against published training runs: python benchmarks/step_error.py RUNS.csv... [--write]
 
 Prints the errors with each run's model left out of the fit, then with its whole source left out.
---write stores the fit to all the runs as the shipped factors, and keeps the other scopes.
---trainer=NAME takes only that trainer's runs, and fits only its factors.
+--write stores the fit to all the runs as the shipped factors.
 """
 
-import sys
+import argparse
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -19,7 +18,7 @@ from harness.runs.estimated import EstimatedRun, RunPrediction
 from harness.runs.fit import Learner
 from harness.runs.score import score, scores
 from harness.runs.table import read_runs
-from harness.simulate.constants import FITTED, Factors, shipped_factors
+from harness.simulate.constants import FITTED, Factors
 
 FEW_NODES = 8
 HEADER = """\
@@ -80,27 +79,22 @@ def write(factors: Factors) -> None:
     )
 
 
-def of_one_trainer(runs: list[EstimatedRun], scope: str) -> Learner:
-    def unknowns(estimated: EstimatedRun) -> tuple:
-        return tuple(unknown for unknown in estimated.conditions.shipped if unknown[0] == scope)
-
-    others = {name: factors for name, factors in shipped_factors().items() if name != scope}
-    return Learner(list(filter(unknowns, runs)), unknowns, others)
-
-
-def main(path: str, *flags: str) -> None:
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="+")
+    parser.add_argument("--write", action="store_true")
+    options = parser.parse_args()
+    rows = [run for path in options.tables for run in read_runs(path)]
     with tempfile.TemporaryDirectory() as folder:
-        estimates = estimate_runs(read_runs(path), CostTable(Path(folder, "empty.sqlite")))
+        estimates = estimate_runs(rows, CostTable(Path(folder, "empty.sqlite")))
     runs = [estimated for estimated in estimates if isinstance(estimated, EstimatedRun)]
     print(f"{len(runs)} of {len(estimates)} runs are estimated.")
     learner = Learner(runs, lambda estimated: estimated.conditions.shipped, {})
-    for trainer in (flag.removeprefix("--trainer=") for flag in flags if "--trainer=" in flag):
-        learner = of_one_trainer(runs, f"framework {trainer}")
-    if "--write" in flags:
-        write({**shipped_factors(), **learner.factors()})
+    if options.write:
+        write(learner.factors())
     show("With the run's model left out", unseen(learner, model_of))
     show("With the run's source left out", unseen(learner, source_of))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()

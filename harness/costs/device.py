@@ -27,6 +27,8 @@ class Device:
     processors: int | None = None  # streaming multiprocessors or compute units
     fp8_tflops: float | None = None  # dense; None if it has no FP8
     bf16: bool = True  # without it, `tflops` is the rate in fp16
+    # Its tensor cores are held to half their rate or less, so they never wait for data or power.
+    capped: bool = False
     unpaired_gb_per_s: float | None = None  # among more than two, if the link joins only pairs
     host_gb_per_s: float = 25.0  # to the host, one way, as achieved: PCIe 4.0 x16 by default
     architecture: str = ""
@@ -137,6 +139,7 @@ def _unlisted(machine: Machine) -> Device:
         processors=chip.processors,
         fp8_tflops=2 * cycles * generation.tensor_flops if machine.fp8 else None,
         architecture=generation.architecture,
+        capped="geforce" in machine.name.lower(),
         nominal=True,
     )
 

@@ -121,7 +121,7 @@ class Liveness:
         for name in savers.keys() | wide:
             casts = [
                 not _is_cheap(saver)
-                and (name in wide or adapters_cast and saver.inputs[-1] in wide)
+                and (name in wide or (adapters_cast and saver.inputs[-1] in wide))
                 for saver in savers[name]
             ]
             is_saved_too = not (casts and all(casts))

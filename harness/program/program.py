@@ -66,7 +66,8 @@ def lower(
     owners = owners_of(LayerOrder.of(graph, sharded.segments), tuple(w.place for w in weights))
     liveness = Liveness(sharded, gpu, spec.framework)
     # PEFT casts an adapter's input to the dtype of its weights, unless the base is quantised.
-    adapters_cast = bool(spec.train.lora) and not any(w.packed for w in graph.parameters)
+    is_quantised = not all(weight.type.dtype.is_floating_point for weight in graph.parameters)
+    adapters_cast = bool(spec.train.lora) and not is_quantised
     activations = Activations(liveness, owners, gpu, adapters_cast)
     batch_axis = MICRO if graph.placed else "dp"
     moves = (instruction for instruction in sharded.instructions if isinstance(instruction, Move))

@@ -88,7 +88,7 @@ def deepspeed_stage(train: TrainSpec, layout: Layout) -> int:
 def reduced_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:
     """Of a group's gradients as they are summed."""
     reduced = group.trained if framework.reduces_in_16_bits else group.gradients
-    return framework.gathers_from_master and _ddp_bytes(framework, layout, group) or reduced
+    return (framework.gathers_from_master and _ddp_bytes(framework, layout, group)) or reduced
 
 
 def _ddp_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:

@@ -138,7 +138,8 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
         "fabric": spec.mesh.fabric or source,
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
-    fixed = {"matmul": 1.0} if cost_model.knows_slowdown else {}  # already in the estimates
+    # A known slowdown under load is already in the estimates, and a capped device has none.
+    fixed = {"matmul": 1.0} if cost_model.knows_slowdown or device.capped else {}
     trainer = spec.framework
     habits = {"held_gathers": trainer.holds_gathers, "zero_buffers": trainer.stages_weight_gathers}
     fixed |= {name: 1.0 if has else CONSTANTS[name].usual for name, has in habits.items()}

@@ -124,7 +124,7 @@ def bytes_by_group(local: LocalProgram, layout: Layout) -> Array:
 
 def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footprint:
     """A layout's tensors at their fullest, with an entry for each pipeline rank."""
-    owners, framework = local.program.owners, local.framework
+    owners = local.program.owners
     counts, sizes = owners.counts(layout), _activation_bytes(local, layout)
     groups = by_rank(layout, counts)[:, owners.group_columns]
     by_group = bytes_by_group(local, layout)
@@ -223,7 +223,7 @@ def _kept_weights(local: LocalProgram, layout: Layout) -> Array | float:
 
 
 def _leaks_checkpoints(local: LocalProgram, layout: Layout) -> bool:
-    """FSDP1 hooks a frozen layer's input, and so keeps the copy that a reentrant checkpoint makes."""
+    """FSDP1 hooks a frozen layer's input, and so keeps a reentrant checkpoint's copy of it."""
     is_frozen = any(group.trained < group.weights for group in local.parameters.groups)
     is_hooked = layout.zero >= 2 and is_frozen and layout.recompute == "full"
     return local.framework.checkpoints_around_fsdp1 and is_hooked

@@ -13,6 +13,8 @@ from harness.measure.record import Measurement
 
 Array = NDArray[np.float64]
 Indices = NDArray[np.intp]
+# What the laws' usual constants take off a large matmul's peak: `throttle` and `arithmetic`.
+_USUAL_LOSS = 1.12 / 0.9
 
 
 class Variant(NamedTuple):
@@ -53,8 +55,11 @@ class Ops:
             which.append(
                 variants.setdefault(_variant(row, cluster.device.gpu, source), len(variants))
             )
-            rates, item_bytes = peak_rates(cluster.device, row), ITEM_BYTES.get(row.dtype, 4)
-            numbers.append((row.flops, row.bytes, *rates, item_bytes, *row.shape.sizes))
+            arithmetic, memory = peak_rates(cluster.device, row)
+            if cluster.device.capped and row.dtype != "fp32":
+                arithmetic *= _USUAL_LOSS
+            item_bytes = ITEM_BYTES.get(row.dtype, 4)
+            numbers.append((row.flops, row.bytes, arithmetic, memory, item_bytes, *row.shape.sizes))
         return cls(cluster, tuple(variants), np.array(which), np.array(numbers, float).T)
 
     def __len__(self) -> int:
