@@ -35,9 +35,12 @@ def draw(trainer, rng):
     name, devices = rng.choice(list(MODELS)), rng.choice([1, 2, 4, 8])
     train = {"framework": trainer, "seq": rng.choice([1024, 2048, 4096])}
     plan = {"micro_batch": rng.choice([1, 2, 4]), "recompute": rng.choice(["none", "full"])}
-    tp = rng.choice([1, 1, 2]) if trainer in ("torchtitan", "megatron") and devices > 2 else 1
-    plan |= {"tp": tp, "pp": 1, "cp": 1, "zero": rng.randrange(4) if devices > 1 else 0}
-    train["global_batch"] = devices // tp * plan["micro_batch"] * rng.choice([1, 2])
+    plan |= {"tp": 1, "pp": 1, "cp": 1, "zero": rng.randrange(4) if devices > 1 else 0}
+    if trainer == "torchtitan":
+        plan |= rng.choice([{}, {}, {"tp": 2}, {"tp": 4}, {"pp": 2}, {"cp": 2}, {"tp": 2, "pp": 2}])
+        plan |= rng.choice([{}, {}, {"recompute": "selective"}])
+    replicas = max(devices // (plan["tp"] * plan["pp"] * plan["cp"]), 1)
+    train["global_batch"] = replicas * plan["micro_batch"] * plan["pp"] * rng.choice([1, 2])
     if trainer == "transformers":
         recipe = rng.choice(["full", "full", "lora", "qlora"])
         train |= {"lora": {"rank": rng.choice([8, 64])}} if recipe != "full" else {}

@@ -40,6 +40,10 @@ class Device:
     nominal: bool = False  # it has no datasheet, so its rates are rough until it is measured
 
     @property
+    def is_on_pcie(self) -> bool:
+        return self.gpu and self.link_gb_per_s <= 64  # PCIe 5.0 x16
+
+    @property
     def memory_bytes(self) -> float:
         return self.memory_mib * 2**20
 

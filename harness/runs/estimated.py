@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from harness.runs.table import Run
 from harness.simulate.constants import Conditions, Constants, Factors
 from harness.simulate.memory import GIB, Footprint, peak_range
@@ -37,7 +39,7 @@ class EstimatedRun:
     def predict(self, factors: Factors | None = None) -> RunPrediction:
         constants = self.conditions.constants(factors)
         step = Step(self.work, constants)
-        fits = self.peak_gib(constants, "device") * GIB <= self.device_bytes
+        fits = bool(self.footprint.needed(constants).max() <= self._room(constants))
         peak_gib = self.peak_gib(constants, self.run.peak_kind)
         return RunPrediction(
             self.run, step.total_us / 1e6, step.range_s, peak_gib, fits, step.provenance
@@ -45,5 +47,9 @@ class EstimatedRun:
 
     def peak_gib(self, constants: Constants, kind: str | None) -> float:
         memory = self.footprint.memory(constants)
-        peak = float((memory.allocated if kind == "allocated" else memory.total).max())
-        return peak / GIB + (constants["context_gib"] if kind == "device" else 0.0)
+        most = np.maximum(self.footprint.needed(constants), self._room(constants))
+        peak = memory.allocated if kind == "allocated" else np.minimum(memory.total, most)
+        return float(peak.max()) / GIB + (constants["context_gib"] if kind == "device" else 0.0)
+
+    def _room(self, constants: Constants) -> float:
+        return self.device_bytes - constants["context_gib"] * GIB

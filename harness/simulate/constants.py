@@ -45,6 +45,8 @@ TIME = {
     "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
     # Communication within a node, over its benchmark, and a collective's wait for its last rank.
     "link": Constant(1.1, 1, {"all": 0.15, "framework": 0.15}),
+    # The same again over PCIe, where one host's slots and bridges may be ten times another's.
+    "pcie": Constant(1, 1, {"host": 1}),
     "sync_us": Constant(15, 0, {"all": 0.5}),
     # What overlapped communication costs the compute beside it, as a share of its own time.
     "overlap_cost": Constant(0.2, 0.15, {"all": 0.5}),
@@ -70,7 +72,7 @@ MEMORY = {
     "allocator_gib": Constant(0.2, 0, {"all": 0.5}),
     # Of the tensors that sp gathers again in backward, the share that stays reserved; and ZeRO-1's
     # buffers, as a share of the weights that other ranks update. Each is 1 for a trainer that has
-    # the habit, and only `predict --fit` changes that.
+    # the habit.
     "held_gathers": Constant(0.02, 0, {"framework": 2.5}),
     "zero_buffers": Constant(0.02, 0, {"framework": 2.5}),
     # What the device holds outside the allocator: the CUDA context, NCCL's buffers. Those depend
@@ -79,6 +81,9 @@ MEMORY = {
 }
 # How wide the interval is, over what the estimates' own uncertainty gives.
 CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
+
+# These follow from the dry GPU and the trainers' habits. Only `predict --fit` changes them.
+_OBSERVED = ("allocator", "largest_hole", "allocator_gib", "held_gathers", "zero_buffers")
 
 # On a CPU, a rank's own cores copy and sum what it communicates, so nothing overlaps. Torch
 # reserves no memory there.
@@ -126,7 +131,7 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
         if row.shape.kind == CORRECTION:
             known.setdefault(row.note, {})[row.shape.name] = row.scale
     ratio = kernel_ratio(device.architecture, kernel or "")
-    own = tuple(_own_unknowns(spec))
+    own = tuple(key for key in _own_unknowns(spec) if key[1] != "pcie" or device.is_on_pcie)
     if not (device.gpu and cost_model.profile):
         neutral = {name: constant.neutral for name, constant in CONSTANTS.items()}
         neutral |= {} if device.gpu else _ON_A_CPU
@@ -135,14 +140,16 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
         "architecture": device.architecture,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,
-        "fabric": spec.mesh.fabric or source,
+        "fabric": (fabric := spec.mesh.fabric or source),
+        "host": fabric and device.is_on_pcie and f"{fabric} {device.name}",
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
     # A known slowdown under load is already in the estimates, and a capped device has none.
     fixed = {"matmul": 1.0} if cost_model.knows_slowdown or device.capped else {}
     trainer = spec.framework
     habits = {"held_gathers": trainer.holds_gathers, "zero_buffers": trainer.stages_weight_gathers}
-    fixed |= {name: 1.0 if has else CONSTANTS[name].usual for name, has in habits.items()}
+    fixed |= {name: CONSTANTS[name].usual for name in _OBSERVED}
+    fixed |= {name: 1.0 for name, has in habits.items() if has}
     if trainer.expandable_segments:
         fixed |= {"allocator": _PLAIN_PYTORCH_SLACK, "largest_hole": 0}
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
@@ -170,5 +177,5 @@ def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
         trainer = constant.scopes.keys() & {"framework", "kernel"} or name == "context_gib"
         scope = f"{cluster} under {spec.framework.name}" if trainer else cluster
         # The shipped factors tell much of a trainer or a GPU, but nothing of another's cluster.
-        unseen = constant.scopes.keys() & {"fabric", "cluster"}
+        unseen = constant.scopes.keys() & {"fabric", "cluster", "host"}
         yield scope, name, max(constant.scopes.values()) * (1 if unseen else 0.5)

@@ -84,7 +84,8 @@ def op_factors(constants: Constants) -> Array:
 def communication_us(cost: Cost | Estimates, constants: Constants) -> Array:
     """A collective's time in training: its fabric's curve, its wait for the last rank, its hops."""
     network = constants["network"] * (1 + cost.nodes / constants["network_knee"])
-    transfer_us = cost.time_us * np.where(cost.nodes > 1, network, constants["link"])
+    link = constants["link"] * constants["pcie"]
+    transfer_us = cost.time_us * np.where(cost.nodes > 1, network, link)
     waits_us = cost.launches * constants["sync_us"] + cost.hops * constants["hop_us"]
     return constants["pace"] * (transfer_us + waits_us)
 

@@ -80,6 +80,11 @@ class Footprint(NamedTuple):
         slack += self.tensors.allocator + _fixed_slack(self.state, constants)
         return self.tensors._replace(allocator=slack)
 
+    def needed(self, constants: Constants) -> Array:
+        """What must fit. On a full device the allocator gives back its other pools' blocks."""
+        whole = self.tensors._replace(allocator=0 * self.tensors.allocator)
+        return self._replace(tensors=whole, spare=np.maximum(self.spare, 0)).memory(constants).total
+
 
 def least_bytes(state: State, activations: Array, framework: Framework, known: Constants) -> Array:
     """A lower bound on what ranks reserve that hold this state and keep these activations."""
