@@ -2,10 +2,12 @@
 
     python benchmarks/trainer_memory.py TRAINER [--jobs 30] [--only 3 7] [--holders]
 
+--record FILE adds what was seen to a file such as tests/trainers/observed.jsonl.
 The trainer must be installed beside harness. Each job is a full-size model on H100s.
 """
 
 import argparse
+import json
 import logging
 import os
 import random
@@ -64,7 +66,7 @@ def job(trainer, seed):
         except harness.HarnessError:
             continue
         train = {k: v for k, v in tables["train"].items() if k != "framework"}
-        return spec, f"{name} {' '.join(f'{key}={value}' for key, value in train.items())}"
+        return tables, spec, f"{name} {' '.join(f'{key}={value}' for key, value in train.items())}"
 
 
 def main():
@@ -73,11 +75,12 @@ def main():
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument("--only", type=int, nargs="+", help="these seeds")
     parser.add_argument("--holders", action="store_true", help="show what each peak is made of")
+    parser.add_argument("--record", type=Path)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     seeds, rows = options.only or range(options.jobs), []
     for seed in seeds:
-        spec, described = job(options.trainer, seed)
+        tables, spec, described = job(options.trainer, seed)
         [launched] = launch_plans(spec, top=1)
         plan, usage = launched.plan, launched.run.usage
         print(f"{seed:2} {described}; {plan.layout}", flush=True)
@@ -98,6 +101,11 @@ def main():
             f"{usage.reserved_bytes / GIB:.2f} {reserved:+.1%}; {', '.join(sent)}",
             flush=True,
         )
+        if options.record:
+            seen = {"allocated": usage.allocated_bytes, "reserved": usage.reserved_bytes}
+            seen["traffic"] = {kind: real for kind, (_, real) in traffic.items()}
+            with options.record.open("a") as file:
+                print(json.dumps(tables | {"seen": seen}), file=file)
         if options.holders:
             print("    ", *(f"{k} {v / GIB:.2f}" for k, v in plan.memory._asdict().items()))
             for held in usage.holders[:9]:
