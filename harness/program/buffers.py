@@ -70,7 +70,7 @@ def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
     framework = local.framework
 
     def gathered(group: ParameterGroup) -> float:
-        is_sharded = zero.shards(framework, layout, group).weights > 1
+        is_sharded = zero.is_resharded(framework, layout, group)
         return group.weights * (is_sharded or group.offload == "weights")
 
     def scattered(group: ParameterGroup) -> float:
@@ -87,11 +87,13 @@ def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
     next_weights, last_input = ((own * is_layer).max() for own in (weights, inputs))
     head = weights * ~is_layer * framework.keeps_head_gathered
     frozen_head = (head * (inputs == 0)).max()  # no gradient's arrival frees it
-    during = np.where(is_layer, weights + next_weights + last_input + frozen_head, head)
     unreduced = _summed(local, lambda group: group.trained * bool(scattered(group)))
+    # The head's gradient of tied weights waits for the embedding's.
+    tied = (unreduced * _summed(local, lambda g: g.place.segment != g.place.first_segment)).max()
+    during = np.where(is_layer, weights + next_weights + last_input + frozen_head + tied, head)
+    after = unreduced + inputs + next_weights + tied
     if micro_batches > 1:  # a reduced shard is then added to the step's
         pools += inputs.max() / (layout.zero_group or layout.dp * layout.cp)
-    after = unreduced + inputs + next_weights
     return Buffers(during, after, inputs, pools=pools, gradients_apart=bool(inputs.any()))
 
 

@@ -42,8 +42,8 @@ class SavedForBackward(NamedTuple):
 class Liveness:
     """A tensor is charged to the segment that makes it, whichever segment saves it."""
 
-    def __init__(self, sharded: Sharded, gpu: bool, framework: Framework) -> None:
-        self.sharded, self.framework = sharded, framework
+    def __init__(self, sharded: Sharded, gpu: bool, framework: Framework, compiled: bool) -> None:
+        self.sharded, self.framework, self.compiled = sharded, framework, compiled
         self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
         self.roots: dict[str, str] = {}  # for a view, the tensor that owns its memory
         for instruction in sharded.instructions:
@@ -82,6 +82,8 @@ class Liveness:
             rerun = self._rerun(segment, read, recompute if block else "none")
             held = read | {self.root(name) for instruction in rerun for name in instruction.inputs}
             held -= {name for instruction in rerun for name in instruction.outputs}
+            if block and recompute == "selective":
+                held |= self._saved_by_policy(segment)
             if block and block.carry in held:
                 needed.add(self.root(segment.input))
             if block and (block.name in needed or (block.carry in held and block.count > 1)):
@@ -242,6 +244,14 @@ class Liveness:
                     found.append(instruction)
                     wanted.update(map(self.root, instruction.inputs))
         return tuple(reversed(found))
+
+    def _saved_by_policy(self, segment: Segment) -> set[str]:
+        """An eager selective checkpoint saves its policy's results, though backward reads none."""
+        if self.framework.selective != "alternate" or self.compiled:
+            return set()
+        dropped = self._dropped(segment, "selective")
+        kept = (instruction for instruction in segment.instructions if instruction not in dropped)
+        return {self.root(name) for instruction in kept for name in instruction.outputs}
 
     def _dropped(self, segment: Segment, mode: str) -> set[Instruction]:
         """The instructions whose results are not kept."""

@@ -64,7 +64,7 @@ def lower(
 ) -> RankProgram:
     graph, weights = sharded.graph, tuple(weight_sets(sharded))
     owners = owners_of(LayerOrder.of(graph, sharded.segments), tuple(w.place for w in weights))
-    liveness = Liveness(sharded, gpu, spec.framework)
+    liveness = Liveness(sharded, gpu, spec.framework, spec.kernels == "compile")
     # PEFT casts an adapter's input to the dtype of its weights, unless the base is quantised.
     is_quantised = not all(weight.type.dtype.is_floating_point for weight in graph.parameters)
     adapters_cast = bool(spec.train.lora) and not is_quantised

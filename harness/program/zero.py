@@ -59,6 +59,15 @@ def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroS
     )
 
 
+def is_resharded(framework: Framework, layout: Layout, group: ParameterGroup) -> bool:
+    """Whether whole weights exist only while they are needed.
+
+    Autocast does not work with tp, so on one replica FSDP casts each layer's weights instead.
+    """
+    only_casts = framework.autocasts and layout.dp * layout.cp * layout.pp == 1 < layout.tp
+    return shards(framework, layout, group).weights > 1 or only_casts
+
+
 def keeps_gathered(framework: Framework, layout: Layout) -> bool:
     """Whether sharded weights stay whole from a micro-batch's forward until its backward."""
     return layout.zero == 2 and layout.pp == 1 and framework.zero2_gathers
@@ -105,7 +114,8 @@ def group_bytes(
     streams_weights = group.offload == "weights"
     streams_gradients = offloads_gradients(framework, layout, group)
     has_copy = group.offload == "optimizer"  # the master is out of reach
-    is_gathered = parts.weights > 1 and framework.gathers_from_master and not has_copy
+    is_gathered = is_resharded(framework, layout, group) and framework.gathers_from_master
+    is_gathered &= not has_copy
     if is_gathered or autocasts(framework, layout, train):
         whole -= group.mastered
     weights, gradients = whole / parts.weights, group.gradients / parts.gradients

@@ -222,7 +222,7 @@ def _kept_weights(local: LocalProgram, layout: Layout) -> Array | float:
     if zero.autocasts(framework, layout, local.optimizer.train):
         return by_segment(local, (group.mastered for group in groups), once=True)
     if zero.keeps_gathered(framework, layout):
-        sharded = (g.weights * (zero.shards(framework, layout, g).weights > 1) for g in groups)
+        sharded = (g.weights * zero.is_resharded(framework, layout, g) for g in groups)
         return by_segment(local, sharded, once=True)
     return 0.0
 
