@@ -27,6 +27,7 @@ class Buffers(NamedTuple):
     # By owner, for one repeat of a segment.
     during: Array | float = 0.0  # beside its own peak
     after: Array | float = 0.0  # when its backward has ended, and has freed what it kept
+    left: Array | float = 0.0  # from then until the whole backward has ended
     largest: Array | float = 0.0  # tensor of those
     # By pipeline rank.
     lasting: Array | float = 0.0  # through the whole step
@@ -43,7 +44,7 @@ def buffers_of(local: LocalProgram, layout: Layout, groups: Array, micro_batches
     if local.framework.zero_engine == "deepspeed":
         return _deepspeed(local, layout, groups, micro_batches)
     if local.framework.zero_engine == "fsdp":
-        return _fsdp(local, layout, micro_batches)
+        return _fsdp(local, layout, groups, micro_batches)
     return Buffers()  # a plain engine's are `GroupBytes.gathered`
 
 
@@ -65,9 +66,9 @@ def _summed(local: LocalProgram, size: Callable[[ParameterGroup], float]) -> Arr
     return by_segment(local, map(size, local.parameters.groups))
 
 
-def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
+def _fsdp(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int) -> Buffers:
     """Beside a layer's backward are its weights, the next layer's, and the last one's gradients."""
-    framework = local.framework
+    framework, shards = local.framework, layout.zero_group or layout.dp * layout.cp
 
     def gathered(group: ParameterGroup) -> float:
         is_sharded = zero.is_resharded(framework, layout, group)
@@ -75,13 +76,16 @@ def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
 
     def scattered(group: ParameterGroup) -> float:
         is_sharded = zero.shards(framework, layout, group).gradients > 1
-        return zero.reduced_bytes(framework, layout, group) * (
-            is_sharded or group.offload == "weights"
-        )
+        reduced = zero.reduced_bytes(framework, layout, group)
+        return reduced * (is_sharded or group.offload == "weights")
 
     weights, inputs = _summed(local, gathered), _summed(local, scattered)
     is_layer = _summed(local, lambda group: group.place.repeated) > 0
     pools = 2 * weights.max()  # for two all-gathers at a time
+    if layout.pp > 1 and framework.pp_keeps_gradients:
+        # Its backward frees no weights. Whole gradients are reduced into shards once a step.
+        pools = pools + groups @ [group.gradients for group in local.parameters.groups] / shards
+        return Buffers(during=weights + (weights * is_layer).max(), left=weights, pools=pools)
     if zero.keeps_gathered(framework, layout):
         weights = 0 * weights
     next_weights, last_input = ((own * is_layer).max() for own in (weights, inputs))
@@ -90,42 +94,52 @@ def _fsdp(local: LocalProgram, layout: Layout, micro_batches: int) -> Buffers:
     unreduced = _summed(local, lambda group: group.trained * bool(scattered(group)))
     # The head's gradient of tied weights waits for the embedding's.
     tied = (unreduced * _summed(local, lambda g: g.place.segment != g.place.first_segment)).max()
-    during = np.where(is_layer, weights + next_weights + last_input + frozen_head + tied, head)
-    after = unreduced + inputs + next_weights + tied
-    if micro_batches > 1:  # a reduced shard is then added to the step's
-        pools += inputs.max() / (layout.zero_group or layout.dp * layout.cp)
-    return Buffers(during, after, inputs, pools=pools, gradients_apart=bool(inputs.any()))
+    # FSDP1 hooks a frozen layer's input, and so keeps a reentrant checkpoint's copy of it and that
+    # copy's gradient.
+    is_hooked = framework.checkpoints_around_fsdp1 and layout.zero and layout.recompute == "full"
+    is_frozen = _summed(local, lambda group: group.trained < group.weights) > 0
+    return Buffers(
+        during=np.where(is_layer, weights + next_weights + last_input + frozen_head + tied, head),
+        after=unreduced + inputs + next_weights + tied,
+        left=2 * local.activation_bytes.carried * is_frozen * bool(is_hooked),
+        largest=inputs,
+        # With accumulation, each reduced shard is made before it is added to the step's.
+        pools=pools + inputs.max() / shards * (micro_batches > 1),
+        gradients_apart=bool(pools),
+    )
 
 
 def _deepspeed(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int) -> Buffers:
     """Gradients are reduced through buckets of a fixed size, and copied to fp32 for the update."""
-    train, all_groups = local.optimizer.train, local.parameters.groups
+    train, framework = local.optimizer.train, local.framework
     stage, item = zero.deepspeed_stage(train, layout), torch_dtype(train.dtype).itemsize
     updated = [
-        g.trained / zero.shards(local.framework, layout, g).optimizer_state for g in all_groups
+        group.trained / zero.shards(framework, layout, group).optimizer_state
+        for group in local.parameters.groups
     ]
     shard = groups @ updated * (train.offload == "none")  # of the gradients that this rank applies
-    wider = (4 / item) * (item < 4 and train.optimizer_state != "bf16")
-    bucket = _REDUCE_BUCKET * item
+    widening = 4 / item if item < 4 and train.optimizer_state != "bf16" else 0
     if stage == 0:
-        return Buffers(update_copies=wider * shard)
+        return Buffers(update_copies=widening * shard)
+    flat = np.minimum(shard, _SUB_GROUP * item) if stage == 3 else shard
+    blocks, bucket = (flat, widening * flat), _REDUCE_BUCKET * item
+    buffers = Buffers(pools=bucket, update_copies=sum(blocks), update_blocks=blocks)
     if stage == 3:
-        flat = np.minimum(shard, _SUB_GROUP * item)
         live = min(local.parameters.bytes, zero.REUSE_DISTANCE * item)
-        blocks = flat, wider * flat
         # Gathers of unlike sizes come and go in one pool, which grows to about twice what is live.
-        return Buffers(live, live, 0, bucket, bucket + live, sum(blocks), blocks)
-    blocks = shard, wider * shard
+        return buffers._replace(during=live, after=live, lasting=bucket, pools=bucket + live)
     if layout.pp > 1:  # it reduces after the last backward
-        return Buffers(pools=bucket, update_copies=sum(blocks), update_blocks=blocks)
+        return buffers
     # The buckets are made when the first gradient is. The one in flight is copied once more.
-    buckets = bucket * (1 if train.overlap == "none" else 2)
+    buckets, accumulates = bucket * (1 if train.overlap == "none" else 2), micro_batches > 1
     is_layer = _summed(local, lambda group: group.place.repeated) > 0
-    accumulates = micro_batches > 1
-    during = np.where(is_layer, buckets + bucket, buckets * (stage == 1 and accumulates))
-    after = buckets + bucket + _summed(local, lambda group: group.trained)
-    pools = bucket + shard * accumulates  # each micro-batch's shard is new
-    return Buffers(during, after, bucket, 0, pools, sum(blocks), blocks, gradients_apart=True)
+    return buffers._replace(
+        during=np.where(is_layer, buckets + bucket, buckets * (stage == 1 and accumulates)),
+        after=buckets + bucket + _summed(local, lambda group: group.trained),
+        largest=bucket,
+        pools=bucket + shard * accumulates,  # each micro-batch's shard is new
+        gradients_apart=True,
+    )
 
 
 def _gloo(local: LocalProgram, layout: Layout) -> Buffers:

@@ -216,7 +216,11 @@ def _collectives(
     sharing = Group(count, everyone.stride)
     reduced = reduced_bytes(framework, layout, group)
     if parts.weights > 1:
-        for phase, share in ((Phase.FORWARD, 1), (Phase.BACKWARD, regathered)):
+        # In such a pipeline a backward leaves the weights whole for the next forward.
+        first = (
+            Phase.STEP_START if layout.pp > 1 and framework.pp_keeps_gradients else Phase.FORWARD
+        )
+        for phase, share in ((first, 1), (Phase.BACKWARD, regathered)):
             if share:
                 gather = Message("all_gather", WEIGHTS, sharing, share * group.weights)
                 yield "gather weights", phase, gather

@@ -162,13 +162,12 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     # Whole weights and the engine's buffers come and go with the layers. So may the gradients.
     whole = _kept_weights(local, layout)
     own = np.maximum(sizes.peak + whole + buffers.during, sizes.carried + buffers.after)
-    leaked = 2 * sizes.carried * _leaks_checkpoints(local, layout)  # an input and its gradient
-    buffered = (beyond_kept(sizes.kept + whole, own, leaked) - beyond).max(-1)
+    buffered = (beyond_kept(sizes.kept + whole, own, buffers.left) - beyond).max(-1)
     passing = computing = activations + temporaries + buffered + state.gathered
     made: Array = np.zeros(layout.pp)
     if (left := _gradients_made(local, layout, by_group, micro_batches)) is not None:
         made = counts @ left
-        passing = beyond_kept(sizes.kept + whole, own, left + leaked)[:, 0]
+        passing = beyond_kept(sizes.kept + whole, own, left + buffers.left)[:, 0]
         passing += activations + state.gathered
         state = state._replace(gradients=np.zeros(1))
     peak = np.maximum(passing, made + state.update_scratch + buffers.update_copies)
@@ -225,13 +224,6 @@ def _kept_weights(local: LocalProgram, layout: Layout) -> Array | float:
         sharded = (g.weights * zero.is_resharded(framework, layout, g) for g in groups)
         return by_segment(local, sharded, once=True)
     return 0.0
-
-
-def _leaks_checkpoints(local: LocalProgram, layout: Layout) -> bool:
-    """FSDP1 hooks a frozen layer's input, and so keeps a reentrant checkpoint's copy of it."""
-    is_frozen = any(group.trained < group.weights for group in local.parameters.groups)
-    is_hooked = layout.zero >= 2 and is_frozen and layout.recompute == "full"
-    return local.framework.checkpoints_around_fsdp1 and is_hooked
 
 
 def _gradients_made(

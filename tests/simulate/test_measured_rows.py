@@ -72,7 +72,7 @@ def test_a_fitted_factor_does_not_multiply_rows_that_exceed_it(framework, part, 
     planning = planning_for(framework)
     rows = rows_of(planning, lambda row: 3 * (row.category in categories))
     constants = planning.planner(rows).constants
-    expected_s = parts_s(planning, {})[part] * 3 / constants[part]
+    expected_s = parts_s(planning, {})[part] * 3 / max(constants[part], 1)
     assert parts_s(planning, rows)[part] == pytest.approx(expected_s, rel=1e-3)
 
 
