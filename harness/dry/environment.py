@@ -41,6 +41,8 @@ def dry_environment(device: str | Device = "h100", gpus: int = 1) -> dict[str, s
             [card.capability, *(str(round(figure)) for figure in figures)]
         ),
         "HARNESS_DRY_COUNT": str(gpus),
+        # From torch 2.15, the default NCCL back end splits its groups, which takes every rank.
+        "TORCH_DIST_USE_NCCL2": "0",
         "TRITON_LIBCUDA_PATH": str(folder),
         # Autotuners would store their picks, made by made-up times, where real runs find them.
         "TRITON_CACHE_DIR": str(folder.with_name("triton")),

@@ -17,7 +17,7 @@ def launched_data(launches: Sequence[Launched]) -> dict[str, Any]:
             "dry_run": dry_run_data(one.run),
             "collectives": {
                 kind: {"planned_bytes": planned, "observed_bytes": observed}
-                for kind, (planned, observed) in one.traffic.items()
+                for kind, (planned, observed) in _step_traffic(one).items()
             },
         }
         for one in launches
@@ -51,4 +51,9 @@ def _figures(launched: Launched) -> Iterator[tuple[str, float, float]]:
     memory, usage = launched.plan.memory, launched.run.usage
     yield "allocated", memory.allocated, usage.allocated_bytes
     yield "reserved", memory.total, usage.reserved_bytes
-    yield from ((f"{kind}, a step", *sizes) for kind, sizes in launched.traffic.items())
+    yield from ((f"{kind}, a step", *sizes) for kind, sizes in _step_traffic(launched).items())
+
+
+def _step_traffic(launched: Launched) -> dict[str, tuple[float, float]]:
+    """None with fewer than two steps, when the dry run's collectives are the whole run's."""
+    return launched.traffic if launched.run.usage.steps > 1 else {}

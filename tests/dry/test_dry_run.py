@@ -99,6 +99,40 @@ def test_a_step_that_calls_its_optimizer_twice_counts_once():
     assert traffic(outcome.json)["all_reduce", 2] == 256
 
 
+def test_steps_are_counted_when_the_script_calls_autograds_engine_itself():
+    """As Megatron does. Its first step only makes the optimizer's state, as DeepSpeed's may."""
+    train = script("""
+        import torch, torch.distributed as dist
+        dist.init_process_group()
+        weight = torch.empty(2**18, device="cuda", requires_grad=True)
+        first, second = torch.optim.SGD([weight]), torch.optim.SGD([weight])
+        first.step()
+        while True:
+            loss = weight.sum()
+            torch.autograd.Variable._execution_engine.run_backward(
+                (loss,), (torch.ones_like(loss),), False, False, (),
+                allow_unreachable=True, accumulate_grad=True,
+            )
+            dist.all_reduce(weight.grad)
+            first.step(), second.step(), print("stepped")
+    """)
+    outcome = dry_run("--json", "--ranks", 2, "--", sys.executable, train)
+    assert (outcome.json["steps"], outcome.err.count("stepped")) == (3, 3)
+    assert traffic(outcome.json) == {("all_reduce", 2): 1}
+
+
+def test_a_check_for_overflow_passes_however_it_is_written():
+    train = script("""
+        import torch
+        x = torch.randn(8, device="cuda")
+        finite, nan, inf = x.amax().isfinite(), x.sum().isnan(), x.sum().isinf()
+        faults = finite.logical_and(finite).logical_not(), ~finite, nan | inf, ~finite | nan
+        passes = finite, ~nan, finite & ~inf, nan.logical_or(finite)
+        print("SEEN", *map(bool, faults), *map(bool, passes))
+    """)
+    assert f"SEEN{' False' * 4}{' True' * 4}\n" in dry_run("--", sys.executable, train).err
+
+
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="its stages ask for shapes otherwise")
 @pytest.mark.parametrize(("rank", "shapes"), [(0, ""), (2, "input_args=x, output_args=x")])
 def test_a_pipeline_stage_runs_alone(rank, shapes):

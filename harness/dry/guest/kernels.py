@@ -1,8 +1,10 @@
 """The few kernels that torch must choose or run differently on the dry GPU."""
 
 import ctypes
+import operator
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +19,11 @@ _CONVOLUTION = (
     "cuDNN cannot start on the dry GPU, so convolutions and recurrent layers ran on torch's own "
     "kernels. Their workspaces differ from cuDNN's."
 )
+_LOGIC: dict[str, Callable[..., bool]] = {
+    **dict.fromkeys(("logical_not", "bitwise_not"), operator.not_),
+    **dict.fromkeys(("logical_and", "bitwise_and.Tensor"), operator.and_),
+    **dict.fromkeys(("logical_or", "bitwise_or.Tensor"), operator.or_),
+}
 _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
 
 
@@ -48,7 +55,7 @@ def replace_cudnn(findings: Findings) -> None:
     for name in asked:
         setattr(flags, f"_set_sdp_use_{name}", setter(name))
 
-    def noted(result: Any, _: torch.Tensor) -> Any:
+    def noted(result: Any, *_: Any) -> Any:
         findings.note(_CONVOLUTION)
         return result
 
@@ -57,32 +64,48 @@ def replace_cudnn(findings: Findings) -> None:
 
 
 def find_no_faults() -> None:
-    """Make a script's checks pass: a computed bool reads as true, unless it reports a fault."""
+    """Make a script's checks pass: a computed bool reads as true, unless it reports a fault.
+
+    Logic on single bools is really done, so that "not finite" and "NaN or infinite" are false.
+    """
     is_known = ctypes.CDLL(None).dry_is_known
     is_known.argtypes, is_known.restype = [ctypes.c_void_p], ctypes.c_bool
 
     def affirm(value: Any, tensor: torch.Tensor) -> Any:
         return True if tensor.dtype == torch.bool and not is_known(tensor.data_ptr()) else value
 
-    def deny(result: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    def settle(value: bool, result: torch.Tensor, *_: Any) -> torch.Tensor:
         if result.numel() == 1 and not torch.cuda.is_current_stream_capturing():
-            result.copy_(torch.zeros_like(result, device="cpu"), non_blocking=True)
+            result.copy_(torch.full_like(result, value, device="cpu"), non_blocking=True)
+        return result
+
+    def truth(flag: torch.Tensor) -> bool:
+        """What `item` would give, without counting as a read."""
+        address = flag.data_ptr()
+        is_computed = flag.is_cuda and not is_known(address)
+        return is_computed or ctypes.c_bool.from_address(address).value
+
+    def deduce(logic: Callable[..., bool], result: torch.Tensor, *flags: Any) -> torch.Tensor:
+        if result.numel() == 1 and all(flag.dtype == torch.bool for flag in flags):
+            settle(logic(*map(truth, flags)), result)
         return result
 
     _after("_local_scalar_dense", affirm)  # which is `item`
     for op in ("any", "isnan", "isinf"):
-        _after(op, deny)
+        _after(op, partial(settle, False))
+    for op, logic in _LOGIC.items():
+        _after(op, partial(deduce, logic))
 
 
-def _after(op: str, action: Callable[[Any, torch.Tensor], Any]) -> None:
-    """Pass a CUDA kernel's result, with its first input, through `action`.
+def _after(op: str, action: Callable[..., Any]) -> None:
+    """Pass a CUDA kernel's result, with its inputs, through `action`.
 
     Autograd and torch.compile see no change.
     """
     kernel = torch.library.get_kernel(f"aten::{op}", "CUDA")
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        return action(kernel.call_boxed(keys, *args, **kwargs), args[0])
+        return action(kernel.call_boxed(keys, *args, **kwargs), *args)
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that a kernel is replaced

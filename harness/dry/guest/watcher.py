@@ -42,6 +42,10 @@ class _Peak(ctypes.Structure):
     _fields_ = (("allocated", ctypes.c_size_t), ("reserved", ctypes.c_size_t))
 
 
+class _Engine(torch._C._ImperativeEngine):
+    """Autograd's engine, as a class whose methods can be replaced."""
+
+
 class Watcher:
     """Hooks backward, optimizer steps and the allocator, and saves what they show as JSON."""
 
@@ -57,10 +61,12 @@ class Watcher:
 
     def start(self) -> None:
         # As torch.compiler.disable, but without loading the compiler until it is first called.
-        untraced, autograd = torch._disable_dynamo, vars(torch.autograd)
+        untraced = torch._disable_dynamo
         register_optimizer_step_post_hook(untraced(partial(self._after_step)))
-        backward = partial(self._backward, autograd["_engine_run_backward"])
-        autograd["_engine_run_backward"] = untraced(backward)
+        # On the engine itself, since Megatron's pipelines call it without `torch.autograd`.
+        engine: Any = _Engine()
+        engine.run_backward = untraced(partial(self._backward, engine.run_backward))
+        torch.autograd.Variable._execution_engine = engine
         torch.cuda._lazy_call(self._on_first_use)
 
     def _on_first_use(self) -> None:
@@ -90,6 +96,8 @@ class Watcher:
 
     def _backward(self, run_backward: Any, *args: Any, **kwargs: Any) -> Any:
         """Run backward, unless the steps are done. A script with no further step ends by itself."""
+        if self.has_gradients is None:  # any step so far only made the optimizer's state
+            del self.totals_after_steps[1:]
         self._finish_if_done()
         self.has_gradients = True
         return run_backward(*args, **kwargs)

@@ -47,23 +47,13 @@ def norm(config: Any, hidden_size: int, eps: float = 1e-5, **_: Any) -> nn.Modul
     return module
 
 
-def backward(output: Tensor, gradient: Tensor | None) -> None:
-    """Megatron calls autograd's engine itself, where the dry run would count no step."""
-    gradient = torch.ones_like(output) if gradient is None else gradient
-    torch.autograd._engine_run_backward(
-        (output,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
-    )
-
-
 def install_stand_ins(is_unfused: bool) -> None:
     from megatron.core.datasets import utils
     from megatron.core.models.backends import LocalSpecProvider
     from megatron.core.ops.norm.torch_norm import WrappedTorchNorm
-    from megatron.core.pipeline_parallel import schedules
     from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 
     utils.compile_helpers = lambda: None  # the wheel has them built, and no Makefile
-    schedules.custom_backward = backward
     WrappedTorchNorm.__new__ = lambda _, *args, **kwargs: norm(*args, **kwargs)
     # These two test for classes that exist only with Transformer Engine.
     multi_latent_attention.QuantizedTensor = ()

@@ -70,8 +70,6 @@ def main(config: str, folder_name: str, document_tokens: str, why_no_recipe: str
     write_tokenizer(folder)
     write_data(data, int(document_tokens))
     os.environ |= {"HF_HUB_OFFLINE": "1", "HF_DATASETS_CACHE": str(folder / "cache")}
-    # From torch 2.15, the default NCCL back end splits its groups, which takes every rank.
-    os.environ["TORCH_DIST_USE_NCCL2"] = "0"
     # Its loop of redraws never ends on the dry GPU for sharded weights that are on the host.
     torch.nn.init.trunc_normal_ = lambda tensor, *_, **__: torch.nn.init.normal_(tensor)
     options: dict[str, object]
