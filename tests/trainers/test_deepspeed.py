@@ -1,7 +1,10 @@
-"""DeepSpeed's rules and JSON. DEEPSPEED_PYTHON names a Python that launches it, if any."""
+"""DeepSpeed's rules and JSON. DEEPSPEED_PYTHON names another Python that launches it."""
 
 import json
 import os
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -12,8 +15,9 @@ from harness.trainers.deepspeed import config
 from support import command, needs_dry_gpu, small_llama, spec_of
 
 MOE = {"family": "moe", "experts": 4}
-PLAIN = {"tp": 1, "pp": 1, "zero": 0, "recompute": "none", "micro_batch": 1}
-PYTHON = os.environ.get("DEEPSPEED_PYTHON")
+OFFLOADED_BF16 = {"offload": "optimizer", "optimizer_state": "bf16"}
+PLAIN = {"tp": 1, "pp": 1, "cp": 1, "zero": 0, "recompute": "none", "micro_batch": 1}
+PYTHON = os.environ.get("DEEPSPEED_PYTHON") or (find_spec("deepspeed") and sys.executable)
 
 
 def exported(pins=None, sizes=None, train=None, devices=8):
@@ -33,6 +37,7 @@ def exported(pins=None, sizes=None, train=None, devices=8):
         ({"tp": 2, "ep": 4, "zero": 2}, MOE, {"offload": "optimizer"}, "tp beside expert"),
         ({"zero": 3, "zero_group": 4, "ep": 2}, MOE, {}, "no hybrid sharding beside"),
         ({}, {}, {"optimizer_state": "bf16_moments"}, "train.optimizer_state"),
+        ({"zero": 1}, {}, OFFLOADED_BF16 | {"optimizer": "sgd"}, "only to its own Adam"),
         ({}, {}, {"offload_layers": 1}, "train.offload_layers"),
     ],
 )
@@ -54,17 +59,64 @@ def test_one_device_gets_the_stage_that_has_its_recipe(train, stage):
     assert (zero["stage"], "offload_param" in zero) == (stage, stage == 3)
 
 
-def test_no_script_is_shipped_for_a_pipeline():
-    with pytest.raises(InputError, match="a pipeline"):
-        config.dry_command(exported({"pp": 2}).launch, Path("job.json"), Path.cwd())
+@pytest.mark.parametrize(
+    ("pins", "train", "cause"),
+    [({"pp": 2}, {}, "a pipeline"), ({"zero": 2}, OFFLOADED_BF16, "an offloaded bf16")],
+)
+def test_what_no_script_is_shipped_for(pins, train, cause):
+    with pytest.raises(InputError, match=cause):
+        config.dry_command(exported(pins, {}, train).launch, Path("job.json"), Path.cwd())
+
+
+def launch_of(sizes=None, train=None, **knobs):
+    launch = exported({}, sizes, train).launch
+    return replace(launch, layout=replace(launch.layout, **knobs))
+
+
+@pytest.mark.parametrize(
+    ("sizes", "train", "knobs", "cause"),
+    [
+        ({}, {}, {"cp": 8}, "divide the 4 heads"),
+        ({"hidden": 96, "heads": 12, "kv_heads": 3}, {}, {"cp": 2}, "the 3 KV heads"),
+        ({"kv_heads": 1}, {}, {"cp": 4}, None),
+        ({}, {}, {"cp": 2, "tp": 2}, "no cp beside"),
+        ({}, {}, {"cp": 2, "pp": 2}, "no cp beside"),
+        ({}, {"attention": "unfused"}, {"cp": 2}, "unfused"),
+    ],
+)
+def test_ulysses_splits_heads_and_nothing_else(sizes, train, knobs, cause):
+    reasons = list(config.refusals(launch_of(sizes, train, **knobs)))
+    assert [cause in reason for reason in reasons] == ([True] if cause else [])
+
+
+def launched(launch):
+    """A step's bytes by kind of collective and group size."""
+    Path("job.json").write_text(config.write(launch, ()))
+    words = config.dry_command(launch, Path("job.json"), Path.cwd())
+    result = command("dry-run", "--json", "--ranks", 8, "--", PYTHON, *words).json
+    assert (result["finished"], result["steps"]) == (True, 3)
+    return {(total["kind"], total["ranks"]): total["bytes"] for total in result["collectives"]}
 
 
 @needs_dry_gpu
 @pytest.mark.slow
-@pytest.mark.skipif(not PYTHON, reason="DEEPSPEED_PYTHON is not set")
-@pytest.mark.parametrize("pins", [{"tp": 2, "zero": 1}, {"zero": 3}], ids=str)
-def test_the_trainer_launches_it(pins):
-    export = exported(pins)
-    Path("job.json").write_text(export.text)
-    words = config.dry_command(export.launch, Path("job.json"), Path.cwd())
-    assert command("dry-run", "--json", "--ranks", 8, "--", PYTHON, *words).json["finished"]
+@pytest.mark.skipif(not PYTHON, reason="needs deepspeed, or DEEPSPEED_PYTHON")
+class TestTheTrainer:
+    @pytest.mark.parametrize(
+        ("pins", "collective"),
+        [({"tp": 2, "zero": 1}, ("all_gather", 4)), ({"zero": 3}, ("reduce_scatter", 8))],
+        ids=str,
+    )
+    def test_shards_over_dp(self, pins, collective):
+        assert collective in launched(exported(pins).launch)
+
+    def test_sums_the_gradients_once_a_step_without_zero(self):
+        launch = exported().launch
+        assert launched(launch)["all_reduce", 8] == pytest.approx(2 * launch.graph.params, rel=0.01)
+
+    def test_ulysses_exchanges_q_k_v_and_the_result_and_sums_in_fp32(self):
+        launch = launch_of(dp=4, cp=2, zero=1)
+        sent, shard = launched(launch), 16 * 64 * 2  # a rank's tokens × hidden, in bf16
+        micro_batches, layers, passes = 2, 4, 2
+        assert sent["all_to_all", 2] == micro_batches * layers * passes * 4 * shard
+        assert sent["all_reduce", 8] == pytest.approx(4 * launch.graph.params, rel=0.01)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from support import command, small_llama, write_spec
+from harness.dry import dry_environment
+from support import command, needs_dry_gpu, small_llama, write_spec
 
 MESH = {"device": "h100-sxm-80gb", "nodes": 2, "devices_per_node": 4}
 PLAIN = {"tp": 1, "pp": 1, "cp": 1, "zero": 0, "recompute": "none", "micro_batch": 1}
@@ -49,7 +50,7 @@ def installed(trainer, file):
     ("trainer", "file"),
     [
         ("torchtitan", "config/job_config.py"),
-        ("deepspeed", "runtime/config.py"),
+        pytest.param("deepspeed", "runtime/config.py", marks=needs_dry_gpu),
     ],
 )
 def test_the_trainer_reads_back_the_winner(trainer, file):
@@ -62,7 +63,8 @@ def test_the_trainer_reads_back_the_winner(trainer, file):
         winners.append(data["plans"][0])
         cases.append({"devices": 8, "text": data["export"]["text"]})
     script = [sys.executable, Path(__file__).with_name("trainer_check.py"), trainer]
-    done = subprocess.run(script, input=json.dumps(cases), capture_output=True, text=True)
+    env = dry_environment() if trainer == "deepspeed" else None
+    done = subprocess.run(script, input=json.dumps(cases), env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
     for read, winner in zip(json.loads(done.stdout.splitlines()[-1]), winners, strict=True):
         assert read == {key: winner[key] for key in read}

@@ -8,8 +8,6 @@ import json
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 
 def torchtitan(case):
@@ -36,15 +34,22 @@ def torchtitan(case):
 
 
 def deepspeed(case):
-    from deepspeed.runtime import config as module
+    """On the dry GPU, with what `deepspeed.initialize` gives its config: a pipeline's grid."""
+    import torch.distributed as dist
+    from deepspeed import DeepSpeedConfig, init_distributed
+    from deepspeed.runtime.pipe.topology import PipelineParallelGrid, PipeModelDataParallelTopology
     from deepspeed.runtime.tensor_parallel.config import get_tensor_parallel_config
+    from torch.testing._internal.distributed.fake_pg import FakeStore
 
     data = json.loads(case["text"])
     tp = get_tensor_parallel_config(data).autotp_size or 1
     pp = data.get("pipeline", {}).get("stages", 1)
-    mpu = SimpleNamespace(get_data_parallel_world_size=lambda: case["devices"] // (tp * pp))
-    with patch.object(module.dist, "get_rank", lambda: 0):
-        config = module.DeepSpeedConfig(data, mpu)  # which checks that the batch adds up
+    if not dist.is_initialized():
+        dist.init_process_group("fake", rank=0, world_size=case["devices"], store=FakeStore())
+        init_distributed()
+    topology = PipeModelDataParallelTopology(pp, tp, case["devices"] // (tp * pp))
+    grid = PipelineParallelGrid(topology) if pp > 1 else None
+    config = DeepSpeedConfig(data, grid)  # which checks that the batch adds up
     return {
         "dp": config.world_size,
         "tp": tp,

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from harness.trainers.deepspeed.dry_job import dry_job
+from harness.trainers.deepspeed.dry_job import dry_job, needs_cpu_adam
 from harness.trainers.launch import Launch, shell_path
 
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
@@ -34,6 +34,8 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield "it keeps bf16 moments only without an fp32 master (train.optimizer_state)"
     if train.optimizer_state == "bf16" and train.dtype != "bf16":
         yield f"it has no bf16 optimizer state for {train.dtype} weights (train.optimizer_state)"
+    if needs_cpu_adam(launch) and train.optimizer == "sgd":
+        yield "it offloads bf16 weights only to its own Adam (train.optimizer_state)"
     if train.offload_layers:
         yield "it cannot offload only some layers' activations (train.offload_layers)"
 
@@ -48,6 +50,23 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "has no hybrid sharding beside expert parallelism"
     if layout.tp > 1 and layout.ep > 1:
         yield "cannot split experts by tp beside expert parallelism"
+    if layout.cp > 1:
+        yield from _ulysses_refusals(launch)
+
+
+def _ulysses_refusals(launch: Launch) -> Iterator[str]:
+    """Its cp is Ulysses: all-to-alls give each rank the whole sequence, for some of the heads."""
+    layout, heads, kv_heads = launch.layout, *map(launch.sizes.get, ("heads", "kv_heads"))
+    if layout.tp * layout.pp * layout.ep > 1 or layout.zero_group:
+        yield "has no cp beside tp, pp, ep or hybrid sharding"
+    if not (heads and kv_heads) or launch.sizes.get("kv_rank"):
+        yield "has cp only for multi-head or grouped-query attention"
+    elif heads % layout.cp:
+        yield f"needs cp to divide the {heads} heads"
+    elif kv_heads % layout.cp and layout.cp % kv_heads:
+        yield f"needs cp to divide the {kv_heads} KV heads, or to be a multiple of them"
+    if launch.train.attention == "unfused":
+        yield "has no cp with unfused attention"
 
 
 def notes(launch: Launch) -> Iterator[str]:
@@ -63,6 +82,13 @@ def notes(launch: Launch) -> Iterator[str]:
         yield f"In code: PipelineModule(num_stages={layout.pp}), with {layers} layers a stage."
     if layout.pp > 1 and layout.tp > 1:
         yield "In a pipeline, AutoTP does not apply: the stages need tensor-parallel layers."
+    if layout.cp > 1:
+        yield (
+            "In code: give deepspeed.initialize the mpu that UlyssesSPAttentionHF."
+            "register_with_transformers returns, and load data through UlyssesSPDataLoaderAdapter."
+        )
+    if layout.cp > 1 and (launch.sizes.get("window") or launch.has_documents):
+        yield "Ulysses drops the mask, so a window or documents need flash_attention_2, not sdpa."
     if layout.recompute != "none":
         yield "In code: checkpoint every layer."
     if layout.zero == 3 and launch.shard_ranks < launch.data_ranks:
@@ -88,6 +114,11 @@ def notes(launch: Launch) -> Iterator[str]:
 
 def write(launch: Launch, header: Sequence[str]) -> str:
     """The config as JSON. JSON has no comments, so `header` is left out."""
+    return json.dumps(settings(launch), indent=2) + "\n"
+
+
+def settings(launch: Launch, own_optimizer: bool = True) -> dict[str, Any]:
+    """The config's keys. Without `own_optimizer`, the script passes DeepSpeed an optimizer."""
     train, layout = launch.train, launch.layout
     config: dict[str, Any] = {
         "train_batch_size": launch.graph.batch,
@@ -101,7 +132,7 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
     if train.grad_dtype:
         config["data_types"] = {"grad_accum_dtype": train.grad_dtype}
-    if train.optimizer in _OPTIMIZERS:
+    if own_optimizer and train.optimizer in _OPTIMIZERS:
         config["optimizer"] = {"type": _OPTIMIZERS[train.optimizer], "params": {}}
     else:
         config["zero_allow_untested_optimizer"] = True
@@ -113,9 +144,11 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         del config["train_batch_size"]
     if layout.pp > 1:
         config["pipeline"] = {"stages": layout.pp}
+    if layout.cp > 1:
+        config["sequence_parallel_size"] = layout.cp
     if layout.ep > 1:
         config["expert_parallel"] = {"enabled": True, "autoep_size": layout.ep}
-    return json.dumps(config, indent=2) + "\n"
+    return config
 
 
 def command(launch: Launch, stem: str) -> str:
@@ -128,6 +161,11 @@ def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
     job = folder / "deepspeed_job.json"
     job.write_text(json.dumps(dry_job(launch)), encoding="utf-8")
     return [str(Path(__file__).with_name("script_dry.py")), str(config), str(job)]
+
+
+def zero_stage(launch: Launch) -> int:
+    """The layout's stage or, on one rank, where none shards anything, one that has the recipe."""
+    return max(launch.layout.zero, _least_stage(launch).stage)
 
 
 def _least_stage(launch: Launch) -> _LeastStage:
@@ -144,8 +182,7 @@ def _least_stage(launch: Launch) -> _LeastStage:
 
 
 def _zero(launch: Launch) -> Iterator[tuple[str, object]]:
-    offload = launch.train.offload
-    stage = max(launch.layout.zero, _least_stage(launch).stage)  # on one rank, none shards anything
+    offload, stage = launch.train.offload, zero_stage(launch)
     yield "stage", stage
     if stage:
         yield "overlap_comm", launch.train.overlap != "none"

@@ -26,6 +26,11 @@ def dry_job(launch: Launch) -> dict[str, Any]:
     }
 
 
+def needs_cpu_adam(launch: Launch) -> bool:
+    """Whether no optimizer of torch's can stand in for DeepSpeedCPUAdam, which must be compiled."""
+    return launch.train.offload != "none" and launch.train.optimizer_state == "bf16"
+
+
 def _obstacles(launch: Launch) -> Iterator[str]:
     train = launch.train
     if not is_known(launch):
@@ -38,5 +43,6 @@ def _obstacles(launch: Launch) -> Iterator[str]:
         "train.loss": train.loss == "fused",
         "train.doc_len": train.doc_len,
         "train.optimizer": train.optimizer == "adamw_8bit",
+        "an offloaded bf16 optimizer state": needs_cpu_adam(launch),
     }
     yield from (what for what, used in unscripted.items() if used)

@@ -11,6 +11,7 @@ from typing import Any
 import deepspeed
 import torch
 import torch._dynamo  # which transformers loads late, and which cannot load inside zero.Init
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from transformers import AutoConfig, AutoModelForCausalLM
 
 _MOST_STEPS = 8
@@ -47,18 +48,23 @@ def main(config_path: str, job_path: str) -> None:
         config["optimizer"]["params"] |= {"torch_adam": True, "fused": True}
     model = build_model(job, config)
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    sgd = None if "optimizer" in config else lambda weights: torch.optim.SGD(weights, momentum=0.9)
+    sgd = None if "optimizer" in config else lambda weights: torch.optim.SGD(weights)
+    cp = config.get("sequence_parallel_size", 1)
+    micro_batch = config["train_micro_batch_size_per_gpu"]
+    mpu = UlyssesSPAttentionHF.register_with_transformers(model, job["attention"], cp, micro_batch)
     engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=trained, optimizer=sgd, config=config
+        model=model, model_parameters=trained, optimizer=sgd, config=config, mpu=mpu
     )
     del trained  # tp replaces weights, and this list would keep the whole ones alive
     torch.cuda.empty_cache()
     if job["compiled"]:
         engine.compile()
-    shape = engine.train_micro_batch_size_per_gpu(), job["seq"]
+    # Ulysses' data loader reads lengths from the device, so each rank's share is made here.
+    shape = micro_batch, job["seq"] // cp
+    inputs = {"position_ids": torch.arange(shape[1]).expand(shape).cuda()} if mpu else {}
     for _ in range(_MOST_STEPS * engine.gradient_accumulation_steps()):
         tokens = torch.randint(job["model"]["vocab_size"], shape).to(engine.device)
-        engine.backward(engine(input_ids=tokens, labels=tokens).loss)
+        engine.backward(engine(input_ids=tokens, labels=tokens, **inputs).loss)
         engine.step()
 
 
