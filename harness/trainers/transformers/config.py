@@ -1,9 +1,12 @@
 """A script for transformers' Trainer. Read from transformers 5.27, accelerate 1.16, PEFT 0.22."""
 
 from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from harness.errors import InputError
+from harness.trainers.deepspeed import config as deepspeed
 from harness.trainers.hf_model import UNKNOWN, is_known, transformers_config
 from harness.trainers.launch import Launch, filled_script
 
@@ -20,10 +23,6 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield f"it cannot build {UNKNOWN}"
     if train.optimizer not in _OPTIMIZERS:
         yield f"it has no {train.optimizer} (train.optimizer)"
-    if train.optimizer_state == "bf16_moments":
-        yield "it keeps bf16 moments only without an fp32 master (train.optimizer_state)"
-    if train.dtype == "fp16" and train.optimizer_state == "bf16":
-        yield "it scales an fp16 loss only for fp32 weights (train.optimizer_state)"
     if _base_dtype(launch) not in (train.dtype, "nf4"):
         yield f"its script quantises to nf4, not {_base_dtype(launch)} (train.base_dtype)"
     elif _base_dtype(launch) == "nf4" and launch.graph.experts:
@@ -37,15 +36,32 @@ def lacks(launch: Launch) -> Iterator[str]:
         "offload_layers": train.offload_layers,
     }
     yield from (f"its script has no train.{key}" for key, used in unscripted.items() if used)
+    if _on_deepspeed(launch):
+        yield from (f"on DeepSpeed, {reason}" for reason in deepspeed.lacks(launch))
+        if deepspeed.needs_cpu_adam(launch):
+            yield "its script has no DeepSpeedCPUAdam, to offload a bf16 train.optimizer_state"
+        return
+    if train.optimizer_state == "bf16_moments":
+        yield "it keeps bf16 moments only without an fp32 master (train.optimizer_state)"
+    if train.dtype == "fp16" and train.optimizer_state == "bf16":
+        yield 'it scales an fp16 loss only for fp32 weights (train.optimizer_state = "fp32")'
     if train.offload == "optimizer":
         yield 'FSDP offloads the optimizer only with the weights (train.offload = "weights")'
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    is_sharded = _is_sharded(launch)
-    if launch.train.offload != "none" and not (is_sharded and launch.layout.zero == 3):
-        yield "offloads only through FSDP, with zero = 3 on several devices"
-    if launch.train.optimizer == "adamw_8bit" and is_sharded:
+    if _on_deepspeed(launch):
+        yield from (f"on DeepSpeed {reason}" for reason in deepspeed.refusals(launch))
+        if _base_dtype(launch) == "nf4" and deepspeed.zero_stage(launch) == 3:
+            yield "loads a quantised model whole on each device under DeepSpeed's ZeRO-3"
+        return
+    on_fsdp = _on_fsdp(launch)
+    if launch.train.offload != "none" and not (on_fsdp and launch.layout.zero == 3):
+        yield (
+            "offloads through FSDP only with zero = 3 on several devices, and otherwise needs "
+            'train.zero_engine = "deepspeed"'
+        )
+    if launch.train.optimizer == "adamw_8bit" and on_fsdp:
         yield "has bitsandbytes' 8-bit AdamW only without FSDP"
 
 
@@ -54,6 +70,7 @@ def notes(launch: Launch) -> Iterator[str]:
     packages = ["transformers", "accelerate", "datasets"]
     packages += ["peft"] * bool(train.lora) + ["liger-kernel"] * _uses_liger(launch)
     packages += ["bitsandbytes"] * (_base_dtype(launch) == "nf4" or train.optimizer == "adamw_8bit")
+    packages += ["deepspeed"] * _on_deepspeed(launch)
     yield f"It needs: pip install {' '.join(packages)}"
     yield f"Start it with {launch.torchrun}, and give it --model and --data."
     if _optimizer(launch) == "adamw_torch" and not train.lora:
@@ -62,7 +79,8 @@ def notes(launch: Launch) -> Iterator[str]:
 
 def write(launch: Launch, header: Sequence[str]) -> str:
     train, lora, dtype = launch.train, launch.train.lora, _DTYPES[launch.train.dtype]
-    has_master = train.optimizer_state != "bf16"
+    # DeepSpeed makes its own fp32 master of 16-bit weights.
+    has_master = train.optimizer_state != "bf16" and not _on_deepspeed(launch)
     quantization = {
         "load_in_4bit": True,
         "bnb_4bit_quant_type": "nf4",
@@ -70,8 +88,10 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "bnb_4bit_compute_dtype": dtype,
         "bnb_4bit_quant_storage": dtype,  # FSDP shards only floating-point weights
     }
+    arguments = _arguments(launch)
     job = {
-        "arguments": _arguments(launch),
+        "arguments": arguments,
+        "sft": _sft_changes(launch, arguments),
         "lora": lora
         and {
             "r": lora.rank,
@@ -91,7 +111,12 @@ def write(launch: Launch, header: Sequence[str]) -> str:
 
 
 def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
-    return [str(config), "--out", str(folder / "trained")]
+    if _on_deepspeed(launch) and not find_spec("deepspeed"):
+        raise InputError(
+            "--dry runs this job on DeepSpeed, and deepspeed cannot be imported here.\n"
+            "  Install it beside harness."
+        )
+    return [str(config), "--out", str(folder / "trained"), "--steps", "10"]
 
 
 def _arguments(launch: Launch) -> dict[str, Any]:
@@ -101,18 +126,23 @@ def _arguments(launch: Launch) -> dict[str, Any]:
         "gradient_accumulation_steps": layout.micro_batches(launch.graph),
         "optim": _optimizer(launch),
     }
-    if train.dtype != "fp32" and train.optimizer_state != "bf16":
-        arguments[train.dtype] = True  # autocast, with which FSDP also makes an fp32 master
+    if train.dtype != "fp32" and (train.optimizer_state != "bf16" or _on_deepspeed(launch)):
+        # Autocast, with which FSDP also makes an fp32 master. On DeepSpeed, the weights' dtype.
+        arguments[train.dtype] = True
     if layout.recompute == "full":
         arguments["gradient_checkpointing"] = True
         arguments["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
-    if _is_sharded(launch):
+    if _on_deepspeed(launch):
+        arguments["deepspeed"] = _deepspeed_config(launch)
+    elif _on_fsdp(launch):
         arguments["fsdp"] = True
         arguments["fsdp_config"] = {
             "version": 2,
             "reshard_after_forward": layout.zero == 3,
             "cpu_offload": train.offload == "weights",
         }
+        if train.offload == "weights":  # the gradients' norm is then summed on the host
+            arguments["ddp_backend"] = "cuda:nccl,cpu:gloo"
         # Under no_sync, FSDP would keep every gradient whole until the last micro-batch.
         accumulation = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
         arguments["accelerator_config"] = accumulation
@@ -130,6 +160,26 @@ def _arguments(launch: Launch) -> dict[str, Any]:
     return arguments
 
 
+def _sft_changes(launch: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What TRL's SFTConfig needs on top of the arguments. Read from TRL 1.21."""
+    # Its default packing masks attention by document, and leaves the rows short.
+    changes = {"max_length": launch.graph.seq, "packing": True, "packing_strategy": "wrapped"}
+    # It turns these on unless they are given.
+    changes |= {key: False for key in ("bf16", "gradient_checkpointing") if key not in arguments}
+    if liger := arguments.get("liger_kernel_config"):  # it has a chunked loss of its own
+        changes["liger_kernel_config"] = liger | {"fused_linear_cross_entropy": False}
+    return changes
+
+
+def _deepspeed_config(launch: Launch) -> dict[str, Any]:
+    """With Trainer's optimizer, since DeepSpeed's own must be compiled when the job starts."""
+    config = deepspeed.settings(launch, own_optimizer=False)
+    config["gradient_clipping"] = "auto"  # Trainer's max_grad_norm
+    if deepspeed.zero_stage(launch) == 3:
+        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    return config
+
+
 def _optimizer(launch: Launch) -> str:
     name = _OPTIMIZERS[launch.train.optimizer]
     is_fused = name == "adamw_torch" and launch.train.fused_optimizer is not False
@@ -141,7 +191,13 @@ def _base_dtype(launch: Launch) -> str:
     return launch.train.base_dtype or str(from_checkpoint)
 
 
-def _is_sharded(launch: Launch) -> bool:
+def _on_deepspeed(launch: Launch) -> bool:
+    """`lacks` is also asked of another trainer's spec, whose `on_deepspeed` is always false."""
+    train = launch.train
+    return launch.spec.on_deepspeed or (train.offload == "optimizer" and not train.zero_engine)
+
+
+def _on_fsdp(launch: Launch) -> bool:
     return launch.layout.zero > 0 and launch.layout.dp > 1
 
 

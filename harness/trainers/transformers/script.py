@@ -3,8 +3,9 @@
     torchrun ... THIS_FILE [--model CHECKPOINT] [--data FILE]
 
 Without --model the weights are random, and without --data so are the tokens. To use a script of
-your own, pass JOB["arguments"] to its TrainingArguments or TRL's SFTConfig, JOB["lora"] to its
-LoraConfig, and JOB["quantization"] to its BitsAndBytesConfig.
+your own, pass JOB["arguments"] to its TrainingArguments, or JOB["arguments"] | JOB["sft"] to TRL's
+SFTConfig. Then load the model in JOB["dtype"], with JOB["quantization"] for its BitsAndBytesConfig
+and JOB["lora"] for its LoraConfig.
 """
 # mypy: ignore-errors
 
@@ -19,6 +20,7 @@ import torch
 import transformers
 from transformers import masking_utils
 from transformers.initialization import no_init_weights
+from transformers.integrations import is_deepspeed_zero3_enabled
 
 JOB: dict[str, Any] = {}
 SEQ, QUANTIZATION = JOB["seq"], JOB["quantization"]
@@ -36,11 +38,13 @@ def main() -> None:
     if options.data and not options.model:
         parser.error("--data needs --model, for its tokenizer")
 
+    # Before the model, which DeepSpeed's ZeRO-3 then shards as it is made.
     arguments = transformers.TrainingArguments(
         options.out,
         learning_rate=options.learning_rate,
         max_steps=options.steps,
         num_train_epochs=1,
+        use_cpu=not torch.accelerator.is_available(),
         **JOB["arguments"],
     )
     model = loaded(options.model, arguments) if options.model else untrained(arguments)
@@ -56,7 +60,7 @@ def main() -> None:
         with_adapters(model) if JOB["lora"] else model,
         arguments,
         train_dataset=packed(options) if options.data else random_tokens(vocab),
-        callbacks=[] if options.model else [RandomWeights()],
+        callbacks=[] if options.model or arguments.deepspeed else [RandomWeights()],
     )
     trainer.train()
     if options.model:
@@ -64,10 +68,11 @@ def main() -> None:
 
 
 def loaded(checkpoint: str, arguments: Any) -> Any:
-    settings = dict(LOADING)
+    # With the package `kernels`, it would fetch other kernels than the plan's from the Hub.
+    settings = LOADING | {"use_kernels": False}
     if QUANTIZATION:
         settings["quantization_config"] = transformers.BitsAndBytesConfig(**QUANTIZATION)
-    if not arguments.fsdp:
+    if not (arguments.fsdp or is_deepspeed_zero3_enabled()):
         settings["device_map"] = {"": arguments.device}
     return transformers.AutoModelForCausalLM.from_pretrained(checkpoint, **settings)
 
@@ -109,11 +114,15 @@ def random_tokens(vocab: int) -> list[dict[str, Any]]:
 
 def untrained(arguments: Any) -> Any:
     config = transformers.AutoConfig.for_model(**JOB["config"])
+    if is_deepspeed_zero3_enabled():  # which shards and initialises the weights as they are made
+        return transformers.AutoModelForCausalLM.from_config(config, **LOADING)
     with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, **LOADING)
     model.tie_weights()
     if QUANTIZATION:
         quantize(model, arguments)
+    if arguments.deepspeed:  # which copies its master from the weights before training begins
+        randomize(model.to(arguments.device))
     return model
 
 
@@ -135,15 +144,19 @@ def quantize(model: Any, arguments: Any) -> None:
     model.is_loaded_in_4bit = True
 
 
+@torch.no_grad()
+def randomize(model: Any) -> None:
+    for name, weight in model.named_parameters():
+        is_packed = QUANTIZATION and weight.ndim == 2 and weight.shape[1] == 1
+        if "lora_" not in name and not is_packed:
+            weight.normal_(float("norm" in name and weight.ndim == 1), 0.02)
+
+
 class RandomWeights(transformers.TrainerCallback):
     """Gives the weights their values once they are sharded, so that no host holds them all."""
 
-    @torch.no_grad()
     def on_train_begin(self, *_: Any, model: Any, **__: Any) -> None:
-        for name, weight in model.named_parameters():
-            is_packed = QUANTIZATION and weight.ndim == 2 and weight.shape[1] == 1
-            if "lora_" not in name and not is_packed:
-                weight.normal_(float("norm" in name and weight.ndim == 1), 0.02)
+        randomize(model)
 
 
 if __name__ == "__main__":
