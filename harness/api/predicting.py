@@ -5,6 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 from harness.api.planning import File, target_of
 from harness.costs.cost_model import CannotRun
@@ -21,7 +22,9 @@ from harness.runs.fit import Learner
 from harness.runs.score import scores
 from harness.runs.table import Run, read_runs
 from harness.search.planning import Planning, planning_for
+from harness.search.training_cost import training_cost
 from harness.simulate.constants import Factors, conditions_of, shipped_factors
+from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
@@ -47,7 +50,14 @@ def predict_runs(
         else estimated
         for estimated in estimates
     )
-    return Predicted(rows, scores([row for row in rows if isinstance(row, RunPrediction)]), fitted)
+    predictions = [row for row in rows if isinstance(row, RunPrediction)]
+    # Of a plan, `training_cost` reads only the step's time and range, which a prediction has too.
+    trainings = {
+        row.run.line: training_cost(spec, build_graph(spec), cast(Plan, row))
+        for row in predictions
+        if (spec := row.run.spec) and spec.train.tokens
+    }
+    return Predicted(rows, scores(predictions), fitted, trainings)
 
 
 def _fit(

@@ -159,7 +159,9 @@ def _sources(planned: Planned) -> Iterator[str]:
     fitted = f"a model of {device.name}, fitted to the cost table"
     if profile and profile.credits:
         makers = "; ".join(dict.fromkeys(profile.credits.values()))
-        fitted = f"the profile of {device.name}, fitted to measurements by {makers}"
+        fitted = f"the profile of {device.like or device.name}, fitted to measurements by {makers}"
+        if device.like not in (None, device.name):
+            fitted += f", scaled to the datasheet of {device.name}"
         if planned.cost_model.rows:
             fitted += ", and corrected by the cost table"
     links = ""

@@ -1,14 +1,15 @@
 """Predicted runs, for the terminal and as JSON."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from harness.report.text import duration, percent, plain_table, printable
+from harness.report.text import days, duration, percent, plain_table, printable
 from harness.runs.estimated import RunPrediction
 from harness.runs.score import Score
 from harness.runs.table import Run
+from harness.search.training_cost import TrainingCost
 from harness.simulate.constants import Factors
 
 _MOST_LINES = 40
@@ -44,10 +45,11 @@ class Predicted:
     rows: tuple[RunPrediction | Run, ...]
     scores: Mapping[str, Score]  # by source, and of all the runs under ""
     fitted: Fitted | None = None
+    trainings: Mapping[int, TrainingCost] = field(default_factory=dict)  # by line, with `tokens`
 
 
 def runs_data(predicted: Predicted) -> dict[str, Any]:
-    data: dict[str, Any] = {"rows": list(map(_row_data, predicted.rows))}
+    data: dict[str, Any] = {"rows": [_row_data(row, predicted) for row in predicted.rows]}
     if predicted.scores:
         data["score"] = _scores_data(predicted.scores)
     if fitted := predicted.fitted:
@@ -60,13 +62,16 @@ def runs_data(predicted: Predicted) -> dict[str, Any]:
     return data
 
 
-def _row_data(row: RunPrediction | Run) -> dict[str, Any]:
+def _row_data(row: RunPrediction | Run, predicted: Predicted) -> dict[str, Any]:
     if isinstance(row, Run):
         return {"id": row.id, "error": row.error}
     keys = ("step_s", "step_s_range", "peak_gib", "peak_gib_range", "fits", "provenance")
     measured = {f"measured_{key}": getattr(row.run, key) for key in ("step_s", "peak_gib")}
     measured = {key: value for key, value in measured.items() if value}
-    return {"id": row.run.id, **{key: getattr(row, key) for key in keys}, **measured}
+    data = {"id": row.run.id, **{key: getattr(row, key) for key in keys}, **measured}
+    if (training := predicted.trainings.get(row.run.line)) and training.days:
+        data |= {"days": training.days.value, "in_time": training.in_time}
+    return data
 
 
 def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
@@ -78,8 +83,7 @@ def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
 
 def runs_text(predicted: Predicted) -> str:
     rows = [row for row in predicted.rows if isinstance(row, RunPrediction)]
-    headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
-    blocks = [plain_table(headers, map(_row, rows[:_MOST_LINES]))] if rows else []
+    blocks = [_runs_table(rows[:_MOST_LINES], predicted.trainings)] if rows else []
     if len(rows) > _MOST_LINES:
         blocks.append(f"{len(rows) - _MOST_LINES:,} more rows are in --json.")
     if fitted := predicted.fitted:
@@ -95,6 +99,20 @@ def runs_text(predicted: Predicted) -> str:
     elif predicted.scores:
         blocks.append(scores_table(predicted.scores))
     return "\n\n".join(blocks)
+
+
+def _runs_table(rows: list[RunPrediction], trainings: Mapping[int, TrainingCost]) -> str:
+    headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
+    if not trainings:
+        return plain_table(headers, map(_row, rows))
+    cells = ((*_row(row), *_training_cells(trainings.get(row.run.line))) for row in rows)
+    return plain_table((*headers, "time", "in time"), cells)
+
+
+def _training_cells(training: TrainingCost | None) -> tuple[str, str]:
+    if not (training and training.days):
+        return "", ""
+    return days(training.days.value), training.in_time or ""
 
 
 def _row(row: RunPrediction) -> tuple[str, ...]:

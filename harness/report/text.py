@@ -32,7 +32,8 @@ def size(count: float) -> str:
 def days(count: float) -> str:
     if count * 24 < 1:
         return f"{count * 1440:.1f} minutes" if count * 1440 >= 1 else duration(count * 86400)
-    return f"{rate(count * 24)} hours" if count < 1 else f"{rate(count)} days"
+    figure, unit = (rate(count * 24), "hour") if count < 1 else (rate(count), "day")
+    return f"{figure} {unit}" if figure == "1" else f"{figure} {unit}s"
 
 
 def dollars(usd: float) -> str:

@@ -7,6 +7,7 @@ import pytest
 
 import harness
 from harness.layout import rules
+from harness.report.text import days
 from harness.spec.framework import shipped_frameworks
 from support import command, small_llama, write_spec
 
@@ -162,3 +163,27 @@ def test_trainers_are_named_for_one_node_with_no_framework(mesh, train, is_check
     assert (
         "fsdp" in planned(spec(NODE | mesh, plan=PINS | {"zero": 3}, **train)).get("trainers", [])
     ) == is_checked
+
+
+@pytest.mark.parametrize(
+    ("count", "text"), [(1.001, "1 day"), (1 / 24, "1 hour"), (1.5, "1.5 days"), (0.5, "12 hours")]
+)
+def test_one_day_is_singular(count, text):
+    assert days(count) == text
+
+
+def test_predict_says_whether_a_run_meets_its_deadline():
+    rows = ("short,1M,1d", "long,1T,1d", "open,1M,")
+    lines = (f"{row},{spec({'device': 'h100'}, plan={})}" for row in rows)
+    Path("runs.csv").write_text("\n".join(["id,tokens,deadline,spec", *lines]))
+    found = command("predict", "runs.csv", "--json").json["rows"]
+    assert [row["in_time"] for row in found] == ["yes", "no", None]
+    assert found[0]["days"] * 86400 == pytest.approx(1e6 / (8 * 32) * found[0]["step_s"], rel=1e-3)
+    assert "in time" in command("predict", "runs.csv").out
+
+
+def test_a_borrowed_profile_is_credited_to_the_device_that_was_measured():
+    assert command("plan", spec({"device": "h800"})).status == 0
+    report = Path("reports/spec.md").read_text()
+    assert "the profile of h100-sxm-80gb" in report
+    assert "scaled to the datasheet of h800" in report
