@@ -86,6 +86,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
         parser.error(str(error))
     options.out.mkdir(parents=True, exist_ok=True)
     for name, device in shipped().items():
+        if device.like:  # it borrows that device's profile
+            continue
         profile = build_profile(device, measured)
         text = dumps(profile)
         if len(text) > MOST_BYTES:
