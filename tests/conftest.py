@@ -87,6 +87,16 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(scope="module")
+def two():
+    """Two gloo ranks, which a file's tests share."""
+    from harness.measure.machine import this_machine
+    from harness.verify.ranks import LocalRanks
+
+    with LocalRanks(this_machine(0, 1), 2, 2, 120) as ranks:
+        yield ranks
+
+
 @pytest.fixture
 def quick(monkeypatch):
     """Measure in this process, with few samples."""

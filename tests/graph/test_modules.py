@@ -24,12 +24,6 @@ def spec_for(name, inputs=None, **tables):
     return spec_of(model={"module": f"modules:{name}", "inputs": inputs}, **tables)
 
 
-@pytest.fixture(scope="module")
-def two():
-    with LocalRanks(this_machine(0, 1), 2, 2, 120) as ranks:
-        yield ranks
-
-
 def verified(spec, ranks):
     run = Verification(spec, ranks, CostTable())
     verdict = run.verdict(run.rank({}, 1).plans[0], {}, 0)

@@ -132,7 +132,8 @@ def test_rotary_scaling_is_carried_or_refused(kind, runs):
 def test_the_trainer_launches_the_model_that_was_described(pins, sizes):
     spec = spec_of(**tables(pins, sizes, {"seq": 512}))
     export = harness.plan_layouts(spec, export="torchtitan").planned.export
-    Path("job.toml").write_text(export.text)
+    for name, text in {"job.toml": export.text, **export.files("job")}.items():
+        Path(name).write_text(text)
     words = config.dry_command(export.launch, Path("job.toml"), Path.cwd())
     weights = sum(
         prod(weight.type.shape) * (weight.block.count if weight.block else 1)

@@ -7,10 +7,8 @@ import pytest
 import harness
 from harness.api.verifying import Verification
 from harness.costs.table import CostTable
-from harness.measure.machine import this_machine
 from harness.verify import trial
 from harness.verify.lowering import task_of
-from harness.verify.ranks import LocalRanks
 from harness.verify.reference import InputShards, Reference, Unsharded
 from harness.verify.trainer import Trainer
 from harness.verify.values import Values
@@ -31,12 +29,6 @@ CASES = [
     ("glm4_moe", PP | {"schedule": "zero_bubble"}),
     ("qwen3_5_text", {"pp": 2, "vpp": 2, "schedule": "interleaved", "stage_layers": [1] * 4}),
 ]
-
-
-@pytest.fixture(scope="module")
-def two():
-    with LocalRanks(this_machine(0, 1), 2, 2, 120) as ranks:
-        yield ranks
 
 
 def planned(spec, ranks):

@@ -44,12 +44,6 @@ def one():
     return OneRank(this_machine(), 1, 1, 60)
 
 
-@pytest.fixture(scope="module")
-def two():
-    with LocalRanks(this_machine(0, 1), 2, 2, 120) as ranks:
-        yield ranks
-
-
 def transformer(model, layout, **train):
     plan = PLAIN | layout
     mesh = {"devices_per_node": plan["dp"] * plan["tp"] * plan["pp"] * plan["cp"]}

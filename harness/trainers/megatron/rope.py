@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from harness.spec.fields import whole
+
 
 class Scaling(NamedTuple):
     flags: Mapping[str, str]  # for each key of `rope_scaling` that has one
@@ -38,7 +40,8 @@ def scaling_flags(sizes: Mapping[str, Any]) -> dict[str, Any]:
     """The flags that switch the scaling on and set it; none if Megatron lacks its kind."""
     if not (scaling := _scaling(sizes)):
         return {}
-    flags = {flag: _whole(sizes["rope_scaling"].get(key)) for key, flag in scaling.flags.items()}
+    # Some of the flags take only integers.
+    flags = {flag: whole(sizes["rope_scaling"].get(key)) for key, flag in scaling.flags.items()}
     if scaling is _LLAMA3:
         return {"--use-rope-scaling": True} | flags
     if scaling is _YARN:
@@ -66,11 +69,6 @@ def _scaling(sizes: Mapping[str, Any]) -> Scaling | None:
         return _LATENT_YARN if rope_type == "yarn" else None
     if rope_type == "yarn" and not sizes.get("mtp_layers"):
         return _YARN
-    if rope_type == "linear" and isinstance(_whole(factor), int):
+    if rope_type == "linear" and isinstance(whole(factor), int):
         return _LINEAR
     return _LLAMA3 if rope_type == "llama3" else None
-
-
-def _whole(value: Any) -> Any:
-    """8.0 as 8, since some of the flags take only integers."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value

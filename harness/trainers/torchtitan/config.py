@@ -6,7 +6,6 @@ from typing import Any
 
 import tomli_w
 
-from harness.errors import InputError
 from harness.trainers.launch import Launch, comments, filled_script, shell_path
 from harness.trainers.torchtitan import model, parallelism, recipe
 
@@ -138,11 +137,10 @@ def command(launch: Launch, stem: str) -> str:
 
 
 def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
-    """Python's arguments that run the export on generated data, in 0.2.2 or 0.4 as installed."""
-    if lacked := "; ".join(lacks(launch)):
-        raise InputError(f"torchtitan cannot run this job: {lacked}.")
-    for suffix, text in files(launch, ()).items():
-        (folder / f"job{suffix}").write_text(text, encoding="utf-8")
+    """Python's arguments that run the export on generated data, in 0.2.2 or 0.4 as installed.
+
+    `folder` holds the export's `files`, under the stem "job".
+    """
     document = launch.train.doc_len or launch.graph.seq
     why_no_recipe = "; ".join(recipe.lacks(launch))
     return [str(_FOLDER / "script_dry.py"), str(config), str(folder), str(document), why_no_recipe]
