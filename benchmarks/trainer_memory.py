@@ -87,9 +87,9 @@ def main():
         if not launched.run.fits:
             print("     did not launch:", launched.run.failure or "out of memory", flush=True)
             continue
-        allocated = plan.memory.allocated / usage.allocated_bytes - 1
-        reserved = plan.memory.total / usage.reserved_bytes - 1
-        low, high = plan.peak_gib_range
+        allocated = launched.memory.allocated / usage.allocated_bytes - 1
+        reserved = launched.memory.total / usage.reserved_bytes - 1
+        low, high = launched.peak_gib_range
         traffic = launched.traffic
         agrees = all(abs(ours - real) <= 0.05 * real for ours, real in traffic.values())
         rows.append(
@@ -107,7 +107,7 @@ def main():
             with options.record.open("a") as file:
                 print(json.dumps(tables | {"seen": seen}), file=file)
         if options.holders:
-            print("    ", *(f"{k} {v / GIB:.2f}" for k, v in plan.memory._asdict().items()))
+            print("    ", *(f"{k} {v / GIB:.2f}" for k, v in launched.memory._asdict().items()))
             for held in usage.holders[:9]:
                 where = f"{os.path.basename(held.file)}:{held.line} {held.code[:70]}"
                 print(f"{held.bytes / GIB:12.2f} {held.tensors:5} {where}")

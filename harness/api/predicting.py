@@ -5,7 +5,6 @@ import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
 
 from harness.api.planning import File, target_of
 from harness.costs.cost_model import CannotRun
@@ -24,7 +23,6 @@ from harness.runs.table import Run, read_runs
 from harness.search.planning import Planning, planning_for
 from harness.search.training_cost import training_cost
 from harness.simulate.constants import Factors, conditions_of, shipped_factors
-from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
@@ -51,9 +49,8 @@ def predict_runs(
         for estimated in estimates
     )
     predictions = [row for row in rows if isinstance(row, RunPrediction)]
-    # Of a plan, `training_cost` reads only the step's time and range, which a prediction has too.
     trainings = {
-        row.run.line: training_cost(spec, build_graph(spec), cast(Plan, row))
+        row.run.line: training_cost(spec, build_graph(spec), row)
         for row in predictions
         if (spec := row.run.spec) and spec.train.tokens
     }

@@ -14,6 +14,7 @@ from harness.spec.source import Key
 
 # A family places its tensors on these logical axes. A layout gives each its mesh axes, if any.
 DATA, TENSOR, SEQUENCE, CONTEXT = "data", "tensor", "sequence", "context"
+ULYSSES = "ulysses"  # beside CONTEXT: attention is split by heads, and is no ring
 EXPERT, EXPERT_TENSOR = "expert", "expert_tensor"  # whole experts, and slices of each
 NEEDS_TRANSFORMER = "needs a transformer family"
 # Gives an input's value, from a function that looks up a model's tensors, and the input's type.

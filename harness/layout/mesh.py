@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 
 from harness.costs.roofline import Group
 from harness.graph.family import UNCUT, Cuts, padded
-from harness.graph.graph import CONTEXT, DATA, EXPERT, EXPERT_TENSOR, SEQUENCE, TENSOR, Graph
+from harness.graph.graph import (
+    CONTEXT,
+    DATA,
+    EXPERT,
+    EXPERT_TENSOR,
+    SEQUENCE,
+    TENSOR,
+    ULYSSES,
+    Graph,
+)
 from harness.layout.layout import MICRO, Layout, default_etp
 from harness.shard.placement import Mesh
 from harness.shard.propagate import placement_problems, propagate
@@ -108,6 +117,8 @@ def mesh_of(spec: Spec, graph: Graph, layout: Layout) -> Mesh:
     if shards > 1:
         axes = (Axis("dp", shards, 1, (DATA,)), *axes)
     names, sizes, _, logical = zip(*axes, strict=True) if axes else ((), (), (), ())
+    if spec.framework.ulysses:
+        logical = tuple((*own, ULYSSES) if CONTEXT in own else own for own in logical)
     return Mesh(names, sizes, logical)
 
 

@@ -16,6 +16,7 @@ from harness.program import zero
 from harness.program.owners import MODES
 from harness.program.parameters import ParameterGroup
 from harness.program.program import LocalProgram
+from harness.trainers.deepspeed.config import zero_stage
 
 # DeepSpeed's defaults, in elements.
 _REDUCE_BUCKET, _SUB_GROUP = 5e8, 1e9
@@ -112,7 +113,7 @@ def _fsdp(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int
 def _deepspeed(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int) -> Buffers:
     """Gradients are reduced through buckets of a fixed size, and copied to fp32 for the update."""
     train, framework = local.optimizer.train, local.framework
-    stage, item = zero.deepspeed_stage(train, layout), torch_dtype(train.dtype).itemsize
+    stage, item = zero_stage(train, layout), torch_dtype(train.dtype).itemsize
     updated = [
         group.trained / zero.shards(framework, layout, group).optimizer_state
         for group in local.parameters.groups

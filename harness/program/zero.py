@@ -87,15 +87,10 @@ def autocasts(framework: Framework, layout: Layout, train: TrainSpec) -> bool:
     return framework.autocasts and is_plain and has_master
 
 
-def deepspeed_stage(train: TrainSpec, layout: Layout) -> int:
-    """On one rank no stage shards anything, but DeepSpeed has some recipes only under ZeRO."""
-    needs_zero = train.grad_dtype not in (None, train.dtype) or train.optimizer_state == "bf16"
-    least = {"weights": 3, "optimizer": 2, "none": int(needs_zero)}[train.offload]
-    return layout.zero or least
-
-
 def reduced_bytes(framework: Framework, layout: Layout, group: ParameterGroup) -> int:
     """Of a group's gradients as they are summed."""
+    if framework.ulysses and layout.cp > 1:  # DeepSpeed then sums them in fp32
+        return max(group.gradients, 2 * group.mastered)
     reduced = group.trained if framework.reduces_in_16_bits else group.gradients
     return (framework.gathers_from_master and _ddp_bytes(framework, layout, group)) or reduced
 
@@ -159,6 +154,13 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             per_use = is_shared and phase < Phase.STEP_START and _is_per_use(framework, message)
             runs_with = owners.segment(segment) if per_use else owner
             yield Work(name, "other", phase, Lane.DATA, message, runs_with)
+            is_regather = (phase, message.kind) == (Phase.BACKWARD, "all_gather")
+            is_frozen = repeated and group.trained < group.weights
+            if is_regather and is_frozen and framework.zero_engine == "deepspeed":
+                # It releases a frozen weight between a layer's recompute and its backward.
+                yield Work(
+                    name, "other", phase, Lane.DATA, message, owners.segment(segment, "full")
+                )
         for name, phase, size in _host_traffic(framework, layout, group, parts):
             yield Work(name, "other", phase, Lane.DATA, Launches(*host_copies(size)), owner)
         for runs, job in group.updates:

@@ -41,14 +41,14 @@ def launched_summary(launched: Launched) -> str:
         (name, size(planned), size(observed), f"{planned / observed - 1:+.1%}" if observed else "")
         for name, planned, observed in _figures(launched)
     ]
-    low, high = launched.plan.peak_gib_range
+    low, high = launched.peak_gib_range
     where = "inside" if low <= run.usage.reserved_bytes / GIB <= high else "outside"
     table = plain_table(("", "planned", "observed", "error"), rows)
     return f"{title}\n{table}\nThe peak is {where} the plan's range of {low:.1f} to {high:.1f} GiB."
 
 
 def _figures(launched: Launched) -> Iterator[tuple[str, float, float]]:
-    memory, usage = launched.plan.memory, launched.run.usage
+    memory, usage = launched.memory, launched.run.usage
     yield "allocated", memory.allocated, usage.allocated_bytes
     yield "reserved", memory.total, usage.reserved_bytes
     yield from ((f"{kind}, a step", *sizes) for kind, sizes in _step_traffic(launched).items())

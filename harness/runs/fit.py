@@ -115,7 +115,7 @@ class _TargetFit:
             for estimated in self.runs
         ]
         self.keys = sorted({key for keys in self.run_keys for key in keys})
-        self.spreads = np.array([spread for _, _, spread in self.keys])
+        self.spreads = np.array([spread for _, _, spread in self.keys], float)
         self.measured = np.log([target.measured(estimated) or 0 for estimated in self.runs])
         source_names = [estimated.run.source for estimated in self.runs]
         _, self.sources = np.unique(source_names, return_inverse=True)

@@ -1,14 +1,22 @@
 """What a whole training run takes, in days and in money."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
 from harness.graph.graph import Graph
-from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
 
 # Whether a run meets its deadline: over its whole 90 % interval, at its estimate, only at the
 # interval's short end, or not even there.
 InTime = Literal["yes", "probably", "unlikely", "no"]
+
+
+class Timed(Protocol):
+    """A plan, or a run's prediction."""
+
+    @property
+    def step_s(self) -> float: ...
+    @property
+    def step_s_range(self) -> tuple[float, float]: ...
 
 
 class Interval(NamedTuple):
@@ -35,7 +43,7 @@ class TrainingCost(NamedTuple):
         return self.in_time in ("yes", "probably")
 
 
-def training_cost(spec: Spec, graph: Graph, plan: Plan) -> TrainingCost:
+def training_cost(spec: Spec, graph: Graph, plan: Timed) -> TrainingCost:
     """The run's days and dollars. A figure is None if the spec lacks its `tokens` or price."""
 
     def scaled(per_step_s: float) -> Interval | None:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import groupby
 from math import gcd, prod
 
-from harness.graph.graph import CONTEXT, Block, Graph, Node
+from harness.graph.graph import CONTEXT, ULYSSES, Block, Graph, Node
 from harness.ops.instance import Instance
 from harness.shard.context import TOKENS, over_tokens
 from harness.shard.gradients import summed_late
@@ -91,10 +91,15 @@ def _choose_on_axis(
     states = {tensor.name: state_on(logical, tensor.type, tensor.shard) for tensor in graph.inputs}
     is_context = CONTEXT in logical and not graph.placed
     chosen: dict[Node, Strategy] = {}
+    returned: dict[str, int] = {}  # results that go back to shards of the sequence
 
     def choose(node: Node, units: Units) -> Strategy:
         held = scattered = tuple([states[name] for name in node.inputs])
         if is_context and held and (labels := over_tokens(graph, node, held[0], ranks)):
+            heads = node.instance.labels.outputs[0][-3] if node.role == "mixer" else None
+            if ULYSSES in logical and heads and units[heads] % ranks == 0:
+                returned[node.outputs[0]] = held[0]
+                return split(node.instance, heads)
             return split(replace(node.instance, labels=labels), TOKENS)
         if given and node in given:
             return given[node]
@@ -122,6 +127,7 @@ def _choose_on_axis(
         for node, own in members:
             chosen[node] = strategy = choose(node, own)
             states.update(zip(node.outputs, strategy.outputs, strict=True))
+            states.update(returned)
         if block:
             states[block.name] = states[
                 block.carry if graph.ends_as_it_began(block) else block.output

@@ -20,6 +20,7 @@ from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
 from harness.simulate.schedule import by_rank, in_flight
 from harness.spec.framework import Framework
+from harness.trainers.deepspeed.config import zero_stage
 
 GIB = 2**30
 
@@ -234,7 +235,7 @@ def _gradients_made(
     if not framework.frees_gradients or micro_batches > 1 or layout.pp > 1:
         return None
     if framework.zero_engine == "deepspeed":
-        if zero.deepspeed_stage(local.optimizer.train, layout) == 3:
+        if zero_stage(local.optimizer.train, layout) == 3:
             return None
         if layout.zero == 1:  # with nothing to accumulate, it keeps only its shard, as stage 2 does
             by_group = bytes_by_group(local, replace(layout, zero=2))

@@ -91,6 +91,7 @@ class Framework(Table):
     offloads_gradients: bool = False  # with the optimizer, from ZeRO-2 on
     autocasts: bool = False  # without ZeRO or model parallelism, the weights are their fp32 master
     copies_split_logits: bool = False  # DTensor's loss under tp holds them once more in backward
+    ulysses: bool = False  # under cp, all-to-alls give attention whole sequences of some heads
     gathers_logits: bool = False  # under tp, the loss is taken on the whole vocabulary
     expandable_segments: bool = False  # so the allocator leaves next to no holes
     checkpoints_around_fsdp1: bool = False  # reentrantly, as transformers 4 does

@@ -14,6 +14,7 @@ from harness.errors import InputError
 from harness.layout.mesh import groups_of
 from harness.program.work import Message, Phase
 from harness.search.answers.export import Export
+from harness.simulate.memory import GIB, Memory, peak_range
 from harness.simulate.plan import Plan
 
 Traffic = dict[str, float]  # a step's bytes by kind of collective, as whole buffers
@@ -31,6 +32,15 @@ class Launched:
         return self.export.plan
 
     @property
+    def memory(self) -> Memory:
+        """The plan's, for the stage that ran."""
+        return self.plan.stage_memory[_stage(self.plan)]
+
+    @property
+    def peak_gib_range(self) -> tuple[float, float]:
+        return peak_range(self.memory.total / GIB, self.plan.program.framework)
+
+    @property
     def traffic(self) -> dict[str, tuple[float, float]]:
         """By kind of collective, the planned bytes of a step and the observed ones."""
         planned, observed = planned_traffic(self.plan), Counter[str]()
@@ -42,7 +52,7 @@ class Launched:
 
 
 def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
-    """Run the first rank of the plan's fullest stage, on generated data."""
+    """Run the first rank of one of the plan's stages, on generated data."""
     trainer, layout = export.trainer, export.plan.layout
     if missing := [name for name in trainer.REQUIRES if not find_spec(name.partition(".")[0])]:
         raise InputError(
@@ -60,7 +70,7 @@ def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
 
 
 def planned_traffic(plan: Plan) -> Traffic:
-    """What the fullest stage's collectives carry in one step."""
+    """What that stage's collectives carry in one step."""
     work, layout, sizes = plan.step.work, plan.layout, plan.program.sizes
     counts = work.counts[_stage(plan) :: layout.pp].sum(0)
     groups, traffic = groups_of(sizes.graph, sizes.mesh, layout), Traffic()
@@ -73,4 +83,5 @@ def planned_traffic(plan: Plan) -> Traffic:
 
 
 def _stage(plan: Plan) -> int:
-    return plan.stage_memory.index(plan.memory)
+    """The fullest, unless later stages learn their shapes from the first, as torch's do."""
+    return 0 if plan.program.framework.runs_in_rounds else plan.stage_memory.index(plan.memory)

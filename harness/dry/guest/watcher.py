@@ -22,6 +22,9 @@ from .findings import GUEST, SETTINGS, TORCH, Findings, Line, current_stack
 from .holders import holders, record_history
 
 _SAVE_EVERY_S = 0.5
+# NCCL's watchdog lets go of a finished collective's tensors ten times a second. A dry step may be
+# over before that, and would hold them through the next forward.
+_WATCHDOG_S = 0.25
 _MOST_CARDS, _MOST_TOTALS = 64, 1024  # as in ../cuda
 _NOT_READERS = GUEST, TORCH + "_ops", TORCH + "library"
 # These modules read back only what they sent, to compare it with what their peers sent.
@@ -122,6 +125,8 @@ class Watcher:
         else:  # it trains without autograd
             self._finish_if_done()
         self.totals_after_steps.append(self._totals())
+        if dist.is_initialized():
+            time.sleep(_WATCHDOG_S)
         if self.state["out_of_memory"]:
             self.state |= {"out_of_memory": None, "caught_out_of_memory": True}
         self._explain_peak()

@@ -11,7 +11,7 @@ from harness.search.planning import Planning
 from harness.search.replanning import with_train_settings
 from harness.search.search import Planner
 from harness.simulate.plan import Plan
-from harness.spec.framework import shipped_frameworks
+from harness.spec.framework import on_deepspeed, shipped_frameworks
 from harness.trainers import TRAINERS
 from harness.trainers.launch import Launch, shell_path, slurm_script
 
@@ -69,7 +69,12 @@ def export(planning: Planning, planner: Planner, winner: Layout, framework: str)
     check_recipe(planning, framework)
     trainer = TRAINERS[framework]
     if framework not in (planning.spec.framework.name, planning.spec.framework.like):
-        planning, planner = with_train_settings(planning, planner, framework=framework)
+        own = planning.spec.framework.like or planning.spec.framework.name
+        keeps_deepspeed = own == "deepspeed" and shipped_frameworks()[framework].takes_deepspeed
+        engine = "deepspeed" if keeps_deepspeed else None
+        planning, planner = with_train_settings(
+            planning, planner, framework=framework, zero_engine=engine
+        )
     refused = refusals(planning, winner, framework) or _overflow(planner, winner, framework)
     plan = _fastest(planning, planner, framework, refused) if refused else planner.plan(winner)
     launch = Launch(planning.spec, planning.graph, plan.layout, plan.stage_layers)
@@ -92,7 +97,10 @@ def refusals(planning: Planning, layout: Layout, framework: str) -> list[str]:
     config_limits = [] if any(trainer.lacks(launch)) else list(trainer.refusals(launch))
     if layout.sharded:
         config_limits.append("cannot shard op by op")
-    broken_rules = rules.refusals(shipped_frameworks()[framework], graph, layout)
+    shipped = shipped_frameworks()[framework]
+    if planning.spec.on_deepspeed and shipped.takes_deepspeed:
+        shipped = on_deepspeed(shipped)
+    broken_rules = rules.refusals(shipped, graph, layout)
     return broken_rules + [f"{framework} {reason}" for reason in config_limits]
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from harness.layout.layout import Layout
+from harness.spec.schema import TrainSpec
 from harness.trainers.deepspeed.dry_job import dry_job, needs_cpu_adam
 from harness.trainers.launch import Launch, shell_path
 
@@ -41,7 +43,7 @@ def lacks(launch: Launch) -> Iterator[str]:
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    layout, least = launch.layout, _least_stage(launch)
+    layout, least = launch.layout, _least_stage(launch.train)
     if launch.data_ranks > 1 and layout.zero < least.stage:
         yield least.reason
     if layout.pp > 1 and least.stage == 3:
@@ -163,13 +165,14 @@ def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
     return [str(Path(__file__).with_name("script_dry.py")), str(config), str(job)]
 
 
-def zero_stage(launch: Launch) -> int:
+def zero_stage(train: TrainSpec, layout: Layout) -> int:
     """The layout's stage or, on one rank, where none shards anything, one that has the recipe."""
-    return max(launch.layout.zero, _least_stage(launch).stage)
+    if train.offload == "optimizer" and layout.zero == 0:
+        return 2  # which offloads the gradients too
+    return max(layout.zero, _least_stage(train).stage)
 
 
-def _least_stage(launch: Launch) -> _LeastStage:
-    train = launch.train
+def _least_stage(train: TrainSpec) -> _LeastStage:
     if train.offload == "weights":
         return _LeastStage(3, "offloads weights only under ZeRO-3")
     if train.offload != "none":
@@ -182,7 +185,7 @@ def _least_stage(launch: Launch) -> _LeastStage:
 
 
 def _zero(launch: Launch) -> Iterator[tuple[str, object]]:
-    offload, stage = launch.train.offload, zero_stage(launch)
+    offload, stage = launch.train.offload, zero_stage(launch.train, launch.layout)
     yield "stage", stage
     if stage:
         yield "overlap_comm", launch.train.overlap != "none"

@@ -52,7 +52,7 @@ def lacks(launch: Launch) -> Iterator[str]:
 def refusals(launch: Launch) -> Iterator[str]:
     if _on_deepspeed(launch):
         yield from (f"on DeepSpeed {reason}" for reason in deepspeed.refusals(launch))
-        if _base_dtype(launch) == "nf4" and deepspeed.zero_stage(launch) == 3:
+        if _base_dtype(launch) == "nf4" and deepspeed.zero_stage(launch.train, launch.layout) == 3:
             yield "loads a quantised model whole on each device under DeepSpeed's ZeRO-3"
         return
     on_fsdp = _on_fsdp(launch)
@@ -175,7 +175,7 @@ def _deepspeed_config(launch: Launch) -> dict[str, Any]:
     """With Trainer's optimizer, since DeepSpeed's own must be compiled when the job starts."""
     config = deepspeed.settings(launch, own_optimizer=False)
     config["gradient_clipping"] = "auto"  # Trainer's max_grad_norm
-    if deepspeed.zero_stage(launch) == 3:
+    if deepspeed.zero_stage(launch.train, launch.layout) == 3:
         config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
     return config
 
