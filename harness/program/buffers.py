@@ -124,21 +124,22 @@ def _deepspeed(local: LocalProgram, layout: Layout, groups: Array, micro_batches
         return Buffers(update_copies=widening * shard)
     flat = np.minimum(shard, _SUB_GROUP * item) if stage == 3 else shard
     blocks, bucket = (flat, widening * flat), _REDUCE_BUCKET * item
-    buffers = Buffers(pools=bucket, update_copies=sum(blocks), update_blocks=blocks)
+    sent = min(bucket, (groups @ [group.trained for group in local.parameters.groups]).max())
+    buffers = Buffers(pools=sent, update_copies=sum(blocks), update_blocks=blocks)
     if stage == 3:
         live = min(local.parameters.bytes, zero.REUSE_DISTANCE * item)
         # Gathers of unlike sizes come and go in one pool, which grows to about twice what is live.
-        return buffers._replace(during=live, after=live, lasting=bucket, pools=bucket + live)
+        return buffers._replace(during=live, after=live, lasting=bucket, pools=sent + live)
     if layout.pp > 1:  # it reduces after the last backward
         return buffers
-    # The buckets are made when the first gradient is. The one in flight is copied once more.
+    # The buckets are made when the first gradient is. What is in flight is copied once more.
     buckets, accumulates = bucket * (1 if train.overlap == "none" else 2), micro_batches > 1
     is_layer = _summed(local, lambda group: group.place.repeated) > 0
     return buffers._replace(
-        during=np.where(is_layer, buckets + bucket, buckets * (stage == 1 and accumulates)),
-        after=buckets + bucket + _summed(local, lambda group: group.trained),
+        during=np.where(is_layer, buckets + sent, buckets * (stage == 1 and accumulates)),
+        after=buckets + sent + _summed(local, lambda group: group.trained),
         largest=bucket,
-        pools=bucket + shard * accumulates,  # each micro-batch's shard is new
+        pools=sent + shard * accumulates,  # each micro-batch's shard is new
         gradients_apart=True,
     )
 

@@ -158,9 +158,8 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             is_frozen = repeated and group.trained < group.weights
             if is_regather and is_frozen and framework.zero_engine == "deepspeed":
                 # It releases a frozen weight between a layer's recompute and its backward.
-                yield Work(
-                    name, "other", phase, Lane.DATA, message, owners.segment(segment, "full")
-                )
+                recomputed = owners.segment(segment, "full")
+                yield Work(name, "other", phase, Lane.DATA, message, recomputed)
         for name, phase, size in _host_traffic(framework, layout, group, parts):
             yield Work(name, "other", phase, Lane.DATA, Launches(*host_copies(size)), owner)
         for runs, job in group.updates:

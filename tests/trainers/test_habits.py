@@ -92,13 +92,14 @@ def test_gathered_logits_are_whole_on_every_rank():
     assert gathered[1] - gathered[0] == 2 * logits
 
 
-def test_gathered_logits_give_the_unsharded_loss():
+@pytest.mark.parametrize(("habit", "pins"), [("gathers_logits", {"tp": 2}), ("ulysses", {"cp": 2})])
+def test_real_ranks_give_the_unsharded_loss(habit, pins):
     model = {"family": "llama", "layers": 1, "hidden": 32, "heads": 4, "ffn": 64, "vocab": 256}
     spec = write_spec(
         model=model,
         train={"framework": "ours", "seq": 8, "global_batch": 2, "dtype": "fp32"},
-        frameworks={"ours": {"gathers_logits": True}},
-        plan={"tp": 2},
+        frameworks={"ours": {habit: True}},
+        plan=pins,
     )
     assert command("verify", spec, "--ranks", 2, "--top", 1).status == 0
 
@@ -176,3 +177,11 @@ def test_transformers_takes_deepspeed_for_what_fsdp_lacks(train, plan, engine):
 def test_another_trainer_has_no_choice_of_engine():
     with pytest.raises(harness.HarnessError, match="megatron has no choice of ZeRO engine"):
         spec_of(model=SMALL, train={"framework": "megatron", "zero_engine": "deepspeed"})
+
+
+def test_ulysses_sends_what_deepspeeds_did():
+    train = {"framework": "deepspeed", "seq": 8192, "global_batch": 4}
+    pins = {"cp": 4, "tp": 1, "pp": 1, "zero": 3, "micro_batch": 1, "recompute": "full"}
+    traffic = planned_traffic(plan_of({"preset": "llama3_8b"}, train, pins, 8))
+    seen = {"all_gather": 56.3 * GIB, "all_to_all": 7.5 * GIB, "reduce_scatter": 59.8 * GIB}
+    assert traffic == pytest.approx(seen, rel=0.01)
