@@ -150,11 +150,11 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
     habits = {"held_gathers": trainer.holds_gathers, "zero_buffers": trainer.stages_weight_gathers}
     fixed |= {name: CONSTANTS[name].usual for name in _OBSERVED}
     fixed |= {name: 1.0 for name, has in habits.items() if has}
-    if trainer.expandable_segments:
+    if trainer.expandable_segments or names["framework"] == "other":
         fixed |= {"allocator": _PLAIN_PYTORCH_SLACK, "largest_hole": 0}
     if names["framework"] == "other":  # no trainer, so no data loader or logging between steps
         fixed["step_us"] = 0
-        fixed["allocator"] = _PLAIN_PYTORCH_SLACK
+        del scopes["framework"]  # a published run that names no trainer did not run under `verify`
     if not device.architecture:  # a declared device need have no CUDA context, nor torch's pools
         fixed |= {"allocator_gib": 0, "context_gib": 0}
     shipped = tuple(

@@ -251,6 +251,7 @@ def test_the_host_holds_what_leaves_the_device(train, zero, on_host):
         return plan.memory.weights + plan.memory.gradients + plan.memory.optimizer
 
     pins = {"zero": zero}
+    train = train | {"global_batch": 16}  # so that the gradients last between micro-batches
     offloaded, resident = (
         plan_of(plan=pins, **train),
         plan_of(plan=pins, **train | {"offload": "none"}),
