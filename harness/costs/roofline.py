@@ -29,15 +29,16 @@ class Group(NamedTuple):
 class Cluster:
     device: Device
     devices: int
-    node_size: int
-    inter_node_gbps: float
+    node_size: int  # the devices on one fast fabric: a host, or the part of a rack that a job uses
+    inter_node_gbps: float  # of all those together
     topology: str = "switched"
     columns: int = 1  # of a 2-D mesh or torus
 
     @classmethod
     def of(cls, mesh: MeshSpec, device: Device) -> "Cluster":
-        network_gbps = mesh.network_gbps(device.nic_gbps)
-        return cls(device, mesh.devices, mesh.node_size, network_gbps, mesh.topology, mesh.columns)
+        size = mesh.domain_size(device.nvlink_domain)
+        network_gbps = mesh.network_gbps(device.nic_gbps) * size / mesh.node_size
+        return cls(device, mesh.devices, size, network_gbps, mesh.topology, mesh.columns)
 
     @property
     def grid(self) -> tuple[int, int]:

@@ -168,7 +168,8 @@ def _sources(planned: Planned) -> Iterator[str]:
     if cluster.devices > 1:
         links = f"; collectives as rings on {device.link_gb_per_s:,g} GB/s links"
     if cluster.devices > cluster.node_size:
-        links += f" and {cluster.inter_node_gbps:,g} Gbit/s between nodes"
+        apart = f"NVLink domains of {cluster.node_size}" if cluster.node_size > 8 else "nodes"
+        links += f" and {cluster.inter_node_gbps:,g} Gbit/s between {apart}"
     meanings = {
         "measured": table,
         "fitted": fitted,

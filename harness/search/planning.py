@@ -213,6 +213,9 @@ class Planning:
             found["mesh.grid"] = list(self.cluster.grid)
         if self.per_op and self.spec.plan.per_op is None:
             found["plan.per_op"] = True
-        if mesh.devices > mesh.node_size and not mesh.inter_node_gbps:
-            found["mesh.inter_node_gbps"] = self.cluster.inter_node_gbps
+        device = self.cluster.device
+        if device.nvlink_domain and not mesh.nvlink_domain:
+            found["mesh.nvlink_domain"] = device.nvlink_domain
+        if mesh.devices > self.cluster.node_size and not mesh.inter_node_gbps:
+            found["mesh.inter_node_gbps"] = mesh.network_gbps(device.nic_gbps)
         return found

@@ -78,7 +78,7 @@ def _remedies(planner: Planner) -> Iterator[str]:
     if layout := _fitting_layout(planner, planner.cluster.devices, PlanSpec()):
         yield f"Without the settings under [plan], this mesh fits it: {layout}."
     if layout := _on_smallest_mesh(planner):
-        devices, node = layout.dp * layout.tp * layout.pp * layout.cp, planner.cluster.node_size
+        devices, node = layout.dp * layout.tp * layout.pp * layout.cp, planner.spec.mesh.node_size
         nodes = f"nodes = {-(-devices // node)}, devices_per_node = {min(devices, node)}"
         yield f"The smallest mesh that fits is {devices} devices ({nodes}): {layout}."
     else:
@@ -107,7 +107,7 @@ def _on_smallest_mesh(planner: Planner) -> Layout | None:
 
 def _larger_meshes(planner: Planner, pins: PlanSpec) -> list[int]:
     """The numbers of devices that could have a layout and hold the weights, ascending."""
-    graph, framework, node = planner.graph, planner.spec.framework, planner.cluster.node_size
+    graph, framework, node = planner.graph, planner.spec.framework, planner.spec.mesh.node_size
     candidates = {
         "tp": divisors(graph.tp_divides.get("heads", graph.tp_divides.get("ffn", 1))),
         "pp": range(1, rules.most_stages(graph) + 1),

@@ -185,6 +185,7 @@ class MeshSpec(Table):
     device: Name = "local"
     nodes: Devices | None = None
     devices_per_node: Devices | None = None
+    nvlink_domain: Devices | None = None  # by default, the device's, or else the node
     axes: Annotated[dict[str, Devices], Field(max_length=MAX_AXES)] | None = None
     inter_node_gbps: Rate | None = None
     fabric: Name | None = None
@@ -220,6 +221,16 @@ class MeshSpec(Table):
             if devices % low == 0 and (width % node == 0 or node % width == 0 or width == devices)
         ]
         return min(widths, key=lambda width: (width + devices // width, -width))
+
+    def domain_size(self, usual: int | None) -> int:
+        """The devices that the job has in each NVLink domain: whole hosts, and as many in each."""
+        most, host = self.nvlink_domain or usual, self.node_size
+        if not most or most <= host:
+            return most or host
+        if self.devices <= most:
+            return max(self.devices, host)
+        sizes = range(host, most + 1, host)
+        return max((size for size in sizes if self.devices % size == 0), default=host)
 
     def network_gbps(self, nic_gbps: float) -> float:
         return self.inter_node_gbps or nic_gbps * self.node_size

@@ -63,7 +63,7 @@ def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative
     cluster, graph = planner.cost_model.cluster, planner.graph
     if graph.placed or not graph.has_layouts:
         return
-    node = min(cluster.node_size, cluster.devices)
+    node = min(cluster.node_size, cluster.devices, 8)
     plain = {"cp": 1, "schedule": "1f1b"}
     usual: dict[str, dict[str, Any]] = {"Data parallelism alone": {"tp": 1, "pp": 1, "ep": 1}}
     if node > 1 and graph.splits_by(node):
