@@ -20,7 +20,7 @@ SCHEDULES = {
 FOLDED_DEGREES = [
     name for name in knobs_affecting(Affects.SHARDING) if name not in (*DEFAULT_ORDER, "sp")
 ]
-_local_key = cache_key(Affects.SHARDING | Affects.MICRO_BATCH, "sharded")
+_local_key = cache_key(Affects.SHARDING | Affects.SAVED | Affects.MICRO_BATCH, "sharded")
 
 
 def default_etp(tp: int, sp: bool, ep: int) -> int:
@@ -73,6 +73,8 @@ class Layout(Knobs):
         parts.append(f"{zero} in groups of {self.zero_group}" if self.zero_group else zero)
         if self.sp:
             parts.append("sequence parallel")
+        if self.recompute_modules:
+            recompute += f" ({', '.join(self.recompute_modules)})"
         if self.recompute_layers:
             recompute += f" on {self.recompute_layers} of a stage's layers"
         return ", ".join([*parts, recompute, f"micro-batch {self.micro_batch}"])

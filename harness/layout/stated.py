@@ -16,7 +16,7 @@ def stated_layout(spec: Spec) -> Layout:
     given: dict[str, Any] = {
         key: pinned[0]
         for key, pinned in spec.plan
-        if isinstance(pinned, list) and key != "stage_layers"
+        if isinstance(pinned, list) and key not in ("stage_layers", "recompute_modules")
     }
     layout, devices = Layout(**given), spec.mesh.devices
     others = layout.tp * layout.pp * layout.cp
@@ -31,6 +31,8 @@ def stated_layout(spec: Spec) -> Layout:
     hybrid = layout.zero and layout.zero_group != dp * layout.cp
     vpp = layout.vpp if layout.pp > 1 else 1
     plain = "1f1b" if layout.schedule == "interleaved" or layout.pp == 1 else layout.schedule
+    modules = spec.plan.modules
+    usual = "selective" if modules else "full" if layout.recompute_layers else "none"
     return replace(
         layout,
         dp=dp,
@@ -38,7 +40,8 @@ def stated_layout(spec: Spec) -> Layout:
         sp=layout.sp and layout.tp > 1,
         schedule="interleaved" if vpp > 1 and plain == "1f1b" else plain,
         zero_group=layout.zero_group if hybrid else None,
-        recompute=given.get("recompute", "full" if layout.recompute_layers else "none"),
+        recompute=(recompute := given.get("recompute", usual)),
+        recompute_modules=modules if recompute == "selective" else None,
         stage_layers=tuple(spec.plan.stage_layers) if spec.plan.stage_layers else None,
     )
 

@@ -5,11 +5,14 @@ It reads sizes only to tell equal ones apart from others, so its answers hold fo
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 from harness.layout.mesh import dimension_of
+from harness.layout.modules import modules_of
+from harness.program.fp8 import is_fp8
 from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded, source_name
-from harness.spec.framework import Framework
+from harness.spec.schema import Spec
 
 _COSTLY = ("linear", "conv", "attention", "scan")
 
@@ -42,8 +45,12 @@ class SavedForBackward(NamedTuple):
 class Liveness:
     """A tensor is charged to the segment that makes it, whichever segment saves it."""
 
-    def __init__(self, sharded: Sharded, gpu: bool, framework: Framework, compiled: bool) -> None:
-        self.sharded, self.framework, self.compiled = sharded, framework, compiled
+    def __init__(
+        self, sharded: Sharded, gpu: bool, spec: Spec, modules: tuple[str, ...] | None
+    ) -> None:
+        """`modules` are those that selective recompute reruns, if not the trainer's usual ones."""
+        self.sharded, self.framework, self.modules = sharded, spec.framework, modules
+        self.compiled = spec.kernels == "compile"
         self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
         self.roots: dict[str, str] = {}  # for a view, the tensor that owns its memory
         for instruction in sharded.instructions:
@@ -57,6 +64,8 @@ class Liveness:
         }
         self.buffers: dict[Instruction, Buffer] = {}
         for instruction in sharded.computes:
+            if instruction.node.role == "dispatch" and self.framework.fuses_permutation:
+                continue
             names, saved = instruction.inputs + instruction.outputs, instruction.instance.saved(gpu)
             self.saves[instruction] = {self.root(names[index]) for index in saved.tensors}
             if saved.buffers:
@@ -64,6 +73,14 @@ class Liveness:
 
     def root(self, name: str) -> str:
         return self.roots.get(name, name)
+
+    @cached_property
+    def fp8_inputs(self) -> set[str]:
+        return {self.root(op.inputs[0]) for op in self.sharded.computes if is_fp8(op.node)}
+
+    @cached_property
+    def fp8_results(self) -> set[str]:
+        return {op.outputs[0] for op in self.sharded.computes if is_fp8(op.node)}
 
     def saved(self, recompute: str) -> list[SavedForBackward]:
         """For each segment."""
@@ -97,9 +114,8 @@ class Liveness:
                 *made & needed,
                 *(self.buffers[instruction] for instruction in buffered),
             ]
-            found.append(
-                SavedForBackward(dict.fromkeys(kept, 1.0), rerun, frozenset(made & (needed | read)))
-            )
+            shares = dict.fromkeys(kept, 1.0) | self._saved_in_fp8(segment, rerun, made & needed)
+            found.append(SavedForBackward(shares, rerun, frozenset(made & (needed | read))))
         return found[::-1]
 
     def under_autocast(self, adapters_cast: bool) -> dict[Allocation, int]:
@@ -245,9 +261,22 @@ class Liveness:
                     wanted.update(map(self.root, instruction.inputs))
         return tuple(reversed(found))
 
+    def _saved_in_fp8(
+        self, segment: Segment, rerun: tuple[Instruction, ...], kept: set[str]
+    ) -> dict[Allocation, float]:
+        """Half of what an FP8 matmul saves, beside the whole if something else needs it too."""
+        if not (self.framework.keeps_fp8 and self.fp8_inputs):
+            return {}
+        again = {self.root(name) for instruction in rerun for name in instruction.inputs}
+        shares: dict[Allocation, float] = {}
+        for name in (kept & self.fp8_inputs) - again:
+            savers = [is_fp8(op.node) for op in segment.instructions if name in self.saves[op]]
+            shares[name] = 0.5 * any(savers) + (not savers or not all(savers))
+        return shares
+
     def _saved_by_policy(self, segment: Segment) -> set[str]:
         """An eager selective checkpoint saves its policy's results, though backward reads none."""
-        if self.framework.selective != "alternate" or self.compiled:
+        if self.framework.selective != "alternate" or self.compiled or self.modules:
             return set()
         dropped = self._dropped(segment, "selective")
         kept = (instruction for instruction in segment.instructions if instruction not in dropped)
@@ -262,11 +291,16 @@ class Liveness:
         if style == "full":
             return set(instructions)
         found = set(filter(_gathers_sequence, instructions)) if self.framework.regathers else set()
-        if style == "core":
-            found.update(
-                s for s in instructions if isinstance(s, Compute) and s.node.role == "mixer"
-            )
-        elif style != "none":
+        if mode == "selective" and (self.modules or style == "core"):
+            modules = set(self.modules or ["core_attn"])
+            # Only whole blocks run their collectives again.
+            blocks = modules & {"mlp", "moe"}
+            return found | {
+                op
+                for op in instructions
+                if modules_of(op.node) & (modules if isinstance(op, Compute) else blocks)
+            }
+        if style != "none":
             found.update(filter(_is_cheap, instructions))
         if style == "alternate":
             found.update(

@@ -1,68 +1,40 @@
-"""Lower a sharded graph into named work, deciding what each collective can hide behind."""
+"""A sharded graph's collectives as named work, with what each can hide behind."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 
 from harness.layout.layout import MICRO, Layout
 from harness.layout.mesh import dimension_of, groups_of, splits_data
+from harness.program import experts, fp8
 from harness.program.activations import Activations, op_of, tensor_of
-from harness.program.deferral import deferred_factors
 from harness.program.liveness import Liveness
+from harness.program.op_work import host_of
 from harness.program.optimizer import Optimizer
 from harness.program.owners import MODES, Owners
 from harness.program.work import (
     Communication,
-    GradientSum,
     Lane,
     Message,
-    OpPass,
     Phase,
     Reshard,
+    Routed,
     ShardedOp,
     Work,
-    lane_of,
 )
 from harness.shard.placement import Collective
-from harness.shard.sharded import Compute, Instruction, Move, Segment, Sharded
+from harness.shard.sharded import Compute, Instruction, Move, Segment
 from harness.spec.schema import Spec
-
-
-def op_work(
-    liveness: Liveness, activations: Activations, impls: Mapping[str, str]
-) -> Iterator[Work]:
-    """The ops of one micro-batch, and those that each mode of recompute runs again."""
-    sharded = liveness.sharded
-
-    def work(instruction: Compute, phase: Phase, owner: int) -> Work:
-        node, backward = instruction.node, phase == Phase.BACKWARD
-        task = OpPass(op_of(instruction), backward, impls.get(node.kernel_name or "", "eager"))
-        share = 0.0
-        if backward and (factors := deferred_factors(sharded.graph, node)):
-            share = 0.5 if node.instance.call.operands[factors.input].requires_grad else 1.0
-        return Work(node.name, node.role, phase, lane_of(node), task, owner, share)
-
-    for index, segment in enumerate(sharded.segments):
-        owner = Owners.segment(index)
-        for instruction in _computes(segment.instructions):
-            yield work(instruction, Phase.FORWARD, owner)
-            if instruction.instance.has_backward:
-                yield work(instruction, Phase.BACKWARD, owner)
-        prefix = f"{segment.block.name}." if segment.block else ""
-        for name in liveness.summed_gradients(segment):
-            task = GradientSum(tensor_of(sharded, name))
-            yield Work(
-                f"{prefix}(sum of gradients)", "other", Phase.BACKWARD, Lane.OTHER, task, owner
-            )
-        for mode in MODES:
-            for instruction in _computes(activations.saved[mode][index].rerun):
-                yield work(instruction, Phase.RECOMPUTE, Owners.segment(index, mode))
 
 
 class CommunicationLowering:
     """The collectives that the placements of one micro-batch's tensors need."""
 
-    def __init__(self, spec: Spec, sharded: Sharded, optimizer: Optimizer, per_op: bool) -> None:
-        self.spec, self.sharded, self.optimizer, self.per_op = spec, sharded, optimizer, per_op
+    def __init__(
+        self, spec: Spec, liveness: Liveness, optimizer: Optimizer, gpu: bool, per_op: bool
+    ) -> None:
+        self.spec, self.liveness, self.optimizer, self.per_op = spec, liveness, optimizer, per_op
+        self.sharded = sharded = liveness.sharded
+        self.is_uneven = experts.is_uneven(spec, gpu)
         self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
 
     def work(self, activations: Activations) -> Iterator[Work]:
@@ -104,7 +76,48 @@ class CommunicationLowering:
             )
             parts = tuple((kind, axis) for kind, axis, _ in (*others, last))
             task = Communication(self._origin(instruction), backward, parts)
-            yield Work(name, instruction.node.role, phase, lane, task, owner)
+            node, role = instruction.node, instruction.node.role
+            if self._moves_tokens(instruction, last):
+                task, role, lane = self._as_dispatched(task, instruction), "dispatch", Lane.DISPATCH
+            elif self._gathers_for_experts(instruction, last):
+                task = task._replace(share=self.sharded.graph.sizes["top_k"])
+                lane = Lane.BLOCKING
+            elif self._gathers_fp8(instruction, last, backward):
+                task = task._replace(share=0.5)
+            host = host_of(self.spec, role, bool(node.block))
+            yield Work(name, role, phase, lane, task, owner, host=host)
+
+    def _moves_tokens(self, instruction: Instruction, collective: Collective) -> bool:
+        is_routed = instruction.node.role in ("dispatch", "expert") and not self.per_op
+        return is_routed and collective.kind == "all_to_all" and "top_k" in self.sharded.graph.sizes
+
+    def _as_dispatched(self, task: Communication, instruction: Instruction) -> Communication:
+        """The gradient of a dispatch travels as a combine does, and the reverse."""
+        hidden = self.sharded.types[instruction.inputs[0]].shape[-1]
+        is_combine = (instruction.node.role == "dispatch") != task.backward
+        routed = Routed(
+            self.spec.train.dispatcher, hidden, self.sharded.graph.sizes["top_k"], is_combine
+        )
+        return task._replace(
+            routed=routed,
+            on_busiest=self.is_uneven,
+            before_gathering=self.spec.framework.fuses_permutation,
+        )
+
+    def _gathers_for_experts(self, instruction: Instruction, collective: Collective) -> bool:
+        """Megatron gathers an expert's rows over etp, and the graph the tokens that they copy."""
+        is_routed = instruction.node.role == "dispatch" and self.spec.framework.fuses_permutation
+        return is_routed and dimension_of(collective.axis) == "tp"
+
+    def _gathers_fp8(
+        self, instruction: Instruction, collective: Collective, backward: bool
+    ) -> bool:
+        """Whether it gathers an FP8 matmul's input, or its result's gradient."""
+        if not (collective.kind == "all_gather" and isinstance(instruction, Move)):
+            return False
+        matmuls = self.liveness.fp8_results if backward else self.liveness.fp8_inputs
+        name = self.liveness.root(instruction.inputs[0] if backward else instruction.outputs[0])
+        return name in matmuls and fp8.gathers_in_fp8(self.spec)
 
     def _lane(
         self, instruction: Instruction, collective: Collective, phase: Phase, recompute: str
@@ -177,10 +190,6 @@ class CommunicationLowering:
             if axis != MICRO:
                 message = Message(kind, axis, groups[axis], total)
                 yield Work(f"weights ({kind})", "other", phase, Lane.DATA, message, owner)
-
-
-def _computes(instructions: Iterable[Instruction]) -> Iterator[Compute]:
-    return (instruction for instruction in instructions if isinstance(instruction, Compute))
 
 
 def _joined(collectives: Iterable[Collective]) -> list[list[Collective]]:

@@ -139,5 +139,5 @@ def host_copies(size: float) -> tuple[Job, float]:
 
 
 @lru_cache(maxsize=2**12)
-def job_of(op: str, *arguments: TensorType | str) -> Job:
+def job_of(op: str, *arguments: TensorType | str | int) -> Job:
     return jobs_of(infer(Call(builtin().op(op), arguments, {})))[0]

@@ -12,6 +12,7 @@ from harness.graph.graph import Graph
 from harness.layout.mesh import splits_data
 from harness.measure.job import Job
 from harness.ops.call import TensorType
+from harness.program.fp8 import is_fp8
 from harness.program.optimizer import Optimizer
 from harness.program.owners import GroupPlace, Owners
 from harness.program.work import LocalSizes, Tensor
@@ -26,6 +27,7 @@ class WeightSet(NamedTuple):
     unreplicated: bool  # no rank sums their gradients with another's through ZeRO
     has_backward: bool  # whether their segment has one
     tensors: tuple[Tensor, ...]
+    cast: frozenset[str]  # those of them that are gathered in FP8
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class ParameterGroup:
     unreplicated: bool
     has_backward: bool
     weights: int
+    spared: int  # of `weights`, by gathering them in FP8
     trained: int  # the part of `weights` that has gradients
     gradients: int
     optimizer_state: int
@@ -75,7 +78,7 @@ class Parameters:
         return hash((self.groups, self.owners))
 
 
-def weight_sets(sharded: Sharded) -> list[WeightSet]:
+def weight_sets(sharded: Sharded, gathers_fp8: bool) -> list[WeightSet]:
     """The weights that each segment reads, grouped by how they are shared and replicated."""
     graph, running = sharded.graph, running_statistics(sharded.graph)
     data_axes = [index for index, axis in enumerate(sharded.mesh.axes) if splits_data(axis)]
@@ -99,7 +102,8 @@ def weight_sets(sharded: Sharded) -> list[WeightSet]:
                 spread_axes = tuple(axis for axis in data_axes if placement[axis] >= 0)
                 key = place, spread_axes, graph.placed or weight.name in running, backward
                 found[key].append(Tensor(weight.name, placement))
-    return [WeightSet(*key, tuple(tensors)) for key, tensors in found.items()]
+    cast = frozenset(node.inputs[1] for node in graph.nodes if gathers_fp8 and is_fp8(node))
+    return [WeightSet(*key, tuple(tensors), cast) for key, tensors in found.items()]
 
 
 def parameter_group(weights: WeightSet, sizes: LocalSizes, optimizer: Optimizer) -> ParameterGroup:
@@ -111,6 +115,7 @@ def parameter_group(weights: WeightSet, sizes: LocalSizes, optimizer: Optimizer)
         weights.unreplicated,
         weights.has_backward,
         weights=sum(weight.nbytes for weight in types),
+        spared=sum(sizes.tensor(t).nbytes // 2 for t in weights.tensors if t.name in weights.cast),
         trained=sum(weight.nbytes for weight in trained),
         gradients=sum(map(optimizer.gradient_bytes, trained)),
         optimizer_state=sum(map(optimizer.state_bytes, trained)),

@@ -15,8 +15,11 @@ from harness.layout.layout import MICRO, Layout
 from harness.layout.stages import Array, LayerOrder
 from harness.measure.job import Job
 from harness.program.activations import ActivationBytes, Activations, op_of, tensor_of
+from harness.program.experts import buffer_bytes
+from harness.program.fp8 import gathers_in_fp8
 from harness.program.liveness import Liveness
-from harness.program.lower import CommunicationLowering, op_work
+from harness.program.lower import CommunicationLowering
+from harness.program.op_work import OpLowering
 from harness.program.optimizer import Optimizer, host_copies
 from harness.program.owners import MODES, Owners, owners_of
 from harness.program.parameters import Parameters, WeightSet, weight_sets
@@ -61,10 +64,11 @@ def lower(
     optimizer: Optimizer,
     gpu: bool,
     per_op: bool,
+    modules: tuple[str, ...] | None = None,
 ) -> RankProgram:
-    graph, weights = sharded.graph, tuple(weight_sets(sharded))
+    graph, weights = sharded.graph, tuple(weight_sets(sharded, gathers_in_fp8(spec)))
     owners = owners_of(LayerOrder.of(graph, sharded.segments), tuple(w.place for w in weights))
-    liveness = Liveness(sharded, gpu, spec.framework, spec.kernels == "compile")
+    liveness = Liveness(sharded, gpu, spec, modules)
     # PEFT casts an adapter's input to the dtype of its weights, unless the base is quantised.
     is_quantised = not all(weight.type.dtype.is_floating_point for weight in graph.parameters)
     adapters_cast = bool(spec.train.lora) and not is_quantised
@@ -79,8 +83,10 @@ def lower(
     )
     return RankProgram(
         owners,
-        WorkList.of(op_work(liveness, activations, impls)),
-        WorkList.of(CommunicationLowering(spec, sharded, optimizer, per_op).work(activations)),
+        WorkList.of(OpLowering(spec, liveness, impls, gpu).work(activations)),
+        WorkList.of(
+            CommunicationLowering(spec, liveness, optimizer, gpu, per_op).work(activations)
+        ),
         activations,
         weights,
         {instruction.node.name: op_of(instruction) for instruction in sharded.computes},
@@ -131,6 +137,11 @@ class LocalProgram:
                 own = [Owners.segment(index, mode) for mode in MODES]
                 offloaded[own] = share * self.activation_bytes.kept[own] * bool(segment.block)
         return offloaded
+
+    @property
+    def dispatcher_bytes(self) -> float:
+        carry, dispatcher = self.program.carry, self.optimizer.train.dispatcher
+        return buffer_bytes(dispatcher, self.sizes, self.sizes.tensor(carry)) if carry else 0
 
     @property
     def offloaded_share(self) -> float:

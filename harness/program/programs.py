@@ -18,12 +18,13 @@ from harness.shard.choose import choose_strategies
 from harness.shard.fusing import fused_like
 from harness.shard.placement import Mesh
 from harness.shard.propagate import sharded_with
+from harness.shard.sharded import Sharded
 from harness.spec.knobs import Affects, cache_key
 from harness.spec.schema import Spec
 
 Kernels = frozenset[tuple[str, str]]  # those that are fused, each with its implementation
 EAGER: Kernels = frozenset()
-_sharding_key = cache_key(Affects.SHARDING)
+_sharding_key = cache_key(Affects.SHARDING | Affects.SAVED)
 
 
 class Programs:
@@ -33,6 +34,7 @@ class Programs:
             (UNCUT, frozenset()): graph
         }
         self._structures: dict[object, int] = {}
+        self._sharded: dict[object, Sharded] = {}
         self._lowered: dict[object, RankProgram] = {}
         self._of_one_sample: dict[object, LocalProgram] = {}
         self._local: dict[object, LocalProgram] = {}
@@ -76,10 +78,13 @@ class Programs:
             sizes = LocalSizes(graph, mesh := mesh_of(spec, graph, layout))
             strategies = choose_strategies(graph, mesh)
             key = self._structure(graph), mesh.axes, mesh.logical, strategies, kernels
-            if key not in self._lowered:
-                sharded = sharded_with(graph, mesh, strategies)
-                self._lowered[key] = lower(spec, sharded, impls, optimizer, self.gpu, per_op=False)
-            program = self._lowered[key]
+            if key not in self._sharded:
+                self._sharded[key] = sharded_with(graph, mesh, strategies)
+            if (key, modules := layout.recompute_modules) not in self._lowered:
+                self._lowered[key, modules] = lower(
+                    spec, self._sharded[key], impls, optimizer, self.gpu, False, modules
+                )
+            program = self._lowered[key, modules]
         groups = tuple(parameter_group(weights, sizes, optimizer) for weights in program.weights)
         parameters = self._parameters(groups, program.owners)
         return LocalProgram(

@@ -4,17 +4,19 @@ Work holds no sizes. Its task finds them on a graph and a mesh, so one list serv
 micro-batch, and every set of degrees that shards the graph alike.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
+from math import prod, sqrt
+from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.roofline import Group
-from harness.graph.graph import Graph, Node
+from harness.graph.graph import EXPERT, EXPERT_TENSOR, SEQUENCE, Graph, Node
 from harness.measure.job import Job, jobs_of
 from harness.ops.call import TensorType
 from harness.ops.instance import Instance
@@ -26,6 +28,9 @@ from harness.shard.strategy import Strategy
 from harness.spec.schema import Role
 
 Groups = Mapping[str, Group]  # by mesh axis
+# The standard deviation of an expert's load in a micro-batch, over its mean. It is assumed, for a
+# router that is trained to balance: the published runs that say how they route force it.
+_EXPERT_SPREAD = 0.1
 
 
 class Phase(IntEnum):
@@ -47,9 +52,10 @@ class Lane(IntEnum):
     OPTIMIZER = 3
     BLOCKING = 4  # tp, cp or ep communication that nothing hides
     BEHIND_MATMUL = 5
-    BEHIND_ATTENTION = 6
-    DATA = 7  # of weights and their gradients, which hides behind a whole pass
-    PIPELINE = 8
+    DISPATCH = 6  # of tokens, which hides behind shared experts or another micro-batch
+    BEHIND_ATTENTION = 7
+    DATA = 8  # of weights and their gradients, which hides behind a whole pass
+    PIPELINE = 9
 
 
 def lane_of(node: Node) -> Lane:
@@ -102,6 +108,18 @@ class LocalSizes:
             self._ops[op.node] = local_op(instance, op.strategies, self.mesh.sizes)
         return self._ops[op.node]
 
+    def ranks_on(self, *logical: str) -> int:
+        """Of the mesh's axes that stand for all of these."""
+        axes = zip(self.mesh.logical_axes, self.mesh.sizes, strict=True)
+        return prod(ranks for own, ranks in axes if set(logical) <= set(own))
+
+    @cached_property
+    def imbalance(self) -> float:
+        """The busiest expert rank's load over the mean, under real routing."""
+        ranks = self.ranks_on(EXPERT)
+        largest = NormalDist().inv_cdf((ranks - 0.375) / (ranks + 0.25))  # Blom's mean maximum
+        return 1 + _EXPERT_SPREAD * largest * sqrt(ranks / max(self.graph.experts, 1))
+
     def tensor(self, tensor: Tensor) -> TensorType:
         return self.mesh.local(self.graph.types[tensor.name], tensor.placement)
 
@@ -116,6 +134,15 @@ class Launches(NamedTuple):
         return self
 
 
+class Routed(NamedTuple):
+    """An all-to-all of tokens, each of which goes to several experts."""
+
+    dispatcher: str
+    hidden: int
+    top_k: int
+    is_combine: bool
+
+
 class Message(NamedTuple):
     """A collective at a known size, among known ranks."""
 
@@ -123,6 +150,7 @@ class Message(NamedTuple):
     axis: str
     group: Group
     bytes: float  # the whole buffer
+    routed: Routed | None = None
 
     def sized(self, sizes: LocalSizes, groups: Groups) -> "Message":
         return self
@@ -135,10 +163,24 @@ class OpPass(NamedTuple):
     op: ShardedOp
     backward: bool
     impl: str
+    on_busiest: bool = False  # of the expert ranks, for which the others wait
 
     def sized(self, sizes: LocalSizes, groups: Groups) -> Launches:
         instance, runs = sizes.op(self.op)
-        return Launches(jobs_of(instance, self.impl)[self.backward], runs)
+        load = sizes.imbalance if self.on_busiest else 1
+        return Launches(jobs_of(instance, self.impl)[self.backward], runs * load)
+
+
+class Kernel(NamedTuple):
+    """One that a trainer runs for an op, and that the graph does not have, such as a cast."""
+
+    op: ShardedOp
+    launches: Callable[[Instance], Launches]  # from the op's local call
+    on_busiest: bool = False
+
+    def sized(self, sizes: LocalSizes, groups: Groups) -> Launches:
+        job, runs = self.launches(sizes.op(self.op)[0])
+        return Launches(job, runs * (sizes.imbalance if self.on_busiest else 1))
 
 
 class GradientSum(NamedTuple):
@@ -158,6 +200,10 @@ class Communication(NamedTuple):
     origin: ShardedOp | Reshard
     backward: bool
     parts: tuple[tuple[str, str], ...]  # the kind and the mesh axis of each
+    share: float = 1.0  # of the graph's bytes that the trainer sends
+    routed: Routed | None = None
+    on_busiest: bool = False
+    before_gathering: bool = False  # a rank sends its own tokens, which etp gathers afterwards
 
     def collectives(self, sizes: LocalSizes) -> list[Collective]:
         found = self.origin.collectives(sizes, self.backward)
@@ -172,10 +218,21 @@ class Communication(NamedTuple):
                 Group(group.ranks * ranks, min(group.stride, stride)),
                 max(size, other.bytes),
             )
-        return Message(kind, axis, group, size)
+        share = self.share * (sizes.imbalance if self.on_busiest else 1)
+        share /= sizes.ranks_on(EXPERT_TENSOR, SEQUENCE) if self.before_gathering else 1
+        return Message(kind, axis, group, size * share, self.routed)
 
 
-Task = OpPass | GradientSum | Communication | Launches | Message
+class Host(NamedTuple):
+    """What a piece of work asks of the host, besides or in place of launching it."""
+
+    launches: float = 1  # the share of its launches that no CUDA graph replays
+    per_expert: float = 0  # launches for each expert of a grouped GEMM
+    routings: float = 0  # passes through a layer's router and dispatcher
+    readbacks: float = 0  # of the experts' token counts, after which the device waits for the host
+
+
+Task = OpPass | Kernel | GradientSum | Communication | Launches | Message
 
 
 class Work(NamedTuple):
@@ -186,6 +243,7 @@ class Work(NamedTuple):
     task: Task
     owner: int  # in `Owners`: a stage runs this once for each of those that it has
     weight_gradient_share: float = 0.0  # of its time, which a zero-bubble schedule puts off
+    host: Host = Host()
 
 
 @dataclass(frozen=True, eq=False)
@@ -223,3 +281,12 @@ class WorkList:
     @cached_property
     def weight_gradient_share(self) -> NDArray[np.float64]:
         return np.array([work.weight_gradient_share for work in self.items], float)
+
+    @cached_property
+    def hides_dispatch(self) -> NDArray[np.bool_]:
+        return np.array([work.role == "shared_expert" for work in self.items], bool)
+
+    @cached_property
+    def host(self) -> NDArray[np.float64]:
+        """With a column for each field of `Host`."""
+        return np.array([work.host for work in self.items], float).reshape(-1, len(Host._fields))

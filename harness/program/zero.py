@@ -223,14 +223,13 @@ def _collectives(
         )
         for phase, share in ((first, 1), (Phase.BACKWARD, regathered)):
             if share:
-                gather = Message("all_gather", WEIGHTS, sharing, share * group.weights)
+                gather = Message(
+                    "all_gather", WEIGHTS, sharing, share * (group.weights - group.spared)
+                )
                 yield "gather weights", phase, gather
     elif count > 1 and group.trained:
-        yield (
-            "gather weights",
-            Phase.STEP_START,
-            Message("all_gather", WEIGHTS, sharing, group.trained),
-        )
+        updated = group.trained - group.spared * (group.trained == group.weights)
+        yield "gather weights", Phase.STEP_START, Message("all_gather", WEIGHTS, sharing, updated)
     if count > 1 and reduced:
         phase = Phase.BACKWARD if parts.gradients > 1 else Phase.STEP_END
         if framework.all_reduces_gradients and layout.zero < 3:

@@ -18,7 +18,12 @@ _TABLES: dict[str, type[BaseModel]] = {
     "mesh": MeshSpec,
     "plan": PlanSpec,
 }
-_LISTS = {("plan", "stage_layers"), ("train", "frozen"), ("train", "lora", "targets")}
+_LISTS = {
+    ("plan", "stage_layers"),
+    ("plan", "recompute_modules"),
+    ("train", "frozen"),
+    ("train", "lora", "targets"),
+}
 _PEAK_KINDS = ("allocated", "reserved", "device")
 
 

@@ -207,7 +207,8 @@ class Bounds:
 
     def _running(self, grids: Sequence[Layout], more_dimensions: int) -> Running:
         counts = [(g.micro_batches(self.space.graph), g.dp * g.tp * g.cp) for g in grids]
-        return Running(*np.transpose(counts).reshape(2, -1, *[1] * more_dimensions))
+        running = Running(*np.transpose(counts).reshape(2, -1, *[1] * more_dimensions))
+        return running._replace(dispatch_hides=self.simulator.dispatch_hides)
 
     def _seconds(self, own: Load, before: Load, running: Running) -> Array:
         """When a rank can end at the earliest, from its `own` load and that `before` it."""

@@ -115,7 +115,7 @@ class EssentialWork:
         pairs = zip(sized(by_size[low]), sized(by_size[high]), strict=True)
         lines = [(first, (last.bytes - first.bytes) // (high - low)) for first, last in pairs]
         return [
-            [Message(*first[:3], first.bytes + slope * (size - low)) for first, slope in lines]
+            [first._replace(bytes=first.bytes + slope * (size - low)) for first, slope in lines]
             for size in by_size
         ]
 
@@ -158,7 +158,7 @@ def _common(eager: RankProgram, fused: RankProgram) -> _Common:
 
 def _in_both(first: Iterable[Work], second: Iterable[Work]) -> WorkList:
     def identity(work: Work) -> tuple[object, ...]:
-        return work.phase, work.lane, work.task, work.owner
+        return work.phase, work.lane, work.task, work.owner, work.host
 
     spare, found = Counter(map(identity, second)), []
     for work in first:

@@ -43,6 +43,11 @@ TIME = {
     # The host's time for one op, and between two steps.
     "launch_us": Constant(25, 0, {"framework": 0.8}),
     "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
+    # The host's time in a pass through a layer's router and dispatcher, which are dozens of small
+    # ops; for each expert's GEMM; and to get ahead of the device again after reading token counts.
+    "routing_us": Constant(1000, 0, {"framework": 0.8}),
+    "expert_launch_us": Constant(10, 0, {"all": 0.3}),
+    "readback_us": Constant(300, 0, {"all": 0.8}),
     # Communication within a node, over its benchmark, and a collective's wait for its last rank.
     "link": Constant(1.1, 1, {"all": 0.15, "framework": 0.15}),
     # The same again over PCIe, where one host's slots and bridges may be ten times another's.
@@ -51,6 +56,7 @@ TIME = {
     # What overlapped communication costs the compute beside it, as a share of its own time.
     "overlap_cost": Constant(0.2, 0.15, {"all": 0.5}),
     "tensor_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
+    "dispatch_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
     # The slowdown for each doubling of the ranks that work in lockstep.
     "stragglers": Constant(0.005, 0, {"all": 0.2, "fabric": 0.3}),
     # A fabric's curve. Communication between nodes takes `network` times its estimate, and twice
@@ -87,7 +93,13 @@ _OBSERVED = ("allocator", "largest_hole", "allocator_gib", "held_gathers", "zero
 
 # On a CPU, a rank's own cores copy and sum what it communicates, so nothing overlaps. Torch
 # reserves no memory there.
-_ON_A_CPU = {"overlap_cost": 1, "tensor_overlap_cost": 1, "allocator": 0, "largest_hole": 0}
+_ON_A_CPU = {
+    "overlap_cost": 1,
+    "tensor_overlap_cost": 1,
+    "dispatch_overlap_cost": 1,
+    "allocator": 0,
+    "largest_hole": 0,
+}
 
 
 # A call of one of our Triton kernels takes the host so many times `launch_us`: about 50 µs, which

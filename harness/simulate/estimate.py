@@ -38,6 +38,7 @@ class Cost(NamedTuple):
     nodes: float = 1  # that a collective spans, rounded up to a power of two
     ranks: float = 0  # of a collective
     hops: float = 0  # between nodes, one after another
+    groups: float = 0  # of a grouped GEMM
 
 
 class Estimates(NamedTuple):
@@ -48,6 +49,8 @@ class Estimates(NamedTuple):
     phase: NDArray[np.intp]
     lane: NDArray[np.intp]
     weight_gradient_share: Array
+    hides_dispatch: NDArray[np.bool_]
+    host: Array  # with a column for each field of `Host`
     time_us: Array
     provenance: Array
     uncertainty: Array
@@ -55,17 +58,26 @@ class Estimates(NamedTuple):
     nodes: Array
     ranks: Array
     hops: Array
+    groups: Array
 
     @classmethod
     def of(cls, work: WorkList, costs: Array) -> "Estimates":
         """`costs` are by task and field, and may have a dimension for layouts before those."""
         places = work.owner, work.phase, work.lane, work.weight_gradient_share
-        return cls(work.items, *places, *costs.swapaxes(0, -2)[work.task_index].T)
+        about = *places, work.hides_dispatch, work.host
+        return cls(work.items, *about, *costs.swapaxes(0, -2)[work.task_index].T)
 
     @classmethod
     def joined(cls, parts: Sequence["Estimates"]) -> "Estimates":
         lists, *arrays = zip(*parts, strict=True)
         return cls(sum(lists, ()), *map(np.concatenate, arrays))
+
+    def host_us(self, constants: Constants) -> Array:
+        """The host's time for each."""
+        eager, per_expert, routings, _ = self.host.T
+        launches_us = self.launches * eager * constants["launch_us"]
+        for_experts = self.groups * per_expert * constants["expert_launch_us"]
+        return launches_us + for_experts + routings * constants["routing_us"]
 
     def training_us(self, constants: Constants) -> Array:
         """The time that each takes in training, before any of it is hidden."""
@@ -123,7 +135,7 @@ class Estimator:
         for task in tasks:
             if isinstance(task, Launches):
                 jobs.append(task.job)
-            else:
+            elif not _has_own_kernel(task):
                 collectives.append((task.kind, task.group, task.bytes))
         self.op_times.prefetch(jobs)
         self.cost_model.prefetch(collectives=collectives)
@@ -132,7 +144,10 @@ class Estimator:
         return self.op_times.op(job, _CONSTANT_OF.get(lane, "link"))
 
     def collective(self, kind: str, group: Group, size: float) -> Cost:
-        time_us, provenance, uncertainty = self.cost_model.collective(kind, group, size)
+        return self._communication(kind, group, self.cost_model.collective(kind, group, size))
+
+    def _communication(self, kind: str, group: Group, estimate: Estimate) -> Cost:
+        time_us, provenance, uncertainty = estimate
         nodes = group.ranks / self.cost_model.cluster.in_node(group)
         doublings = min(ceil(log2(nodes)), 1 if kind == "send_recv" else _MOST_DOUBLINGS)
         ring = group.ranks - 1
@@ -149,7 +164,12 @@ class Estimator:
 
     def _cost(self, task: Sized, lane: Lane) -> Cost:
         if isinstance(task, Message):
-            return self.collective(task.kind, task.group, task.bytes)
+            if not (task.routed and _has_own_kernel(task)):
+                return self.collective(task.kind, task.group, task.bytes)
+            dispatcher, hidden, top_k, is_combine = task.routed
+            tokens = max(round(task.bytes / (2 * hidden * top_k)), 1)
+            sent = dispatcher, task.group, tokens, hidden, top_k, is_combine
+            return self._communication(task.kind, task.group, self.cost_model.dispatch(*sent))
         job, runs = task
         try:
             time_us, provenance, uncertainty = self.op(job, lane)
@@ -158,4 +178,11 @@ class Estimator:
             return Cost(nan)
         is_own_kernel = job.impl == "triton" and self._counts_triton_launches
         launches = TRITON_LAUNCHES if is_own_kernel else job.touches_data
-        return Cost(runs * time_us, PROVENANCES.index(provenance), uncertainty, runs * launches)
+        operands = job.instance.call.operands
+        groups = operands[0].shape[0] * (1 + job.backward) if lane == Lane.MATMUL else 0
+        about = PROVENANCES.index(provenance), uncertainty, runs * launches
+        return Cost(runs * time_us, *about, groups=groups)
+
+
+def _has_own_kernel(message: Message) -> bool:
+    return bool(message.routed and message.routed.dispatcher != "alltoall")

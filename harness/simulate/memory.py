@@ -184,7 +184,7 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
         data,
         activations,
         temporaries,
-        state.buckets + communication + buffers.lasting,
+        state.buckets + communication + buffers.lasting + local.dispatcher_bytes,
         allocator=np.zeros(layout.pp) + buffers.pools,
     )
     by_chunk = (counts > 0) * np.maximum(sizes.largest, buffers.largest)

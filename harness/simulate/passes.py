@@ -5,7 +5,7 @@ search's lower bounds for a part of the work of many layouts at once. docs/plann
 """
 
 from math import prod
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,8 @@ from harness.layout.stages import Array
 from harness.program.work import Lane, Phase
 from harness.simulate.constants import Constants
 from harness.simulate.estimate import Estimates
+
+DispatchHides = Literal["behind_micro_batch", "behind_shared_experts", ""]
 
 
 class LaneTimes(NamedTuple):
@@ -25,6 +27,7 @@ class LaneTimes(NamedTuple):
     optimizer: Array
     blocking: Array
     behind_matmul: Array
+    dispatch: Array
     behind_attention: Array
     data: Array
     pipeline: Array
@@ -35,7 +38,9 @@ class Load(NamedTuple):
 
     lanes: LaneTimes
     weight_gradient_us: Array  # the part of the matmuls that a schedule may put off
-    launches: Array  # of ops and of their collectives
+    shared_experts_us: Array  # the part of the ops that their own layer's dispatch may hide behind
+    host_us: Array  # for ops and their collectives
+    readbacks: Array
     ranks: Array  # of those collectives
     send_hops: Array  # between nodes
     data_units: Array  # layers and other groups of weights that have data-parallel communication
@@ -55,6 +60,7 @@ class Running(NamedTuple):
     overlaps_data: NDArray[np.bool_] | bool = False
     hiding_passes: Array | int = 1  # how many passes once-a-step DP communication can overlap
     per_op: bool = False
+    dispatch_hides: DispatchHides = ""
 
 
 class PassTimes(NamedTuple):
@@ -75,7 +81,9 @@ def sums_by_owner(estimates: Estimates, owners: int, constants: Constants) -> Ar
         [
             time_us,  # which goes to the field of its lane
             time_us * estimates.weight_gradient_share,
-            estimates.launches * in_ops,
+            time_us * estimates.hides_dispatch * (lane <= Lane.OTHER),
+            estimates.host_us(constants) * in_ops,
+            np.broadcast_to(estimates.host[:, -1], time_us.shape),
             estimates.ranks * in_ops,
             estimates.hops * (lane == Lane.PIPELINE),
             estimates.launches * (lane == Lane.DATA),
@@ -105,11 +113,14 @@ def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
     gain = max(1 - constants["tensor_overlap_cost"], 0)
     tensor = lanes.behind_matmul - gain * np.minimum(lanes.behind_matmul, lanes.matmul)
     ring = lanes.behind_attention - gain * np.minimum(lanes.behind_attention, lanes.attention)
-    device = _by_pass(lanes.matmul + lanes.attention + lanes.other + lanes.blocking + tensor + ring)
+    busy = lanes.matmul + lanes.attention + lanes.other + lanes.blocking + tensor + ring
+    dispatch = lanes.dispatch * (1 - _hidden_dispatch(load, busy, running, constants))
+    # After reading the experts' token counts, the host has nothing queued for the device.
+    device = _by_pass(busy + dispatch + load.readbacks * constants["readback_us"])
 
     # The ops take as long as the device or the host needs, whichever is slower.
     stall_us = constants["stall_us"] * (load.send_hops[Phase.FORWARD] > 0)
-    host = _by_pass(load.launches * constants["launch_us"] + load.ranks * stall_us)
+    host = _by_pass(load.host_us + load.ranks * stall_us)
     ops = np.maximum(device, _smooth_max(device, constants["pace"] * host) * (host > 0))
 
     data = lanes.data
@@ -131,8 +142,22 @@ def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
         slowest * (backward + accumulation - deferred),
         slowest * deferred,
         finish=np.sum(once, -2) + constants["pace"] * constants["step_us"],
-        exposed=lanes._replace(behind_matmul=tensor, behind_attention=ring, data=data),
+        exposed=lanes._replace(
+            behind_matmul=tensor, dispatch=dispatch, behind_attention=ring, data=data
+        ),
     )
+
+
+def _hidden_dispatch(load: Load, busy: Array, running: Running, constants: Constants) -> Array:
+    """What is hidden of dispatch. One micro-batch's forward may run beside another's backward."""
+    moved, gain = load.lanes.dispatch, max(1 - constants["dispatch_overlap_cost"], 0)
+    if running.dispatch_hides == "behind_micro_batch":
+        moved, window = moved[: Phase.STEP_START].sum(0), busy[: Phase.STEP_START].sum(0)
+        paired = 1 - 1 / np.asarray(running.micro_batches)
+    else:
+        window, paired = load.shared_experts_us, np.asarray(bool(running.dispatch_hides))
+    hidden: Array = gain * paired * np.minimum(1, window / np.maximum(moved, 1e-9))
+    return hidden
 
 
 def _hidden_share(load: Load, ops: Array, running: Running, constants: Constants) -> Array:

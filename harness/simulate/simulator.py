@@ -19,7 +19,7 @@ from harness.simulate.estimate import Estimates, Estimator
 from harness.simulate.fusion import Fusion, compare
 from harness.simulate.memory import GIB, Footprint, Memory, MemoryParts, footprint
 from harness.simulate.op_times import OpTimes
-from harness.simulate.passes import sums_by_owner
+from harness.simulate.passes import DispatchHides, sums_by_owner
 from harness.simulate.plan import Plan
 from harness.simulate.step import Step, StepWork
 from harness.spec.knobs import Affects, cache_key
@@ -88,7 +88,16 @@ class Simulator:
             local.program.owners.counts(layout),
             layout.micro_batches(self.graph),
             self.overlaps_data(layout),
+            self.dispatch_hides,
         )
+
+    @property
+    def dispatch_hides(self) -> DispatchHides:
+        train = self.spec.train
+        if train.ep_overlap:
+            return "behind_micro_batch"
+        can = self.spec.framework.overlaps_shared_experts and train.dispatcher == "alltoall"
+        return "behind_shared_experts" if can else ""
 
     def overlaps_data(self, layout: Layout) -> bool:
         """Whether the trainer gathers weights and sums gradients while it computes."""

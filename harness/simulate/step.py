@@ -15,7 +15,14 @@ from harness.program.work import Communication, Lane, Phase, Work
 from harness.simulate import schedule
 from harness.simulate.constants import Constants
 from harness.simulate.estimate import Estimates
-from harness.simulate.passes import LaneTimes, Load, Running, pass_times, sums_by_owner
+from harness.simulate.passes import (
+    DispatchHides,
+    LaneTimes,
+    Load,
+    Running,
+    pass_times,
+    sums_by_owner,
+)
 from harness.simulate.schedule import by_rank
 
 WAITING = "host and stragglers"
@@ -35,6 +42,7 @@ class StepWork:
     counts: Array  # by chunk and owner
     micro_batches: int
     overlaps_data: bool
+    dispatch_hides: DispatchHides = ""
 
 
 def hiding_passes(pp: int, vpp: Array | int, micro_batches: Array | int) -> Array:
@@ -46,7 +54,7 @@ def _parallelism_of(work: Work, ep: int) -> str:
     """Which of "tp", "cp" and "ep" needs an op's collective; "other" if it runs along dp."""
     assert isinstance(work.task, Communication)
     kind, axis = work.task.parts[-1]  # the parts are of one kind
-    if ep > 1 and (kind == "all_to_all" or work.role == "expert"):
+    if ep > 1 and (kind == "all_to_all" or work.role in ("expert", "dispatch")):
         return "ep"
     return dimension if (dimension := dimension_of(axis)) in ("tp", "cp") else "other"
 
@@ -63,6 +71,7 @@ class Step:
             work.overlaps_data,
             hiding_passes(layout.pp, layout.vpp, work.micro_batches),
             layout.sharded is not None,
+            work.dispatch_hides,
         )
         sums = sums_by_owner(work.estimates, work.counts.shape[1], constants) @ work.counts.T
         load = Load.of(sums.reshape(*sums.shape[:2], layout.vpp, layout.pp))
@@ -89,7 +98,7 @@ class Step:
             "attention": lanes.attention[~is_rerun],
             "other ops": lanes.other[~is_rerun],
             "recompute": (lanes.matmul + lanes.attention + lanes.other)[is_rerun],
-            "collectives in ops": lanes.blocking + lanes.behind_matmul + lanes.behind_attention,
+            "collectives in ops": in_step[Lane.BLOCKING : Lane.DATA],
             "pipeline sends": lanes.pipeline,
             "data-parallel traffic": lanes.data,
             "optimizer": lanes.optimizer,

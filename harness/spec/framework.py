@@ -2,7 +2,7 @@
 
 from functools import cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import tomli
 from pydantic import Field
@@ -15,6 +15,11 @@ Attention = Literal["flash1", "flash2", "flash3", "cudnn", "unfused"]
 Overlap = Literal["none", "dp", "all"]
 Dimension = Literal["tp", "cp", "dp", "pp"]
 OptimizerState = Literal["fp32", "bf16_moments", "bf16"]
+Fp8Recipe = Literal["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"]
+Dispatcher = Literal["alltoall", "deepep", "hybridep"]
+CudaGraphs = Literal["none", "partial", "full"]
+# From the cheapest to run again, for the memory that it saves.
+Module = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe"]
 Zero = Literal[0, 1, 2, 3]
 
 
@@ -58,6 +63,10 @@ class Framework(Table):
     folds_experts: bool = True  # experts may take any part of tp and cp, not only all or none
     fills_pipeline: bool = False  # it needs a micro-batch for each stage
     runs_in_rounds: bool = False  # its schedules are those of torch.distributed.pipelining
+    fp8_recipes: list[Fp8Recipe] = list(get_args(Fp8Recipe))
+    dispatchers: list[Dispatcher] = list(get_args(Dispatcher))
+    cuda_graphs: list[CudaGraphs] = list(get_args(CudaGraphs))
+    ep_overlap: bool = True
     takes_deepspeed: bool = False  # as `train.zero_engine`, in place of its own
 
     # How it runs that.
@@ -91,6 +100,11 @@ class Framework(Table):
     offloads_gradients: bool = False  # with the optimizer, from ZeRO-2 on
     autocasts: bool = False  # without ZeRO or model parallelism, the weights are their fp32 master
     copies_split_logits: bool = False  # DTensor's loss under tp holds them once more in backward
+    fuses_permutation: bool = False  # tokens are sorted by expert in kernels that save only indices
+    launches_each_expert: bool = False  # its grouped GEMM is a GEMM for each, on several streams
+    overlaps_shared_experts: bool = False  # with the all-to-alls of the routed ones
+    keeps_fp8: bool = False  # weights are cast once a step, and inputs are saved as they were cast
+    gathers_fp8: list[Fp8Recipe] = []  # under these, tp and ZeRO gather what is already cast
     ulysses: bool = False  # under cp, all-to-alls give attention whole sequences of some heads
     gathers_logits: bool = False  # under tp, the loss is taken on the whole vocabulary
     expandable_segments: bool = False  # so the allocator leaves next to no holes

@@ -14,13 +14,14 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from harness.spec.fields import Devices, Layers, OneOrMore, Size
-from harness.spec.framework import Recompute, Schedule
+from harness.spec.framework import Module, Recompute, Schedule
 
 
 class Affects(Flag):
     """What has to be worked out again when a knob changes."""
 
     SHARDING = auto()  # the rank program: which shard of each op and weight a rank has
+    SAVED = auto()  # which of that program's tensors selective recompute drops
     MICRO_BATCH = auto()  # the sizes of that program's work
     GROUPS = auto()  # which ranks communicate
     ZERO = auto()  # what the replicas of a weight share out
@@ -81,6 +82,13 @@ class Knobs:
         _DEGREE,
         Affects.SHARDING,
         "tensor parallelism within an expert; it divides tp",
+        kw_only=True,
+    )
+    recompute_modules: tuple[str, ...] | None = _knob(
+        None,
+        OneOrMore[Module],
+        Affects.SAVED,
+        "all that selective recompute reruns; default: the cheapest that fit",
         kw_only=True,
     )
 

@@ -178,6 +178,12 @@ def _train_problems(spec: Spec) -> Iterator[Problem]:
     if spec.train.deadline and not spec.train.tokens:
         cause = "a deadline needs the tokens that must be trained on by then."
         yield Problem(("train", "deadline"), cause, 'Add them under [train], like tokens = "10B".')
+    if spec.states("fp8_recipe") and not spec.train.matmul_dtype:
+        remedy = 'Add matmul_dtype = "fp8", or remove it.'
+        yield Problem(("train", "fp8_recipe"), "no matmul runs in FP8.", remedy)
+    if spec.train.expert_imbalance > 1 and spec.train.routing != "real":
+        cause = f"{spec.train.routing} routing loads every expert alike."
+        yield Problem(("train", "expert_imbalance"), cause, 'Remove it, or use routing = "real".')
 
 
 def _framework_problems(spec: Spec) -> Iterator[Problem]:

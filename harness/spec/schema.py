@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from math import ceil, isqrt, prod
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import Field, PrivateAttr, create_model
 
@@ -31,7 +31,11 @@ from harness.spec.fields import (
 )
 from harness.spec.framework import (
     Attention,
+    CudaGraphs,
+    Dispatcher,
+    Fp8Recipe,
     Framework,
+    Module,
     OptimizerState,
     Overlap,
     declared_framework,
@@ -42,7 +46,10 @@ from harness.spec.knobs import KNOBS
 from harness.spec.source import Key, Problem, Source
 
 Impl = Literal["eager", "triton", "compile"]
-Role = Literal["matmul", "mixer", "router", "expert", "head", "other"]
+DeclaredRole = Literal[
+    "mixer", "up_projection", "mlp", "router", "dispatch", "expert", "shared_expert", "head"
+]
+Role = DeclaredRole | Literal["matmul", "other"]
 
 
 class InputSpec(Table):
@@ -59,7 +66,7 @@ class OpSpec(Table):
     inputs: list[Any] = []
     args: dict[str, Any] = {}
     shard: dict[str, Shard] = {}  # of a module's parameters, by their names
-    role: Literal["mixer", "router", "expert", "head"] | None = None  # default: `OpKind.role`
+    role: DeclaredRole | None = None  # default: `OpKind.role`
 
 
 class BlockSpec(Table):
@@ -149,6 +156,7 @@ class TrainSpec(Table):
     frozen: OneOrMore[Name] | None = None
     base_dtype: Literal["nf4", "mxfp4", "int8", "fp8"] | TrainDtype | None = None  # frozen weights
     matmul_dtype: Literal["fp8"] | None = None
+    fp8_recipe: Fp8Recipe = "tensorwise"
     grad_dtype: TrainDtype | None = None  # by default, train.dtype
     loss: Literal["plain", "fused"] = "plain"
     optimizer_state: OptimizerState | None = None  # by default, the trainer's, or else fp32
@@ -158,6 +166,10 @@ class TrainSpec(Table):
     offload_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] = 0
     doc_len: Size | None = None  # by default, train.seq
     expert_imbalance: Annotated[float, Field(ge=1, allow_inf_nan=False)] = 1.0
+    routing: Literal["real", "balanced", "capacity"] = "real"
+    dispatcher: Dispatcher = "alltoall"
+    ep_overlap: bool = False
+    cuda_graphs: CudaGraphs = "none"
 
     @property
     def deadline_days(self) -> float | None:
@@ -275,6 +287,12 @@ class PlanSpec(_Pins):
     per_op: bool | None = None  # true for a graph that has no tp or pp
     per_op_time_s: Annotated[float, Field(gt=0, le=MAX_BUDGET_S)] = 15.0
     headroom: Annotated[float, Field(ge=0, lt=1)] = 0.08
+
+    @property
+    def modules(self) -> tuple[str, ...] | None:
+        """`recompute_modules`, which is one set and no list of choices, in a fixed order."""
+        pinned = self.recompute_modules or ()
+        return tuple(module for module in get_args(Module) if module in pinned) or None
 
 
 class Spec(Table):

@@ -83,6 +83,7 @@ def with_routing(spec: Spec, graph: Graph, cuts: Cuts) -> Graph:
         editor.finish(),
         warnings=(*graph.warnings, *warnings),
         assumed={**graph.assumed, **imbalance},
+        sizes={**graph.sizes, "top_k": sizes["top_k"]} if routes else graph.sizes,
     )
 
 
