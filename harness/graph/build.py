@@ -15,7 +15,7 @@ from harness.graph.importer import import_model
 from harness.graph.mtp import with_mtp_layers
 from harness.graph.recipes import apply_recipes
 from harness.ops.registry import Registry
-from harness.spec.schema import ModelSpec, Spec
+from harness.spec.schema import ModelSpec, Spec, TrainSpec
 
 
 def build_graph(spec: Spec) -> Graph:
@@ -63,7 +63,7 @@ def _of_family(
     graph, problems = assemble(family.graph, registry, torch_dtype(spec.train.dtype))
     if problems:
         raise spec.error(("model",), problems[0].cause, "Check the model's sizes.")
-    return replace(
+    graph = replace(
         graph,
         **{size: family.sizes[size] for size in family.sizes.keys() & ("kv_heads", "experts")},
         batch=family.sizes["batch"],
@@ -76,12 +76,14 @@ def _of_family(
         assumed=family.assumed,
         warnings=family.warnings,
     )
+    _check_experts(spec, graph)
+    return graph
 
 
 def _of_config(spec: Spec, captured: Captured, cuts: Cuts) -> Graph:
     train = spec.train
     graph = graph_for(spec, captured, train.global_batch or spec.mesh.devices, cuts)
-    _check_imbalance(spec, graph)
+    _check_experts(spec, graph)
     defaults = {"seq": graph.seq, "global_batch": graph.batch}
     assumed = {f"train.{key}": value for key, value in defaults.items() if not getattr(train, key)}
     return replace(graph, assumed={**assumed, **graph.assumed}, has_layouts=True)
@@ -91,7 +93,7 @@ def _imported(spec: Spec, model: ModelSpec, registry: Registry) -> Captured:
     flat = import_model(spec, model, registry)
     check_custom_ops(spec, (node.instance for node in flat.nodes))
     captured = capture(replace(flat, seq=spec.train.seq or 1), _checked_batch(spec, flat))
-    _check_imbalance(spec, captured.graph)
+    _check_experts(spec, captured.graph)
     data = [tensor.type for tensor in flat.inputs if tensor.usage == "data"]
     lengths = {
         size for tensor in data if not tensor.dtype.is_floating_point for size in tensor.shape[1:]
@@ -127,7 +129,7 @@ def _written(spec: Spec, model: ModelSpec, registry: Registry) -> Graph:
             problem._replace(key=("model", *problem.key)) for problem in problems
         )
     graph = replace(graph, batch=_checked_batch(spec, graph), seq=spec.train.seq or 1)
-    _check_imbalance(spec, graph)
+    _check_experts(spec, graph)
     if any(tensor.shard for tensor in graph.inputs) or any(block.shard for block in graph.blocks):
         return replace(graph, placed=True)
     inputs = tuple(
@@ -157,7 +159,9 @@ def _checked_batch(spec: Spec, graph: Graph) -> int:
     return batch
 
 
-def _check_imbalance(spec: Spec, graph: Graph) -> None:
-    if spec.train.expert_imbalance != 1 and not graph.experts:
-        cause = "it applies only to the experts of a family, or of a model from transformers."
-        raise spec.error(("train", "expert_imbalance"), cause, "Remove it.")
+def _check_experts(spec: Spec, graph: Graph) -> None:
+    plain = TrainSpec()
+    for key in ("expert_imbalance", "routing", "dispatcher", "ep_overlap"):
+        if getattr(spec.train, key) != getattr(plain, key) and not graph.experts:
+            cause = "it applies only to the experts of a family, or of a model from transformers."
+            raise spec.error(("train", key), cause, "Remove it.")

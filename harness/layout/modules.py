@@ -1,5 +1,6 @@
 """The modules that selective recompute can rerun, as Megatron-LM names them."""
 
+from functools import lru_cache
 from typing import get_args
 
 from harness.graph.graph import Graph, Node
@@ -19,6 +20,7 @@ def modules_of(node: Node) -> set[str]:
     return modules
 
 
+@lru_cache(maxsize=64)
 def modules_in(graph: Graph) -> list[str]:
     """Those that the graph's layers have, from the cheapest to run again."""
     found = set[str]().union(*(modules_of(node) for node in graph.nodes if node.block))

@@ -6,6 +6,7 @@ second layout.
 """
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property
 from itertools import islice, product
 from math import inf, isqrt
@@ -15,6 +16,7 @@ from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import SCHEDULES, Layout, default_etp
+from harness.layout.modules import modules_in
 from harness.layout.orders import orders
 from harness.layout.stages import balanced_stages, equal_stages, stages_by_weights
 from harness.spec.framework import Framework
@@ -74,7 +76,7 @@ class Space:
         self.refusals = refusals
         self.graph, self.pins, self.framework, self.cluster = graph, pins, framework, cluster
         # Unless it is pinned, full recompute may be confined to some of a stage's layers.
-        self.searches_layers = not (pins.recompute or pins.recompute_layers)
+        self.searches_layers = not (pins.recompute or pins.recompute_layers or pins.modules)
         self._values, self._pipelines = cache(self._find_values), cache(self._find_pipelines)
         self._zero_options = cache(self._find_zero_options)
         self._accepted_zero_options: dict[object, tuple[ZeroOption, ...]] = {}
@@ -88,6 +90,20 @@ class Space:
         Extremes are offered only if nothing else uses the devices.
         """
         return list(self._series(LEAST_CONTEXT, MOST_CHUNKS)) or list(self._series(0, inf))
+
+    @cached_property
+    def modules(self) -> tuple[str, ...]:
+        """Those among which selective recompute may choose."""
+        pins, plain = self.pins, Layout(recompute="selective")
+        chooses = self.framework.selective == "core" and self.graph.has_layouts
+        if not chooses or pins.recompute_modules or pins.recompute_layers:
+            return ()
+        refused = set(self.refusals(plain))
+        return tuple(
+            module
+            for module in modules_in(self.graph)
+            if refused.issuperset(self.refusals(replace(plain, recompute_modules=(module,))))
+        )
 
     @cached_property
     def grids(self) -> list[Layout]:
@@ -126,7 +142,9 @@ class Space:
                     option.recompute_layers or inf,
                 ),
             )
-            yield from (with_options(grid, pipeline, zero, most) for zero in widest.values())
+            leanest = replace(grid, recompute_modules=self.modules or grid.recompute_modules)
+            own = leanest if most.recompute == "selective" else grid
+            yield from (with_options(own, pipeline, zero, most) for zero in widest.values())
 
     def __iter__(self) -> Iterator[Layout]:
         return (layout for grid in self.grids for layout in self.layouts(grid))
@@ -183,15 +201,13 @@ class Space:
         for order, sharding in product(
             orders(self.cluster, degrees, framework), self._shardings(degrees)
         ):
-            first = Layout(**degrees, **sharding, order=order)
+            first = Layout(**degrees, **sharding, order=order, recompute_modules=self.pins.modules)
             if (
                 not any(rules.unsupported_degrees(framework, graph, first))
                 and not any(rules.impossible(framework, graph, first))
                 and self.zero_options(first)
             ):
-                yield [
-                    Layout(**degrees, **sharding, order=order, micro_batch=n) for n in micro_batches
-                ]
+                yield [replace(first, micro_batch=size) for size in micro_batches]
 
     def _shardings(self, degrees: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """The other knobs that shard the model."""
@@ -295,13 +311,9 @@ class Space:
 
     def _find_recompute_options(self, pipeline: Pipeline) -> tuple[RecomputeOption, ...]:
         graph, pins = self.graph, self.pins
-        modes = (
-            RECOMPUTE
-            if not pins.recompute_layers
-            else RECOMPUTE[1:]
-            if pins.recompute
-            else ["full"]
-        )
+        modes: Sequence[str] = ["selective"] if pins.modules else RECOMPUTE
+        if pins.recompute_layers and not pins.modules:
+            modes = RECOMPUTE[1:] if pins.recompute else ["full"]
         options = [
             RecomputeOption(mode, layers)
             for mode in _allowed(pins.recompute, modes, matters=bool(graph.blocks))

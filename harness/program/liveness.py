@@ -100,7 +100,7 @@ class Liveness:
             held = read | {self.root(name) for instruction in rerun for name in instruction.inputs}
             held -= {name for instruction in rerun for name in instruction.outputs}
             if block and recompute == "selective":
-                held |= self._saved_by_policy(segment)
+                held |= self._saved_by_policy(segment) | self._attention_results(segment, rerun)
             if block and block.carry in held:
                 needed.add(self.root(segment.input))
             if block and (block.name in needed or (block.carry in held and block.count > 1)):
@@ -273,6 +273,14 @@ class Liveness:
             savers = [is_fp8(op.node) for op in segment.instructions if name in self.saves[op]]
             shares[name] = 0.5 * any(savers) + (not savers or not all(savers))
         return shares
+
+    def _attention_results(self, segment: Segment, rerun: tuple[Instruction, ...]) -> set[str]:
+        """A checkpoint around attention's core leaves its result to whatever saves that."""
+        if not (self.modules or self.framework.selective == "core"):
+            return set()
+        results = {name for op in rerun if op.node.role == "mixer" for name in op.outputs}
+        others = (op for op in segment.instructions if op not in rerun)
+        return {name for op in others for name in self.saves[op] & results}
 
     def _saved_by_policy(self, segment: Segment) -> set[str]:
         """An eager selective checkpoint saves its policy's results, though backward reads none."""

@@ -6,6 +6,7 @@ They have no model of their own. A step takes no less if it has more work, so th
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from harness.costs.cost_model import CannotRun
 from harness.layout.layout import Layout
 from harness.layout.space import Space, ZeroOption, with_options
 from harness.layout.stages import Array
+from harness.program.owners import MODES
 from harness.program.program import LocalProgram
 from harness.program.work import Lane, Phase
 from harness.search.essentials import EssentialWork
@@ -119,7 +121,8 @@ class Bounds:
                 if self.space.pipelines(other) is pipelines and self.essentials.alike(grid, other)
             ]
             sums = self.essentials.pass_sums(grids) + self.essentials.send_sums(grids)
-            local, kept = self.essentials.local(grid), self.essentials.kept_bytes(grids)
+            local = self.essentials.local(grid)
+            kept = self.essentials.kept_bytes(list(map(self._keeping_least, grids)))
             for bounds in self._of_grids(grids, local, sums, kept, limit):
                 self._fronts[bounds.grid, limit] = bounds.front()
         return self._fronts[grid, limit].least_s(limit_bytes)
@@ -130,9 +133,13 @@ class Bounds:
         if (key := (grid, limit)) not in self._of_all_work:
             local = simulator.program(grid)
             sums = simulator.sums(simulator.pass_estimates(local, grid), local)[:, :, None]
-            kept = local.activation_bytes.kept[None]
+            kept = simulator.program(self._keeping_least(grid)).activation_bytes.kept[None]
             [self._of_all_work[key]] = self._of_grids([grid], local, sums, kept, limit)
         return self._of_all_work[key]
+
+    def _keeping_least(self, grid: Layout) -> Layout:
+        """Selective recompute is bounded by the memory that it leaves with all its modules."""
+        return replace(grid, recompute_modules=self.space.modules) if self.space.modules else grid
 
     def _of_grids(
         self, grids: Sequence[Layout], local: LocalProgram, sums: Array, kept: Array, limit: float
@@ -182,6 +189,11 @@ class Bounds:
     ) -> Array:
         """By grid, by the ZeRO option of each of `zeros`, and by each `chosen` variant."""
         running = self._running(grids, 4)
+        if self.space.modules:  # the cheapest of them may cost less than the usual one
+            owners = local.program.owners
+            segments, sums = range(len(owners.order.blocks)), sums.copy()
+            selective, none = ([owners.segment(n, mode) for n in segments] for mode in MODES[1:])
+            sums[..., selective] = sums[..., none]
         # Any rank gives a bound. The one with the most work on its path gives about the best.
         work_us = sums[: len(Lane), : Phase.STEP_START, 0].sum((0, 1))
         paths = np.ravel(running.micro_batches)[0] * variants.own[chosen] + variants.before[chosen]

@@ -1,4 +1,7 @@
-"""Refuse a recipe (bf16, FP8, offload) that the device cannot run."""
+"""Refuse a recipe (bf16, FP8, offload) that the device or the trainer cannot run."""
+
+import json
+from collections.abc import Sequence
 
 from harness.costs.device import Device, shipped
 from harness.spec.schema import Spec
@@ -11,6 +14,11 @@ def device_defaults(spec: Spec, device: Device) -> dict[str, str]:
 
 
 def check_recipes(spec: Spec, device: Device) -> None:
+    _check_trainer(spec)
+    needed = {"mxfp8": ("blackwell", "cdna4", ""), "blockwise": ("hopper", "blackwell", "")}
+    if device.architecture not in needed.get(spec.train.fp8_recipe, [device.architecture]):
+        cause = f"{device.name} has no {spec.train.fp8_recipe} matmuls."
+        raise spec.error(("train", "fp8_recipe"), cause, 'Use "tensorwise" or "delayed".')
     if spec.train.dtype == "bf16" and not device.bf16:
         remedy = 'Set dtype = "fp16" under [train], or plan for another device.'
         raise spec.error(("train", "dtype"), f"{device.name} has no bf16.", remedy)
@@ -24,3 +32,24 @@ def check_recipes(spec: Spec, device: Device) -> None:
         key = "offload_layers" if spec.train.offload == "none" else "offload"
         cause = f"the plan is for {device.name}, whose memory is the host's already."
         raise spec.error(("train", key), cause, "Remove it, or plan for a GPU.")
+
+
+def _check_trainer(spec: Spec) -> None:
+    trainer = spec.framework
+    offered: dict[str, Sequence[object]] = {
+        "fp8_recipe": trainer.fp8_recipes,
+        "dispatcher": trainer.dispatchers,
+        "cuda_graphs": trainer.cuda_graphs,
+        "ep_overlap": [False, trainer.ep_overlap],
+    }
+    for key, values in offered.items():
+        if (value := getattr(spec.train, key)) not in values:
+            cause = f"{trainer.name} has no {key} = {json.dumps(value)}."
+            known = ", ".join(dict.fromkeys(map(json.dumps, values)))
+            raise spec.error(("train", key), cause, f"It has {known}. Or name another framework.")
+    if spec.plan.modules and trainer.selective == "alternate":
+        cause = f"{trainer.name}'s selective recompute goes by op, and not by module."
+        raise spec.error(("plan", "recompute_modules"), cause, "Remove it.")
+    if spec.plan.modules and (spec.plan.recompute or ["selective"]) != ["selective"]:
+        cause, remedy = "only selective recompute has modules.", 'Set recompute = "selective".'
+        raise spec.error(("plan", "recompute_modules"), cause, remedy)

@@ -97,6 +97,7 @@ class Planner(Simulator):
             schedule="1f1b" if plain else layout.schedule,
             stage_layers=None,
             order=(),
+            recompute_modules=pins.modules,
             zero_group=layout.zero_group if pins.zero_group else None,
             recompute_layers=layout.recompute_layers if pins.recompute_layers else None,
         )
@@ -168,8 +169,29 @@ class Planner(Simulator):
     def _layouts(self, space: Space, grid: Layout, limit: float) -> Iterator[Branch]:
         for bound_s, layout in self.bounds(space).of_all_work(grid, limit).layouts(limit):
             is_partial = space.searches_layers and layout.recompute_layers
+            leaf: Callable[[Layout, float], Iterator[Branch]]
             leaf = self._fewest_recomputed if is_partial else self._leaf
+            if layout.recompute == "selective" and space.modules:
+                leaf = partial(self._cheapest_modules, space.modules)
             yield Branch(bound_s, layout, leaf(layout, limit))
+
+    def _cheapest_modules(
+        self, modules: tuple[str, ...], layout: Layout, limit: float
+    ) -> Iterator[Branch]:
+        """Each module is left out, from the costliest on, if the layout fits without it."""
+
+        def rerunning(chosen: tuple[str, ...]) -> Layout:
+            if not chosen:
+                return replace(layout, recompute="none")
+            return replace(layout, recompute_modules=None if chosen == ("core_attn",) else chosen)
+
+        if self.fits(rerunning(()), limit):
+            yield from self._leaf(layout, limit)
+        elif self.fits(rerunning(modules), limit):
+            for module in reversed(modules):
+                fewer = tuple(other for other in modules if other != module)
+                modules = fewer if self.fits(rerunning(fewer), limit) else modules
+            yield from self._leaf(rerunning(modules), limit)
 
     def _fewest_recomputed(self, layout: Layout, limit: float) -> Iterator[Branch]:
         """Recomputing only some layers is offered where recomputing none does not fit."""

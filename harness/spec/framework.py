@@ -18,8 +18,8 @@ OptimizerState = Literal["fp32", "bf16_moments", "bf16"]
 Fp8Recipe = Literal["delayed", "tensorwise", "rowwise", "blockwise", "mxfp8"]
 Dispatcher = Literal["alltoall", "deepep", "hybridep"]
 CudaGraphs = Literal["none", "partial", "full"]
-# From the cheapest to run again, for the memory that it saves.
-Module = Literal["core_attn", "moe_act", "layernorm", "mla_up_proj", "mlp", "moe"]
+# From the cheapest to run again.
+Module = Literal["moe_act", "layernorm", "mla_up_proj", "core_attn", "mlp", "moe"]
 Zero = Literal[0, 1, 2, 3]
 
 

@@ -1,5 +1,6 @@
 """Whether this machine has the memory and the time for a trial, and for its unsharded check."""
 
+import json
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from harness.graph.graph import Graph
 from harness.shard.sharded import Sharded
 from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan
-from harness.spec.schema import Spec
+from harness.spec.schema import Spec, TrainSpec
 
 GIB = 2**30
 UNTIMED_STEPS = 3  # the check, the warm-up and the count of memory
@@ -29,11 +30,15 @@ class ReferenceCheck(NamedTuple):
 
 
 def require_resident(spec: Spec) -> None:
-    """The ranks offload only the optimizer, whose AdamW is the fused one."""
+    """Refuse the settings that only a real trainer runs."""
     train = spec.train
     if train.fused_optimizer is False and "fused_optimizer" in train.model_fields_set:
         cause, remedy = "verify runs the fused AdamW.", "Remove it, or use `harness verify --dry`."
         raise spec.error(("train", "fused_optimizer"), cause, remedy)
+    for key in ("fp8_recipe", "dispatcher", "ep_overlap", "cuda_graphs"):
+        if getattr(train, key) != (usual := getattr(TrainSpec(), key)):
+            cause = f"verify runs only {key} = {json.dumps(usual)}."
+            raise spec.error(("train", key), cause, "Remove it, or use `harness verify --dry`.")
     if train.offload == "weights" or train.offload_layers:
         key = "offload_layers" if train.offload_layers else "offload"
         cause = "verify keeps weights and activations on the device."
