@@ -22,11 +22,19 @@ from harness.runs.score import scores
 from harness.runs.table import Run, read_runs
 from harness.search.planning import Planning, planning_for
 from harness.search.training_cost import training_cost
-from harness.simulate.constants import Factors, conditions_of, shipped_factors
+from harness.simulate.constants import (
+    FIT_NUMBER,
+    FIT_NUMBER_KEY,
+    Factors,
+    conditions_of,
+    shipped_factors,
+)
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
 MOST_FOLDS = 10
+# Of a measurement over its prediction. No matmul runs at twice its usual rate.
+_PLAUSIBLE = {"step_s": (0.5, 3), "peak_gib": (0.5, 2)}
 SOFTWARE = {"source": "training runs"}  # of the set that holds a device's corrections
 
 
@@ -69,6 +77,8 @@ def _fit(
         errors = (run.error for run in estimates if isinstance(run, Run))
         cause = "--fit needs measured runs, and no row that can be estimated has any"
         raise InputError(f"{path}: {cause}.\n  {next(errors, 'Fill in step_s or peak_gib.')}")
+    for estimated in usable:
+        _warn_if_implausible(path, estimated)
     learnt, corrections, unseen = {}, {}, []
     for device in sorted(devices):
         learnt[device], held_out = _learn(
@@ -82,6 +92,20 @@ def _fit(
         unseen += held_out
     before = [estimated.predict() for estimated in usable if estimated.device in devices]
     return learnt, Fitted(table.path, corrections, scores(before), scores(unseen))
+
+
+def _warn_if_implausible(path: File, estimated: EstimatedRun) -> None:
+    """A fit would follow such a run with factors that no cluster has."""
+    run, expected = estimated.run, estimated.predict(shipped_factors())
+    pairs = ("step_s", run.step_s, expected.step_s), ("peak_gib", run.peak_gib, expected.peak_gib)
+    for name, measured, predicted in pairs:
+        least, most = _PLAUSIBLE[name]
+        if measured and not least <= measured / predicted <= most:
+            log.warning(
+                "warning: %s:%d: %s is %.3g, which is %.2g times the %.3g that this run should take. "
+                "No cluster explains that. Check its units, batch and layout, or leave it out.",
+                *(path, run.line, name, measured, measured / predicted, predicted),
+            )
 
 
 def _learn(
@@ -102,7 +126,8 @@ def _learn(
         correction_row(scope, name, factors.get(scope, {}).get(name, 1.0))
         for scope, name in sorted(unknowns)
     )
-    table.merge(Entry(device, SOFTWARE, row) for row in rows)
+    number = correction_row(*FIT_NUMBER_KEY, FIT_NUMBER)
+    table.merge(Entry(device, SOFTWARE, row) for row in (*rows, number))
     return factors, unseen
 
 
@@ -174,7 +199,7 @@ def _estimate_run(
         layout = completed(spec, graph, layout)
     return EstimatedRun(
         replace(run, spec=spec),
-        conditions_of(spec, planner.cost_model, run.source),
+        conditions_of(spec, graph, planner.cost_model, run.source),
         planner.step_work(layout),
         planner.footprint(layout),
         device.name,

@@ -329,6 +329,7 @@ def _as_run(spec: Spec) -> Spec:
     """The spec as `verify` runs it: under the framework `other`, on this machine's links."""
     train = {"framework": "other"} if spec.train.framework != "other" else {}
     train |= {"overlap": "dp"} if spec.train.overlap == "all" else {}
+    train |= {"routing": "balanced"} if spec.train.routing == "real" else {}
     mesh: dict[str, object] = {} if is_local(spec.mesh.device) else {"device": LOCAL}
     mesh |= {"topology": "switched", "grid": None} if spec.mesh.topology != "switched" else {}
     changes = {

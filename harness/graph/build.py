@@ -162,6 +162,6 @@ def _checked_batch(spec: Spec, graph: Graph) -> int:
 def _check_experts(spec: Spec, graph: Graph) -> None:
     plain = TrainSpec()
     for key in ("expert_imbalance", "routing", "dispatcher", "ep_overlap"):
-        if getattr(spec.train, key) != getattr(plain, key) and not graph.experts:
+        if getattr(spec.train, key) not in (getattr(plain, key), "balanced") and not graph.experts:
             cause = "it applies only to the experts of a family, or of a model from transformers."
             raise spec.error(("train", key), cause, "Remove it.")

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.costs.model.fit import Z90
 from harness.layout.stages import Array
 from harness.runs.estimated import EstimatedRun
 from harness.simulate.constants import MEMORY, TIME, Constants, Factors, Unknown
@@ -23,8 +22,9 @@ _DIFFERENCE = 0.02  # of a factor's logarithm, for a slope by finite differences
 _LONGEST_MOVE = 0.7  # of a factor's logarithm, in one iteration
 _SETTLED = 5e-4  # the mean change of a prediction
 _LEAST_NOISE = 0.02  # as one run differs from the next on a quiet cluster
-_FULL_WEIGHT_RUNS = 40  # more from one source share its software, and so say little more
+_FULL_WEIGHT_RUNS = 30  # more from one source share its software, and so count as so many
 _PRIOR_RUNS = 6  # what the usual width of an interval counts for
+_ABSORBED_RUNS = 2  # the factors can follow so many exactly, which shows nothing of their error
 # These constants are usually too small to show, and so have no slope to follow. They start where
 # they show: so many of their priors' spreads up.
 _STARTS = {"launch_us": 1.5, "stall_us": 1.5, "held_gathers": 1.5, "zero_buffers": 1.5}
@@ -67,22 +67,25 @@ class Learner:
     def factors(self, without: Collection[int] = ()) -> Factors:
         """The factors learnt from all the runs but those at these indices."""
         learnt = _merged(self.under, *(fit.factors(without) for fit in self._fits))
-        by_scope: dict[str, list[float]] = defaultdict(list)
+        by_scope: dict[str, dict[float, float]] = defaultdict(dict)
         for index, estimated in enumerate(self.runs):
             if (measured_s := estimated.run.step_s) and index not in without:
                 step = Step(estimated.work, estimated.conditions.constants(learnt))
-                score = abs(log(step.total_us / 1e6 / measured_s)) / (Z90 * step.uncertainty)
+                error = abs(log(step.total_us / 1e6 / measured_s))
+                score = error / log(step.range_s[1] / (step.total_us / 1e6))
                 for scope, name, _ in self.unknowns(estimated):
-                    if name == "spread":
-                        by_scope[scope].append(score)
-        widths = {scope: {"spread": _width(scores)} for scope, scores in by_scope.items()}
+                    if name == "spread":  # repeats of one run count once, as their worst
+                        scores = by_scope[scope]
+                        scores[step.total_us] = max(score, scores.get(step.total_us, 0))
+        widths = {scope: {"spread": _width([*own.values()])} for scope, own in by_scope.items()}
         return _merged(learnt, widths)
 
 
 def _width(scores: list[float]) -> float:
-    """The factor that makes intervals hold nine runs in ten. A few runs move it only a little."""
+    """The factor that makes intervals hold nine runs in ten. A few runs narrow them little."""
     held = max(float(np.quantile(scores, 0.9)), 0.1)
-    return float(held ** (len(scores) / (len(scores) + _PRIOR_RUNS)))
+    count = max(len(scores) - _ABSORBED_RUNS, 0) if held < 1 else len(scores)
+    return float(held ** (count / (count + _PRIOR_RUNS)))
 
 
 def _merged(*factors: Factors) -> Factors:
@@ -165,7 +168,7 @@ class _TargetFit:
     def _move(self, rows: NDArray[np.intp], errors: Array, logs: Array) -> Array:
         """One update of the logarithms, by reweighted least squares. Each source has its noise."""
         slopes, sources, move = self.slopes[rows], self.sources[rows], np.zeros_like(logs)
-        weights = np.minimum(1, np.sqrt(_FULL_WEIGHT_RUNS / np.bincount(sources)[sources]))
+        weights = np.minimum(1, _FULL_WEIGHT_RUNS / np.bincount(sources)[sources])
         tails = self.target.tails
         for _ in range(16):
             remaining, noise = errors + slopes @ move, np.zeros(len(rows))

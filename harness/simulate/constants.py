@@ -5,6 +5,7 @@ its GPU's architecture, its trainer, its fabric. `fitted.toml` holds the shipped
 cost table those that were learnt from the user's own runs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
@@ -15,9 +16,15 @@ import tomli
 from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cost_model import CostModel
 from harness.costs.rows import CORRECTION
+from harness.graph.graph import Graph
+from harness.simulate.track_record import job_kind
 from harness.spec.schema import Spec
 
 FITTED = Path(__file__).with_name("fitted.toml")
+# A correction is a factor on the shipped fit that it was learnt over, so it is stored with that
+# fit's number. A release that refits keeps its old factors as fitted_N.toml, and counts up.
+FIT_NUMBER, FIT_NUMBER_KEY = 2, ("own fit", "number")
+_SINCE_FIT_1 = ("routing_us", "expert_launch_us", "readback_us", "dispatch_overlap_cost", "pcie")
 Factors = Mapping[str, Mapping[str, float]]  # by scope, then by constant
 Constants = Mapping[str, float]
 Unknown = tuple[str, str, float]  # a factor's scope and constant, and its prior's spread
@@ -61,7 +68,7 @@ TIME = {
     "stragglers": Constant(0.005, 0, {"all": 0.2, "fabric": 0.3}),
     # A fabric's curve. Communication between nodes takes `network` times its estimate, and twice
     # that at `network_knee` nodes. A ring pays `hop_us` at each rank.
-    "network": Constant(1, 1, {"fabric": 0.7}),
+    "network": Constant(1, 1, {"all": 0.4, "fabric": 0.7}),
     "network_knee": Constant(256, 1e9, {"fabric": 2}),
     "hop_us": Constant(3, 0, {"fabric": 1.5}),
     # While NCCL's proxy threads carry a pipeline between nodes, they may starve the ranks of
@@ -86,7 +93,7 @@ MEMORY = {
     "context_gib": Constant(2.5, 0, {"fabric": 1}),
 }
 # How wide the interval is, over what the estimates' own uncertainty gives.
-CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"fabric": 1})}
+CONSTANTS = TIME | MEMORY | {"spread": Constant(1, 1, {"kind": 1, "fabric": 1})}
 
 # These follow from the dry GPU and the trainers' habits. Only `predict --fit` changes them.
 _OBSERVED = ("allocator", "largest_hole", "allocator_gib", "held_gathers", "zero_buffers")
@@ -135,13 +142,29 @@ class Conditions(NamedTuple):
         return any(scope in self.known for scope, _, _ in self.own)
 
 
-def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Conditions:
-    """The conditions of a spec's run. A published run with no fabric ran on its `source`'s."""
-    device, kernel = cost_model.cluster.device, spec.train.attention
-    known = {scope: dict(factors) for scope, factors in shipped_factors().items()}
+def _known_factors(cost_model: CostModel) -> Factors:
+    """The user's corrections, over the shipped factors that they were learnt with."""
+    own: dict[str, dict[str, float]] = defaultdict(dict)
     for row in cost_model.rows.values():
         if row.shape.kind == CORRECTION:
-            known.setdefault(row.note, {})[row.shape.name] = row.scale
+            own[row.note][row.shape.name] = row.scale
+    shipped = {scope: dict(factors) for scope, factors in shipped_factors().items()}
+    if own and FIT_NUMBER_KEY[0] not in own:
+        first = tomli.loads(FITTED.with_name("fitted_1.toml").read_text(encoding="utf-8"))
+        for scope in shipped.keys() | first.keys():
+            factors = shipped.get(scope, {}).items()
+            later = {name: f for name, f in factors if name not in TIME or name in _SINCE_FIT_1}
+            shipped[scope] = later | first.get(scope, {})
+    return shipped | own
+
+
+def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str = "") -> Conditions:
+    """The conditions of a spec's run. A published run with no fabric ran on its `source`'s."""
+    device, kernel, known = (
+        cost_model.cluster.device,
+        spec.train.attention,
+        _known_factors(cost_model),
+    )
     ratio = kernel_ratio(device.architecture, kernel or "")
     own = tuple(key for key in _own_unknowns(spec) if key[1] != "pcie" or device.is_on_pcie)
     if not (device.gpu and cost_model.profile):
@@ -149,6 +172,7 @@ def conditions_of(spec: Spec, cost_model: CostModel, source: str = "") -> Condit
         neutral |= {} if device.gpu else _ON_A_CPU
         return Conditions(neutral | {"attention": ratio}, (), own, known)
     names = {
+        "kind": job_kind(spec, graph) or "unseen",
         "architecture": device.architecture,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,

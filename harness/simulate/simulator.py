@@ -43,7 +43,7 @@ class Simulator:
         self.programs, self.cost_model = programs, cost_model
         self.impls, self.refused = impls, refused
         self.spec, self.graph, self.cluster = programs.spec, programs.graph, cost_model.cluster
-        self.conditions = conditions_of(self.spec, cost_model)
+        self.conditions = conditions_of(self.spec, self.graph, cost_model)
         self.constants = self.conditions.constants()
         whole, pins = self.cluster.device.memory_bytes, self.spec.plan
         # Unless it is set, the headroom is no less than what lies outside the allocator.

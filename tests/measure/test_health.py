@@ -195,7 +195,9 @@ def test_an_unlisted_card_gets_the_rates_of_its_chip(name, chip, tflops, fp32_tf
     assert device.tflops == pytest.approx(tflops, rel=0.16)
     assert device.fp32_tflops == pytest.approx(fp32_tflops, rel=0.02)
     spec = spec_of(**small_llama())
-    constants = conditions_of(spec, CostModel(Cluster.of(spec.mesh, device), {})).constants()
+    constants = conditions_of(
+        spec, harness.build_graph(spec), CostModel(Cluster.of(spec.mesh, device), {})
+    ).constants()
     assert constants["context_gib"] > 0
 
 
