@@ -11,11 +11,14 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cold import ColdStarts
 from harness.costs.composite import kernels_of
+from harness.costs.model.dispatch import usual_sms
+from harness.costs.model.expert_block import grouped_gemms
 from harness.costs.model.fit import Fit
+from harness.costs.model.fit_names import fit_name, plain_name
 from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_fittable, is_free, times_of
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
-from harness.costs.rows import collective_row, spans_nodes
+from harness.costs.rows import Dispatch, collective_row, dispatch_row, spans_nodes
 from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
 from harness.ops.composite_parts import is_known
@@ -32,7 +35,8 @@ _UNRELIABLE = 0.1  # a row that has too few samples, is flagged, or was extrapol
 _PER_E_FOLD = 0.06  # added for each factor of e between the op's size and the size that was timed
 _ROOFLINE = 0.5
 _BANDWIDTH_BOUND_BYTES = 2**25  # from about here on, NCCL uses the protocol of its largest calls
-_OP_KINDS = ("gemm", "attention", "scan", "pointwise", "composite")
+_COMPUTE_KINDS = ("gemm", "grouped_gemm", "attention", "composite")
+_OP_KINDS = (*_COMPUTE_KINDS, "expert_block", "scan", "pointwise")
 _SMALLEST_US = 1e-3  # so that estimates can be divided by
 
 
@@ -47,14 +51,14 @@ class CannotRun(Exception):
 
 
 class _FitKey(NamedTuple):
-    """Which fit a row belongs to: its kind's, or a separate one for a user's own kernel."""
+    """Which fit a row belongs to: a named one, or a separate one for a user's own kernel."""
 
-    kind: str
+    name: str
     kernel: str
 
     @classmethod
-    def of(cls, row: Measurement) -> "_FitKey":
-        return cls(row.shape.kind, row.key.impl if "@" in row.key.impl else "")
+    def of(cls, row: Measurement, gpu: bool) -> "_FitKey":
+        return cls(fit_name(row, gpu), row.key.impl if "@" in row.key.impl else "")
 
 
 class CostModel:
@@ -78,16 +82,17 @@ class CostModel:
         self.knows_slowdown = False
         self._rows_to_fit: dict[_FitKey, list[Measurement]] = defaultdict(list)
         self._collectives: dict[tuple[str, tuple[int, ...]], Measurement] = {}
+        gpu = cluster.device.gpu
         for row in rows.values():
             if row.shape.kind == "sustained" and row.status == "measured" and not row.is_thin:
                 self.slowdown, self.knows_slowdown = max(self.slowdown, row.scale), True
             elif row.shape.kind == "composite" and row.time_us and is_known(*row.shape[1:]):
-                self._rows_to_fit[_FitKey.of(row)].append(row)
-            elif is_fittable(row, cluster.device.gpu):
-                self._rows_to_fit[_FitKey.of(row)].append(self._on_profile_kernel(row)[0])
+                self._rows_to_fit[_FitKey.of(row, gpu)].append(row)
+            elif is_fittable(row, gpu):
+                self._rows_to_fit[_FitKey.of(row, gpu)].append(self._on_profile_kernel(row)[0])
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
-        self._cold = None if cluster.device.gpu else ColdStarts(rows.values())
+        self._cold = None if gpu else ColdStarts(rows.values())
         self._fits: dict[_FitKey, Fit | None] = {}
         self._modelled_shapes: dict[Fit | None, dict[object, Estimate]] = defaultdict(dict)
         self._estimates: dict[tuple[object, ...], Estimate] = {}
@@ -118,7 +123,7 @@ class CostModel:
         kind, name, _ = row.shape
         if kind != "attention":
             return row, 1.0
-        fit = self.profile.fits.get(kind) if self.profile else None
+        fit = self.profile.fits.get(fit_name(row, True)) if self.profile else None
         if row.key.impl == "eager":  # torch's pick, which a query cannot know
             row = replace(row, shape=row.shape._replace(name="sdpa"))
         elif fit and any(group.split()[0] == name for group in fit.groups):
@@ -132,7 +137,7 @@ class CostModel:
             row = self._row(query)
             cold_us = row.launch_us if row and row.time_us else self._cold.time_us(query)
             estimate = estimate._replace(time_us=estimate.time_us + (cold_us or 0))
-        if self.slowdown > 1 and query.shape.kind in ("gemm", "attention", "composite"):
+        if self.slowdown > 1 and query.shape.kind in _COMPUTE_KINDS:
             slower = 1 + (self.slowdown - 1) * arithmetic_share(self.cluster.device, query)
             return estimate._replace(time_us=estimate.time_us * slower)
         return estimate
@@ -141,6 +146,20 @@ class CostModel:
         """The time of a collective in training. `size` is the whole buffer, in bytes."""
         if (key := (kind, group, size)) not in self._estimates:
             self.prefetch(collectives=[key])
+        return self._estimates[key]
+
+    def dispatch(
+        self, dispatcher: str, group: Group, tokens: int, hidden: int, top_k: int, combine: bool
+    ) -> Estimate:
+        """The time of one dispatch, or one combine, by "deepep" or "hybridep".
+
+        Each of a rank's `tokens` rows of bf16 goes to `top_k` uniformly chosen experts.
+        """
+        if (key := (dispatcher, group, tokens, hidden, top_k, combine)) not in self._estimates:
+            sms = usual_sms(dispatcher, self.cluster.device)
+            sizes = Dispatch(group.ranks, self.cluster.in_node(group), tokens, hidden, top_k, sms)
+            query = dispatch_row(dispatcher, "combine" if combine else "dispatch", "bf16", sizes)
+            self._estimates[key] = self.predict(query)
         return self._estimates[key]
 
     def prefetch(
@@ -191,7 +210,7 @@ class CostModel:
             if estimate := self._looked_up(query):
                 by_index[index] = estimate
             else:
-                to_model[_FitKey.of(query)].append(index)
+                to_model[_FitKey.of(query, self.cluster.device.gpu)].append(index)
         for fit_key, indices in to_model.items():
             fitted, ratios = zip(
                 *(self._on_profile_kernel(queries[index]) for index in indices), strict=True
@@ -226,16 +245,16 @@ class CostModel:
             measured = row.status == "measured"
             return Estimate(row.time_us, "measured" if measured else "fitted", _uncertainty(row))
         if free:
-            return Estimate(
-                0.0 if query.shape.kind == "collective" else _SMALLEST_US, "datasheet", 0.0
-            )
+            moves_data = query.shape.kind in ("collective", "dispatch")
+            return Estimate(0.0 if moves_data else _SMALLEST_US, "datasheet", 0.0)
         return None
 
     def _modelled(self, fit_key: _FitKey, queries: list[Measurement]) -> list[Estimate]:
-        if fit_key.kind == "composite":
+        if fit_key.name == "composite":
             return list(self._composites(fit_key, queries))
-        estimates = self._from_fit(self._fit(fit_key), queries)
-        if fit_key.kind == "collective" and self._collectives and self.cluster.device.gpu:
+        fit = self._fit(fit_key) or self._fit(fit_key._replace(name=plain_name(fit_key.name)))
+        estimates = self._from_fit(fit, queries)
+        if fit_key.name == "collective" and self._collectives and self.cluster.device.gpu:
             return self._beyond_small_rows(queries, estimates)
         return estimates
 
@@ -264,7 +283,8 @@ class CostModel:
         ]
 
     def _from_fit(self, fit: Fit | None, queries: list[Measurement]) -> list[Estimate]:
-        if fit is None and self.profile is None:
+        # A dispatch has no roofline but its law.
+        if fit is None and self.profile is None and queries[0].shape.kind != "dispatch":
             error = NOMINAL_ERROR if self.cluster.device.nominal else _ROOFLINE
             times = roofline_us(self.cluster, queries)
             return [Estimate(max(time_us, _SMALLEST_US), "datasheet", error) for time_us in times]
@@ -311,19 +331,30 @@ class CostModel:
             fitted = sum(time for time, estimate in times if estimate.provenance != "datasheet")
             uncertainty = sum(time * estimate.uncertainty for time, estimate in times) / time_us
             # No ratio of other types' times stands in for a matmul in FP8.
-            known = fitted > time_us / 2 and all(kernel.dtype != "fp8" for _, kernel in op_kernels)
+            known = fitted > time_us / 2 and all(
+                kernel.dtype != "fp8" or estimate.provenance != "datasheet"
+                for (_, kernel), (_, estimate) in zip(op_kernels, times, strict=True)
+            )
             yield Estimate(time_us, "fitted" if known else "datasheet", uncertainty)
 
     def _fit(self, fit_key: _FitKey) -> Fit | None:
         """The fit for this key, made on first use so that only the kinds asked for are fitted."""
         if fit_key not in self._fits:
             fit = (
-                self.profile.fits.get(fit_key.kind) if self.profile and not fit_key.kernel else None
+                self.profile.fits.get(fit_key.name) if self.profile and not fit_key.kernel else None
             )
-            if rows := self._rows_to_fit.get(fit_key):
+            if rows := [*self._rows_to_fit.get(fit_key, []), *self._within_blocks(fit_key)]:
                 fit = _fitted(self.cluster, tuple(sorted(rows, key=lambda row: row.key)), fit)
             self._fits[fit_key] = fit
         return self._fits[fit_key]
+
+    def _within_blocks(self, fit_key: _FitKey) -> list[Measurement]:
+        """For a grouped GEMM's fit, the rows that the table's expert blocks imply."""
+        of_blocks = fit_key._replace(name=fit_key.name.replace("grouped_gemm", "expert_block"))
+        blocks = self._rows_to_fit.get(of_blocks) if of_blocks != fit_key else None
+        if not (blocks and (fit := self._fit(of_blocks))):
+            return []
+        return grouped_gemms(self.cluster, fit.constants.values, blocks)
 
 
 # A run plans again after each round of measuring, which leaves most kinds' rows as they were.

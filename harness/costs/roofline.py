@@ -58,6 +58,7 @@ def peak_rates(device: Device, op: Measurement) -> tuple[float, float]:
     """The device's peak FLOPs and bytes in a microsecond, for this op's dtype and category."""
     # Torch lets cuDNN use TF32 for fp32, but not cuBLAS.
     dtype = "tf32" if op.dtype == "fp32" and op.category == "conv" else op.dtype
+    dtype = dtype.removesuffix("_block")
     tflops = device.tflops * _TENSOR_RATES[dtype] if dtype in _TENSOR_RATES else device.fp32_tflops
     if dtype == "fp8" and device.fp8_tflops:
         tflops = device.fp8_tflops

@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -19,7 +19,12 @@ NUMBER_FIELDS = tuple(
     field.name for field in _FIELDS if field.type in (int, float, int | None, float | None)
 )
 SIZE_COUNTS = {"gemm": 4, "attention": 6, "scan": 6, "pointwise": 2, "collective": 3}
-ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "fp8": 1, "int8": 1}
+SIZE_COUNTS |= {"grouped_gemm": 4, "expert_block": 6, "dispatch": 6}
+FP8_TYPES = ("fp8", "fp8_block")  # with a scale for each tensor, or for each block
+WITH_CAST = "cast_matmul"  # the name of an FP8 matmul that was timed with its activation's cast
+LATENT_WIDTHS = 192, 128  # of latent attention's heads: for queries and keys, and for values
+ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "int8": 1}
+ITEM_BYTES |= dict.fromkeys(FP8_TYPES, 1)
 
 _LARGEST = 2**62  # SQLite's integers have 64 bits
 
@@ -47,6 +52,28 @@ def collective_row(
     )
 
 
+class Dispatch(NamedTuple):
+    """The sizes of one dispatch or combine."""
+
+    ranks: int
+    ranks_per_domain: int  # that share an NVLink domain
+    tokens: int  # of each rank
+    hidden: int
+    top_k: int
+    sms: int  # 0 if the kernel may take them all
+
+
+def dispatch_row(
+    dispatcher: str, phase: str, dtype: str, sizes: Dispatch, experts: int = 0, **fields: Any
+) -> Measurement:
+    """A row for a `phase`, "dispatch" or "combine". Combine returns 16 bits, whatever was sent."""
+    named = sizes._asdict() | ({"experts": experts} if experts else {})
+    call = f"{phase}({dtype}, {', '.join(f'{name}={size}' for name, size in named.items())})"
+    moved = sizes.tokens * sizes.hidden * max(ITEM_BYTES[dtype], 2 if phase == "combine" else 1)
+    key, shape = CostKey(call, "forward", dispatcher), Shape("dispatch", dispatcher, tuple(sizes))
+    return Measurement(key, phase, call, "collective", dtype, shape, 0.0, float(moved), **fields)
+
+
 def correction_row(scope: str, constant: str, factor: float) -> Measurement:
     call, shape = f"{constant} of {scope}", Shape(CORRECTION, constant, ())
     key = CostKey(call, "forward", "eager")
@@ -56,7 +83,7 @@ def correction_row(scope: str, constant: str, factor: float) -> Measurement:
 
 
 def spans_nodes(shape: Shape) -> bool:
-    return shape.kind == "collective" and shape.sizes[0] > shape.sizes[1]
+    return shape.kind in ("collective", "dispatch") and shape.sizes[0] > shape.sizes[1]
 
 
 def split_passes(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]:

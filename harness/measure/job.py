@@ -9,7 +9,7 @@ import torch
 
 from harness.measure.record import CostKey, Measurement, Shape, Status
 from harness.measure.timers import Trial
-from harness.ops.call import TensorType, leaves, short_dtype
+from harness.ops.call import TensorType, leaves
 from harness.ops.instance import Instance
 from harness.ops.kinds import Workload, kind_of, workload
 from harness.ops.samples import UNREAD, sample, sample_operands
@@ -43,9 +43,7 @@ class Job:
 
     @cached_property
     def dtype(self) -> str:
-        tensors = self.instance.tensors
-        floats = (tensor for tensor in tensors if tensor.dtype.is_floating_point)
-        return short_dtype(next(floats, tensors[0]).dtype)
+        return kind_of(self.instance).cost_dtype(self.instance)
 
     @property
     def touches_data(self) -> bool:

@@ -38,6 +38,10 @@ class Shape(NamedTuple):
     | collective | such as all_reduce             | ranks, ranks_per_node, bytes                  |
     | composite  | the function                   | those that `ops.composite_parts` takes apart  |
     | sustained  | "matmul"                       | none; `scale` is its time over its burst time |
+
+    A grouped_gemm has a gemm's sizes, with its groups as the batch. An expert_block is named by
+    its routing, and has tokens, hidden, ffn, experts, top_k and ep. A dispatch is named by its
+    dispatcher, and has the sizes of `costs.rows.Dispatch`.
     """
 
     kind: str

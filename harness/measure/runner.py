@@ -41,6 +41,7 @@ _CHECK_COPIES = 4  # a check holds three results, one of them twice as wide
 _LONGEST_CLIMB = 8  # an estimate holds over about this ratio of sizes
 _RUNS_AFFORDED = 4  # a warm-up and three samples
 _TRIES = 3
+_NEED_FP8 = ("recipe.fp8_matmul", "recipe.scaled_mm", "recipe.fp8_cast")
 _NOISY = 4  # times the timer's tolerance
 
 
@@ -92,7 +93,7 @@ class Runner:
             return job.record(note=_too_large(needed, free))
         if job.instance.call.op.name == "Tensor.cuda" and not gpu:
             return job.record(note="it needs a GPU")
-        if job.instance.call.op.name == "recipe.fp8_matmul" and gpu and not self.machine.fp8:
+        if job.instance.call.op.name in _NEED_FP8 and gpu and not self.machine.fp8:
             return job.record(note="this GPU has no FP8")  # a CPU emulates it
         # Kernels have workspaces too.
         limit_bytes = free // 2 if gpu else min(free // 4, _CPU_BYTES)
@@ -118,6 +119,8 @@ class Runner:
         except NoBackward:
             return job.record(note="it has no backward")
         except Exception as error:  # one op's failure must not cost the others
+            if job.instance.call.op.stands_in and not job.load:
+                return job.record(note=f"torch cannot run it here: {first_line(error)}")
             return job.record("failed", note=describe(error) if job.load else first_line(error))
 
     def _measure(self, job: Job, rungs: list[Job], seconds: float) -> Measurement:

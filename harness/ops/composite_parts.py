@@ -10,6 +10,8 @@ ITEM_BYTES = {"fp8": 1, "bf16": 2, "fp16": 2, "fp32": 4, "fp64": 8}
 # So that a chunk's matmuls run at full speed, and no input is so short that it is one chunk.
 _MOST_CHUNK_ROWS, _FEWEST_CHUNKS = 1024, 8
 NEWTON_SCHULZ_STEPS = 5  # torch's default
+# In a shape: the cast to FP8 with a known scale, and the pass that finds the scale.
+FP8_CAST, FP8_SCALE = "scale_matrix", "compute_scale"
 
 
 class MatmulSizes(NamedTuple):
@@ -58,6 +60,11 @@ def is_known(name: str, sizes: tuple[int, ...]) -> bool:
     return name in (*_UPDATES, *_PARTS) and len(sizes) == len(fields)
 
 
+def gemm_kind(groups: int) -> str:
+    """The kind of shape of a GEMM for each of so many experts."""
+    return "grouped_gemm" if groups > 1 else "gemm"
+
+
 def chunk_rows(rows: int) -> int:
     """The rows that the fused loss takes at a time."""
     return max(min(_MOST_CHUNK_ROWS, -(-rows // _FEWEST_CHUNKS)), 1)
@@ -66,7 +73,8 @@ def chunk_rows(rows: int) -> int:
 def _gemm(runs: float, batch: int, m: int, n: int, k: int, dtype: str, result: str = "") -> Part:
     moved = ITEM_BYTES[dtype] * (m + n) * k + ITEM_BYTES[result or dtype] * m * n
     sizes = batch, m, n, k
-    return Part(runs, "gemm", "matmul", sizes, dtype, 2 * batch * m * n * k, batch * moved)
+    flops = 2 * batch * m * n * k
+    return Part(runs, gemm_kind(batch), "matmul", sizes, dtype, flops, batch * moved)
 
 
 def _pointwise(runs: float, name: str, rows: int, cols: int, dtype: str, per_value: float) -> Part:
@@ -101,14 +109,14 @@ def _fp8_matmul(op: MatmulSizes, dtype: str, backward: bool) -> Iterator[Part]:
     itemsize, rows = ITEM_BYTES[dtype], op.batch * op.m
     if not backward:
         for sizes in ((rows, op.k), (op.batch * op.n, op.k)):
-            yield _pointwise(1, "amax", *sizes, dtype, itemsize)
-            yield _pointwise(1, "to", *sizes, dtype, itemsize + 1)
+            yield _pointwise(1, FP8_SCALE, *sizes, dtype, itemsize)
+            yield _pointwise(1, FP8_CAST, *sizes, dtype, itemsize + 1)
         yield _gemm(1, op.batch, op.m, op.n, op.k, "fp8", dtype)
         return
-    yield _pointwise(1, "amax", rows, op.n, dtype, itemsize)
-    yield _pointwise(op.input_grad + op.weight_grad, "to", rows, op.n, dtype, itemsize + 1)
-    yield _pointwise(op.input_grad, "to", op.batch * op.n, op.k, dtype, itemsize + 1)
-    yield _pointwise(op.weight_grad, "to", rows, op.k, dtype, itemsize + 1)
+    yield _pointwise(1, FP8_SCALE, rows, op.n, dtype, itemsize)
+    yield _pointwise(op.input_grad + op.weight_grad, FP8_CAST, rows, op.n, dtype, itemsize + 1)
+    yield _pointwise(op.input_grad, FP8_CAST, op.batch * op.n, op.k, dtype, itemsize + 1)
+    yield _pointwise(op.weight_grad, FP8_CAST, rows, op.k, dtype, itemsize + 1)
     yield from _gradients(op, op.m, 1, "fp8", dtype)
 
 

@@ -55,6 +55,7 @@ class Op:
     overwrites: bool = False
     composite: bool = False
     compiles: bool = False
+    stands_in: bool = False
     # Gives the Triton kernel of a fused op, whose `function` is the eager ops that it replaces.
     kernel: Callable[[], Callable[..., Any]] | None = field(default=None, compare=False)
     # Counts a call's FLOPs, where its category has no formula for them.

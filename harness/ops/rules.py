@@ -265,6 +265,20 @@ def grouped_mm(call: Call, outputs: Outputs) -> Labels:
 
 
 @rule
+def scaled_mm(call: Call, outputs: Outputs) -> Labels:
+    return Labels((tuple("gmk"), tuple("gnk")), (tuple("gmn"),))
+
+
+@rule
+def fp8_cast(call: Call, outputs: Outputs) -> Labels:
+    """Rule for a cast, whose second copy is transposed, and for its scale, which needs it whole."""
+    if not outputs[0].ndim:
+        dims = numbered(call.operands[0].ndim)
+        return Labels((dims,), ((),), whole=frozenset(filter(None, dims)))
+    return Labels((tuple("rc"),), (tuple("rc"), tuple("cr"))[: len(outputs)])
+
+
+@rule
 def conv(call: Call, outputs: Outputs) -> Labels:
     spatial: Dims = (None,) * (call.get("weight").ndim - 2)
     batch: Dims = ("n",) * (outputs[0].ndim - len(spatial) - 1)

@@ -10,8 +10,13 @@ from numpy.typing import NDArray
 from harness.costs.model.attention import ATTENTION
 from harness.costs.model.collective import COLLECTIVE
 from harness.costs.model.constants import usual
+from harness.costs.model.dispatch import DISPATCH, HYBRID_EP
+from harness.costs.model.expert_block import EXPERT_BLOCK
 from harness.costs.model.fit import MOST_CENTRES, Fit, fit
+from harness.costs.model.fit_names import fit_name
+from harness.costs.model.fp8_gemm import FP8_GEMM
 from harness.costs.model.gemm import GEMM, forward_matmuls
+from harness.costs.model.grouped_gemm import GROUPED_GEMM
 from harness.costs.model.law import Law
 from harness.costs.model.ops import Array, Indices, Ops
 from harness.costs.model.pointwise import POINTWISE, SCAN, on_cpu
@@ -25,6 +30,12 @@ LAWS = {
     "scan": SCAN,
     "pointwise": POINTWISE,
     "collective": COLLECTIVE,
+    "gemm fp8": FP8_GEMM,
+    "gemm fp8_block": FP8_GEMM,
+    "grouped_gemm": GROUPED_GEMM,
+    "expert_block": EXPERT_BLOCK,
+    "dispatch": DISPATCH,
+    "dispatch hybridep": HYBRID_EP,
 }
 NOMINAL_ERROR = 1.0  # of a time on a device with no datasheet and no measurement
 _UNRELIABLE_WEIGHT = 0.1  # of a row that is flagged, or was itself extrapolated
@@ -38,8 +49,11 @@ class Times(NamedTuple):
 
 
 @cache
-def law_of(kind: str, gpu: bool) -> Law:
-    return LAWS[kind] if gpu or kind == "collective" else on_cpu(LAWS[kind], SIZE_COUNTS[kind])
+def law_of(name: str, gpu: bool = True) -> Law:
+    """The law of the fit of this name: its own, or else its kind's."""
+    kind = name.split()[0]
+    law = LAWS.get(name, LAWS[kind])
+    return law if gpu or kind in ("collective", "dispatch") else on_cpu(law, SIZE_COUNTS[kind])
 
 
 def is_fittable(row: Measurement, gpu: bool) -> bool:
@@ -50,7 +64,7 @@ def is_fittable(row: Measurement, gpu: bool) -> bool:
 
 def is_free(op: Measurement, gpu: bool) -> bool:
     """Whether the op launches nothing: a collective of one rank, or a GPU op that does no work."""
-    if op.shape.kind == "collective":
+    if op.shape.kind in ("collective", "dispatch"):
         return op.shape.sizes[0] == 1
     return gpu and not (op.flops or op.bytes)
 
@@ -62,8 +76,8 @@ def fit_rows(
     sources: Sequence[str] = (),
     centres: int = MOST_CENTRES,
 ) -> Fit:
-    """Fit a law to `rows`, all of one kind. `under` is the profile's fit that they correct."""
-    law = law_of(rows[0].shape.kind, cluster.device.gpu)
+    """Fit a law to `rows`, all of one fit. `under` is the profile's fit that they correct."""
+    law = law_of(fit_name(rows[0], cluster.device.gpu), cluster.device.gpu)
     ops, owners, shares = _parts(rows[0].shape.kind, Ops.of(cluster, rows, sources))
     times = np.array([row.time_us for row in rows], float)
     weights = np.array(
@@ -76,9 +90,9 @@ def fit_rows(
 
 
 def times_of(cluster: Cluster, kind_fit: Fit | None, queries: Sequence[Measurement]) -> Times:
-    """Estimate `queries`, which are of one kind. With no fit, the law has its usual constants."""
-    kind = queries[0].shape.kind
-    law, chunks = law_of(kind, cluster.device.gpu), []
+    """Estimate `queries`, which are of one fit. With no fit, the law has its usual constants."""
+    kind, gpu, chunks = queries[0].shape.kind, cluster.device.gpu, []
+    law = kind_fit.law if kind_fit else law_of(fit_name(queries[0], gpu), gpu)
     for start in range(0, len(queries), _CHUNK):
         chunk = queries[start : start + _CHUNK]
         ops, owners, shares = _parts(kind, Ops.of(cluster, chunk))
@@ -90,7 +104,9 @@ def times_of(cluster: Cluster, kind_fit: Fit | None, queries: Sequence[Measureme
 
 
 def _parts(kind: str, ops: Ops) -> tuple[Ops, Indices, Array]:
-    return forward_matmuls(ops) if kind == "gemm" else (ops, np.arange(len(ops)), np.ones(len(ops)))
+    if kind in ("gemm", "grouped_gemm"):
+        return forward_matmuls(ops)
+    return ops, np.arange(len(ops)), np.ones(len(ops))
 
 
 def _times(law: Law, kind_fit: Fit | None, ops: Ops) -> Times:

@@ -63,7 +63,7 @@ def waves(blocks: Array, ops: Ops) -> Array:
     return np.ceil(blocks / count) if known else np.maximum(blocks / count + 0.4, 1)
 
 
-def overlapped(first: Array, second: Array, overlap: float) -> Array:
+def overlapped(first: Array, second: Array | float, overlap: float) -> Array:
     """Two times combined: their sum when `overlap` is near 0, and the longer when it is large."""
     longer = np.maximum(np.maximum(first, second), 1e-12)
     return longer * (1 + (np.minimum(first, second) / longer) ** (1 + overlap)) ** (

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.roofline import Cluster, peak_rates
-from harness.costs.rows import ITEM_BYTES
+from harness.costs.rows import ITEM_BYTES, spans_nodes
 from harness.measure.record import Measurement
 
 Array = NDArray[np.float64]
@@ -24,7 +24,8 @@ class Variant(NamedTuple):
     direction: str
     impl: str
     dtype: str
-    # A collective's "RANKS/RANKS_PER_NODE"; "transfer" or "host" for an op off the device.
+    # A collective's "RANKS/RANKS_PER_NODE"; "transfer" or "host" for an op off the device;
+    # "node" or "network" for a dispatch, whose direction is its phase.
     place: str
     build: tuple[str, str] = ("", "")  # attention is compiled for each head size, and each mask
     source: str = ""  # who measured it, while a profile is built
@@ -98,7 +99,7 @@ class Ops:
 
     @property
     def last_size(self) -> Array:
-        """Each op's last size, which unlike `sizes` may be zero: attention's `causal`."""
+        """Each op's last size, which unlike `sizes` may be zero: attention's `causal`, or `sms`."""
         return self.numbers[-1]
 
 
@@ -106,6 +107,9 @@ def _variant(row: Measurement, gpu: bool, source: str) -> Variant:
     kind, name, sizes = row.shape
     if kind == "collective":
         return Variant(name, "", "", "", f"{sizes[0]}/{sizes[1]}", source=source)
+    if kind == "dispatch":
+        tier = "network" if spans_nodes(row.shape) else "node"
+        return Variant(name, row.op, "", "", tier, source=source)
     if row.op == "F.rms_norm":  # one kernel, where others' eager "rms_norm" may be six
         name = row.op
     # A GPU runs both 16-bit types on the same units. A CPU may be 50 times slower in one.

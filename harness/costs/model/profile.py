@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 from harness.costs.device import Device, shipped
 from harness.costs.model.constants import Constants
 from harness.costs.model.fit import Fit
-from harness.costs.model.kinds import LAWS
+from harness.costs.model.kinds import law_of
 from harness.costs.model.ops import Array
 from harness.costs.model.residual import GRID, Covariance, Residual
 
@@ -102,7 +102,9 @@ def _restored(kind: str, table: Mapping[str, Any]) -> Fit:
     )
     factors = {label: (fixed, busy) for label, (fixed, busy) in table["factors"].items()}
     seen = tuple(table["variants"]), frozenset(table["families"]), np.array(table["box"])
-    return Fit(LAWS[kind], Constants(table["constants"], factors), residual, *seen, table["spread"])
+    return Fit(
+        law_of(kind), Constants(table["constants"], factors), residual, *seen, table["spread"]
+    )
 
 
 def _short(values: ArrayLike) -> Any:

@@ -7,16 +7,25 @@ from harness.ops.instance import Instance
 from harness.ops.kinds.attention import Attention
 from harness.ops.kinds.base import OpKind, Workload
 from harness.ops.kinds.composite import Composite
-from harness.ops.kinds.matmul import Convolution, Matmul
+from harness.ops.kinds.fp8 import Fp8Cast, ScaledMatmul
+from harness.ops.kinds.matmul import Convolution, GroupedMatmul, Matmul
 from harness.ops.kinds.scan import Scan
 
 _POINTWISE, _COMPOSITE = OpKind(), Composite()
 _BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention(), "scan": Scan()}
+_BY_RULE = {
+    "expert_matmul": GroupedMatmul(),
+    "grouped_mm": GroupedMatmul(),
+    "scaled_mm": ScaledMatmul(),
+    "fp8_cast": Fp8Cast(),
+}
 
 
 def kind_of(instance: Instance) -> OpKind:
     op = instance.call.op
-    return _COMPOSITE if op.composite else _BY_CATEGORY.get(op.category, _POINTWISE)
+    if op.composite:
+        return _COMPOSITE
+    return _BY_RULE.get(op.rule) or _BY_CATEGORY.get(op.category, _POINTWISE)
 
 
 def flops(instance: Instance) -> int:

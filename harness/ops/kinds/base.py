@@ -3,7 +3,7 @@
 from math import prod
 from typing import Literal, NamedTuple
 
-from harness.ops.call import Call, TensorType
+from harness.ops.call import Call, TensorType, short_dtype
 from harness.ops.instance import Instance
 
 CostShape = tuple[str, str, tuple[int, ...]]  # the fields of `measure.record.Shape`
@@ -67,6 +67,11 @@ class OpKind:
         widest = max(instance.tensors, key=lambda tensor: tensor.numel)
         tokens = prod(widest.shape[: 2 if name == "fused.rope" else -1])
         return "pointwise", name.rpartition(".")[2], (tokens, widest.numel // max(tokens, 1))
+
+    def cost_dtype(self, instance: Instance) -> str:
+        """The number type that the op's time depends on."""
+        floats = (tensor for tensor in instance.tensors if tensor.dtype.is_floating_point)
+        return short_dtype(next(floats, instance.tensors[0]).dtype)
 
     def runs_as_ring(self, instance: Instance) -> bool:
         """Whether context parallelism can split this call by passing `ring_operands` round."""

@@ -2,6 +2,7 @@
 
 from math import prod
 
+from harness.ops.composite_parts import gemm_kind
 from harness.ops.instance import Instance
 from harness.ops.kinds.base import CostShape, Factors, OpKind
 
@@ -31,6 +32,20 @@ class Matmul(OpKind):
             left, right = len(call.operands) - 2, len(call.operands) - 1
             return Factors(left, right), Factors(right, left)
         return (Factors(0, 1),) if call.op.rule in ("linear", "expert_matmul", "grouped_mm") else ()
+
+
+class GroupedMatmul(Matmul):
+    """A matmul for each expert, in one kernel. Offsets are taken to make equal groups."""
+
+    def cost_shape(self, instance: Instance) -> CostShape:
+        (left, right), offsets = instance.call.operands[:2], instance.call.get("offs")
+        if not (left.numel and right.numel):
+            return super().cost_shape(instance)
+        groups, n, k = offsets.numel if offsets else right.shape[0], right.shape[-1], left.shape[-1]
+        if right.ndim == 2:  # the groups divide the inner dimension, or else the columns
+            n, k = (n, max(k // groups, 1)) if left.ndim == 2 else (max(n // groups, 1), k)
+        m = max(self.flops(instance) // (2 * groups * n * k), 1)
+        return gemm_kind(groups), "matmul", (groups, m, n, k)
 
 
 class Convolution(OpKind):

@@ -32,8 +32,8 @@ def fp8_matmul(
 class _Scaled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
-        rows, narrow = input.reshape(-1, input.shape[-1]), _formats(input)[0]
-        scales = _scale(rows, narrow), _scale(weight, narrow)
+        rows, narrow = input.reshape(-1, input.shape[-1]), formats(input)[0]
+        scales = scale_of(rows, narrow), scale_of(weight, narrow)
         ctx.scales, ctx.shape = scales, input.shape
         for_input, for_weight = ctx.needs_input_grad
         ctx.save_for_backward(input if for_weight else None, weight if for_input else None)
@@ -42,7 +42,7 @@ class _Scaled(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None]:
         (input, weight), grad = ctx.saved_tensors, grads[0].reshape(-1, grads[0].shape[-1])
-        scale = _scale(grad, wide := _formats(grad)[1])
+        scale = scale_of(grad, wide := formats(grad)[1])
         for_input = for_weight = None
         if weight is not None:
             for_input = _scaled_matmul(grad, weight.t(), scale, ctx.scales[1], wide).reshape(
@@ -54,7 +54,7 @@ class _Scaled(torch.autograd.Function):
         return for_input, for_weight
 
 
-def _formats(tensor: Tensor) -> tuple[torch.dtype, torch.dtype]:
+def formats(tensor: Tensor) -> tuple[torch.dtype, torch.dtype]:
     """The FP8 dtype for values, and the wider-range one for gradients. MI300 has its own pair."""
     amd = tensor.is_cuda and torch.version.hip
     if amd and "gfx94" in torch.cuda.get_device_properties(tensor.device).gcnArchName:
@@ -63,22 +63,25 @@ def _formats(tensor: Tensor) -> tuple[torch.dtype, torch.dtype]:
 
 
 @fused_on_gpu
-def _scale(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def scale_of(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor.abs().amax().float().clamp(min=1e-12) / torch.finfo(dtype).max
 
 
-@fused_on_gpu
-def _cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+def cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     limit = torch.finfo(dtype).max
-    scaled = (tensor.float() / scale).clamp(-limit, limit)
+    return (tensor.float() / scale).clamp(-limit, limit).to(dtype)
+
+
+@fused_on_gpu
+def _padded_cast(tensor: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     padding = 0, -tensor.shape[1] % ALIGNMENT, 0, -tensor.shape[0] % ALIGNMENT
-    return F.pad(scaled, padding).to(dtype).contiguous()
+    return cast(F.pad(tensor, padding), scale, dtype).contiguous()
 
 
 def _scaled_matmul(
     left: Tensor, right: Tensor, left_scale: Tensor, right_scale: Tensor, dtype: torch.dtype
 ) -> Tensor:
     """`left @ right.T`, with the left in `dtype`. The kernel wants the right column by column."""
-    operands = _cast(left, left_scale, dtype), _cast(right, right_scale, _formats(left)[0]).t()
-    result = torch._scaled_mm(*operands, left_scale, right_scale, out_dtype=left.dtype)
+    a, b = _padded_cast(left, left_scale, dtype), _padded_cast(right, right_scale, formats(left)[0])
+    result = torch._scaled_mm(a, b.t(), left_scale, right_scale, out_dtype=left.dtype)
     return result[: len(left), : len(right)].contiguous()
