@@ -76,9 +76,9 @@ def mean_of_sources(pairs):
 
 
 def kind_spreads(timed):
-    """The factors on the range that make it hold nine unseen runs in ten, each source counting alike.
+    """The factors that make a range hold nine unseen runs in ten, each source counting alike.
 
-    `timed` are pairs of a run and its prediction. A kind leans on the others for a few sources' worth.
+    `timed` are pairs of a run and its prediction. A kind of few sources leans on the rest.
     """
 
     def holding(pairs):

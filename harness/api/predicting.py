@@ -102,7 +102,7 @@ def _warn_if_implausible(path: File, estimated: EstimatedRun) -> None:
         least, most = _PLAUSIBLE[name]
         if measured and not least <= measured / predicted <= most:
             log.warning(
-                "warning: %s:%d: %s is %.3g, which is %.2g times the %.3g that this run should take. "
+                "warning: %s:%d: %s is %.3g, which is %.2g times the %.3g that is expected. "
                 "No cluster explains that. Check its units, batch and layout, or leave it out.",
                 *(path, run.line, name, measured, measured / predicted, predicted),
             )

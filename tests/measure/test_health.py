@@ -14,6 +14,7 @@ from harness.costs.device import device_of
 from harness.costs.model.profile import profile_of
 from harness.costs.roofline import Cluster
 from harness.errors import InputError
+from harness.graph.build import build_graph
 from harness.measure import sustained
 from harness.measure.collectives import World, _node_size, groups
 from harness.measure.health import Card, Clock
@@ -196,7 +197,7 @@ def test_an_unlisted_card_gets_the_rates_of_its_chip(name, chip, tflops, fp32_tf
     assert device.fp32_tflops == pytest.approx(fp32_tflops, rel=0.02)
     spec = spec_of(**small_llama())
     constants = conditions_of(
-        spec, harness.build_graph(spec), CostModel(Cluster.of(spec.mesh, device), {})
+        spec, build_graph(spec), CostModel(Cluster.of(spec.mesh, device), {})
     ).constants()
     assert constants["context_gib"] > 0
 
