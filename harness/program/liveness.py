@@ -267,8 +267,11 @@ class Liveness:
         """Half of what an FP8 matmul saves, beside the whole if something else needs it too."""
         if not (self.framework.keeps_fp8 and self.fp8_inputs):
             return {}
-        again = {self.root(name) for instruction in rerun for name in instruction.inputs}
-        shares: dict[Allocation, float] = {}
+        computed = (op for op in rerun if isinstance(op, Compute))
+        again = {self.root(name) for op in computed for name in op.inputs}
+        # Under sp it is a shard that is saved, and gathered again.
+        shards = {op.inputs[0] for op in rerun if self.fp8_inputs.issuperset(op.outputs)}
+        shares: dict[Allocation, float] = dict.fromkeys((kept & shards) - again, 0.5)
         for name in (kept & self.fp8_inputs) - again:
             savers = [is_fp8(op.node) for op in segment.instructions if name in self.saves[op]]
             shares[name] = 0.5 * any(savers) + (not savers or not all(savers))

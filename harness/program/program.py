@@ -151,8 +151,8 @@ class LocalProgram:
     def offload_work(self) -> Iterator[Work]:
         for owner in np.flatnonzero(self.offloaded_bytes).tolist():
             copies = Launches(*host_copies(self.offloaded_bytes[owner]))
-            yield Work("offload activations", "other", Phase.FORWARD, Lane.DATA, copies, owner)
-            yield Work("fetch activations", "other", Phase.BACKWARD, Lane.DATA, copies, owner)
+            yield Work("offload activations", "other", Phase.FORWARD, Lane.OFFLOAD, copies, owner)
+            yield Work("fetch activations", "other", Phase.BACKWARD, Lane.OFFLOAD, copies, owner)
 
     def rerun(self, segment: int, recompute: str) -> tuple[Instruction, ...]:
         """The instructions of `sharded` that this mode of recompute runs again."""

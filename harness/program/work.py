@@ -56,6 +56,7 @@ class Lane(IntEnum):
     BEHIND_ATTENTION = 7
     DATA = 8  # of weights and their gradients, which hides behind a whole pass
     PIPELINE = 9
+    OFFLOAD = 10  # to and from the host, on copy engines that take nothing from compute
 
 
 def lane_of(node: Node) -> Lane:

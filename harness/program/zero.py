@@ -161,7 +161,7 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
                 recomputed = owners.segment(segment, "full")
                 yield Work(name, "other", phase, Lane.DATA, message, recomputed)
         for name, phase, size in _host_traffic(framework, layout, group, parts):
-            yield Work(name, "other", phase, Lane.DATA, Launches(*host_copies(size)), owner)
+            yield Work(name, "other", phase, Lane.OFFLOAD, Launches(*host_copies(size)), owner)
         for runs, job in group.updates:
             update = Launches(job, runs / parts.optimizer_state)
             yield Work("update", "other", Phase.STEP_END, Lane.OPTIMIZER, update, owner)

@@ -153,11 +153,11 @@ class _TargetFit:
 
     def _solve(self, rows: NDArray[np.intp], logs: Array, fresh: bool) -> Array:
         """The factors' logarithms for these rows. Only if `fresh` are the slopes found again."""
-        for _ in range(_MOST_ITERATIONS if len(rows) and self.keys else 0):
+        for iteration in range(_MOST_ITERATIONS if len(rows) and self.keys else 0):
             factors = _merged(self.under, self._factors(logs))
             constants = [self.runs[row].conditions.constants(factors) for row in rows]
             predicted = list(map(self.target.exact, (self.runs[row] for row in rows), constants))
-            if fresh:
+            if fresh and iteration.bit_count() <= 1:  # they change less and less
                 self._find_slopes(constants)
             move = self._move(rows, np.log(predicted) - self.measured[rows], logs)
             logs = logs + np.clip(move, -_LONGEST_MOVE, _LONGEST_MOVE)

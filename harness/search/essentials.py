@@ -19,7 +19,7 @@ from harness.program.work import Lane, Message, Work, WorkList
 from harness.program.zero import parameter_work
 from harness.shard.sharded import Compute, source_name
 from harness.simulate.estimate import Estimates, Sized
-from harness.simulate.passes import Load, sums_by_owner
+from harness.simulate.passes import sums_by_owner
 from harness.simulate.simulator import Simulator, zero_key
 
 
@@ -88,8 +88,6 @@ class EssentialWork:
             )
             estimates = self.simulator.estimator.estimate(work, local.sizes, {})
             sums = sums_by_owner(estimates, len(new) * owners, self.simulator.constants)
-            if local.offloaded_share:  # its copies, left out here, add to the units that overlap
-                Load.of(sums).data_units[...] *= 1 + len(local.graph.layers)
             self._parameter_sums.update(zip(new, np.split(sums, len(new), -1), strict=True))
         return np.stack([self._parameter_sums[key] for key in by_key], 2)
 

@@ -39,20 +39,21 @@ class Constant(NamedTuple):
 
 
 TIME = {
-    # A matmul's time under sustained load, over its time in a burst.
-    "matmul": Constant(1.1, 1, {"architecture": 0.15}),
+    # A matmul's time under sustained load, over its time in a burst. That depends on the power
+    # limit and the cooling, and so on the host.
+    "matmul": Constant(1.1, 1, {"architecture": 0.06, "host": 0.12}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
-    "attention": Constant(1, 1, {"kernel": 0.3}),
+    "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.25}),
     # The trainer's time in other ops, over that of the graph's.
     "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4}),
     # Accumulating, clipping and updating, over a fused update.
     "optimizer": Constant(1.3, 1, {"all": 0.3, "framework": 0.4}),
     # The host's time for one op, and between two steps.
-    "launch_us": Constant(25, 0, {"framework": 0.8}),
+    "launch_us": Constant(25, 0, {"framework": 0.8, "host": 0.3}),
     "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
     # The host's time in a pass through a layer's router and dispatcher, which are dozens of small
     # ops; for each expert's GEMM; and to get ahead of the device again after reading token counts.
-    "routing_us": Constant(1000, 0, {"framework": 0.8}),
+    "routing_us": Constant(1000, 0, {"framework": 0.8, "host": 0.4}),
     "expert_launch_us": Constant(10, 0, {"all": 0.3}),
     "readback_us": Constant(300, 0, {"all": 0.8}),
     # Communication within a node, over its benchmark, and a collective's wait for its last rank.
@@ -61,7 +62,7 @@ TIME = {
     "pcie": Constant(1, 1, {"host": 1}),
     "sync_us": Constant(15, 0, {"all": 0.5}),
     # What overlapped communication costs the compute beside it, as a share of its own time.
-    "overlap_cost": Constant(0.2, 0.15, {"all": 0.5}),
+    "overlap_cost": Constant(0.2, 0.15, {"all": 0.3, "framework": 0.5}),
     "tensor_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
     "dispatch_overlap_cost": Constant(0.35, 0.35, {"all": 0.5}),
     # The slowdown for each doubling of the ranks that work in lockstep.
@@ -177,11 +178,12 @@ def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str =
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,
         "fabric": (fabric := spec.mesh.fabric or source),
-        "host": fabric and device.is_on_pcie and f"{fabric} {device.name}",
+        "host": fabric and f"{fabric} {device.name}",
     }
     scopes = {"all": "all"} | {kind: f"{kind} {name}" for kind, name in names.items() if name}
     # A known slowdown under load is already in the estimates, and a capped device has none.
     fixed = {"matmul": 1.0} if cost_model.knows_slowdown or device.capped else {}
+    fixed |= {} if device.is_on_pcie else {"pcie": 1.0}
     trainer = spec.framework
     habits = {"held_gathers": trainer.holds_gathers, "zero_buffers": trainer.stages_weight_gathers}
     fixed |= {name: CONSTANTS[name].usual for name in _OBSERVED}
@@ -206,11 +208,12 @@ def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str =
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:
     """The factors that `predict --fit` learns. Those that depend on the trainer are per trainer.
 
-    So is `context_gib`, as released cost tables hold it.
+    Released cost tables hold `context_gib` by trainer too, and `overlap_cost` for all of them.
     """
     cluster = f"own fabric {spec.mesh.fabric!r}" if spec.mesh.fabric else "own cluster"
     for name, constant in CONSTANTS.items():
         trainer = constant.scopes.keys() & {"framework", "kernel"} or name == "context_gib"
+        trainer = trainer and name != "overlap_cost"
         scope = f"{cluster} under {spec.framework.name}" if trainer else cluster
         # The shipped factors tell much of a trainer or a GPU, but nothing of another's cluster.
         unseen = constant.scopes.keys() & {"fabric", "cluster", "host"}

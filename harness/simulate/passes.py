@@ -15,6 +15,7 @@ from harness.program.work import Lane, Phase
 from harness.simulate.constants import Constants
 from harness.simulate.estimate import Estimates
 
+_OFFLOAD_HIDDEN = 0.9  # assumed: the first copy and the last have nothing beside them
 DispatchHides = Literal["behind_micro_batch", "behind_shared_experts", ""]
 
 
@@ -31,6 +32,7 @@ class LaneTimes(NamedTuple):
     behind_attention: Array
     data: Array
     pipeline: Array
+    offload: Array
 
 
 class Load(NamedTuple):
@@ -128,7 +130,10 @@ def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
         data = data * (1 - _hidden_share(load, ops, running, constants))
     # The first micro-batch's gradients have nothing to be added to.
     accumulation = lanes.optimizer[Phase.BACKWARD] * (1 - 1 / count)
-    forward, backward = ops + _by_pass(data) + _by_pass(lanes.pipeline)
+    beside = np.zeros((len(Phase), *np.broadcast_shapes(ops.shape[1:], lanes.offload.shape[1:])))
+    beside[: Phase.RECOMPUTE] = ops
+    offload = lanes.offload - _OFFLOAD_HIDDEN * np.minimum(lanes.offload, beside)
+    forward, backward = ops + _by_pass(data) + _by_pass(lanes.pipeline) + _by_pass(offload)
     once = sum(
         lane[Phase.STEP_START :].sum(0)
         for lane in (data, lanes.optimizer, lanes.pipeline, lanes.blocking)
@@ -143,7 +148,11 @@ def pass_times(load: Load, running: Running, constants: Constants) -> PassTimes:
         slowest * deferred,
         finish=np.sum(once, -2) + constants["pace"] * constants["step_us"],
         exposed=lanes._replace(
-            behind_matmul=tensor, dispatch=dispatch, behind_attention=ring, data=data
+            behind_matmul=tensor,
+            dispatch=dispatch,
+            behind_attention=ring,
+            data=data,
+            offload=offload,
         ),
     )
 

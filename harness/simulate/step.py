@@ -100,7 +100,7 @@ class Step:
             "recompute": (lanes.matmul + lanes.attention + lanes.other)[is_rerun],
             "collectives in ops": in_step[Lane.BLOCKING : Lane.DATA],
             "pipeline sends": lanes.pipeline,
-            "data-parallel traffic": lanes.data,
+            "data-parallel traffic": lanes.data + lanes.offload,
             "optimizer": lanes.optimizer,
         }
         parts = {part: float(times.sum()) for part, times in by_phase.items()}
