@@ -68,7 +68,7 @@ def import_costs(
     from harness.report.costs_view import import_data, import_text
 
     entries = read_files(files, Given(device, tag, fabric, collective))
-    if fabric and all(entry.row.shape.kind != "collective" for entry in entries):
+    if fabric and all(entry.row.category != "collective" for entry in entries):
         log.warning("warning: --fabric is for collectives, and the files hold none.")
     merged = CostTable(costs).merge(entries)
     if suspect := too_fast(entries):

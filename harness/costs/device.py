@@ -24,6 +24,7 @@ class Device:
     link_gb_per_s: float  # to the node's other devices, one way
     nic_gbps: float = 100.0  # a usual cluster's network for each device, when the spec names none
     nvlink_domain: int | None = None  # the devices that its links join, if that is not a host
+    host_size: int = 8  # the devices in a usual host, for imported rows that count only hosts
     link_latency_us: float = 1.0  # for each hop of a ring
     processors: int | None = None  # streaming multiprocessors or compute units
     fp8_tflops: float | None = None  # dense; None if it has no FP8

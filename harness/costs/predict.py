@@ -94,9 +94,9 @@ def score(predictions: Sequence[Prediction]) -> Score | None:
 def _estimates(
     device: Device, rows: Rows, asked: list[Measurement], profile: bool
 ) -> list[Estimate]:
-    groups = [row.shape.sizes for row in asked if row.shape.kind == "collective"]
-    node_size = max([_NODE_SIZE, *(per_node for _, per_node, _ in groups)])
-    devices = node_size * max([1, *(-(-ranks // per_node) for ranks, per_node, _ in groups)])
+    groups = [row.shape.sizes[:2] for row in asked if row.shape.kind in ("collective", "dispatch")]
+    node_size = max([_NODE_SIZE, *(per_node for _, per_node in groups)])
+    devices = node_size * max([1, *(-(-ranks // per_node) for ranks, per_node in groups)])
     cluster = Cluster(device, devices, node_size, device.nic_gbps * node_size)
     # A plan must avoid what failed, but here only a time is asked for.
     timed = {key: row for key, row in rows.items() if row.time_us is not None}

@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import cache
+from math import isclose
 from typing import Any, NamedTuple
 
 from pydantic import TypeAdapter, ValidationError
@@ -84,6 +85,16 @@ def correction_row(scope: str, constant: str, factor: float) -> Measurement:
 
 def spans_nodes(shape: Shape) -> bool:
     return shape.kind in ("collective", "dispatch") and shape.sizes[0] > shape.sizes[1]
+
+
+def is_latent(row: Measurement) -> bool:
+    """Whether the row is latent attention. Only its FLOPs say how narrow its values are."""
+    if row.shape.kind != "attention":
+        return False
+    batch, heads, _, seq, head_dim, causal = row.shape.sizes
+    passes = {"backward": 2.5, BOTH: 3.5}.get(row.key.direction, 1)
+    flops = 2 * batch * heads * seq**2 * sum(LATENT_WIDTHS) * (1 - causal / 2) * passes
+    return head_dim == LATENT_WIDTHS[0] and isclose(row.flops, flops, rel_tol=0.05)
 
 
 def split_passes(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]:

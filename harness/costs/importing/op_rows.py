@@ -1,15 +1,17 @@
 """Rows for ops that are known only by their sizes. The work is counted as `ops.kinds` counts it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from harness.costs.rows import ITEM_BYTES
+from harness.costs.rows import FP8_TYPES, ITEM_BYTES, LATENT_WIDTHS, WITH_CAST, is_latent
 from harness.measure.record import CostKey, Measurement, Shape
+from harness.ops.composite_parts import FP8_CAST, FP8_SCALE
 
 _STAT_BYTES = 4  # attention and the norms keep fp32 statistics for each row
 
 # The category, then how many [rows, cols] tensors forward and backward read or write.
-_POINTWISE = {
+_POINTWISE: dict[str, tuple[str, float, float]] = {
     "add": ("broadcast", 3, 0),
     "mul": ("broadcast", 3, 5),
     "swiglu": ("elementwise", 3, 5),
@@ -21,6 +23,8 @@ _POINTWISE = {
     "rms_norm": ("layernorm", 2, 3),
     "add_rms_norm": ("layernorm", 4, 5),
     "cross_entropy": ("loss", 2, 4),
+    FP8_CAST: ("elementwise", 1.5, 1.5),
+    FP8_SCALE: ("reduction", 1, 1),
 }
 _ACTIVATION = "elementwise", 2, 3
 
@@ -28,15 +32,19 @@ Passes = tuple[float, float]  # forward, backward
 
 
 def gemm_row(
-    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
+    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, cast: bool = True, **fields: Any
 ) -> Measurement:
+    """A row for a matmul. `cast` says that a forward one in FP8 also casts its activation."""
     batch, m, n, k = sizes
-    call = f"matmul({dtype}, batch={batch}, m={m}, n={n}, k={k})"
+    may_cast = dtype in FP8_TYPES and direction == "forward"
+    alone = ", cast=0" if may_cast and not cast else ""
+    call = f"matmul({dtype}, batch={batch}, m={m}, n={n}, k={k}{alone})"
     flops, item_bytes = 2.0 * batch * m * n * k, ITEM_BYTES[dtype]
-    operands, out = batch * (m * k + k * n) * item_bytes, batch * m * n * item_bytes
+    operands = batch * (m * k + k * n) * item_bytes
+    out = batch * m * n * (2 if dtype in FP8_TYPES else item_bytes)
     return _row(
         CostKey(call, direction, impl),
-        ("matmul", "linear", dtype, Shape("gemm", "matmul", sizes)),
+        ("matmul", "linear", dtype, Shape("gemm", WITH_CAST if may_cast and cast else "matmul", sizes)),
         (flops, 2 * flops),
         (operands + out, 2 * operands + out),
         fields,
@@ -44,16 +52,21 @@ def gemm_row(
 
 
 def attention_row(
-    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, **fields: Any
+    sizes: tuple[int, ...], dtype: str, direction: str, impl: str, value_dim: int = 0, **fields: Any
 ) -> Measurement:
-    """A row for attention. The back end is the key's `impl`, so it is no part of the signature."""
+    """A row for attention. The back end is the key's `impl`, so it is no part of the signature.
+
+    `value_dim` is the width of the values' heads, if it is not that of the keys'.
+    """
     batch, heads, kv_heads, seq, head_dim, causal = sizes
+    widths = head_dim + (value_dim or head_dim)
+    narrower = f", value_dim={value_dim}" if value_dim else ""
     call = (
         f"attention({dtype}, batch={batch}, heads={heads}, kv_heads={kv_heads}, seq={seq}, "
-        f"head_dim={head_dim}, causal={causal})"
+        f"head_dim={head_dim}{narrower}, causal={causal})"
     )
-    flops = 4.0 * batch * heads * seq * seq * head_dim * (0.5 if causal else 1)
-    tensors = 2 * batch * (heads + kv_heads) * seq * head_dim * ITEM_BYTES[dtype]
+    flops = 2.0 * batch * heads * seq * seq * widths * (0.5 if causal else 1)
+    tensors = batch * (heads + kv_heads) * seq * widths * ITEM_BYTES[dtype]
     stats = batch * heads * seq * _STAT_BYTES
     return _row(
         CostKey(call, direction, impl),
@@ -86,7 +99,9 @@ def pointwise_row(
 def passes_of(row: Measurement) -> list[Measurement]:
     """The untimed forward and backward rows of a matmul, attention or pointwise row."""
     kind, name, sizes = row.shape
-    build = {"gemm": gemm_row, "attention": attention_row}.get(kind, partial(pointwise_row, name))
+    attention = partial(attention_row, value_dim=LATENT_WIDTHS[1] if is_latent(row) else 0)
+    builders: dict[str, Callable[..., Measurement]] = {"gemm": gemm_row, "attention": attention}
+    build = builders.get(kind, partial(pointwise_row, name))
     return [
         build(sizes, row.dtype, direction, row.key.impl) for direction in ("forward", "backward")
     ]

@@ -1,12 +1,14 @@
-"""The four CSV forms: matmuls, attention, pointwise ops and collectives."""
+"""The CSV forms: matmuls, attention, pointwise ops, collectives, expert blocks and dispatch."""
 
+import logging
 from functools import lru_cache
 from typing import Any
 
+from harness.costs.importing.expert_rows import BLOCK_SIZES, read_block, read_dispatch
 from harness.costs.importing.given import Given
 from harness.costs.importing.op_rows import attention_row, gemm_row, pointwise_row
 from harness.costs.names import collective_name, device_name
-from harness.costs.rows import BOTH, ITEM_BYTES, collective_row
+from harness.costs.rows import BOTH, ITEM_BYTES, LATENT_WIDTHS, collective_row
 from harness.costs.table import Entry
 from harness.errors import suggest
 from harness.measure.record import COLLECTIVES, Measurement
@@ -16,25 +18,33 @@ from harness.tabular.figures import truth
 from harness.tabular.files import Refusal, word
 from harness.tabular.sheet import Cells, Sheet
 
+log = logging.getLogger(__name__)
+
 # The columns that each form needs, beside a device and a time.
 _FORMS = {
     "gemm": ("dtype", "m", "n", "k"),
     "attention": ("dtype", "batch", "heads", "seq", "head_dim", "causal"),
     "pointwise": ("dtype", "op", "rows", "cols"),
     "collective": ("collective", "ranks", "ranks_per_node", "bytes"),
+    "expert block": ("dtype", *BLOCK_SIZES),
+    "dispatch": ("impl", "phase", "nodes", "tokens", "hidden", "top_k"),
 }
+# An attention file with none of these columns is of latent attention, whose heads are known.
+_OF_HEADS = {"head_dim", "causal", "kv_heads"}
 _TIMES = {"time_us": 1.0, "time_ms": 1e3, "time_s": 1e6}
-_OPTIONAL = ("source", "device", "fabric", "impl", "pass", "kv_heads")
+_OPTIONAL: tuple[str, ...] = ("source", "device", "fabric", "impl", "pass", "kv_heads", "cast", "routing")
+_OPTIONAL += ("sms", "notify_us")
 COLUMNS = {*_TIMES, *_OPTIONAL, *(name for needed in _FORMS.values() for name in needed)}
 _WORDS = {"source", "device", "fabric", "impl", "pass", "dtype", "op", "collective", "causal"}
-_SIZES = sorted(COLUMNS - _WORDS - set(_TIMES))
+_WORDS |= {"cast", "routing", "phase"}
+_SIZES = sorted(COLUMNS - _WORDS - {*_TIMES, "notify_us"})
 
 _PASSES = {"fwd": "forward", "bwd": "backward", "fwd+bwd": BOTH}
 _PASSES |= {"forward": "forward", "backward": "backward", "forward+backward": BOTH, BOTH: BOTH}
 
 
 class OpTable:
-    """A CSV of ops in one of the four forms. Unless `timed`, its rows may lack a time."""
+    """A CSV of ops in one of the forms. Unless `timed`, its rows may lack a time."""
 
     def __init__(self, sheet: Sheet, given: Given, timed: bool = True) -> None:
         self.sheet, self.given, self.timed = sheet, given, timed
@@ -43,7 +53,7 @@ class OpTable:
             self.form = self._form()
         except Refusal as refusal:
             raise refusal.at(sheet.path, sheet.line) from None
-        self.figures = sheet.figures(_SIZES, _TIMES)
+        self.figures = sheet.figures(_SIZES, [*_TIMES, "notify_us"])
         self._words = _WORDS & sheet.columns.keys()
         self._software: dict[tuple[str, str], dict[str, str]] = {}
 
@@ -56,6 +66,8 @@ class OpTable:
             form: [column for column in need if column not in columns]
             for form, need in _FORMS.items()
         }
+        if set(lacking["attention"]) < _OF_HEADS and _OF_HEADS.isdisjoint(columns):
+            lacking["attention"] = []
         form = min(lacking, key=lambda name: len(lacking[name]) / len(_FORMS[name]))
         if len(whole := [name for name in lacking if not lacking[name]]) > 1:
             cause = f"it has the columns of both {' and '.join(whole)} rows"
@@ -72,6 +84,9 @@ class OpTable:
             raise Refusal(cause, "Add the column, or correct its name.")
         if "device" not in columns and not self.given.device:
             raise Refusal("the header lacks device", "Add the column, or give --device.")
+        if form == "attention" and "head_dim" not in columns:
+            log.info("%s has no head_dim, so it is read as latent attention.", self.sheet.path)
+            return "latent"
         return form
 
     def _entry(self, cells: Cells) -> Entry:
@@ -81,16 +96,16 @@ class OpTable:
         if self.time and (self.timed or cells[self.time].strip()):
             time_us = self.figures.time(self.time, cells[self.time]) * _TIMES[self.time]
             fields = {"status": "measured", "time_us": time_us}
-        row = self._row(cells, fields)
         if not (device := device_name(cells.get("device") or self.given.device or "")):
             raise Refusal("device is empty", "Fill it in, or give --device.")
+        row = self._row(cells, device, fields)
         origin = cells.get("source", ""), cells.get("fabric", "")
         if origin not in self._software:
             software = {"source": origin[0] or "csv", "fabric": origin[1]}
             self._software[origin] = {name: text for name, text in software.items() if text}
         return Entry(device, self._software[origin], row)
 
-    def _row(self, cells: Cells, fields: dict[str, Any]) -> Measurement:
+    def _row(self, cells: Cells, device: str, fields: dict[str, Any]) -> Measurement:
         def sizes(*names: str) -> tuple[int, ...]:
             return tuple(self.figures.size(name, cells[name]) for name in names)
 
@@ -99,12 +114,20 @@ class OpTable:
             if ranks > MAX_DEVICES:
                 raise Refusal(f"ranks is {ranks:,}, over the limit of {MAX_DEVICES:,}")
             return collective_row(collective(cells["collective"]), ranks, per_node, size, **fields)
+        if self.form == "dispatch":
+            sent = _dtype(cells["dtype"]) if cells.get("dtype") else None
+            return read_dispatch(cells, self.figures, sent, device, **fields)
         dtype, direction = _dtype(cells["dtype"]), _direction(cells.get("pass", "fwd"))
+        if self.form == "expert block":
+            if direction != "forward":
+                raise Refusal(f"pass is {cells['pass']!r}", "Give an expert block's forward time.")
+            return read_block(cells, self.figures, dtype, **fields)
         impl = cells.get("impl", "").lower()
         if self.form == "gemm":
             cells.setdefault("batch", "1")
+            cast = truth("cast", cells.get("cast") or "true")
             return gemm_row(
-                sizes("batch", "m", "n", "k"), dtype, direction, impl or "eager", **fields
+                sizes("batch", "m", "n", "k"), dtype, direction, impl or "eager", cast, **fields
             )
         if self.form == "pointwise":
             if not (op := cells["op"].lower()):
@@ -112,6 +135,10 @@ class OpTable:
             return pointwise_row(
                 op, sizes("rows", "cols"), dtype, direction, impl or "eager", **fields
             )
+        if self.form == "latent":
+            head_dim, value_dim = LATENT_WIDTHS
+            shape = (*sizes("batch", "heads", "heads", "seq"), head_dim, 1)
+            return attention_row(shape, dtype, direction, impl or "sdpa", value_dim, **fields)
         cells.setdefault("kv_heads", cells["heads"])
         causal = int(truth("causal", cells["causal"]))
         shape = sizes("batch", "heads", "kv_heads", "seq", "head_dim")
@@ -128,7 +155,7 @@ def collective(text: str) -> str:
 def _dtype(cell: str) -> str:
     name = dtype_name(cell).lower()
     if squeezed(name).removeprefix("torch").startswith(("fp8", "float8")):
-        return "fp8"
+        return "fp8_block" if "block" in name else "fp8"
     if name not in ITEM_BYTES:
         raise Refusal(f"no dtype {cell[:40]!r}", suggest(name, ITEM_BYTES))
     return name

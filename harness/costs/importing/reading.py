@@ -76,7 +76,7 @@ def _with_options(entries: list[Entry], given: Given) -> list[Entry]:
     if given.fabric:
         entries = [
             entry._replace(software={**entry.software, "fabric": given.fabric})
-            if entry.row.shape.kind == "collective"
+            if entry.row.shape.kind in ("collective", "dispatch")
             else entry
             for entry in entries
         ]

@@ -83,14 +83,16 @@ def fit(
     weights: Array,
     under: Fit | None = None,
     centres: int = MOST_CENTRES,
+    start: Constants | None = None,
 ) -> Fit:
     """Fit the law's constants, then a residual to what they miss, then the intervals' width.
 
-    `under` is the profile's fit, if these rows correct one.
+    `under` is the profile's fit, if these rows correct one. Without it, `start` may give constants
+    that are likelier than the usual ones.
     """
     chosen = _sample(len(ops), _RESIDUAL_ROWS)
     ops, log_times, weights = ops[chosen], log_times[chosen], weights[chosen]
-    start = under.constants if under else usual(law)
+    start = under.constants if under else start or usual(law)
     under_residual = under._estimate(ops)[1] if under else np.zeros(len(ops))
     law_rows = _sample(len(ops), _LAW_ROWS, ops.which)
     constants = fit_constants(

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from harness.costs.model.attention import ATTENTION
 from harness.costs.model.collective import COLLECTIVE
-from harness.costs.model.constants import usual
+from harness.costs.model.constants import Constants, usual
 from harness.costs.model.dispatch import DISPATCH, HYBRID_EP
 from harness.costs.model.expert_block import EXPERT_BLOCK
 from harness.costs.model.fit import MOST_CENTRES, Fit, fit
@@ -75,6 +75,7 @@ def fit_rows(
     under: Fit | None = None,
     sources: Sequence[str] = (),
     centres: int = MOST_CENTRES,
+    start: Constants | None = None,
 ) -> Fit:
     """Fit a law to `rows`, all of one fit. `under` is the profile's fit that they correct."""
     law = law_of(fit_name(rows[0], cluster.device.gpu), cluster.device.gpu)
@@ -86,7 +87,7 @@ def fit_rows(
     # A backward's time is divided between its two matmuls as they were expected to divide it.
     expected = _times(law, under, ops).time_us if len(ops) > len(rows) else np.ones(len(ops))
     times = expected * (times / np.bincount(owners, expected * shares))[owners]
-    return fit(law, ops, np.log(times), weights[owners], under, centres)
+    return fit(law, ops, np.log(times), weights[owners], under, centres, start)
 
 
 def times_of(cluster: Cluster, kind_fit: Fit | None, queries: Sequence[Measurement]) -> Times:
