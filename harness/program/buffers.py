@@ -99,9 +99,11 @@ def _fsdp(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int
     # copy's gradient.
     is_hooked = framework.checkpoints_around_fsdp1 and layout.zero and layout.recompute == "full"
     is_frozen = _summed(local, lambda group: group.trained < group.weights) > 0
+    # DTensor makes the gradient of the whole embedding table, and then takes tp's shard of it.
+    table = (layout.tp - 1) * unreduced * _summed(local, lambda group: group.place.segment == 0)
     return Buffers(
         during=np.where(is_layer, weights + next_weights + last_input + frozen_head + tied, head),
-        after=unreduced + inputs + next_weights + tied,
+        after=unreduced + inputs + next_weights + tied + table,
         left=2 * local.activation_bytes.carried * is_frozen * bool(is_hooked),
         largest=inputs,
         # With accumulation, each reduced shard is made before it is added to the step's.

@@ -69,6 +69,7 @@ class CommunicationLowering:
         backward = phase in (Phase.BACKWARD, Phase.STEP_END)
         collectives = instruction.backward if backward else instruction.forward
         listed = [c for c in collectives if not (backward and self._left_to_zero(instruction, c))]
+        is_torchs_ring = self.spec.framework.rotates_fp32_gradients
         for *others, last in _joined(listed):
             name, lane = (
                 f"{instruction.node.name} ({last.kind})",
@@ -84,6 +85,8 @@ class CommunicationLowering:
                 lane = Lane.BLOCKING
             elif self._gathers_fp8(instruction, last, backward):
                 task = task._replace(share=0.5)
+            elif lane == Lane.BEHIND_ATTENTION and last.kind == "reduce_scatter" and is_torchs_ring:
+                task = task._replace(share=2, sent_as="all_to_all")
             host = host_of(self.spec, role, bool(node.block))
             yield Work(name, role, phase, lane, task, owner, host=host)
 

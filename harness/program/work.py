@@ -203,6 +203,7 @@ class Communication(NamedTuple):
     parts: tuple[tuple[str, str], ...]  # the kind and the mesh axis of each
     share: float = 1.0  # of the graph's bytes that the trainer sends
     routed: Routed | None = None
+    sent_as: str | None = None  # the kind of collective, if the trainer uses another
     on_busiest: bool = False
     before_gathering: bool = False  # a rank sends its own tokens, which etp gathers afterwards
 
@@ -221,7 +222,7 @@ class Communication(NamedTuple):
             )
         share = self.share * (sizes.imbalance if self.on_busiest else 1)
         share /= sizes.ranks_on(EXPERT_TENSOR, SEQUENCE) if self.before_gathering else 1
-        return Message(kind, axis, group, size * share, self.routed)
+        return Message(self.sent_as or kind, axis, group, size * share, self.routed)
 
 
 class Host(NamedTuple):

@@ -105,6 +105,7 @@ class Framework(Table):
     overlaps_shared_experts: bool = False  # with the all-to-alls of the routed ones
     keeps_fp8: bool = False  # weights are cast once a step, and inputs are saved as they were cast
     gathers_fp8: list[Fp8Recipe] = []  # under these, tp and ZeRO gather what is already cast
+    rotates_fp32_gradients: bool = False  # of keys and values, by all-to-alls, as torch's cp does
     ulysses: bool = False  # under cp, all-to-alls give attention whole sequences of some heads
     gathers_logits: bool = False  # under tp, the loss is taken on the whole vocabulary
     expandable_segments: bool = False  # so the allocator leaves next to no holes

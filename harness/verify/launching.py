@@ -46,6 +46,7 @@ class Launched:
         planned, observed = planned_traffic(self.plan), Counter[str]()
         for total in self.run.usage.collectives:
             observed[total.kind] += total.bytes * (total.ranks > 1)
+        observed["send_recv"] //= 2  # the dry GPU counts what is received too
         least = max(_NEGLIGIBLE * max(sum(planned.values()), observed.total()), 2**16)
         both = {kind: (planned.get(kind, 0), observed[kind]) for kind in {*planned, *observed}}
         return {kind: sizes for kind, sizes in sorted(both.items()) if max(sizes) > least}

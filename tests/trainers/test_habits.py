@@ -58,7 +58,8 @@ HABITS = {
     "transformers": "zero_engine autocasts expandable_segments frees_gradients spells_out_norms "
     "zero2_gathers keeps_head_gathered gathers_from_master reduces_in_16_bits",
     "torchtitan": "zero_engine autocasts copies_split_logits frees_gradients zero2_gathers "
-    "gathers_from_master defers_all_reduce buckets_gradients selective pp_keeps_gradients",
+    "gathers_from_master defers_all_reduce buckets_gradients selective pp_keeps_gradients "
+    "rotates_fp32_gradients",
     "deepspeed": "zero_engine all_reduces_gradients frees_gradients spells_out_norms",
 }
 
