@@ -7,6 +7,7 @@ Prints the errors with each run's model left out of the fit, then with its whole
 import argparse
 import tempfile
 from collections import defaultdict
+from dataclasses import replace
 from math import log
 from pathlib import Path
 from statistics import fmean
@@ -32,6 +33,13 @@ UNSEEN_WIDER = 1.5  # assumed: the range of a kind with no runs, over that of th
 HEADER = (
     "# Written by benchmarks/step_error.py --write, from the runs that docs/accuracy.md credits.\n"
 )
+
+
+def with_named_dispatcher(run):
+    """A table with no column for it may name a run's dispatcher in its id."""
+    if run.spec and run.id.endswith("-deepep") and not run.spec.states("dispatcher"):
+        return replace(run, spec=run.spec.with_train(dispatcher="deepep"))
+    return run
 
 
 def kind_of(estimated):
@@ -173,7 +181,7 @@ def main():
     parser.add_argument("tables", nargs="+")
     parser.add_argument("--write", action="store_true")
     options = parser.parse_args()
-    rows = [run for path in options.tables for run in read_runs(path)]
+    rows = [with_named_dispatcher(run) for path in options.tables for run in read_runs(path)]
     with tempfile.TemporaryDirectory() as folder:
         estimates = estimate_runs(rows, CostTable(Path(folder, "empty.sqlite")))
     runs = [estimated for estimated in estimates if isinstance(estimated, EstimatedRun)]

@@ -24,7 +24,14 @@ FITTED = Path(__file__).with_name("fitted.toml")
 # A correction is a factor on the shipped fit that it was learnt over, so it is stored with that
 # fit's number. A release that refits keeps its old factors as fitted_N.toml, and counts up.
 FIT_NUMBER, FIT_NUMBER_KEY = 2, ("own fit", "number")
-_SINCE_FIT_1 = ("routing_us", "expert_launch_us", "readback_us", "dispatch_overlap_cost", "pcie")
+_SINCE_FIT_1 = (
+    "dispatch_network",
+    "routing_us",
+    "expert_launch_us",
+    "readback_us",
+    "dispatch_overlap_cost",
+    "pcie",
+)
 Factors = Mapping[str, Mapping[str, float]]  # by scope, then by constant
 Constants = Mapping[str, float]
 Unknown = tuple[str, str, float]  # a factor's scope and constant, and its prior's spread
@@ -70,8 +77,10 @@ TIME = {
     # A fabric's curve. Communication between nodes takes `network` times its estimate, and twice
     # that at `network_knee` nodes. A ring pays `hop_us` at each rank.
     "network": Constant(1, 1, {"all": 0.4, "fabric": 0.7}),
-    "network_knee": Constant(256, 1e9, {"fabric": 2}),
-    "hop_us": Constant(3, 0, {"fabric": 1.5}),
+    "network_knee": Constant(256, 1e9, {"all": 1, "fabric": 2}),
+    "hop_us": Constant(3, 0, {"all": 0.5, "fabric": 1.5}),
+    # The same again for tokens on their way to experts, which cross rails that a ring does not.
+    "dispatch_network": Constant(1, 1, {"all": 0.3, "fabric": 0.6}),
     # While NCCL's proxy threads carry a pipeline between nodes, they may starve the ranks of
     # cores. The host then loses this for each rank of each collective.
     "stall_us": Constant(2, 0, {"fabric": 2.5}),

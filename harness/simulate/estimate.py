@@ -82,7 +82,9 @@ class Estimates(NamedTuple):
     def training_us(self, constants: Constants) -> Array:
         """The time that each takes in training, before any of it is hidden."""
         as_op = self.time_us * op_factors(constants)[self.lane]
-        return np.where(self.lane <= Lane.OPTIMIZER, as_op, communication_us(self, constants))
+        is_routed = (self.lane == Lane.DISPATCH) & (self.nodes > 1)
+        sent = communication_us(self, constants) * constants["dispatch_network"] ** is_routed
+        return np.where(self.lane <= Lane.OPTIMIZER, as_op, sent)
 
 
 def op_factors(constants: Constants) -> Array:
