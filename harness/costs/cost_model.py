@@ -354,7 +354,8 @@ class CostModel:
         blocks = self._rows_to_fit.get(of_blocks) if of_blocks != fit_key else None
         if not (blocks and (fit := self._fit(of_blocks))):
             return []
-        return grouped_gemms(self.cluster, fit.constants.values, blocks)
+        dense = self._fit(fit_key._replace(name=fit_key.name.removeprefix("grouped_")))
+        return grouped_gemms(self.cluster, blocks, fit, dense)
 
 
 # A run plans again after each round of measuring, which leaves most kinds' rows as they were.

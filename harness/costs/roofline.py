@@ -12,6 +12,9 @@ from harness.measure.record import Measurement
 from harness.spec.schema import MeshSpec
 
 NETWORK_HOP_US = 5.0  # assumed: InfiniBand through a switch, with NCCL's proxy thread
+# Assumed: among more ranks of one NVLink domain, NCCL's trees and the switch's own reductions keep
+# the hops to the logarithm of the ranks.
+RING_RANKS = 8
 # Assumed: one device's share of what the host's cores reach of their memory, be that a
 # workstation's with two cards or a server's with eight.
 _HOST_MEMORY_GB_PER_S = 35.0
@@ -90,8 +93,9 @@ def route(cluster: Cluster, kind: NDArray, ranks: NDArray, near: NDArray) -> Rou
     # leaves the node once, and can use the shares of all its members; a direct send cannot.
     leaving = np.where(send, sent, np.where(direct, (ranks - near) / ranks, sent / near))
     across = near < ranks
+    hops = np.minimum(near - 1, (RING_RANKS - 1) * np.log2(near) / np.log2(RING_RANKS))
     return Route(
-        np.where(send | direct, 1, rounds * (near - 1)),
+        np.where(send | direct, 1, rounds * hops),
         np.where(send, across, rounds * np.ceil(np.log2(np.ceil(ranks / near)))),
         sent * (near > 1) / (cluster.device.link_gb_per_s * 1e3),
         leaving * across / (cluster.inter_node_gbps / 8 / cluster.node_size * 1e3),

@@ -44,7 +44,12 @@ def gemm_row(
     out = batch * m * n * (2 if dtype in FP8_TYPES else item_bytes)
     return _row(
         CostKey(call, direction, impl),
-        ("matmul", "linear", dtype, Shape("gemm", WITH_CAST if may_cast and cast else "matmul", sizes)),
+        (
+            "matmul",
+            "linear",
+            dtype,
+            Shape("gemm", WITH_CAST if may_cast and cast else "matmul", sizes),
+        ),
         (flops, 2 * flops),
         (operands + out, 2 * operands + out),
         fields,

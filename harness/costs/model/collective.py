@@ -1,10 +1,13 @@
 """The collectives' law: latency and bandwidth on each tier, under the faster of two protocols."""
 
+from collections.abc import Iterable
+from dataclasses import replace
+
 import numpy as np
 
 from harness.costs.model.law import Law, Level, Prior, Terms, Values
 from harness.costs.model.ops import Array, Ops, Variant
-from harness.costs.roofline import NETWORK_HOP_US, route
+from harness.costs.roofline import NETWORK_HOP_US, RING_RANKS, route
 
 
 def _terms(values: Values, ops: Ops) -> Terms:
@@ -36,6 +39,22 @@ def _terms(values: Values, ops: Ops) -> Terms:
 def _tier(variant: Variant) -> str:
     ranks, per_node = map(int, variant.place.split("/"))
     return "network" if per_node < ranks else "node"
+
+
+def as_largest_measured(ops: Ops, labels: Iterable[str]) -> Ops:
+    """Give groups in one NVLink domain the factors of the largest measured one, if they are larger.
+
+    NCCL's share of the link rises with the ranks until it uses all its channels. So the largest
+    group says more of a rack than the mean of all groups does. `labels` are those of a fit.
+    """
+    places = (label.split()[-1].split("/") for label in labels if label.startswith("1 "))
+    most = max((int(place[0]) for place in places if place[0] == place[-1]), default=0)
+
+    def capped(variant: Variant) -> Variant:
+        beyond = _tier(variant) == "node" and int(variant.place.split("/")[0]) > most >= RING_RANKS
+        return variant._replace(place=f"{most}/{most}") if beyond else variant
+
+    return replace(ops, variants=tuple(map(capped, ops.variants)))
 
 
 COLLECTIVE = Law(

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from math import exp
+from math import exp, log
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +38,11 @@ class Constants:
         ]
         fixed, busy = np.exp(np.sum(log_factors, axis=1))[ops.which].T
         return np.log(terms.fixed_us * fixed + terms.busy_us * busy)
+
+    def scaled(self, factor: float) -> "Constants":
+        """These constants with every op's busy time multiplied by `factor`."""
+        fixed, busy = self.factors.get(_ALL, (0, 0))
+        return Constants(self.values, {**self.factors, _ALL: (fixed, busy + log(factor))})
 
 
 def usual(law: Law) -> Constants:

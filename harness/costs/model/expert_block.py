@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from harness.costs.model.fit import Fit
 from harness.costs.model.grouped_gemm import GROUPED_GEMM, grouped_terms
 from harness.costs.model.law import Level, Prior, Terms, Values
 from harness.costs.model.ops import Array, Ops
@@ -16,6 +17,8 @@ from harness.costs.roofline import Cluster
 from harness.measure.record import CostKey, Measurement, Shape
 
 _WIDE_BYTES = 2  # a GEMM's result has 16 bits, whatever its operands have
+# A block this much slower than its law ran on a kernel that the library's tuner picked badly.
+_MISTUNED = 1.3
 
 
 def _skewed(ops: Ops) -> Array:
@@ -64,31 +67,45 @@ def _terms(values: Values, ops: Ops) -> Terms:
 
 
 def grouped_gemms(
-    cluster: Cluster, values: Values, blocks: Sequence[Measurement]
+    cluster: Cluster, blocks: Sequence[Measurement], block_fit: Fit, dense_fit: Fit | None
 ) -> list[Measurement]:
     """Rows for the GEMMs of the balanced blocks, each with its share of the block's time.
 
-    `values` are the constants of this law, fitted to the blocks.
+    A fit can give the other kernels too much of it. So no GEMM is taken to be faster than
+    `dense_fit` makes one with all of its rows and a single weight.
     """
     if not (blocks := [block for block in blocks if block.shape.name == "balanced"]):
         return []
-    ops, rows = Ops.of(cluster, blocks), []
+    ops, values, rows = Ops.of(cluster, blocks), block_fit.constants.values, []
     whole = _terms(values, ops)
+    slowdowns = np.array([block.time_us for block in blocks]) / (whole.fixed_us + whole.busy_us)
+    usable = np.flatnonzero(slowdowns <= _MISTUNED * np.median(slowdowns))
     for gemms in _gemms(ops, _rows(values, ops)):
         terms = grouped_terms(values, gemms)
-        shares = (terms.fixed_us + terms.busy_us) / (whole.fixed_us + whole.busy_us)
-        for index, block in enumerate(blocks):
-            sizes = tuple(round(size) for size in gemms.sizes[:, index])
+        times_us = (terms.fixed_us + terms.busy_us) * slowdowns
+        if dense_fit:
+            times_us = np.maximum(times_us, np.exp(dense_fit.estimate(_as_dense(gemms)).log_time))
+        all_sizes = np.rint(gemms.sizes).astype(int).T.tolist()
+        for index in usable:
+            block, sizes = blocks[index], tuple(all_sizes[index])
             gemm = replace(
                 block,
                 key=CostKey(f"grouped_mm{sizes} of {block.call}", "forward", "eager"),
                 shape=Shape("grouped_gemm", "matmul", sizes),
                 flops=float(gemms.flops[index]),
                 bytes=float(gemms.bytes[index]),
-                time_us=(block.time_us or 0) * float(shares[index]),
+                time_us=float(times_us[index]),
             )
             rows.append(gemm)
     return rows
+
+
+def _as_dense(gemms: Ops) -> Ops:
+    groups, m, n, k = gemms.sizes
+    moved = gemms.bytes - gemms.item_bytes * (groups - 1) * n * k
+    numbers = [gemms.flops, moved, *gemms.numbers[2:5], np.ones_like(m), groups * m, n, k]
+    variants = tuple(variant._replace(name="matmul", impl="eager") for variant in gemms.variants)
+    return replace(gemms, variants=variants, numbers=np.array(numbers))
 
 
 EXPERT_BLOCK = replace(
@@ -98,7 +115,7 @@ EXPERT_BLOCK = replace(
         **GROUPED_GEMM.priors,
         "around_us": Prior(18.0, 0.7),
         "permutation": Prior(1.2, 0.5),
-        "activation": Prior(1.5, 0.8),
+        "activation": Prior(1.3, 0.2),
         "output": Prior(1.5, 0.8),
         "routing_ns": Prior(0.2, 1.0),
         "skew": Prior(2.0, 0.5),

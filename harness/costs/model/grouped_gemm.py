@@ -54,7 +54,7 @@ GROUPED_GEMM = Law(
     grouped_terms,
     {
         "launch_us": Prior(7.0, 0.2),  # with the kernel that lays out the groups' pointers
-        "arithmetic": Prior(0.88, 0.15),
+        "arithmetic": Prior(0.88, 0.05),
         "memory": Prior(0.85, 0.1),
         "overlap": Prior(2.2, 0.4),
         "waves": Prior(0.5, 1.0),

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from harness.costs.model.attention import ATTENTION
-from harness.costs.model.collective import COLLECTIVE
+from harness.costs.model.collective import COLLECTIVE, as_largest_measured
 from harness.costs.model.constants import Constants, usual
 from harness.costs.model.dispatch import DISPATCH, HYBRID_EP
 from harness.costs.model.expert_block import EXPERT_BLOCK
@@ -116,6 +116,8 @@ def _times(law: Law, kind_fit: Fit | None, ops: Ops) -> Times:
         terms = law.terms(usual(law).values, ops)
         none_fitted = np.zeros(len(ops), bool)
         return Times(terms.fixed_us + terms.busy_us, np.full(len(ops), error), none_fitted)
+    if law is COLLECTIVE:
+        ops = as_largest_measured(ops, kind_fit.constants.factors)
     log_time, near, far = kind_fit.estimate(ops)
     fitted = ops.by_op([law.family(variant) in kind_fit.families for variant in ops.variants])
     uncertainty = np.hypot(near, far)

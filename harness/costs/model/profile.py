@@ -3,13 +3,14 @@
 import base64
 import json
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli
 from numpy.typing import ArrayLike
 
 from harness.costs.device import Device, shipped
@@ -20,16 +21,36 @@ from harness.costs.model.ops import Array
 from harness.costs.model.residual import GRID, Covariance, Residual
 
 FOLDER = Path(__file__).parents[1] / "profiles"
-MOST_BYTES = 50_000
+MOST_BYTES = 100_000
 _WEIGHT_STEP, _ERROR_STEP = 2e-4, 2e-3
+_BORROWED_SPREAD = 2.0  # assumed: a relative's fit errs so many times as much as it does at home
 
 
 @dataclass(frozen=True)
 class Profile:
-    """A device's fits, by kind. A kind with none uses the datasheet and the usual constants."""
+    """A device's fits, by name. An op with none uses the datasheet and the usual constants."""
 
     fits: Mapping[str, Fit] = field(default_factory=dict)
     credits: Mapping[str, str] = field(default_factory=dict)  # who made each source
+    sources: Mapping[str, list[str]] = field(default_factory=dict)  # those of each fit
+
+
+class _StoredFits(Mapping[str, Fit]):
+    """Fits that are unpacked on first use, since a plan needs only a few of them."""
+
+    def __init__(self, tables: Mapping[str, Any]) -> None:
+        self._tables, self._fits = tables, dict[str, Fit]()
+
+    def __getitem__(self, name: str) -> Fit:
+        if name not in self._fits:
+            self._fits[name] = _restored(name, self._tables[name])
+        return self._fits[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tables)
+
+    def __len__(self) -> int:
+        return len(self._tables)
 
 
 def profile_of(device: Device) -> Profile:
@@ -43,14 +64,42 @@ def profile_of(device: Device) -> Profile:
 
 
 @cache
+def relatives(name: str) -> tuple[str, ...]:
+    """The devices whose fits this one may take, the nearest first."""
+    nearest = tomli.loads((FOLDER / "relatives.toml").read_text(encoding="utf-8")).get(name)
+    return (nearest, *relatives(nearest)) if nearest else ()
+
+
+@cache
 def _shipped(name: str) -> Profile:
-    path = FOLDER / f"{name}.json"
-    return loads(path.read_text(encoding="utf-8")) if path.exists() else Profile()
+    if not (FOLDER / f"{name}.json").exists():
+        return Profile()
+    tables = _tables(name)
+    for relative in relatives(name):
+        theirs = _tables(relative)
+        for fit, sources in theirs["sources"].items():
+            if fit not in tables and _carries_over(fit, shipped()[name], shipped()[relative]):
+                tables[fit] = theirs[fit] | {"spread": _BORROWED_SPREAD * theirs[fit]["spread"]}
+                tables["sources"][fit] = sources
+                tables["credits"] |= {source: theirs["credits"][source] for source in sources}
+    return _profile(tables)
+
+
+def _tables(name: str) -> dict[str, Any]:
+    return dict(json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8")))
+
+
+def _carries_over(fit: str, device: Device, relative: Device) -> bool:
+    if fit.startswith(("collective", "dispatch")):
+        return device.is_on_pcie == relative.is_on_pcie
+    if "fp8" in fit:
+        return device.fp8_tflops is not None
+    return fit != "attention latent"  # the device's own attention is nearer
 
 
 def dumps(profile: Profile) -> str:
     """The profile as JSON with a line for each field, so that a diff shows what changed."""
-    tables = {"credits": profile.credits} | {
+    tables = {"credits": profile.credits, "sources": profile.sources} | {
         kind: _stored(fit) for kind, fit in profile.fits.items()
     }
     blocks = (
@@ -63,9 +112,12 @@ def dumps(profile: Profile) -> str:
 
 
 def loads(text: str) -> Profile:
-    tables = json.loads(text)
-    credits = tables.pop("credits")
-    return Profile({kind: _restored(kind, table) for kind, table in tables.items()}, credits)
+    return _profile(json.loads(text))
+
+
+def _profile(tables: dict[str, Any]) -> Profile:
+    credits, sources = tables.pop("credits"), tables.pop("sources")
+    return Profile(_StoredFits(tables), credits, sources)
 
 
 def _stored(fit: Fit) -> dict[str, Any]:
