@@ -31,6 +31,7 @@ class Device:
     bf16: bool = True  # without it, `tflops` is the rate in fp16
     # Its tensor cores are held to half their rate or less, so they never wait for data or power.
     capped: bool = False
+    best_tflops: float | None = None  # of any matmul seen on it, where no profile says more
     unpaired_gb_per_s: float | None = None  # among more than two, if the link joins only pairs
     host_gb_per_s: float = 25.0  # to the host, one way, as achieved: PCIe 4.0 x16 by default
     architecture: str = ""

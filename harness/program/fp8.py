@@ -22,6 +22,7 @@ class _Recipe(NamedTuple):
     finds_scale: bool  # in a pass of its own, before it casts
     casts_twice: bool  # the transposed copy has other scales, which are found apart
     scaling: str  # that the GEMM applies
+    slowdown: float = 1.0  # of that GEMM
 
 
 _RECIPES = {
@@ -29,21 +30,25 @@ _RECIPES = {
     "tensorwise": _Recipe(True, False, "tensor"),
     "rowwise": _Recipe(True, True, "block"),
     "blockwise": _Recipe(False, False, "block"),
-    "mxfp8": _Recipe(False, False, "block"),
+    # Blackwell's tensor cores apply its scales, which a kernel must first lay out for them. NVIDIA's
+    # runs of one layout under both recipes put the two at about a tenth of a GEMM.
+    "mxfp8": _Recipe(False, False, "tensor", 1.12),
 }
 
 
 @dataclass(frozen=True)
 class Gemm:
     gives: Literal["output", "input gradient", "weight gradient"]
-    scaling: str
+    recipe: _Recipe
 
     def __call__(self, matmul: Instance) -> Launches:
         groups, m, n, k = _sizes(matmul)[:4]
         sizes = {"output": (m, n, k), "input gradient": (m, k, n), "weight gradient": (n, k, m)}
         *outer, inner = sizes[self.gives]
         left, right = (TensorType((groups, rows, inner), torch.float8_e4m3fn) for rows in outer)
-        return Launches(job_of("recipe.scaled_mm", left, right, self.scaling), 1)
+        return Launches(
+            job_of("recipe.scaled_mm", left, right, self.recipe.scaling), self.recipe.slowdown
+        )
 
 
 @dataclass(frozen=True)
@@ -92,8 +97,10 @@ def parts_of(spec: Spec, matmul: Instance, casts_input: bool) -> Iterator[Part]:
                 yield Part(phase, lane, Cast(operand, 0))
             yield Part(phase, lane, Cast(operand, own))
 
-    if keeps:  # each tensor is cast once, into both of the layouts that the GEMMs want
-        yield from casts("input", Phase.FORWARD, casts_input * (1 + for_weight))
+    if keeps:
+        # Each tensor is cast once, into both of the layouts that the GEMMs want. The kernel that
+        # makes an input finds its scale.
+        yield from casts("input", Phase.FORWARD, casts_input * (1 + for_weight), scaled=True)
         yield from casts("weight", Phase.STEP_END, 2 * for_weight)
     else:  # backward casts what was saved again, with forward's scale
         yield from casts("input", Phase.FORWARD, casts_input)
@@ -101,11 +108,11 @@ def parts_of(spec: Spec, matmul: Instance, casts_input: bool) -> Iterator[Part]:
         yield from casts("weight", Phase.FORWARD, 1, scaled=gathers_in_fp8(spec))
         yield from casts("weight", Phase.BACKWARD, for_input, scaled=True)
     yield from casts("gradient", Phase.BACKWARD, for_input + for_weight)
-    yield Part(Phase.FORWARD, Lane.MATMUL, Gemm("output", recipe.scaling))
+    yield Part(Phase.FORWARD, Lane.MATMUL, Gemm("output", recipe))
     if for_input:
-        yield Part(Phase.BACKWARD, Lane.MATMUL, Gemm("input gradient", recipe.scaling))
+        yield Part(Phase.BACKWARD, Lane.MATMUL, Gemm("input gradient", recipe))
     if for_weight:
-        yield Part(Phase.BACKWARD, Lane.MATMUL, Gemm("weight gradient", recipe.scaling))
+        yield Part(Phase.BACKWARD, Lane.MATMUL, Gemm("weight gradient", recipe))
 
 
 def _sizes(matmul: Instance) -> MatmulSizes:

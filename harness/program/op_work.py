@@ -13,6 +13,8 @@ from harness.program.work import GradientSum, Host, Kernel, Lane, OpPass, Phase,
 from harness.shard.sharded import Compute, Instruction, Segment
 from harness.spec.schema import Role, Spec
 
+_KERNEL_SHARE = 0.25  # of an op's time on the host, for a kernel that is launched without Python
+
 
 def host_of(spec: Spec, role: Role, in_layer: bool) -> Host:
     """Partial CUDA graphs hold the layers, but for the ops whose shapes depend on the routing."""
@@ -59,8 +61,17 @@ class OpLowering:
             else:
                 own = self._plain(instruction, owner)
             for work in own:
-                each = is_grouped and framework.launches_each_expert and work.lane == Lane.MATMUL
-                yield work._replace(host=host._replace(per_expert=each * host.launches))
+                yield work._replace(host=self._host(work, is_grouped, is_eager=host.launches))
+
+    def _host(self, work: Work, is_grouped: bool, is_eager: float) -> Host:
+        """One call of a module launches all the kernels of an FP8 matmul's pass."""
+        framework, is_gemm = self.spec.framework, work.lane == Lane.MATMUL
+        calls = is_gemm and not (isinstance(work.task, Kernel) and work.weight_gradient_share)
+        modules = (calls or work.lane == Lane.ATTENTION) and framework.calls_modules
+        per_expert = is_grouped and framework.launches_each_expert
+        is_cast = isinstance(work.task, Kernel) and not is_gemm
+        launches = _KERNEL_SHARE if is_cast else 1
+        return Host(is_eager * launches, is_eager * modules, is_eager * per_expert)
 
     def _plain(self, instruction: Compute, owner: int) -> Iterator[Work]:
         node, op = instruction.node, op_of(instruction)

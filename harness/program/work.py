@@ -229,6 +229,7 @@ class Host(NamedTuple):
     """What a piece of work asks of the host, besides or in place of launching it."""
 
     launches: float = 1  # the share of its launches that no CUDA graph replays
+    modules: float = 0  # calls of a library's module, such as Transformer Engine's Linear
     per_expert: float = 0  # launches for each expert of a grouped GEMM
     routings: float = 0  # passes through a layer's router and dispatcher
     readbacks: float = 0  # of the experts' token counts, after which the device waits for the host

@@ -15,6 +15,7 @@ import tomli
 
 from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cost_model import CostModel
+from harness.costs.device import shipped
 from harness.costs.rows import CORRECTION
 from harness.graph.graph import Graph
 from harness.simulate.track_record import job_kind
@@ -48,7 +49,7 @@ class Constant(NamedTuple):
 TIME = {
     # A matmul's time under sustained load, over its time in a burst. That depends on the power
     # limit and the cooling, and so on the host.
-    "matmul": Constant(1.1, 1, {"architecture": 0.06, "host": 0.12}),
+    "matmul": Constant(1.1, 1, {"architecture": 0.05, "device": 0.1, "host": 0.08}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.25}),
     # The trainer's time in other ops, over that of the graph's.
@@ -57,6 +58,7 @@ TIME = {
     "optimizer": Constant(1.3, 1, {"all": 0.3, "framework": 0.4}),
     # The host's time for one op, and between two steps.
     "launch_us": Constant(25, 0, {"framework": 0.8, "host": 0.3}),
+    "module_us": Constant(150, 0, {"framework": 0.5, "host": 0.3}),  # see `calls_modules`
     "step_us": Constant(5000, 0, {"all": 0.7, "framework": 1}),
     # The host's time in a pass through a layer's router and dispatcher, which are dozens of small
     # ops; for each expert's GEMM; and to get ahead of the device again after reading token counts.
@@ -158,14 +160,14 @@ def _known_factors(cost_model: CostModel) -> Factors:
     for row in cost_model.rows.values():
         if row.shape.kind == CORRECTION:
             own[row.note][row.shape.name] = row.scale
-    shipped = {scope: dict(factors) for scope, factors in shipped_factors().items()}
+    known = {scope: dict(factors) for scope, factors in shipped_factors().items()}
     if own and FIT_NUMBER_KEY[0] not in own:
         first = tomli.loads(FITTED.with_name("fitted_1.toml").read_text(encoding="utf-8"))
-        for scope in shipped.keys() | first.keys():
-            factors = shipped.get(scope, {}).items()
+        for scope in known.keys() | first.keys():
+            factors = known.get(scope, {}).items()
             later = {name: f for name, f in factors if name not in TIME or name in _SINCE_FIT_1}
-            shipped[scope] = later | first.get(scope, {})
-    return shipped | own
+            known[scope] = later | first.get(scope, {})
+    return known | own
 
 
 def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str = "") -> Conditions:
@@ -184,6 +186,7 @@ def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str =
     names = {
         "kind": job_kind(spec, graph) or "unseen",
         "architecture": device.architecture,
+        "device": device.name if device.name in shipped() else device.like,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,
         "fabric": (fabric := spec.mesh.fabric or source),
@@ -204,14 +207,14 @@ def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str =
         del scopes["framework"]  # a published run that names no trainer did not run under `verify`
     if not device.architecture:  # a declared device need have no CUDA context, nor torch's pools
         fixed |= {"allocator_gib": 0, "context_gib": 0}
-    shipped = tuple(
+    fitted = tuple(
         (scopes[kind], name, spread)
         for name, constant in CONSTANTS.items()
         for kind, spread in constant.scopes.items()
         if kind in scopes and name not in fixed
     )
     usual = {name: constant.usual for name, constant in CONSTANTS.items()}
-    return Conditions(usual | {"attention": ratio} | fixed, shipped, own, known)
+    return Conditions(usual | {"attention": ratio} | fixed, fitted, own, known)
 
 
 def _own_unknowns(spec: Spec) -> Iterator[Unknown]:

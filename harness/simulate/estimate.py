@@ -74,8 +74,10 @@ class Estimates(NamedTuple):
 
     def host_us(self, constants: Constants) -> Array:
         """The host's time for each."""
-        eager, per_expert, routings, _ = self.host.T
-        launches_us = self.launches * eager * constants["launch_us"]
+        eager, modules, per_expert, routings, _ = self.host.T
+        launches_us = (
+            self.launches * eager * constants["launch_us"] + modules * constants["module_us"]
+        )
         for_experts = self.groups * per_expert * constants["expert_launch_us"]
         return launches_us + for_experts + routings * constants["routing_us"]
 

@@ -101,6 +101,9 @@ class Framework(Table):
     autocasts: bool = False  # without ZeRO or model parallelism, the weights are their fp32 master
     copies_split_logits: bool = False  # DTensor's loss under tp holds them once more in backward
     fuses_permutation: bool = False  # tokens are sorted by expert in kernels that save only indices
+    calls_modules: bool = (
+        False  # its linears and attention are a library's, with Python of their own
+    )
     launches_each_expert: bool = False  # its grouped GEMM is a GEMM for each, on several streams
     overlaps_shared_experts: bool = False  # with the all-to-alls of the routed ones
     keeps_fp8: bool = False  # weights are cast once a step, and inputs are saved as they were cast

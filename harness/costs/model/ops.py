@@ -7,6 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.costs.device import Device
 from harness.costs.roofline import Cluster, peak_rates
 from harness.costs.rows import ITEM_BYTES, spans_nodes
 from harness.measure.record import Measurement
@@ -57,8 +58,7 @@ class Ops:
                 variants.setdefault(_variant(row, cluster.device.gpu, source), len(variants))
             )
             arithmetic, memory = peak_rates(cluster.device, row)
-            if cluster.device.capped and row.dtype != "fp32":
-                arithmetic *= _USUAL_LOSS
+            arithmetic *= 1 if row.dtype == "fp32" else _unusual_share(cluster.device)
             item_bytes = ITEM_BYTES.get(row.dtype, 4)
             numbers.append((row.flops, row.bytes, arithmetic, memory, item_bytes, *row.shape.sizes))
         return cls(cluster, tuple(variants), np.array(which), np.array(numbers, float).T)
@@ -101,6 +101,12 @@ class Ops:
     def last_size(self) -> Array:
         """Each op's last size, which unlike `sizes` may be zero: attention's `causal`, or `sms`."""
         return self.numbers[-1]
+
+
+def _unusual_share(device: Device) -> float:
+    """The share of its peak that the device's best matmul reaches, over the usual share."""
+    best = device.tflops if device.capped else device.best_tflops
+    return _USUAL_LOSS * best / device.tflops if best else 1
 
 
 def _variant(row: Measurement, gpu: bool, source: str) -> Variant:
