@@ -6,7 +6,7 @@ Prints the errors with each run's model left out of the fit, then with its whole
 
 import argparse
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from math import log
 from pathlib import Path
@@ -58,8 +58,14 @@ def source_of(estimated):
 
 
 def unknowns(estimated):
-    """A kind's range is set from predictions of unseen sources, and not by the fit."""
-    return [key for key in estimated.conditions.shipped if not key[0].startswith("kind ")]
+    """A kind's range is set from predictions of unseen sources, and not by the fit.
+
+    A run that names no attention kernel may be older than its trainer's default one.
+    """
+    spec = estimated.run.spec
+    is_assumed = spec.train.attention and not spec.states("attention")
+    skipped = ("kind ", "kernel ") if is_assumed else ("kind ",)
+    return [key for key in estimated.conditions.shipped if not key[0].startswith(skipped)]
 
 
 def left_out(learner, fold_of):
@@ -89,15 +95,15 @@ def kind_spreads(timed):
     `timed` are pairs of a run and its prediction. A kind of few sources leans on the rest.
     """
 
+    counts = Counter(source_of(run) for run, _ in timed)
+
     def holding(pairs):
-        errors = [
-            (run, abs(log(own.step_s / run.run.step_s)) / log(own.step_s_range[1] / own.step_s))
+        weights = [1 / counts[source_of(run)] for run, _ in pairs]
+        scores = [
+            abs(log(own.step_s / run.run.step_s)) / log(own.step_s_range[1] / own.step_s)
             for run, own in pairs
         ]
-        sources = by_source(errors).values()
-        weights = [1 / len(own) for own in sources for _ in own]
-        scores = [error for own in sources for error in own]
-        return np.quantile(scores, 0.9, weights=weights, method="inverted_cdf"), len(sources)
+        return np.quantile(scores, 0.9, weights=weights, method="inverted_cdf"), sum(weights)
 
     overall, spreads = holding(timed)[0], {}
     for kind in {kind_of(run) for run, _ in timed}:

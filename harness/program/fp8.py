@@ -30,8 +30,8 @@ _RECIPES = {
     "tensorwise": _Recipe(True, False, "tensor"),
     "rowwise": _Recipe(True, True, "block"),
     "blockwise": _Recipe(False, False, "block"),
-    # Blackwell's tensor cores apply its scales, which a kernel must first lay out for them. NVIDIA's
-    # runs of one layout under both recipes put the two at about a tenth of a GEMM.
+    # Blackwell's tensor cores apply its scales, which a kernel must first lay out for them.
+    # NVIDIA's runs of one layout under both recipes put that at about a tenth of a GEMM.
     "mxfp8": _Recipe(False, False, "tensor", 1.12),
 }
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from functools import cached_property
 from math import log
 from statistics import median_high, median_low
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from harness.costs.model.fit import Z90
 from harness.layout.stages import Array
 from harness.runs.estimated import EstimatedRun
 from harness.simulate.constants import MEMORY, TIME, Constants, Factors, Unknown
@@ -23,6 +25,7 @@ _LONGEST_MOVE = 0.7  # of a factor's logarithm, in one iteration
 _SETTLED = 5e-4  # the mean change of a prediction
 _LEAST_NOISE = 0.02  # as one run differs from the next on a quiet cluster
 _FULL_WEIGHT_RUNS = 30  # more from one source share its software, and so count as so many
+_MOST_SIMULATED = 200  # more runs move so little when a fold is left out that their slopes will do
 _PRIOR_RUNS = 6  # what the usual width of an interval counts for
 _ABSORBED_RUNS = 2  # the factors can follow so many exactly, which shows nothing of their error
 # These constants are usually too small to show, and so have no slope to follow. They start where
@@ -66,19 +69,29 @@ class Learner:
 
     def factors(self, without: Collection[int] = ()) -> Factors:
         """The factors learnt from all the runs but those at these indices."""
-        learnt = _merged(self.under, *(fit.factors(without) for fit in self._fits))
+        (steps, errors), (peaks, _) = (fit.factors(without) for fit in self._fits)
         by_scope: dict[str, dict[float, float]] = defaultdict(dict)
-        for index, estimated in enumerate(self.runs):
-            if (measured_s := estimated.run.step_s) and index not in without:
-                step = Step(estimated.work, estimated.conditions.constants(learnt))
-                error = abs(log(step.total_us / 1e6 / measured_s))
-                score = error / log(step.range_s[1] / (step.total_us / 1e6))
-                for scope, name, _ in self.unknowns(estimated):
-                    if name == "spread":  # repeats of one run count once, as their worst
-                        scores = by_scope[scope]
-                        scores[step.total_us] = max(score, scores.get(step.total_us, 0))
+        for index, error in errors.items():
+            step_us, uncertainty = self._steps[index]
+            estimated = self.runs[index]
+            width = Z90 * uncertainty * estimated.conditions.constants(self.under)["spread"]
+            for scope, name, _ in self.unknowns(estimated):
+                if name == "spread":  # repeats of one run count once, as their worst
+                    scores = by_scope[scope]
+                    scores[step_us] = max(abs(error) / width, scores.get(step_us, 0))
         widths = {scope: {"spread": _width([*own.values()])} for scope, own in by_scope.items()}
-        return _merged(learnt, widths)
+        return _merged(self.under, steps, peaks, widths)
+
+    @cached_property
+    def _steps(self) -> dict[int, tuple[float, float]]:
+        """Each timed run's step and its uncertainty, under the fit to all the runs."""
+        factors = _merged(self.under, self._fits[0].factors(())[0])
+        steps = {
+            index: Step(estimated.work, estimated.conditions.constants(factors))
+            for index, estimated in enumerate(self.runs)
+            if estimated.run.step_s
+        }
+        return {index: (step.total_us, step.uncertainty) for index, step in steps.items()}
 
 
 def _width(scores: list[float]) -> float:
@@ -123,7 +136,16 @@ class _TargetFit:
         source_names = [estimated.run.source for estimated in self.runs]
         _, self.sources = np.unique(source_names, return_inverse=True)
         self.slopes = np.zeros((len(self.runs), len(self.keys)))
-        self.logs = self._solve(np.arange(len(self.runs)), self._start(), fresh=True)
+        # A published run's network can be many times slower than its price, but little faster.
+        self.is_one_sided = np.array(
+            [
+                scope.startswith("fabric") and name.endswith("network")
+                for scope, name, _ in self.keys
+            ],
+            bool,
+        )
+        self.logs = self._solve(everything := np.arange(len(self.runs)), self._start(), fresh=True)
+        self.errors = self._errors(everything, self._constants(everything, self.logs))
 
     def _start(self) -> Array:
         """The factors' first logarithms.
@@ -144,22 +166,38 @@ class _TargetFit:
                 logs[column] = min(median_low(errors), median_high(errors), key=abs)
         return logs
 
-    def factors(self, without: Collection[int]) -> Factors:
+    def factors(self, without: Collection[int]) -> tuple[Factors, dict[int, float]]:
+        """Also the error that is left in the logarithm of each run that they are fitted to."""
         kept = np.flatnonzero(~np.isin(self.indices, list(without)))
-        if len(kept) == len(self.runs):
-            return self._factors(self.logs)
         logs = self.logs * self.slopes[kept].any(0)  # what no run bears on is the prior's
-        return self._factors(self._solve(kept, logs, fresh=False))
+        if len(kept) == len(self.runs):
+            logs, errors = self.logs, self.errors
+        elif len(kept) > _MOST_SIMULATED:
+            logs = logs + self._move(kept, self._linearised(kept, logs), logs)
+            errors = self._linearised(kept, logs)
+        else:
+            logs = self._solve(kept, logs, fresh=False)
+            errors = self._errors(kept, self._constants(kept, logs))
+        return self._factors(logs), dict(zip(self.indices[kept].tolist(), errors, strict=True))
+
+    def _constants(self, rows: NDArray[np.intp], logs: Array) -> list[dict[str, float]]:
+        factors = _merged(self.under, self._factors(logs))
+        return [self.runs[row].conditions.constants(factors) for row in rows]
+
+    def _errors(self, rows: NDArray[np.intp], constants: list[dict[str, float]]) -> Array:
+        predicted = list(map(self.target.exact, (self.runs[row] for row in rows), constants))
+        return np.log(predicted) - self.measured[rows]
+
+    def _linearised(self, rows: NDArray[np.intp], logs: Array) -> Array:
+        return self.errors[rows] + self.slopes[rows] @ (logs - self.logs)
 
     def _solve(self, rows: NDArray[np.intp], logs: Array, fresh: bool) -> Array:
         """The factors' logarithms for these rows. Only if `fresh` are the slopes found again."""
         for iteration in range(_MOST_ITERATIONS if len(rows) and self.keys else 0):
-            factors = _merged(self.under, self._factors(logs))
-            constants = [self.runs[row].conditions.constants(factors) for row in rows]
-            predicted = list(map(self.target.exact, (self.runs[row] for row in rows), constants))
+            constants = self._constants(rows, logs)
             if fresh and iteration.bit_count() <= 1:  # they change less and less
                 self._find_slopes(constants)
-            move = self._move(rows, np.log(predicted) - self.measured[rows], logs)
+            move = self._move(rows, self._errors(rows, constants), logs)
             logs = logs + np.clip(move, -_LONGEST_MOVE, _LONGEST_MOVE)
             if np.abs(self.slopes[rows] @ move).mean() < _SETTLED and np.abs(move).max() < 0.1:
                 break
@@ -178,8 +216,9 @@ class _TargetFit:
                     np.quantile(np.abs(remaining[of_source]), tails / (tails + 2)), _LEAST_NOISE
                 )
             weighted = slopes.T * (weights * (tails + 1) / (tails * noise**2 + remaining**2))
-            normal = weighted @ slopes + np.diag(self.spreads**-2)
-            move = -np.linalg.solve(normal, weighted @ errors + logs / self.spreads**2)
+            spreads = self.spreads * np.where(self.is_one_sided & (logs + move < 0), 0.15, 1)
+            normal = weighted @ slopes + np.diag(spreads**-2)
+            move = -np.linalg.solve(normal, weighted @ errors + logs / spreads**2)
         return move
 
     def _find_slopes(self, constants: list[dict[str, float]]) -> None:

@@ -51,7 +51,7 @@ TIME = {
     # limit and the cooling, and so on the host.
     "matmul": Constant(1.1, 1, {"architecture": 0.05, "device": 0.1, "host": 0.08}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
-    "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.25}),
+    "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.3}),
     # The trainer's time in other ops, over that of the graph's.
     "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4}),
     # Accumulating, clipping and updating, over a fused update.
