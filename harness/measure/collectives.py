@@ -24,6 +24,9 @@ from harness.measure.record import COLLECTIVES, Machine
 from harness.measure.timers import Sample, Timing
 
 _LARGEST = {True: 30, False: 26}  # as a power of two of bytes, on GPUs or not
+# Dispatch sends tokens × top_k × hidden × 2 bytes, which on GPUs is 32 MiB to 1 GiB. So all-to-alls
+# are also timed at these powers of two below the largest, which lie between the other sizes.
+_DISPATCH_STEPS = (1, 3, 5)
 _SAMPLES = 7
 _BLOCK_S = 2e-3  # short calls run back to back for this long, as nccl-tests runs them
 _SPIN_CYCLES = 400_000  # about 0.2 ms for each call, which is more than the host takes to queue it
@@ -64,8 +67,11 @@ class World:
         """
         largest = _LARGEST[self.machine.gpu]
         powers = dict.fromkeys([largest - 4, 10, largest - 10, largest, *range(largest, 9, -2)])
-        sizes = [2**power for power in powers]
-        points = product(sizes, groups(self.size, self.node_size), COLLECTIVES)
+        shapes = groups(self.size, self.node_size)
+        points = [
+            *product((2**power for power in powers), shapes, COLLECTIVES),
+            *product((2 ** (largest - step) for step in _DISPATCH_STEPS), shapes, ["all_to_all"]),
+        ]
         return [
             (size, shape, kind)
             for size, shape, kind in points
@@ -82,7 +88,8 @@ class World:
 def groups(size: int, node_size: int) -> dict[GroupShape, list[list[int]]]:
     """For each shape, groups that cover every rank: in training, too, all of them talk at once.
 
-    Within a node they are neighbours, as for tp. Across nodes they are strided, as dp around tp.
+    Within a node they are neighbours, as for tp or ep. Across nodes they are whole nodes, as for
+    ep, or strided, as dp around tp.
     """
     nodes, by_shape = size // node_size, {}
     for span, per_node in product(_degrees(nodes), _degrees(node_size)):
@@ -277,6 +284,9 @@ def _collective(
             dist.P2POp(dist.irecv, other, peer, group),
         ]
         return lambda: [request.wait() for request in dist.batch_isend_irecv(both)], whole
+    if kind == "all_to_all":  # with a count for each rank, as experts' tokens are sent
+        splits = [len(whole) // ranks] * ranks
+        return partial(dist.all_to_all_single, other, whole, splits, splits, group=group), whole
     tensors = {"all_reduce": (whole,), "all_gather": (whole, other)}.get(kind, (other, whole))
     return partial(collective(kind), *tensors, group=group), tensors[-1]
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from harness.ops.sinks import attend, with_sinks
 
 _MOST_BLOCKS = 16  # of queries: the backward of each makes gradients as large as all the keys
+_MOST_GROUPS = 1024  # one block of threads lays out a grouped GEMM's pointers
 # Flash attention has no fp32, and the memory-efficient kernel takes grouped heads from 2.14 on.
 _FUSES_GROUPS_IN_FP32 = torch.__version__ >= "2.14"  # compared as versions
 
@@ -24,9 +25,26 @@ def expert_matmul(
 ) -> torch.Tensor:
     """[experts, ..., k] @ [experts, k, n]. Each row dimension may be sharded separately."""
     rows, shape = input.flatten(1, -2), (*input.shape[:-1], weight.shape[-1])
+    if _has_grouped_kernel(rows, weight):
+        result = torch._grouped_mm(rows, weight)
+        return (result if bias is None else result + bias.flatten(1, -2)).view(shape)
     if bias is None:
         return torch.bmm(rows, weight).view(shape)
     return torch.baddbmm(bias.flatten(1, -2), rows, weight).view(shape)
+
+
+def _has_grouped_kernel(rows: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether torch runs these as one grouped GEMM. Elsewhere it would loop over the experts."""
+    if not rows.is_cuda or torch.version.hip or not rows.dtype == weight.dtype == torch.bfloat16:
+        return False
+    # The kernel loads 16 bytes at a time, along either of a matrix's dimensions.
+    aligned = all(size % 8 == 0 for size in weight.shape[1:]) and all(
+        1 in tensor.stride()[1:]
+        and all(step % 8 == 0 for step in (tensor.storage_offset(), *tensor.stride()) if step != 1)
+        for tensor in (rows, weight)
+    )
+    has_kernel = torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    return aligned and has_kernel and 1 < len(rows) < _MOST_GROUPS and rows.numel() > 0
 
 
 def masked_softmax(input: torch.Tensor, mask: torch.Tensor, scale: float) -> torch.Tensor:

@@ -223,9 +223,18 @@ def test_group_shapes_on_two_nodes():
 
 
 def test_a_short_budget_still_reaches_a_large_collective():
-    sizes = list(dict.fromkeys(size for size, *_ in World(0, 8, 8, H100).points))
+    points = World(0, 8, 8, H100).points
+    sizes = list(dict.fromkeys(size for size, _, kind in points if kind == "all_reduce"))
     assert sizes[:2] == [2**26, 2**10]
     assert sorted(sizes) == [2**power for power in range(10, 31, 2)]
+
+
+def test_all_to_alls_are_timed_at_dispatchs_sizes_on_the_groups_of_experts():
+    points, shapes = World(0, 32, 8, H100).points, groups(32, 8)
+    for ep in (2, 4, 8, 16, 32):
+        shape = ep, min(ep, 8)
+        assert shapes[shape][0] == list(range(ep))
+        assert all((2**power, shape, "all_to_all") in points for power in range(24, 31))
 
 
 @pytest.mark.parametrize(
