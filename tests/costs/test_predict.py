@@ -7,6 +7,16 @@ from support import command
 
 SAMPLES = Path(__file__).with_name("samples")
 GEMM = (SAMPLES / "gemm.csv").read_text()
+FORMS = [
+    "gemm",
+    "attention",
+    "pointwise",
+    "collectives",
+    "gemm_fp8",
+    "experts",
+    "latent",
+    "dispatch",
+]
 
 
 def predicted(text, *words):
@@ -18,7 +28,7 @@ def first_time(text, *words):
     return predicted(text, *words)["rows"][0]["time_us"]
 
 
-@pytest.mark.parametrize("name", ["gemm", "attention", "pointwise", "collectives"])
+@pytest.mark.parametrize("name", FORMS)
 def test_the_files_times_are_scored_and_never_used(name):
     text = (SAMPLES / f"{name}.csv").read_text()
     timed, blind = predicted(text), predicted(re.sub(r",[^,]*\n", "\n", text))
