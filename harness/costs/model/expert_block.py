@@ -125,4 +125,5 @@ EXPERT_BLOCK = replace(
     levels=(Level(lambda variant: (variant.group,), 0.05),),
     lengths=(6, 8, 4, 4, 6, 6, 6, 1.5, 4, 4),
     error=0.3,
+    glitch=np.log(_MISTUNED),
 )

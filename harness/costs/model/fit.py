@@ -105,6 +105,8 @@ def fit(
     slope = (under_residual @ log_errors) / (under_residual @ under_residual + 0.03)
     lost = float(np.clip(-slope, 0, 1))
     log_errors += lost * under_residual
+    glitches = np.where(log_errors > law.glitch, log_errors, 0)
+    log_errors -= glitches
 
     counts: dict[str, int] = {}
     for variant, count in zip(ops.variants, np.bincount(ops.which), strict=False):
@@ -120,7 +122,7 @@ def fit(
     anonymous = replace(
         ops, variants=tuple(variant._replace(source="") for variant in ops.variants)
     )
-    left_out = left_out + constants.log_time(law, ops, terms)
+    left_out = left_out + glitches + constants.log_time(law, ops, terms)
     left_out -= constants.log_time(law, anonymous, terms)
     residual, spread = _calibrated(law, residual, left_out, correlations)
     families = frozenset(map(law.family, ops.variants)) | (under.families if under else frozenset())

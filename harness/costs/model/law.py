@@ -49,6 +49,8 @@ class Law:
     drift: float  # the error added a factor of e beyond what was measured; it grows as the root
     shared: float = 0.5  # the usual correlation of the residual between variants
     anchored: bool = False  # a variant that was not measured is like the one measured most
+    # A row that is slower than the law by more than this logarithm says nothing of its neighbours.
+    glitch: float = np.inf
 
 
 def processors(ops: Ops) -> tuple[int, bool]:
