@@ -26,6 +26,7 @@ _SETTLED = 5e-4  # the mean change of a prediction
 _LEAST_NOISE = 0.02  # as one run differs from the next on a quiet cluster
 _FULL_WEIGHT_RUNS = 30  # more from one source share its software, and so count as so many
 _MOST_SIMULATED = 200  # more runs move so little when a fold is left out that their slopes will do
+_WIRE_RATE, _WIRE_SPREAD = log(0.9), 0.03  # a price is about nine tenths of the wires' rate
 _PRIOR_RUNS = 6  # what the usual width of an interval counts for
 _ABSORBED_RUNS = 2  # the factors can follow so many exactly, which shows nothing of their error
 # These constants are usually too small to show, and so have no slope to follow. They start where
@@ -136,14 +137,15 @@ class _TargetFit:
         source_names = [estimated.run.source for estimated in self.runs]
         _, self.sources = np.unique(source_names, return_inverse=True)
         self.slopes = np.zeros((len(self.runs), len(self.keys)))
-        # A published run's network can be many times slower than its price, but little faster.
-        self.is_one_sided = np.array(
+        # For each published fabric, the factors whose product is its network's time over its price.
+        self.networks = np.array(
             [
-                scope.startswith("fabric") and name.endswith("network")
+                [other == name and of in ("all", scope) for of, other, _ in self.keys]
                 for scope, name, _ in self.keys
+                if scope.startswith("fabric") and name.endswith("network")
             ],
-            bool,
-        )
+            float,
+        ).reshape(-1, max(len(self.keys), 1))
         self.logs = self._solve(everything := np.arange(len(self.runs)), self._start(), fresh=True)
         self.errors = self._errors(everything, self._constants(everything, self.logs))
 
@@ -207,7 +209,7 @@ class _TargetFit:
         """One update of the logarithms, by reweighted least squares. Each source has its noise."""
         slopes, sources, move = self.slopes[rows], self.sources[rows], np.zeros_like(logs)
         weights = np.minimum(1, _FULL_WEIGHT_RUNS / np.bincount(sources)[sources])
-        tails = self.target.tails
+        tails, is_held = self.target.tails, np.zeros(len(self.networks), bool)
         for _ in range(16):
             remaining, noise = errors + slopes @ move, np.zeros(len(rows))
             for source in np.unique(sources):
@@ -216,9 +218,14 @@ class _TargetFit:
                     np.quantile(np.abs(remaining[of_source]), tails / (tails + 2)), _LEAST_NOISE
                 )
             weighted = slopes.T * (weights * (tails + 1) / (tails * noise**2 + remaining**2))
-            spreads = self.spreads * np.where(self.is_one_sided & (logs + move < 0), 0.15, 1)
-            normal = weighted @ slopes + np.diag(spreads**-2)
-            move = -np.linalg.solve(normal, weighted @ errors + logs / spreads**2)
+            normal = weighted @ slopes + np.diag(self.spreads**-2)
+            gradient = weighted @ errors + logs / self.spreads**2
+            # A fabric that would have to beat its wires is held at them, and its runs are missed.
+            is_held |= self.networks @ (logs + move) < _WIRE_RATE
+            held = self.networks[is_held] / _WIRE_SPREAD
+            normal += held.T @ held
+            gradient += held.T @ (held @ logs - _WIRE_RATE / _WIRE_SPREAD)
+            move = -np.linalg.solve(normal, gradient)
         return move
 
     def _find_slopes(self, constants: list[dict[str, float]]) -> None:
