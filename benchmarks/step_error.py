@@ -60,12 +60,18 @@ def source_of(estimated):
 def unknowns(estimated):
     """A kind's range is set from predictions of unseen sources, and not by the fit.
 
-    A run that names no attention kernel may be older than its trainer's default one.
+    A run that names no attention kernel may be older than its trainer's default one. Where
+    `module_us` has a trainer's own Python, its plain ops take the host what torch's do.
     """
     spec = estimated.run.spec
     is_assumed = spec.train.attention and not spec.states("attention")
     skipped = ("kind ", "kernel ") if is_assumed else ("kind ",)
-    return [key for key in estimated.conditions.shipped if not key[0].startswith(skipped)]
+    return [
+        (scope, name, spread)
+        for scope, name, spread in estimated.conditions.shipped
+        if not scope.startswith(skipped)
+        if not (name == "launch_us" and spec.framework.calls_modules)
+    ]
 
 
 def left_out(learner, fold_of):

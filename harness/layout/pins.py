@@ -10,6 +10,7 @@ from harness.errors import InputError
 from harness.graph.graph import Graph
 from harness.layout import rules
 from harness.layout.layout import Layout
+from harness.layout.modules import modules_in
 from harness.layout.space import Space, divisors, with_options
 from harness.spec.framework import Framework
 from harness.spec.schema import PlanSpec, Spec
@@ -210,6 +211,12 @@ def stage_problems(graph: Graph, pins: PlanSpec) -> Iterator[Problem]:
         yield Problem(
             ("plan", "stage_layers"), cause, "Give the layers of each of the pp × vpp stages."
         )
+    if pins.modules and set(pins.modules).isdisjoint(known := modules_in(graph)):
+        cause, remedy = (
+            "it names none of the model's.",
+            f"The model has {', '.join(known) or 'none'}.",
+        )
+        yield Problem(("plan", "recompute_modules"), cause, remedy)
     if (least := min(pins.pp or [2]) * min(pins.vpp or [0])) > layers + 2 and pins.vpp != [1]:
         cause = f"pp × vpp = {least} is more than the model's {layers} layers, with its two ends."
         yield Problem(("plan", "vpp"), cause, "Lower vpp.")

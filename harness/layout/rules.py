@@ -10,7 +10,6 @@ from typing import NamedTuple
 from harness.graph.graph import Graph
 from harness.layout.layout import SCHEDULES, Layout
 from harness.layout.mesh import expert_ranks
-from harness.layout.modules import modules_in
 from harness.spec.framework import Framework
 
 _PARALLELISMS = {"tp": "tensor", "pp": "pipeline", "cp": "context", "ep": "expert"}
@@ -96,10 +95,6 @@ def impossible(framework: Framework, graph: Graph, layout: Layout) -> Iterator[F
         yield Fault("zero_group", "does not divide dp × cp")
     if graph.batch % (layout.dp * layout.micro_batch):
         yield Fault("micro_batch", f"and dp do not divide the batch of {graph.batch}")
-    if layout.recompute_modules and not set(layout.recompute_modules) & {*modules_in(graph)}:
-        yield Fault(
-            "recompute_modules", f"names none of the model's: {', '.join(modules_in(graph))}"
-        )
     if layout.stage_layers and len(layout.stage_layers) != layout.chunks:
         yield Fault("stage_layers", "are not pp × vpp stages")
 

@@ -49,7 +49,7 @@ class Constant(NamedTuple):
 TIME = {
     # A matmul's time under sustained load, over its time in a burst. That depends on the power
     # limit and the cooling, and so on the host.
-    "matmul": Constant(1.1, 1, {"architecture": 0.05, "device": 0.1, "host": 0.08}),
+    "matmul": Constant(1.1, 1, {"architecture": 0.08, "device": 0.1, "host": 0.08}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.3}),
     # The trainer's time in other ops, over that of the graph's.
