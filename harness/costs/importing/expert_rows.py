@@ -28,7 +28,8 @@ def read_block(cells: Cells, figures: Figures, dtype: str, **fields: Any) -> Mea
     routing = _choice("routing", cells.get("routing") or "balanced", _ROUTINGS)
     written = ", ".join(f"{name}={size}" for name, size in named.items())
     call, rows = f"expert_block({dtype}, {routing}, {written})", tokens * top_k / ep
-    weights = 3 * min(experts / ep, rows) * hidden * ffn
+    # Under skewed routing, an expert with no tokens need not be read.
+    weights = 3 * min(experts / ep, rows if routing == "balanced" else top_k) * hidden * ffn
     key = CostKey(call, "forward", cells.get("impl", "").lower() or "eager")
     work = 6 * rows * hidden * ffn, (weights + 2 * rows * hidden) * ITEM_BYTES[dtype]
     shape = Shape("expert_block", routing, sizes)
