@@ -6,7 +6,8 @@
 Each job is a model, a recipe and some pins, drawn from its seed; the planner picks the rest. Its
 export must pass Megatron's parser and checks through `finalize()`, and the resulting config must
 give back the model and the layout. Where local layers allow, rank 0 then takes two steps on the dry
-GPU. Every model is cut to `--layers` layers, and planned for 16 H100s.
+GPU. Every model is cut to `--layers` layers, and planned for 16 H100s. Seeds from 100 on also
+draw FP8 recipes, dispatchers, routing, CUDA graphs and recompute's modules; MXFP8 is for GB200s.
 """
 
 import argparse
@@ -23,8 +24,8 @@ import tomli_w
 
 import harness
 from harness.errors import HarnessError, InputError
+from harness.layout.modules import modules_in
 from harness.trainers import TRAINERS
-from harness.trainers.launch import Launch
 from harness.trainers.megatron.script import read_script
 
 READER = Path(__file__).parents[1] / "tests" / "trainers" / "megatron_check.py"
@@ -71,11 +72,29 @@ RECIPES = [
     {"optimizer": "adamw_8bit"},
     {"offload_layers": 2},
 ]
+FIRST_TUNED = 100
+TUNED_MODELS = ["deepseek", "qwen3-moe", "deepseek", "llama-3.1", "mixtral"]
+
+
+def tuned(rng, has_experts):
+    """More keys of [train], and pins."""
+    train = {"cuda_graphs": rng.choice(["none", "partial", "full"])}
+    if recipe := rng.choice([None, "delayed", "tensorwise", "blockwise", "mxfp8"]):
+        train |= {"matmul_dtype": "fp8", "fp8_recipe": recipe}
+    modules = ["core_attn", "layernorm", "mlp"]
+    if has_experts:
+        train["dispatcher"] = rng.choice(["alltoall", "deepep", "hybridep"])
+        train["routing"] = rng.choice(["real", "balanced", "capacity"])
+        train["ep_overlap"] = rng.random() < 0.5
+        modules += ["moe_act", "moe", "mla_up_proj"]
+    pins = {"recompute": "selective", "recompute_modules": rng.sample(modules, 2)}
+    return train, pins if rng.random() < 0.6 else {}
 
 
 def draw(seed, layers, folder):
     """A job that Megatron can run, with its export. Draws that the planner refuses are redrawn."""
-    rng, name = random.Random(seed), list(MODELS)[seed % len(MODELS)]
+    names = TUNED_MODELS if seed >= FIRST_TUNED else list(MODELS)
+    rng, name = random.Random(seed), names[seed % len(names)]
     values = MODELS[name] | {"num_hidden_layers": layers}
     (folder / "config.json").write_text(json.dumps(values))
     has_experts = name in ("mixtral", "deepseek", "qwen3-moe")
@@ -93,7 +112,13 @@ def draw(seed, layers, folder):
         model = {"hf_config": "config.json"}
         if name == "deepseek":
             model["mtp_layers"] = rng.choice([0, 1])
-        tables = {"model": model, "train": train, "mesh": {"device": "h100", "nodes": 2}}
+        mesh = {"device": "h100", "nodes": 2}
+        if seed >= FIRST_TUNED:
+            more_train, more_pins = tuned(rng, has_experts)
+            train, pins = train | more_train, pins | more_pins
+            if train.get("fp8_recipe") == "mxfp8":
+                mesh = {"device": "gb200", "nodes": 4, "devices_per_node": 4}
+        tables = {"model": model, "train": train, "mesh": mesh}
         (folder / "job.toml").write_text(tomli_w.dumps(tables | {"plan": pins}))
         try:
             spec = harness.load_spec(folder / "job.toml")
@@ -102,8 +127,7 @@ def draw(seed, layers, folder):
             continue
         export = result.planned.export
         (folder / "job.sh").write_text(export.text)
-        graph = harness.build_graph(spec)
-        return name, Launch(spec, graph, export.plan.layout, export.plan.stage_layers), export.plan
+        return name, export.launch, export.plan
     raise RuntimeError(f"seed {seed} drew no job that Megatron can run")
 
 
@@ -126,7 +150,19 @@ def expected(launch):
     wanted["vocab"] = -(-sizes["vocab"] // unit) * unit
     knobs = "dp tp cp pp vpp ep zero recompute recompute_layers micro_batch"
     wanted |= {knob: getattr(layout, knob) for knob in knobs.split()}
+    if launch.graph.experts:
+        wanted |= {key: getattr(train, key) for key in ("dispatcher", "ep_overlap", "routing")}
+        hides = train.dispatcher == "alltoall" and not train.ep_overlap
+        wanted["overlaps_shared_experts"] = hides and sizes["shared_experts"] > 0
+        wanted["etp"] = launch.expert_tp
+    if launch.data_ranks == 1 and layout.zero < 2:  # on one rank, ZeRO-1 is ZeRO-0
+        del wanted["zero"]
+    modules = layout.recompute_modules or ["core_attn"] if layout.recompute == "selective" else []
     return wanted | {
+        "recompute_modules": sorted(set(modules) & set(modules_in(launch.graph))),
+        "fp8_recipe": train.matmul_dtype and train.fp8_recipe,
+        "cuda_graphs": train.cuda_graphs,
+        "bf16_moments": train.optimizer_state == "bf16_moments",
         "mtp_layers": sizes.get("mtp_layers", 0),
         "sp": layout.sp and layout.tp > 1,
         "stage_layers": list(launch.stage_layers),
@@ -165,7 +201,7 @@ def train_dry(python, launch, plan, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--python", required=True, help="a Python that has megatron-core")
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(30))
+    parser.add_argument("--seeds", type=int, nargs="+", default=[*range(30), *range(100, 120)])
     parser.add_argument("--layers", type=int, default=8, help="of every model")
     parser.add_argument("--checks-only", action="store_true", help="leave out the dry GPU")
     args = parser.parse_args()

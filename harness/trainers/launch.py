@@ -1,7 +1,8 @@
 """`Launch`, the job that a trainer's config is written from, and helpers for writing one."""
 
+import json
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from harness.graph.graph import Graph
 from harness.layout.layout import Layout
 from harness.layout.mesh import expert_ranks
+from harness.spec.framework import shipped_frameworks
 from harness.spec.schema import Spec, TrainSpec
 
 
@@ -22,6 +24,7 @@ class Launch:
     graph: Graph
     layout: Layout
     stage_layers: tuple[int, ...] = ()  # of each of the pp × vpp chunks
+    nvlink_domain: int = 1  # the job's devices in each
 
     @property
     def train(self) -> TrainSpec:
@@ -60,6 +63,10 @@ class Launch:
         return ceil(self.spec.mesh.devices / self.spec.mesh.node_size)
 
     @property
+    def hosts_per_domain(self) -> int:
+        return ceil(self.nvlink_domain / self.spec.mesh.node_size)
+
+    @property
     def torchrun(self) -> str:
         mesh = self.spec.mesh
         if self.nodes == 1:
@@ -67,6 +74,36 @@ class Launch:
         return (
             f"torchrun --nnodes {self.nodes} --nproc-per-node "
             f'{mesh.node_size} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR"'
+        )
+
+
+def lacked_settings(launch: Launch, name: str, routings: Sequence[str] = ()) -> Iterator[str]:
+    """What a shipped trainer's `trainer.toml` rules out. It has real routing, and `routings`."""
+    trainer = shipped_frameworks()[name]
+    offered: dict[str, Sequence[object]] = {
+        "fp8_recipe": trainer.fp8_recipes,
+        "dispatcher": trainer.dispatchers,
+        "cuda_graphs": trainer.cuda_graphs,
+        "ep_overlap": [False, trainer.ep_overlap],
+    }
+    if launch.graph.experts:
+        offered["routing"] = ["real", *routings]
+    for key, values in offered.items():
+        if (value := getattr(launch.train, key)) not in values:
+            yield f"it has no train.{key} = {json.dumps(value)}"
+
+
+def shared_notes(launch: Launch) -> Iterator[str]:
+    """The notes that hold under every trainer."""
+    if launch.graph.experts and launch.train.routing == "balanced":
+        yield (
+            "Routing is balanced by force, which is for benchmarks only: the router is ignored. "
+            'To train, plan with train.routing = "real".'
+        )
+    if launch.hosts_per_domain > 1:
+        yield (
+            f"Each {launch.hosts_per_domain} nodes, in the order of their ranks, must share an "
+            "NVLink domain. The Slurm script asks for that with --segment."
         )
 
 
@@ -94,9 +131,12 @@ def shell_path(name: str) -> str:
 def slurm_script(launch: Launch, command: str, header: Sequence[str]) -> str:
     """A script for `sbatch` that runs a shell command on each node, with the script's arguments."""
     on_each_node = f'export NODE_RANK="$SLURM_NODEID"; exec {command}'
+    hosts = launch.hosts_per_domain
+    segment = f"#SBATCH --segment={hosts}\n" if hosts > 1 else ""
     return (
         "#!/bin/sh\n"
         f"#SBATCH --nodes={launch.nodes}\n"
+        f"{segment}"
         "#SBATCH --ntasks-per-node=1\n"
         f"#SBATCH --gpus-per-node={launch.spec.mesh.node_size}\n"
         "#SBATCH --exclusive\n"

@@ -1,5 +1,6 @@
 """With train.framework set, the search offers exactly the layouts that the export accepts."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -32,6 +33,39 @@ def test_the_space_is_what_the_export_accepts(trainer, model, train, pins):
     accepted = {layout for layout in unlimited if not refusals(planning, layout, trainer)}
     assert accepted == set(planning.space)
     assert len(accepted) == len(planning.space)
+
+
+@pytest.mark.parametrize(
+    "train",
+    [
+        {"ep_overlap": True},
+        {"ep_overlap": True, "cuda_graphs": "partial"},
+        {"cuda_graphs": "full", "dispatcher": "hybridep"},
+        {"matmul_dtype": "fp8", "fp8_recipe": "delayed", "ep_overlap": True},
+    ],
+    ids=str,
+)
+def test_so_it_is_with_megatrons_tuning(train):
+    train = {"dtype": "bf16", "framework": "megatron"} | train
+    spec = spec_of(**small_llama({"family": "moe", "experts": 4}, train, mesh=MESH))
+    planning = planning_of(spec)
+    unlimited = layout_space(spec, planning.graph, planning.cluster)
+    accepted = {layout for layout in unlimited if not refusals(planning, layout, "megatron")}
+    assert accepted == set(planning.space)
+    assert {layout.pp for layout in accepted} == {1, 2}
+    leanest = replace(
+        next(iter(accepted)), recompute="selective", recompute_modules=planning.space.modules
+    )
+    assert leanest.recompute_modules
+    assert not refusals(planning, replace(leanest, recompute_layers=None), "megatron")
+
+
+def test_ep_overlap_says_why_it_has_no_plain_pipeline():
+    train = {"dtype": "bf16", "framework": "megatron", "ep_overlap": True}
+    path = write_spec(**small_llama({"family": "moe", "experts": 4}, train, mesh=MESH))
+    out = command("plan", path, "--no-report", "--why", "pp=2,vpp=1", "--why", "ep=1").out
+    assert "megatron with train.ep_overlap has no 1F1B schedule" in out
+    assert "needs ep above 1" in out
 
 
 def test_why_gives_the_exports_reason():

@@ -104,6 +104,9 @@ def latent_attention_of(layer):
 def experts_of(layer):
     kinds, shared = layer.moe_layer_freq, layer.moe_shared_expert_intermediate_size or 0
     is_grouped = layer.moe_router_score_function == "sigmoid" and layer.moe_router_dtype == "fp32"
+    is_flex = layer.moe_token_dispatcher_type == "flex"
+    is_padded = layer.moe_pad_expert_input_to_capacity and layer.moe_expert_capacity_factor == 1
+    is_forced = layer.moe_router_force_load_balancing
     return {
         "experts": layer.num_moe_experts,
         "top_k": layer.moe_router_topk,
@@ -115,6 +118,11 @@ def experts_of(layer):
         "router": "grouped_router" if is_grouped else "softmax_router",
         "normalized_top_k": not layer.moe_router_pre_softmax,
         "routed_scale": layer.moe_router_topk_scaling_factor or 1.0,
+        "etp": layer.expert_tensor_parallel_size,
+        "dispatcher": layer.moe_flex_dispatcher_backend if is_flex else "alltoall",
+        "ep_overlap": layer.overlap_moe_expert_parallel_comm,
+        "overlaps_shared_experts": layer.moe_shared_expert_overlap,
+        "routing": "capacity" if is_padded else "balanced" if is_forced else "real",
     }
 
 
@@ -131,6 +139,8 @@ def layout_of(args, config):
     data_ranks = args.data_parallel_size * layer.context_parallel_size
     dtype = "bf16" if layer.bf16 else "fp16" if layer.fp16 else "fp32"
     is_partial = layer.recompute_method == "block"
+    is_selective = layer.recompute_granularity == "selective"
+    graphs = {"none": "none", "transformer_engine": "partial", "full_iteration": "full"}
     return {
         "dp": args.data_parallel_size,
         "tp": layer.tensor_model_parallel_size,
@@ -151,6 +161,10 @@ def layout_of(args, config):
         "dtype": dtype,
         "grad_dtype": "fp32" if ddp.grad_reduce_in_fp32 else dtype,
         "matmul_dtype": "fp8" if layer.fp8 else None,
+        "fp8_recipe": layer.fp8_recipe if layer.fp8 and layer.fp8_param else None,
+        "cuda_graphs": graphs[layer.cuda_graph_impl],
+        "recompute_modules": sorted(layer.recompute_modules) if is_selective else [],
+        "bf16_moments": str(config.optimizer.exp_avg_sq_dtype) == "torch.bfloat16",
         "offload_layers": layer.cpu_offloading_num_layers,
     }
 

@@ -13,7 +13,7 @@ from harness.search.search import Planner
 from harness.simulate.plan import Plan
 from harness.spec.framework import on_deepspeed, shipped_frameworks
 from harness.trainers import TRAINERS
-from harness.trainers.launch import Launch, shell_path, slurm_script
+from harness.trainers.launch import Launch, shared_notes, shell_path, slurm_script
 
 GIB = 2**30
 
@@ -77,8 +77,11 @@ def export(planning: Planning, planner: Planner, winner: Layout, framework: str)
         )
     refused = refusals(planning, winner, framework) or _overflow(planner, winner, framework)
     plan = _fastest(planning, planner, framework, refused) if refused else planner.plan(winner)
-    launch = Launch(planning.spec, planning.graph, plan.layout, plan.stage_layers)
-    cluster, notes = planning.cluster, tuple(trainer.notes(launch))
+    cluster = planning.cluster
+    launch = Launch(
+        planning.spec, planning.graph, plan.layout, plan.stage_layers, cluster.node_size
+    )
+    notes = (*trainer.notes(launch), *shared_notes(launch))
     header = [
         f"{trainer.NAME} on {cluster.devices} × {cluster.device.name}: {plan.layout}.",
         f"Predicted: {plan.step_s:.3g} s a step, {plan.peak_gib:.1f} GiB a device.",

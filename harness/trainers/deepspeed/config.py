@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from harness.layout.layout import Layout
 from harness.spec.schema import TrainSpec
 from harness.trainers.deepspeed.dry_job import dry_job, needs_cpu_adam
-from harness.trainers.launch import Launch, shell_path
+from harness.trainers.launch import Launch, lacked_settings, shell_path
 
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
 REQUIRES = ("deepspeed", "transformers")
@@ -40,6 +40,9 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield "it offloads bf16 weights only to its own Adam (train.optimizer_state)"
     if train.offload_layers:
         yield "it cannot offload only some layers' activations (train.offload_layers)"
+    if train.dispatcher == "deepep" and train.dtype != "bf16":
+        yield "its DeepEP sends only bf16 (train.dtype)"
+    yield from lacked_settings(launch, "deepspeed")
 
 
 def refusals(launch: Launch) -> Iterator[str]:
@@ -110,6 +113,8 @@ def notes(launch: Launch) -> Iterator[str]:
         yield "Its JSON has no doc_len. In code: keep attention within documents."
     if train.attention:
         yield f"Its JSON picks no attention kernel. In code: {train.attention}."
+    if train.dispatcher == "deepep" and layout.ep > 1:
+        yield "The dispatcher needs DeepEP."
     if train.compiled:
         yield "In code: engine.compile()."
 
@@ -150,6 +155,12 @@ def settings(launch: Launch, own_optimizer: bool = True) -> dict[str, Any]:
         config["sequence_parallel_size"] = layout.cp
     if layout.ep > 1:
         config["expert_parallel"] = {"enabled": True, "autoep_size": layout.ep}
+        if launch.train.dispatcher == "deepep":
+            tokens = layout.micro_batch * launch.graph.seq
+            config["expert_parallel"] |= {
+                "comm_backend": "deepep",
+                "comm_max_tokens_per_rank": tokens,
+            }
     return config
 
 

@@ -2,9 +2,10 @@
 
 import shlex
 from collections.abc import Iterator, Sequence
+from math import gcd
 
-from harness.trainers.launch import Launch, comments
-from harness.trainers.megatron import flags
+from harness.trainers.launch import Launch, comments, lacked_settings
+from harness.trainers.megatron import flags, rules
 from harness.trainers.megatron.dry import dry_command as dry_command
 from harness.trainers.megatron.rope import dropped_scaling
 
@@ -25,6 +26,8 @@ def lacks(launch: Launch) -> Iterator[str]:
         return
     yield from _model_lacks(launch)
     yield from _recipe_lacks(launch)
+    yield from lacked_settings(launch, "megatron", routings=("balanced", "capacity"))
+    yield from rules.lacks(launch)
 
 
 def _model_lacks(launch: Launch) -> Iterator[str]:
@@ -91,6 +94,7 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "offloads activations only without a pipeline and without recompute"
     if launch.graph.experts:
         yield from _expert_refusals(launch)
+    yield from rules.refusals(launch)
 
 
 def _expert_refusals(launch: Launch) -> Iterator[str]:
@@ -123,6 +127,28 @@ def notes(launch: Launch) -> Iterator[str]:
         yield "With a window, cp all-gathers keys and values. The estimate is for a ring."
     if train.compiled:
         yield "It has no flag for torch.compile (train.compiled), and uses its own fused kernels."
+    if launch.graph.experts:
+        yield from _expert_notes(launch)
+    if train.cuda_graphs == "full":
+        yield "A full CUDA graph needs Transformer Engine 2.7, and turns off the check for NaNs."
+
+
+def _expert_notes(launch: Launch) -> Iterator[str]:
+    train, graphed = launch.train, flags.graphed_modules(launch)
+    if backend := flags.flex_backend(launch):
+        branch = ", from its hybrid-ep branch" if backend == "hybridep" else ""
+        yield f"The dispatcher needs DeepEP{branch}."
+    if train.routing == "capacity":
+        yield "Each expert is padded to the mean load, and the tokens over that are dropped."
+    if flags.pads_expert_ranks(launch):
+        yield (
+            f"The graph gives each expert rank room for {flags.RANK_CAPACITY} times the mean load. "
+            "A step that overflows it is run again."
+        )
+    if graphed and launch.sizes["dense_layers"] and "mlp" not in graphed:
+        yield "With train.ep_overlap the dense MLPs run outside CUDA graphs, unlike the estimate."
+    if graphed and "moe_preprocess" not in graphed:
+        yield "The dispatcher's preprocessing runs outside CUDA graphs, since it pads to capacity."
 
 
 def _differences(launch: Launch) -> Iterator[str]:
@@ -156,10 +182,16 @@ def write(launch: Launch, header: Sequence[str]) -> str:
 
 
 def _environment(launch: Launch) -> str:
-    """Megatron's TP and CP need kernels to start in the order issued; its FSDP refuses that."""
-    layout = launch.layout
-    if layout.zero >= 2:
-        return "unset CUDA_DEVICE_MAX_CONNECTIONS\n"
-    if layout.tp * layout.cp > 1:
-        return "export CUDA_DEVICE_MAX_CONNECTIONS=1\n"
-    return ""
+    layout, train = launch.layout, launch.train
+    variables: dict[str, int] = {}
+    # TP and CP need kernels to start in the order issued. FSDP and EP overlap need several queues.
+    if layout.zero < 2 and (train.ep_overlap or layout.tp * layout.cp > 1):
+        variables["CUDA_DEVICE_MAX_CONNECTIONS"] = 32 if train.ep_overlap else 1
+    if train.cuda_graphs != "none":  # or graphs fault on an allocator's expandable segments
+        variables["NCCL_GRAPH_REGISTER"] = 0
+    if flags.flex_backend(launch) == "hybridep":
+        ranks = gcd(layout.ep * launch.expert_tp, launch.nvlink_domain)
+        variables["NUM_OF_HYBRID_EP_RANKS_PER_NVLINK_DOMAIN"] = ranks
+        variables["USE_MNNVL"] = int(launch.hosts_per_domain > 1)
+    unset = "unset CUDA_DEVICE_MAX_CONNECTIONS\n" if layout.zero >= 2 else ""
+    return unset + "".join(f"export {name}={value}\n" for name, value in variables.items())

@@ -55,11 +55,16 @@ def _needs(launch: Launch) -> Iterator[str]:
         "context parallelism": launch.layout.cp > 1,
         "latent attention with no query rank": sizes.get("kv_rank") and not sizes["q_rank"],
         "FP8": train.matmul_dtype,
+        "train.cuda_graphs": train.cuda_graphs != "none",
+        "train.ep_overlap": train.ep_overlap,
+        "rerunning moe_act": "moe_act" in flags.recompute_modules(launch),
         "train.doc_len": launch.has_documents,
         "train.offload_layers": train.offload_layers,
         "Adam with moments in 8 or 16 bits": flags.moments_dtype(launch),
     }
     yield from (f"{what} needs Transformer Engine" for what, used in needs_engine.items() if used)
+    if backend := flags.flex_backend(launch):
+        yield f"the {backend} dispatcher needs DeepEP"
     if train.optimizer == "muon":
         yield "Muon needs the package emerging_optimizers"
     if not sizes["causal"]:

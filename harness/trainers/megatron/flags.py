@@ -9,13 +9,18 @@ from itertools import cycle, groupby, islice
 from typing import Any
 
 from harness.graph.family import Cuts, padded
+from harness.layout.modules import modules_in
 from harness.trainers.launch import Launch
 from harness.trainers.megatron.rope import scaling_flags
 
 DEFAULT_STEPS = 1000  # Megatron does not start without a number of steps
+RANK_CAPACITY = 1.5  # times the mean load: the rows that a full CUDA graph gives an expert rank
 
 _BACKENDS = {"cudnn": "fused", "unfused": "unfused"}  # and "flash", at the version installed
 _FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+_GRAPH_IMPLS = {"partial": "transformer_engine", "full": "full_iteration"}
+# Under one scale for a whole tensor, gradients need E5M2's range. Under one for a block they don't.
+_FP8_FORMATS = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
 
 Sizes = Mapping[str, Any]
 SizeFlags = dict[str, Callable[[Sizes], Any]]
@@ -71,7 +76,6 @@ MOE: SizeFlags = {
     "--num-experts": lambda sizes: sizes["experts"],
     "--moe-ffn-hidden-size": lambda sizes: sizes["ffn"],
     "--moe-router-topk": lambda sizes: sizes["top_k"],
-    "--moe-token-dispatcher-type": lambda sizes: "alltoall",
     "--moe-grouped-gemm": lambda sizes: True,
     "--moe-permute-fusion": lambda sizes: True,
     "--moe-layer-freq": lambda sizes: (
@@ -88,7 +92,6 @@ SOFTMAX_ROUTER: SizeFlags = {
 }
 GROUPED_ROUTER: SizeFlags = {
     "--moe-router-score-function": lambda sizes: "sigmoid",
-    "--moe-router-dtype": lambda sizes: "fp32",
     "--moe-router-enable-expert-bias": lambda sizes: True,
     "--moe-router-load-balancing-type": lambda sizes: "seq_aux_loss",
     "--moe-router-num-groups": lambda sizes: sizes["expert_groups"],
@@ -117,13 +120,36 @@ LAYOUT: JobFlags = {
     "--use-tp-pp-dp-mapping": lambda job: has_pp_inside_dp(job),
     "--expert-model-parallel-size": lambda job: bool(job.graph.experts) and job.layout.ep,
     "--expert-tensor-parallel-size": lambda job: bool(job.graph.experts) and job.expert_tp,
-    "--use-distributed-optimizer": lambda job: job.layout.zero > 0 or is_precision_aware(job),
+    "--use-distributed-optimizer": lambda job: (
+        job.layout.zero > 0 or is_precision_aware(job) or bool(job.train.matmul_dtype)
+    ),
     "--num-distributed-optimizer-instances": lambda job: (
         optimizer_instances(job) > 1 and optimizer_instances(job)
     ),
     "--overlap-grad-reduce": lambda job: _overlaps_dp(job),
     "--overlap-param-gather": lambda job: _overlaps_dp(job) and job.layout.zero > 0,
     "--recompute-granularity": lambda job: job.layout.recompute != "none" and job.layout.recompute,
+    "--recompute-modules": lambda job: recompute_modules(job) or None,
+}
+DISPATCH: JobFlags = {
+    "--moe-token-dispatcher-type": lambda job: "flex" if flex_backend(job) else "alltoall",
+    "--moe-flex-dispatcher-backend": lambda job: flex_backend(job),
+    # DeepSeek's router scores in fp32, and DeepEP and HybridEP send nothing else.
+    "--moe-router-dtype": lambda job: (
+        bool(flex_backend(job) or job.sizes["router"] == "grouped_router") and "fp32"
+    ),
+    "--overlap-moe-expert-parallel-comm": lambda job: job.train.ep_overlap,
+    "--moe-shared-expert-overlap": lambda job: (
+        job.sizes["shared_experts"] > 0
+        and job.train.dispatcher == "alltoall"
+        and not job.train.ep_overlap
+    ),
+    "--moe-router-force-load-balancing": lambda job: job.train.routing == "balanced",
+    "--moe-expert-capacity-factor": lambda job: job.train.routing == "capacity" and 1,
+    "--moe-pad-expert-input-to-capacity": lambda job: job.train.routing == "capacity",
+    "--moe-expert-rank-capacity-factor": lambda job: pads_expert_ranks(job) and RANK_CAPACITY,
+    "--moe-use-grouped-tensor": lambda job: pads_expert_ranks(job),
+    "--moe-paged-stash": lambda job: pads_expert_ranks(job),  # saves only the rows that are used
 }
 FULL_RECOMPUTE: JobFlags = {
     "--recompute-method": lambda job: "block" if job.layout.recompute_layers else "uniform",
@@ -143,8 +169,13 @@ RECIPE: JobFlags = {
     "--accumulate-allreduce-grads-in-fp32": lambda job: (
         job.train.dtype == "fp16" and job.train.grad_dtype == "fp32"
     ),
-    "--fp8-format": lambda job: job.train.matmul_dtype and "hybrid",
-    "--fp8-recipe": lambda job: job.train.matmul_dtype and "tensorwise",
+    "--fp8-format": lambda job: job.train.matmul_dtype and _FP8_FORMATS[job.train.fp8_recipe],
+    "--fp8-recipe": lambda job: job.train.matmul_dtype and job.train.fp8_recipe,
+    "--fp8-param-gather": lambda job: bool(job.train.matmul_dtype),
+    "--cuda-graph-impl": lambda job: _GRAPH_IMPLS.get(job.train.cuda_graphs),
+    "--cuda-graph-modules": lambda job: graphed_modules(job) or None,
+    # The check reads a value on the host, which a graph cannot hold.
+    "--no-check-for-nan-in-loss-and-grad": lambda job: job.train.cuda_graphs == "full",
     "--attention-backend": lambda job: (
         job.train.attention and _BACKENDS.get(job.train.attention, "flash")
     ),
@@ -173,6 +204,7 @@ def flags_of(launch: Launch) -> dict[str, list[str]]:
     if sizes["rotary_dim"]:
         values |= {flag: rule(sizes) for flag, rule in ROPE.items()} | scaling_flags(sizes)
     job = LAYOUT | (FULL_RECOMPUTE if layout.recompute == "full" else {})
+    job |= DISPATCH if launch.graph.experts else {}
     job |= (FSDP if layout.zero in _FSDP_STRATEGIES else {}) | RECIPE
     values |= {flag: rule(launch) for flag, rule in job.items()}
     return {
@@ -213,6 +245,44 @@ def moments_dtype(launch: Launch) -> str | None:
 def is_precision_aware(launch: Launch) -> bool:
     """Whether the job needs Megatron's precision-aware optimizer, which is always distributed."""
     return launch.train.offload != "none" or moments_dtype(launch) is not None
+
+
+def recompute_modules(launch: Launch) -> list[str]:
+    """Those that the layout reruns and the model has. Megatron refuses some that a model lacks."""
+    layout = launch.layout
+    if not (layout.recompute_modules or layout.recompute == "selective"):
+        return []
+    named = layout.recompute_modules or launch.spec.plan.modules or ("core_attn",)
+    return [module for module in modules_in(launch.graph) if module in named]
+
+
+def flex_backend(launch: Launch) -> str | None:
+    """DeepEP or HybridEP. Without ep they have nobody to send to, and DeepEP does not start."""
+    dispatcher = launch.train.dispatcher
+    return dispatcher if dispatcher != "alltoall" and launch.layout.ep > 1 else None
+
+
+def pads_expert_ranks(launch: Launch) -> bool:
+    """Whether a full CUDA graph must fix each rank's rows, since no capacity fixes an expert's."""
+    train = launch.train
+    return (
+        bool(launch.graph.experts) and train.cuda_graphs == "full" and train.routing != "capacity"
+    )
+
+
+def graphed_modules(launch: Launch) -> list[str]:
+    """The static parts of a layer, as far as Megatron lets partial CUDA graphs hold them."""
+    train, has_experts = launch.train, bool(launch.graph.experts)
+    if train.cuda_graphs != "partial":
+        return []
+    reads_back = train.routing == "capacity" and not flex_backend(launch)
+    graphed = {
+        "attn": True,
+        "mlp": not has_experts or (launch.sizes["dense_layers"] and not train.ep_overlap),
+        "moe_router": has_experts,
+        "moe_preprocess": has_experts and not reads_back,
+    }
+    return [module for module, is_graphed in graphed.items() if is_graphed]
 
 
 def _overlaps_dp(launch: Launch) -> bool:

@@ -6,8 +6,8 @@ from typing import Any
 
 import tomli_w
 
-from harness.trainers.launch import Launch, comments, filled_script, shell_path
-from harness.trainers.torchtitan import model, parallelism, recipe
+from harness.trainers.launch import Launch, comments, filled_script, lacked_settings, shell_path
+from harness.trainers.torchtitan import fp8, model, parallelism, recipe
 
 NAME, SUFFIX, LANGUAGE = "torchtitan", ".toml", "toml"
 REQUIRES = ("torchtitan", "datasets", "tokenizers")
@@ -41,6 +41,9 @@ def lacks(launch: Launch) -> Iterator[str]:
         yield "its TOML keeps the moments in the weights' dtype (train.optimizer_state)"
     if train.offload_layers:
         yield "it cannot offload activations (train.offload_layers)"
+    yield from lacked_settings(launch, "torchtitan", routings=["balanced"])
+    if train.dispatcher == "deepep" and not launch.sizes.get("kv_rank"):
+        yield "of these models, 0.2.2 gives DeepEP only to DeepSeek-V3 (train.dispatcher)"
 
 
 def refusals(launch: Launch) -> Iterator[str]:
@@ -60,6 +63,11 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "needs the experts' ranks to lie within one group of shards"
     if launch.train.offload != "none" and shards == 1 and layout.dp > 1:
         yield "offloads only under FSDP"
+    if layout.recompute_modules:
+        yield "chooses what selective recompute reruns by op, and not by module"
+    if parallelism.uses_deepep(launch) and launch.expert_tp > 1:
+        yield "has no DeepEP for experts that tp splits"
+    yield from fp8.refusals(launch)
 
 
 def notes(launch: Launch) -> Iterator[str]:
@@ -74,8 +82,9 @@ def notes(launch: Launch) -> Iterator[str]:
         yield f"0.3 and 0.4 read no TOML, and no recipe is written for 0.4: {why}."
     else:
         yield f"0.3 and 0.4 read no TOML. For 0.4, run the *{_RECIPE} recipe."
-    if train.matmul_dtype:
-        yield "FP8 needs torchao (pip install torchao), and is compiled: eager FP8 is no faster."
+    yield from fp8.notes(launch)
+    if parallelism.uses_deepep(launch):
+        yield "The dispatcher needs DeepEP."
     if train.offload == "optimizer":
         yield "Its offload moves the weights' shards to the host too: less memory, more time."
     if train.attention:
@@ -113,8 +122,12 @@ def write(launch: Launch, header: Sequence[str]) -> str:
     if train.offload != "none":
         config["training"]["enable_cpu_offload"] = True
     if train.matmul_dtype:
-        config["model"]["converters"] = ["quantize.linear.float8"]
-        config["quantize"] = {"linear": {"float8": {"filter_fqns": ["output", "router.gate"]}}}
+        config["quantize"] = tables = fp8.converters(launch)
+        config["model"]["converters"] = [
+            f"quantize.{layer}.{name}" for layer in tables for name in tables[layer]
+        ]
+    if launch.graph.experts and train.routing == "balanced":
+        config["debug"] = {"moe_force_load_balance": True}
     command = f"{launch.torchrun} THE_SCRIPT{_SCRIPT} --job.config_file THIS_FILE"
     return f"{comments(*header, command)}\n{tomli_w.dumps(config)}"
 
@@ -165,6 +178,8 @@ def _parallelism(launch: Launch) -> Iterator[tuple[str, object]]:
         yield "enable_async_tensor_parallel", True
     if launch.graph.experts:
         yield "expert_tensor_parallel_degree", launch.expert_tp
+    if parallelism.uses_deepep(launch):
+        yield "expert_parallel_comm_backend", "deepep"
     if layout.pp > 1:
         yield "pipeline_parallel_microbatch_size", layout.micro_batch
         yield "module_fqns_per_model_part", parallelism.stage_modules(launch, head="output")

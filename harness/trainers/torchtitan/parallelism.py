@@ -40,3 +40,8 @@ def stage_modules(launch: Launch, head: str) -> list[list[str]]:
     parts[0].insert(0, "tok_embeddings")
     parts[-1] += ["norm", head]
     return parts
+
+
+def uses_deepep(launch: Launch) -> bool:
+    """Without ep there is nothing to dispatch, and torchtitan refuses DeepEP."""
+    return launch.train.dispatcher == "deepep" and launch.layout.ep > 1

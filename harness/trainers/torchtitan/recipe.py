@@ -9,9 +9,12 @@ from harness.trainers.torchtitan import model, parallelism
 
 
 def lacks(launch: Launch) -> Iterator[str]:
-    """What 0.2.2 runs and 0.4 does not."""
+    """What 0.2.2 runs, and 0.4 or its recipe does not."""
     if launch.train.matmul_dtype:
-        yield "its only FP8 is MXFP8"
+        is_mx = launch.train.fp8_recipe == "mxfp8"
+        yield "the recipe has no MXFP8 converter" if is_mx else "its only FP8 is MXFP8"
+    if parallelism.uses_deepep(launch):
+        yield "the recipe has no DeepEP"
     if launch.graph.experts and launch.expert_tp > 1:
         yield "it cannot split an expert by tp"
 
@@ -39,6 +42,7 @@ def write(launch: Launch, header: Sequence[str]) -> str:
         "training": training,
         "parallelism": degrees,
         "recompute": layout.recompute,
+        "forces_balance": train.routing == "balanced",
         "async_tp": parallelism.async_tp(launch),
         "compile_regions": train.kernels != "eager" or train.compiled,
     }

@@ -9,6 +9,7 @@ selective recompute keeps every dense matmul. So it differs from the plan, which
 
 import argparse
 import sys
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -27,6 +28,7 @@ from torchtitan.models.common import config_utils, decoder_sharding
 from torchtitan.models.common.activation import Sigmoid
 from torchtitan.models.common.attention import FlexInnerAttention
 from torchtitan.models.common.attention.cp_attention import AllGatherKVFlexInnerAttention
+from torchtitan.models.common.moe import RoundRobinTokenChoiceTopKRouter
 from torchtitan.models.common.nn_modules import RMSNorm
 from torchtitan.models.common.param_init import skip_param_init
 from torchtitan.models.deepseek_v3 import flavors as deepseek
@@ -111,7 +113,7 @@ def feed_forward(index: int) -> Any:
     shared = None
     if width := MODEL["ffn"] * MODEL["shared_experts"]:
         shared = config_utils.make_shared_expert_ffn_config(hidden_dim=width, **dense)
-    return config_utils.make_moe_config(
+    moe = config_utils.make_moe_config(
         num_experts=MODEL["experts"],
         router=deepseek.make_deepseek_v3_router_config(
             gate_param_init=INIT,
@@ -130,6 +132,10 @@ def feed_forward(index: int) -> Any:
         aux_loss_coeff=MODEL["aux_loss_coeff"] or None,
         enable_sp=True,
     )
+    if JOB["forces_balance"]:
+        forced = RoundRobinTokenChoiceTopKRouter.Config
+        moe.router = forced(**{key.name: getattr(moe.router, key.name) for key in fields(forced)})
+    return moe
 
 
 def model() -> Any:

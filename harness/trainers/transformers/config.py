@@ -8,7 +8,7 @@ from typing import Any
 from harness.errors import InputError
 from harness.trainers.deepspeed import config as deepspeed
 from harness.trainers.hf_model import UNKNOWN, is_known, transformers_config
-from harness.trainers.launch import Launch, filled_script
+from harness.trainers.launch import Launch, filled_script, lacked_settings
 
 NAME, SUFFIX, LANGUAGE = "transformers' Trainer", ".py", "python"
 REQUIRES = ("transformers", "accelerate")
@@ -36,6 +36,7 @@ def lacks(launch: Launch) -> Iterator[str]:
         "offload_layers": train.offload_layers,
     }
     yield from (f"its script has no train.{key}" for key, used in unscripted.items() if used)
+    yield from lacked_settings(launch, "transformers")
     if _on_deepspeed(launch):
         yield from (f"on DeepSpeed, {reason}" for reason in deepspeed.lacks(launch))
         if deepspeed.needs_cpu_adam(launch):
