@@ -12,10 +12,11 @@ from harness.layout.layout import Layout
 from harness.program.programs import Programs
 from harness.search.recipes import check_recipes
 from harness.search.search import Planner
-from harness.search.trainer_limits import trainer_space
+from harness.search.trainer_limits import lacked_by_trainer, trainer_space
 from harness.search.training_cost import training_cost
 from harness.simulate.plan import Plan
 from harness.spec.schema import LoraSpec, Spec
+from harness.trainers import TRAINERS
 
 Settings = dict[str, Any]
 _RANK = 16  # a usual LoRA rank; an adapter's memory is small at any rank
@@ -26,11 +27,15 @@ def savings(planner: Planner, leanest: Layout) -> list[str]:
 
     Plans keep the parallel degrees of `leanest`, because a full search for each setting is slow.
     """
-    same_weights, other_weights = _candidates(planner.spec)
+    same_weights, other_weights = _candidates(planner)
     lines = [line for settings in same_weights if (line := _line(planner, leanest, settings))]
     if not lines:  # none is enough alone, so combine them, the cheapest first
         together: Settings = {}
         for index, settings in enumerate(same_weights):
+            if "optimizer" in settings:  # its 8-bit moments replace those in 16 bits
+                together.pop("optimizer_state", None)
+            if _is_lacked(planner, together | settings):
+                continue
             together = together | settings
             if index and (line := _line(planner, leanest, together)):
                 lines.append(line)
@@ -59,20 +64,25 @@ def as_toml(settings: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} = {_toml(value)}" for key, value in settings.items())
 
 
-def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
+def _candidates(planner: Planner) -> tuple[list[Settings], list[Settings]]:
     """The settings to try: those that train the same weights, and those that do not.
 
-    In each list, a setting saves more memory than the one before it.
+    In each list, a setting is a greater change than the one before it.
     """
-    train = spec.train
+    spec, train, layers = planner.spec, planner.spec.train, len(planner.graph.layers)
+    # Of a shipped trainer with no export, nothing says whether it has these.
+    is_known = (spec.framework.like or spec.framework.name) in ("other", *TRAINERS)
+    has_fp32_moments = train.optimizer == "adamw" and train.optimizer_state in (None, "fp32")
     fused = {"loss": "fused"} if train.loss == "plain" else {}
     same: list[Settings] = [
         {"dtype": "bf16"} if train.dtype == "fp32" else {},
         {"fused_optimizer": True} if train.fused_optimizer is False else {},
         fused,
         {"grad_dtype": "bf16"} if train.grad_dtype == "fp32" != train.dtype else {},
+        {"optimizer_state": "bf16_moments"} if is_known and has_fp32_moments else {},
         {"optimizer": "adamw_8bit"} if train.optimizer == "adamw" else {},
         {"offload": "optimizer"} if train.offload == "none" else {},
+        {"offload_layers": layers - 1} if is_known and train.offload_layers < layers - 1 else {},
     ]
     lora = {} if train.lora else {"lora": LoraSpec(rank=_RANK)}
     nf4 = {} if train.base_dtype == "nf4" else {"base_dtype": "nf4"}
@@ -80,8 +90,17 @@ def _candidates(spec: Spec) -> tuple[list[Settings], list[Settings]]:
     return list(filter(None, same)), list(filter(None, other))
 
 
+def _is_lacked(planner: Planner, settings: Settings) -> bool:
+    """Whether the trainer lacks something with these settings that it does not without them."""
+    spec, graph = planner.spec, planner.graph
+    lacked = set(lacked_by_trainer(spec.with_train(**settings), graph))
+    return not lacked.issubset(lacked_by_trainer(spec, graph))
+
+
 def _line(planner: Planner, leanest: Layout, settings: Settings) -> str | None:
     """The advice for these settings. None if they cannot be used, or do not make the job fit."""
+    if _is_lacked(planner, settings):
+        return None
     with suppress(InputError, CannotRun):
         for plan in _plans(planner, leanest, settings):
             change = plan.step_s / planner.plan(plan.layout).step_s - 1
