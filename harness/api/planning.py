@@ -148,6 +148,8 @@ def planned_from(
     ranking, planner = planning.rank(rows, top, settled), planning.planner(rows)
     asked = questions or Questions()
     answers = Answers(planning, planner, ranking)
+    if answers.best is not answers.first and planning.spec.kernels != "eager":
+        ranking = replace(ranking, fusions=planner.fusions(answers.best.layout))
     corrected = {"correction": "from predict --fit"} if planner.conditions.corrected else {}
     return Planned(
         planning.graph,
@@ -158,5 +160,7 @@ def planned_from(
         answers,
         answers.export(asked.export) if asked.export else None,
         tuple(map(answers.why, asked.why)),
-        support=trainer_support(planning, planner, ranking.plans[0]),
+        support=trainer_support(planning, planner, answers.best),
+        tie=answers.tie,
+        settings=planning.settings,
     )

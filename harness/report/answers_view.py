@@ -13,7 +13,7 @@ def launch(result: Result, planned: Planned) -> Iterator[str]:
     if not (export := planned.explanation and planned.explanation.launch):
         return
     yield f"## Launch config for {export.trainer.NAME}"
-    yield from map(escape, launch_lines(export, result.plans[0]))
+    yield from map(escape, launch_lines(export, planned.best))
     yield fenced(export.text, export.trainer.LANGUAGE, f"{result.spec.name} {result.device}")
     if export.trainer.LANGUAGE == "json":  # other languages hold the notes as comments
         yield "\n".join(f"- {escape(note)}" for note in export.notes)
@@ -38,7 +38,7 @@ def frontier(planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import frontier_plot
 
     plans = planned.explanation.frontier if planned.explanation else ()
-    best, limit = planned.best, planned.ranking.limit_bytes
+    best, limit = planned.ranking.plans[0], planned.ranking.limit_bytes
     if len(plans) > 1:
         yield "## Time against memory"
         caption = "No layout is both faster and smaller than any of these."

@@ -10,10 +10,11 @@ from harness.layout.mesh import knob_values
 from harness.report.files import export_files, export_path
 from harness.report.hardware_data import hardware_data, with_choice
 from harness.report.per_op_view import sharding_data
-from harness.report.result import Result
+from harness.report.result import Planned, Result
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
+from harness.simulate.track_record import track_record
 from harness.spec.knobs import KNOBS
 
 _SWEEP_FIELDS = ("status", "time_us", "spread", "flops", "bytes", "peak_bytes", "flags", "note")
@@ -50,6 +51,8 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
         )
     data |= hardware_data(result, plan_data)
     data["plans"] = plans_data(result)
+    if planned:
+        data |= _recommendation_data(result, planned)
     if planned and (export := planned.export):
         data["export"] = {
             "framework": export.framework,
@@ -64,10 +67,11 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
             "plan": _full_plan_data(result, export.plan),
         }
     if planned and planned.asked:
-        data["why"] = [_alternative_data(asked, planned.best) for asked in planned.asked]
+        data["why"] = [_alternative_data(asked, result.plans[0]) for asked in planned.asked]
     if planned and (explanation := planned.explanation):
         data["rivals"] = [
-            _alternative_data(alternative, planned.best) for alternative in explanation.alternatives
+            _alternative_data(alternative, result.plans[0])
+            for alternative in explanation.alternatives
         ]
         data["frontier"] = [plan_data(plan) for plan in explanation.frontier]
         data["better_batches"] = [
@@ -76,11 +80,21 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
     return data
 
 
-def _alternative_data(alternative: Alternative, best: Plan) -> dict[str, Any]:
+def _recommendation_data(result: Result, planned: Planned) -> dict[str, Any]:
+    record = track_record(result.spec, planned.graph, planned.cost_model.cluster.device)
+    return {
+        "recommended": planned.place(planned.best),
+        "tied": [planned.place(plan) for plan in planned.tied],
+        "track_record": record._asdict() if record else None,
+        "settings": dict(planned.settings),
+    }
+
+
+def _alternative_data(alternative: Alternative, first: Plan) -> dict[str, Any]:
     data: dict[str, Any] = {"name": alternative.name, "runs": bool(alternative.plan)}
     if not alternative.plan:
         return data | {"error": alternative.refusal}
-    gaps = _with_json_keys(differences_s(alternative.plan.parts_s, best.parts_s))
+    gaps = _with_json_keys(differences_s(alternative.plan.parts_s, first.parts_s))
     return data | {
         "fits": alternative.fits,
         "differences_s": gaps,

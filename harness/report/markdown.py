@@ -36,7 +36,7 @@ def _sections(result: Result, files: Attachments) -> Iterator[str]:
         yield from _plan_sections(result, planned, files)
         yield "## Ops"
         yield from ops_view.roofline(result, files)
-        yield from ops_view.estimated_ops(result.plans[0], planned)
+        yield from ops_view.estimated_ops(planned.best, planned)
     if result.points:
         yield from ops_view.sweeps(result, files)
     if not planned:
@@ -52,10 +52,10 @@ def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iter
     yield from answers_view.alternatives(planned)
     yield from plan_view.runners_up(planned)
     yield from plan_view.step_time(planned, files)
-    yield from plan_view.schedule(result, files)
-    yield from plan_view.memory(result.plans[0], planned, files)
+    yield from plan_view.schedule(result, planned.best, files)
+    yield from plan_view.memory(planned.best, planned, files)
     yield from answers_view.frontier(planned, files)
-    yield from per_op_view.section(planned.ranking)
+    yield from per_op_view.section(planned.ranking, planned.best)
 
 
 def _meshes_sections(result: Result, files: Attachments) -> Iterator[str]:

@@ -9,7 +9,7 @@ from harness.report.text import days, dollars, duration, percent, printable, rat
 from harness.search.savings import as_toml
 
 _COLUMNS = ("mesh", "devices", "step", "tokens/s", "MFU", "time", "cost", "a billion tokens")
-_DEADLINE_COLUMNS = ("mesh", "devices", "step", "time", "90 % interval", "in time", "cost")
+_DEADLINE_COLUMNS = ("mesh", "devices", "step", "time", "range", "in time", "cost")
 _MOST_REFUSALS = 5
 
 
@@ -65,7 +65,7 @@ def _name(mesh: Result) -> str:
 
 
 def _figures(mesh: Result) -> str:
-    """A mesh's name with its time and cost, each with its 90 % interval."""
+    """A mesh's name with its time and cost, each with its range."""
     cost = cost_of(mesh)
     time = ranged(cost.days, days) if cost.days else ""
     return f"{_name(mesh)}: {time}" + (f" and {ranged(cost.usd, dollars)}" if cost.usd else "")
@@ -90,7 +90,7 @@ def _cells(result: Result) -> dict[str, str]:
     if time := training.days:
         cells |= {
             "time": days(time.value),
-            "90 % interval": f"{days(time.low)} to {days(time.high)}",
+            "range": f"{days(time.low)} to {days(time.high)}",
         }
     if cost := training.usd or training.usd_per_billion_tokens:
         cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value)

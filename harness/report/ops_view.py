@@ -57,7 +57,7 @@ def roofline(result: Result, files: Attachments) -> Iterator[str]:
         rows = [row for row in result.measured.rows if row.status == "measured"]
         yield from _roofline(f"Measured ops on {device.name}", rows, device, files)
     elif result.planned and not (cost_model := result.planned.cost_model).cluster.device.nominal:
-        jobs = {job.key: job for _, job in result.plans[0].program.counted_jobs()}.values()
+        jobs = {job.key: job for _, job in result.planned.best.program.counted_jobs()}.values()
         rows = [replace(job.record(), time_us=cost_model.op(job).time_us) for job in jobs]
         sources = sorted({cost_model.op(job).provenance for job in jobs if job.record().flops})
         title = f"The winner's ops on {result.device}, as estimated ({', '.join(sources)})"

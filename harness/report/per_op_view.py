@@ -36,7 +36,7 @@ def sharding_data(plan: Plan, gpu: bool) -> dict[str, Any]:
     }
 
 
-def section(ranking: Ranking) -> Iterator[str]:
+def section(ranking: Ranking, best: Plan) -> Iterator[str]:
     if not (solved := ranking.solved):
         return
     yield "## Per-op sharding"
@@ -48,7 +48,7 @@ def section(ranking: Ranking) -> Iterator[str]:
     )
     yield (
         f"On the mesh {escape(mesh)}, the solver's plan takes {duration(plan.step_s)} a step and "
-        f"{plan.peak_gib:,.1f} GiB a device. {_against_winner(plan, ranking)} "
+        f"{plan.peak_gib:,.1f} GiB a device. {_against_winner(plan, best)} "
         f"{_gap_sentence(solved)}"
     )
     if blocks := plan.layout.recompute_blocks:
@@ -72,11 +72,12 @@ def _gap_sentence(solved: Solved) -> str:
     return f"Its gap to the solver's bound is {solved.gap:.2%}."
 
 
-def _against_winner(plan: Plan, ranking: Ranking) -> str:
-    best = ranking.plans[0]
+def _against_winner(plan: Plan, best: Plan) -> str:
     if plan is best:
         return "It is the recommended plan."
-    if (slower := plan.step_s / best.step_s - 1) < 5e-4:
+    if (slower := plan.step_s / best.step_s - 1) < -5e-4:
+        return "It ties with the recommended layout."
+    if slower < 5e-4:
         return "The recommended layout is as fast."
     return f"That is {percent(slower)} slower than the recommended layout."
 

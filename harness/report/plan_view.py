@@ -4,19 +4,36 @@ from collections.abc import Iterator
 
 from harness.report.files import Attachments
 from harness.report.result import Planned, Result
-from harness.report.summary import headline, sources, title, training_cost_line, unnamed_settings
-from harness.report.tables import label, memory_parts, plans_table, time_parts, varying
+from harness.report.summary import (
+    confidence,
+    headline,
+    sources,
+    title,
+    training_cost_line,
+    unnamed_settings,
+)
+from harness.report.tables import label, memory_parts, ranking_table, time_parts, varying
 from harness.report.text import duration, escape, markdown_table, percent, rate, size
 from harness.report.trace import chrome_trace, whole_step
 from harness.simulate.plan import Plan
+from harness.spec.schema import TrainSpec
 
 _MOST_BARS, _MOST_REASONS = 5, 60
+_ROUTINGS = {
+    "real": (
+        "A real router loads some experts more than others. On a GPU the estimate allows for the "
+        "usual imbalance, and `train.expert_imbalance` sets the busiest rank's load instead."
+    ),
+    "balanced": "Routing is balanced by force, as in a benchmark. Real training is slower.",
+    "capacity": "Each expert is padded to the mean load, and the tokens over that are dropped.",
+}
 
 
 def recommendation(result: Result, planned: Planned) -> Iterator[str]:
-    best, graph = result.plans[0], planned.graph
+    best, graph = planned.best, planned.graph
     yield "## Recommended layout"
-    yield f"**{escape(best.layout)}**: {headline(best)}. The range is a 90 % interval."
+    yield f"**{escape(best.layout)}**: {headline(best)}."
+    yield from map(escape, confidence(result, planned))
     if cost := training_cost_line(result):
         yield f"**{escape(cost)}**, without start-up, checkpoints or failures."
     trained = (
@@ -30,11 +47,12 @@ def recommendation(result: Result, planned: Planned) -> Iterator[str]:
         ("global batch", batch),
         ("micro-batches a step", f"{best.layout.micro_batches(graph):,}"),
         *unnamed_settings(best),
+        *((key, str(value).lower()) for key, value in planned.settings.items()),
         ("sources of the estimate", sources(best)),
     ]
     yield markdown_table(("", "prediction"), rows)
     if graph.experts:
-        yield _imbalance(result.spec.train.expert_imbalance, best.layout.ep)
+        yield _imbalance(result.spec.train, best.layout.ep)
     if graph.placed and not best.layout.sharded:
         yield "The spec places its own tensors, and this layout was estimated as it is written."
     if not planned.sets:
@@ -44,12 +62,9 @@ def recommendation(result: Result, planned: Planned) -> Iterator[str]:
         )
 
 
-def _imbalance(ratio: float, ep: int) -> str:
-    if ratio == 1:
-        return (
-            "The router is assumed to spread tokens evenly over the experts. Real ones do not: "
-            "`train.expert_imbalance` sets the busiest rank's load."
-        )
+def _imbalance(train: TrainSpec, ep: int) -> str:
+    if (ratio := train.expert_imbalance) == 1:
+        return _ROUTINGS[train.routing]
     cap = f" With ep {ep}, no rank can take more than {ep} times the mean." if ep < ratio else ""
     return (
         f"The busiest expert-parallel rank is assumed to take {ratio:g} times the mean load "
@@ -64,7 +79,7 @@ def runners_up(planned: Planned) -> Iterator[str]:
         f"The fastest that fit, of {ranking.searched:,} layouts. A setting that is not shown is "
         "the winner's."
     )
-    yield markdown_table(*plans_table(ranking.plans))
+    yield markdown_table(*ranking_table(planned))
     if ranking.excluded:
         reasons = [(reason,) for reason in ranking.excluded[:_MOST_REASONS]]
         yield markdown_table(("some layouts were excluded because",), reasons)
@@ -73,11 +88,13 @@ def runners_up(planned: Planned) -> Iterator[str]:
 def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import time_plot
 
-    plans = planned.ranking.plans[:_MOST_BARS]
-    best, headers = plans[0], varying(plans)
+    best, plans = planned.best, list(planned.ranking.plans[:_MOST_BARS])
+    if planned.place(best) >= _MOST_BARS:
+        plans[-1] = best
+    headers = varying(plans)
     bars = {
-        f"#{place} {label(plan, headers) if headers else ''}": plan
-        for place, plan in enumerate(plans, 1)
+        f"#{planned.place(plan) + 1} {label(plan, headers) if headers else ''}": plan
+        for plan in plans
     }
     yield "## Where the time goes"
     yield "One step on the busiest stage. Communication counts only where compute does not hide it."
@@ -90,10 +107,9 @@ def step_time(planned: Planned, files: Attachments) -> Iterator[str]:
     yield markdown_table(("part", "time", "share"), rows)
 
 
-def schedule(result: Result, files: Attachments) -> Iterator[str]:
+def schedule(result: Result, best: Plan, files: Attachments) -> Iterator[str]:
     from harness.report.plots.plans import timeline_plot
 
-    best = result.plans[0]
     spans = whole_step(best)
     yield files.picture("The simulated step", "timeline", timeline_plot(best, spans))
     trace = files.link("this trace", "trace.json", chrome_trace(title(result), spans))

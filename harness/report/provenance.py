@@ -36,8 +36,8 @@ def _kernels(result: Result) -> Iterator[str]:
     fusions = result.planned.ranking.fusions if result.planned else ()
     if fusions or result.interpreted:
         yield "## Fused kernels"
-    if fusions:
-        impls, used = list(fusions[0].fused), result.plans[0].program.impls
+    if fusions and result.planned:
+        impls, used = list(fusions[0].fused), result.planned.best.program.impls
         yield (
             "One micro-batch through the whole model, forward and backward. Bytes are counted from "
             "the ops' tensors, eager → fused."
@@ -141,7 +141,7 @@ def _cold_starts(planned: Planned) -> str:
 def _sources(planned: Planned) -> Iterator[str]:
     """What share of the step is measured, fitted and from a datasheet, and what was assumed."""
     cluster, profile, sets = planned.cost_model.cluster, planned.cost_model.profile, planned.sets
-    device, shares = cluster.device, planned.ranking.plans[0].provenance
+    device, shares = cluster.device, planned.best.provenance
     table = f"the cost table has nothing for {device.name}"
     if sets:
         table = f"this very op on {device.name}, under "
@@ -177,9 +177,9 @@ def _sources(planned: Planned) -> Iterator[str]:
     }
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
     yield markdown_table(("source", "share of the step", "meaning"), rows)
-    constants = planned.ranking.plans[0].step.constants
+    constants = planned.best.step.constants
     yield (
-        "The range is a 90 % interval, calibrated on published training runs (docs/accuracy.md). "
+        "docs/accuracy.md says how often the range has held for published training runs. "
         "These constants join the ops' own times to the step; docs/planner.md says what each is."
     )
     yield folded(

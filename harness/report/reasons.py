@@ -10,6 +10,7 @@ from harness.report.text import duration, percent, size
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.answers.batch import nearby_batches
 from harness.search.answers.export import Export
+from harness.search.ties import complications
 from harness.simulate.plan import Plan
 
 _MOST_PARTS = 3
@@ -21,7 +22,7 @@ def outcome(alternative: Alternative, planned: Planned) -> str:
     if not plan:
         return f"cannot run: {alternative.refusal}"
     if plan.layout == best.layout:
-        return "is the winner."
+        return "is the recommended plan." if planned.place(best) else "is the winner."
     if not alternative.fits:
         parts = Counter(memory_parts(plan.memory)).most_common(_MOST_PARTS)
         largest = ", ".join(f"{part} {size(nbytes)}" for part, nbytes in parts)
@@ -34,8 +35,30 @@ def outcome(alternative: Alternative, planned: Planned) -> str:
     if abs(gap) < 5e-4:
         return f"{form} is as fast, and needs {size(plan.memory.total)}."
     verdict = f"{percent(gap)} slower" if gap > 0 else f"{percent(-gap)} less"
-    outside = " The spec's [plan] rules it out." if gap < 0 else ""
-    return f"{form} takes {duration(plan.step_s)}, {verdict}: {_causes(plan, best)}.{outside}"
+    remark = ""
+    if any(plan.layout == tied.layout for tied in planned.tied):
+        remark = " That is a tie."
+    elif plan.step_s < planned.ranking.plans[0].step_s:
+        remark = " The spec's [plan] rules it out."
+    return f"{form} takes {duration(plan.step_s)}, {verdict}: {_causes(plan, best)}.{remark}"
+
+
+def tie_sentence(planned: Planned) -> str:
+    """Which plans tie and, if the recommended one is not the first, why not."""
+    best, first = planned.best, planned.ranking.plans[0]
+    *places, last = (f"#{planned.place(plan) + 1}" for plan in planned.tied)
+    tie = f"Plans {', '.join(places)} and {last} tie, as the estimate cannot tell them apart"
+    if best is first:
+        return f"{tie}."
+    needed, own = complications(first), complications(best)
+    if len(own) < len(needed):
+        spared = " and ".join(name for name in needed if name not in own)
+        reason = f"it is simpler: it does without {spared}"
+    else:
+        reason = f"it leaves {size(first.memory.total - best.memory.total)} more free"
+    gap = best.step_s / first.step_s - 1
+    cost = f", though {percent(gap)} slower" if gap >= 5e-4 else ""
+    return f"{tie}. #{planned.place(best) + 1} is recommended over #1{cost}, because {reason}."
 
 
 def _causes(plan: Plan, best: Plan) -> str:

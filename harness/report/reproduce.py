@@ -78,9 +78,11 @@ def _data_links(result: Result, files: Attachments) -> Iterator[str]:
     data = json.dumps(result_data(result, files.report, files.report.parent), indent=1)
     yield files.link("JSON", "result.json", data + "\n")
     plans = [
-        {"mesh": mesh.spec.mesh.name, "device": mesh.device, "place": place} | plan
+        {"mesh": mesh.spec.mesh.name, "device": mesh.device, "place": place}
+        | plan
+        | {"recommended": ranked is mesh.recommended, "tied": ranked in mesh.tied}
         for mesh in results
-        for place, plan in enumerate(plans_data(mesh), 1)
+        for place, (ranked, plan) in enumerate(zip(mesh.plans, plans_data(mesh), strict=True), 1)
     ]
     if plans:
         yield files.link("the plans as CSV", "plans.csv", as_csv(plans))

@@ -16,6 +16,7 @@ from harness.search.answers.alternatives import Alternative
 from harness.search.answers.batch import BetterBatch
 from harness.search.answers.export import Export
 from harness.search.common_trainers import Support
+from harness.search.ties import Tie
 from harness.search.training_cost import TrainingCost, training_cost
 from harness.simulate.plan import Plan, Ranking
 from harness.spec.schema import Spec
@@ -47,10 +48,22 @@ class Planned:
     asked: tuple[Alternative, ...] = ()  # the layouts that the user named with --why
     explanation: Explanation | None = None  # None unless a report or --explain needs it
     support: Support | None = None  # None unless the job is on one node, with no framework
+    tie: Tie = field(kw_only=True, repr=False)
+    settings: Mapping[str, Any] = field(kw_only=True)  # see `Planning.settings`
 
     @property
     def best(self) -> Plan:
-        return self.ranking.plans[0]
+        """The recommended plan: the first, unless a simpler or roomier one ties with it."""
+        return self.tie.recommended
+
+    @property
+    def tied(self) -> tuple[Plan, ...]:
+        """The first plan and those that tie with it. Empty if none does."""
+        return self.tie.plans if len(self.tie.plans) > 1 else ()
+
+    def place(self, plan: Plan) -> int:
+        """Its index in the ranking."""
+        return [ranked.layout for ranked in self.ranking.plans].index(plan.layout)
 
     @property
     def lacks_trainer(self) -> bool:
@@ -80,6 +93,16 @@ class Result:
     def plans(self) -> tuple[Plan, ...]:
         """The leading plans, fastest first."""
         return self.planned.ranking.plans if self.planned else ()
+
+    @property
+    def recommended(self) -> Plan | None:
+        """The one of `plans` that reports and exports follow."""
+        return self.planned.best if self.planned else None
+
+    @property
+    def tied(self) -> tuple[Plan, ...]:
+        """Those of `plans` that the estimate cannot tell apart. Empty if there is no tie."""
+        return self.planned.tied if self.planned else ()
 
     @property
     def device(self) -> str:

@@ -11,12 +11,13 @@ from harness.layout.layout import Layout
 from harness.report.choice import described, is_shortlist
 from harness.report.files import export_files, export_path
 from harness.report.meshes_view import meshes_table, table_notes, verdict
-from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome
+from harness.report.reasons import batch_advice, batch_hint, launch_lines, outcome, tie_sentence
 from harness.report.result import Planned, Result
-from harness.report.tables import frontier_table, plans_table, ranged, sweeps_table
+from harness.report.tables import frontier_table, ranged, ranking_table, sweeps_table
 from harness.report.text import amount, days, dollars, duration, percent, plain_table, printable
 from harness.search.savings import as_toml
 from harness.simulate.plan import Plan
+from harness.simulate.track_record import track_record_sentence
 
 _TABLE_LINES = 40
 _IN_TIME = {
@@ -69,12 +70,14 @@ def _answers(planned: Planned, explain: bool) -> Iterator[str]:
     yield from batch_advice(planned) if planned.explanation else batch_hint(planned)
     if explanation and len(explanation.frontier) > 1:
         yield from ("", "Time against memory:")
-        yield from plain_table(*frontier_table(explanation.frontier, planned.best)).splitlines()
+        yield from plain_table(
+            *frontier_table(explanation.frontier, planned.ranking.plans[0])
+        ).splitlines()
 
 
 def _export(result: Result, planned: Planned, out: Path | None) -> Iterator[str]:
     if export := planned.export:
-        yield from ("", *map(printable, launch_lines(export, result.plans[0])), export.text)
+        yield from ("", *map(printable, launch_lines(export, planned.best)), export.text)
         if export.trainer.LANGUAGE == "json":  # other languages hold the notes as comments
             yield from map(printable, export.notes)
         if out:
@@ -98,19 +101,27 @@ def _lines(result: Result) -> Iterator[str]:
 
 
 def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
-    best = result.plans[0]
+    best = planned.best
     yield printable(title(result))
     yield f"Recommended: {best.layout}"
     yield f"  {headline(best)}; {sources(best)}"
     if cost := training_cost_line(result):
         yield f"  {cost}"
     yield from (f"  {name}: {value}" for name, value in unnamed_settings(best))
+    yield from (f"  {printable(line)}" for line in confidence(result, planned))
     yield from (f"  {printable(line)}" for line in caveats(result, planned))
-    yield from ("", plain_table(*plans_table(result.plans)), "")
+    yield from ("", plain_table(*ranking_table(planned)), "")
     yield from map(printable, model_notes(result, planned))
     if planned.assumed:
         defaults = ", ".join(f"{key} = {value}" for key, value in planned.assumed.items())
         yield printable(f"Assumed: {defaults}")
+
+
+def confidence(result: Result, planned: Planned) -> Iterator[str]:
+    """Which plans tie, and how well jobs of this kind have been predicted."""
+    if planned.tied:
+        yield tie_sentence(planned)
+    yield track_record_sentence(result.spec, planned.graph, planned.cost_model.cluster.device)
 
 
 def caveats(result: Result, planned: Planned) -> Iterator[str]:
@@ -166,11 +177,12 @@ def model_notes(result: Result, planned: Planned) -> Iterator[str]:
             "run` measures it on this device."
         )
     if model and model.module and result.spec.mesh.devices > 1:
+        which = "recommended" if planned.place(best) else "first"
         if lacked := " and ".join(why_not_applied(graph, best.layout)):
-            yield f"harness.parallelize cannot apply the first plan, which has {lacked}."
+            yield f"harness.parallelize cannot apply the {which} plan, which has {lacked}."
         elif best.layout.tp > 1 and best.program.impls:
             yield 'harness.parallelize fuses no kernels under tp. For that, set kernels = "eager".'
-        elif any(plan.step_s < best.step_s for plan in result.plans):
+        elif any(plan.step_s < result.plans[0].step_s for plan in result.plans):
             yield "The first plan is the fastest that harness.parallelize can apply."
 
 
@@ -183,7 +195,7 @@ def title(result: Result) -> str:
 
 
 def headline(plan: Plan) -> str:
-    """A plan's step time with its 90 % interval, and its peak memory."""
+    """A plan's step time with its range, and its peak memory."""
     low, high = map(duration, plan.step_s_range)
     memory = f"{plan.peak_gib:,.1f} GiB a device"
     memory += f", with {plan.host_gib:,.1f} GiB of its host's" if plan.host_gib else ""
@@ -192,7 +204,10 @@ def headline(plan: Plan) -> str:
 
 def training_cost_line(result: Result, plan: Plan | None = None) -> str:
     """A plan's days and dollars, by default the winner's. Empty with no `tokens` and no price."""
-    cost, tokens = result.training_cost(plan or result.plans[0]), result.spec.train.tokens
+    cost, tokens = (
+        result.training_cost(plan or result.recommended or result.plans[0]),
+        result.spec.train.tokens,
+    )
     if tokens and cost.days:
         usd = f" and {ranged(cost.usd, dollars)}" if cost.usd else ""
         line = f"{amount(tokens)} tokens take {ranged(cost.days, days)}{usd}"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from harness.layout.layout import Layout
 from harness.layout.mesh import knob_values
 from harness.report.data import degrees, sweep_data
-from harness.report.result import Result
+from harness.report.result import Planned, Result
 from harness.report.text import duration, micros, percent, rate
 from harness.search.training_cost import Interval
 from harness.simulate.memory import Memory
@@ -17,7 +17,7 @@ from harness.spec.knobs import KNOBS
 # column with its name and its value.
 _WORDED_KNOBS = {
     *("schedule", "vpp", "zero", "zero_group", "sp"),
-    *("recompute", "recompute_layers", "stage_layers"),
+    *("recompute", "recompute_layers", "recompute_modules", "stage_layers"),
 }
 _OP_COMMUNICATION = {
     "tp": "TP communication",
@@ -87,12 +87,15 @@ def _zero_setting(layout: Layout) -> SettingText:
 def _recompute_setting(plan: Plan) -> SettingText:
     """The mode of recompute or, if only some layers use it, how many of the longest chunk's do."""
     layout, layers = plan.layout, max(plan.stage_layers)
+    mode = layout.recompute
+    if layout.recompute_modules:
+        mode += f" ({', '.join(layout.recompute_modules)})"
     if not layout.recompute_layers:
-        return _setting("recompute", layout.recompute)
+        return _setting("recompute", mode)
     some = f"{min(layout.recompute_layers, layers)} of {layers} layers"
     if layout.recompute == "full":
         return SettingText(f"{some} checkpointed", f"{some} checkpointed")
-    return _setting("recompute", f"{layout.recompute} on {some}")
+    return _setting("recompute", f"{mode} on {some}")
 
 
 def varying(plans: Sequence[Plan]) -> list[str]:
@@ -117,6 +120,17 @@ def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> TextTable:
         figures = duration(plan.step_s), slower, f"{plan.peak_gib:,.1f}", percent(plan.mfu)
         rows.append([place, *cells, *figures])
     return TextTable(("#", *headers, "step", "slower", "GiB", "MFU"), rows)
+
+
+def ranking_table(planned: Planned) -> TextTable:
+    """The ranked plans, with a column that marks a tie if there is one."""
+    headers, rows = plans_table(planned.ranking.plans)
+    if not planned.tied:
+        return TextTable(headers, rows)
+    marks = {planned.place(plan): "tied" for plan in planned.tied}
+    marks[planned.place(planned.best)] = "recommended"
+    marked = [[*row, marks.get(index, "")] for index, row in enumerate(rows)]
+    return TextTable((*headers, "tie"), marked)
 
 
 def frontier_table(plans: Sequence[Plan], best: Plan) -> TextTable:

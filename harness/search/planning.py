@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from math import isclose
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -24,12 +24,15 @@ from harness.search.per_op.search import solve_per_op
 from harness.search.recipes import check_recipes
 from harness.search.search import Layouts, Planner, time_then_memory
 from harness.search.shortfall import no_plan
+from harness.search.ties import Tie, tie_of
 from harness.search.trainer_limits import trainer_space, with_trainer_warning
+from harness.search.training_cost import training_cost
 from harness.shard.sharded import Compute
 from harness.simulate.plan import Plan, Ranking, Solved
 from harness.spec.schema import Spec
 
 _CLEARLY_SLOWER = 1.05  # about the error of a step's time on a cluster that has been measured
+_LESS_MEASURED = 0.1  # of a step
 _DEFAULTED = {
     "train": (
         "dtype",
@@ -154,13 +157,8 @@ class Planning:
 
     def _applicable_first(self, ranking: Ranking, planner: Planner, top: int) -> Ranking:
         """For a module, lead with a plan that `parallelize` runs, unless that is clearly slower."""
-        best, model = ranking.plans[0], self.spec.model
-        applicable = partial(is_applied_as_planned, self.graph, bool(self.impls))
-        if (
-            not (model and model.module)
-            or self.spec.train.framework != "other"
-            or applicable(best.layout)
-        ):
+        best, applicable = ranking.plans[0], self._is_applicable
+        if applicable(best.layout):
             return ranking
         if not (plan := planner.fastest(self.space, best.step_s * _CLEARLY_SLOWER, applicable)):
             return ranking
@@ -168,6 +166,29 @@ class Planning:
         others = (other for other in ranking.plans if planner.kind(other.layout) != kind)
         fusions = planner.fusions(plan.layout) if self.spec.kernels != "eager" else ()
         return replace(ranking, plans=(plan, *others)[:top], fusions=fusions)
+
+    def _is_applicable(self, layout: Layout) -> bool:
+        """False only for a layout of a module, with no trainer, that `parallelize` cannot apply."""
+        model = self.spec.model
+        if not (model and model.module) or self.spec.train.framework != "other":
+            return True
+        return is_applied_as_planned(self.graph, bool(self.impls), layout)
+
+    def tie(self, ranking: Ranking) -> Tie:
+        """The ranked plans that tie with the first, and the one to recommend."""
+        first = ranking.plans[0]
+        in_time = training_cost(self.spec, self.graph, first).in_time
+
+        def loses_nothing(plan: Plan) -> bool:
+            """No deadline, measurement or use of `parallelize` is given up for simplicity."""
+            return (
+                training_cost(self.spec, self.graph, plan).in_time == in_time
+                and plan.provenance["measured"] >= first.provenance["measured"] - _LESS_MEASURED
+                and self._is_applicable(plan.layout) >= self._is_applicable(first.layout)
+            )
+
+        cluster = self.cluster
+        return tie_of(ranking.plans, cluster.node_size, cluster.device.memory_bytes, loses_nothing)
 
     def regions(self, layout: Layout) -> list[Compute]:
         if self.spec.kernels == "eager":
@@ -194,6 +215,15 @@ class Planning:
         return [job for _, job in self.counted_jobs(layout)]
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """How FP8, experts and launches run: those keys of `[train]` that bear on this job."""
+        keys = ["fp8_recipe"] if self.spec.train.matmul_dtype else []
+        keys += ("dispatcher", "ep_overlap", "routing") if self.graph.experts else ()
+        if self.cluster.device.gpu and len(self.spec.framework.cuda_graphs) > 1:
+            keys.append("cuda_graphs")
+        return {key: getattr(self.spec.train, key) for key in keys}
+
+    @property
     def assumed(self) -> dict[str, Any]:
         found = dict(self.graph.assumed)
         for name, keys in _DEFAULTED.items():
@@ -201,6 +231,10 @@ class Planning:
             for key in keys:
                 if key not in table.model_fields_set and getattr(table, key) is not None:
                     found[f"{name}.{key}"] = getattr(table, key)
+        stated = self.spec.train.model_fields_set
+        found |= {
+            f"train.{key}": value for key, value in self.settings.items() if key not in stated
+        }
         if not self.spec.train.kernels:
             fastest = "the fastest in each region" if self.impls else "eager"
             if self.impls and self.spec.framework.fuses is not None:

@@ -102,7 +102,7 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
         axes.set(xlim=(0, 1.35 * max(interval.high for interval in intervals if interval)))
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(_formatter(rate if unit else dollars))
-        axes.set_xlabel(f"{unit or 'US dollars'}, with the 90 % interval")
+        axes.set_xlabel(f"{unit or 'US dollars'}, with the range")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
     axes.set_yticks(range(len(results)), [short(mesh.spec.mesh.name, 30) for mesh in results])
@@ -172,7 +172,7 @@ def frontier_plot(plans: Sequence[Plan], best: Plan, limit_bytes: float) -> Axes
     [axes] = panels(["Time against memory"], 3.2)
     axes.plot(x, y, "o:", color=COLOURS[0], label="numbered as in the table")
     axes.plot(
-        best.peak_gib, best.step_s / unit_s, "*", color=RED, markersize=15, label="the winner"
+        best.peak_gib, best.step_s / unit_s, "*", color=RED, markersize=15, label="the first plan"
     )
     for place, point in enumerate(zip(x, y, strict=True), 1):
         axes.annotate(str(place), point, xytext=(6, 6), textcoords="offset points")

@@ -51,7 +51,8 @@ class Answers:
 
     def __init__(self, planning: Planning, planner: Planner, ranking: Ranking) -> None:
         self.planning, self.planner, self.ranking = planning, planner, ranking
-        self.best = ranking.plans[0]
+        self.tie = planning.tie(ranking)
+        self.best, self.first = self.tie.recommended, ranking.plans[0]
 
     def why(self, settings: str) -> Alternative:
         """The best layout with these settings, as in "tp=8,pp=2", or why none can run."""
@@ -70,20 +71,22 @@ class Answers:
     @cached_property
     def rivals(self) -> tuple[Alternative, ...]:
         """The alternatives to the winner: the runner-up, and the layouts most people try first."""
-        runner_up = (Alternative("The runner-up", plan) for plan in self.ranking.plans[1:2])
-        return (*runner_up, *usual_alternatives(self.planner, self.best.layout))
+        ranked = [Alternative("The runner-up", plan) for plan in self.ranking.plans[1:2]]
+        if self.best is not self.first:
+            ranked.append(Alternative("The first plan", self.first))
+        return (*ranked, *usual_alternatives(self.planner, self.best.layout))
 
     @cached_property
     def frontier(self) -> tuple[Plan, ...]:
         """The fastest plan under each of several memory limits, least memory first."""
         if self.ranking.solved:  # the per-op solver would have to run again under each limit
             return ()
-        return frontier(self.planner, self.planning.space, self.best)
+        return frontier(self.planner, self.planning.space, self.first)
 
     @cached_property
     def batches(self) -> tuple[BetterBatch, ...]:
         """Global batches near the spec's that would train much faster."""
-        return better_batches(self.planning, self.planner, self.best)
+        return better_batches(self.planning, self.planner, self.first)
 
     @cached_property
     def launch(self) -> Export | None:

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 
 from harness.errors import InputError, suggest
 from harness.layout.layout import Layout
+from harness.layout.modules import modules_in
 from harness.search.search import Layouts, Planner
 from harness.search.trainer_limits import trainer_space
 from harness.simulate.plan import Plan
@@ -45,8 +46,10 @@ def parse_settings(text: str) -> dict[str, Any]:
         if key in given:
             raise InputError(f"{label}: {key} is given twice.\n  Use a --why for each layout.")
         given[key] = written.lower()
+        if written.startswith("["):  # of names, whose quotes a shell has stripped
+            given[key] = re.findall(r"""[^\s,'"]+""", given[key][1:-1])
         with suppress(ValueError, RecursionError):
-            given[key] = tomli.loads(f"value = {given[key]}")["value"]
+            given[key] = tomli.loads(f"value = {written.lower()}")["value"]
     try:
         return PlanSpec.model_validate(given).model_dump(exclude_unset=True)
     except ValidationError as error:
@@ -55,7 +58,13 @@ def parse_settings(text: str) -> dict[str, Any]:
 
 
 def named_alternative(planner: Planner, text: str) -> Alternative:
-    return _alternative(planner, text, parse_settings(text))
+    pins, modules = parse_settings(text), modules_in(planner.graph)
+    if (named := pins.get("recompute_modules")) and not set(named) & set(modules):
+        refusal = f"the model has none of these modules. It has {', '.join(modules) or 'none'}."
+        return Alternative(text, refusal=refusal)
+    if named and "selective" not in pins.get("recompute", ["selective"]):
+        return Alternative(text, refusal="only selective recompute has modules.")
+    return _alternative(planner, text, pins)
 
 
 def usual_alternatives(planner: Planner, winner: Layout) -> Iterator[Alternative]:
