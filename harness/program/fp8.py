@@ -88,6 +88,7 @@ def gathers_in_fp8(spec: Spec) -> bool:
 def parts_of(spec: Spec, matmul: Instance, casts_input: bool) -> Iterator[Part]:
     """The kernels of both passes. Another matmul may have cast the input already."""
     recipe, keeps = _RECIPES[spec.train.fp8_recipe], spec.framework.keeps_fp8
+    is_compiled = spec.kernels == "compile"  # so the kernel that makes a tensor finds its scale
     *_, for_input, for_weight = _sizes(matmul)
 
     def casts(operand: Operand, phase: Phase, copies: int, scaled: bool = False) -> Iterator[Part]:
@@ -103,11 +104,11 @@ def parts_of(spec: Spec, matmul: Instance, casts_input: bool) -> Iterator[Part]:
         yield from casts("input", Phase.FORWARD, casts_input * (1 + for_weight), scaled=True)
         yield from casts("weight", Phase.STEP_END, 2 * for_weight)
     else:  # backward casts what was saved again, with forward's scale
-        yield from casts("input", Phase.FORWARD, casts_input)
+        yield from casts("input", Phase.FORWARD, casts_input, scaled=is_compiled)
         yield from casts("input", Phase.BACKWARD, casts_input * for_weight, scaled=True)
         yield from casts("weight", Phase.FORWARD, 1, scaled=gathers_in_fp8(spec))
         yield from casts("weight", Phase.BACKWARD, for_input, scaled=True)
-    yield from casts("gradient", Phase.BACKWARD, for_input + for_weight)
+    yield from casts("gradient", Phase.BACKWARD, for_input + for_weight, scaled=is_compiled)
     yield Part(Phase.FORWARD, Lane.MATMUL, Gemm("output", recipe))
     if for_input:
         yield Part(Phase.BACKWARD, Lane.MATMUL, Gemm("input gradient", recipe))

@@ -82,9 +82,10 @@ class Footprint(NamedTuple):
         return self.tensors._replace(allocator=slack)
 
     def needed(self, constants: Constants) -> Array:
-        """What must fit. On a full device the allocator gives back its other pools' blocks."""
+        """What must fit. A full device takes back the other pools, and about half of the holes."""
         whole = self.tensors._replace(allocator=0 * self.tensors.allocator)
-        return self._replace(tensors=whole, spare=np.maximum(self.spare, 0)).memory(constants).total
+        tight = self._replace(tensors=whole, spare=np.maximum(self.spare, 0))
+        return tight.memory({**constants, "allocator": constants["allocator"] / 2}).total
 
 
 def least_bytes(state: State, activations: Array, framework: Framework, known: Constants) -> Array:
