@@ -6,6 +6,7 @@ from typing import Any
 
 from harness.api.measuring import benchmark_jobs
 from harness.costs.calibration import Calibration, Progress
+from harness.costs.device import device_of
 from harness.costs.rows import collective_row
 from harness.costs.table import CostTable
 from harness.errors import InputError, suggest
@@ -81,7 +82,11 @@ def calibrate_collectives(
     spec: Spec, table: CostTable, tag: str, progress: Progress | None
 ) -> Result | None:
     """Measure collectives. Every rank calls this; rank 0 writes the table and gets the result."""
-    with joined() as world:
+    with joined() as hosts:
+        mesh = spec.mesh.model_copy(
+            update={"axes": {"all": hosts.size}, "devices_per_node": hosts.node_size}
+        )
+        world = replace(hosts, node_size=mesh.domain_size(device_of(hosts.machine).nvlink_domain))
         timings = measure_collectives(world, world.points, spec.calibrate.budget_s)
         if world.rank:
             list(timings)

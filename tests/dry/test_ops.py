@@ -60,7 +60,10 @@ RECIPES = {
 
 
 def test_no_op_of_the_registry_is_left_out():
-    assert {*NAMES, *RECIPES} == set(builtin().entries)
+    fp8 = {
+        f"recipe.{name}" for name in ("scaled_mm", "fp8_cast", "fp8_scale")
+    }  # test_fp8_kernels.py
+    assert {*NAMES, *RECIPES, *fp8} == set(builtin().entries)
 
 
 @pytest.mark.parametrize("name", RECIPES)

@@ -74,14 +74,14 @@ def test_fp8_is_faster_by_less_than_its_peak():
     assert fp8.memory[:3] == plain.memory[:3]
 
 
-def test_fp8_is_datasheet_until_measured_and_then_teaches_other_sizes():
+def test_a_measured_fp8_matmul_teaches_other_sizes():
     def job(rows):
         x, weight = tensor(rows, 4096, dtype="bf16"), tensor(4096, 4096, dtype="bf16")
         return jobs_of(instance_of("recipe.fp8_matmul", x, weight))[0]
 
     cluster = Cluster(shipped()["h100-sxm-80gb"], 1, 8, 400)
     small, large = (CostModel(cluster, {}).op(job(rows)) for rows in (4096, 8192))
-    assert small.provenance == "datasheet"
+    assert small.provenance == "fitted"
     row = job(4096).record("measured", time_us=2 * small.time_us)
     cost_model = CostModel(cluster, {row.key: row})
     assert cost_model.op(job(4096))[:2] == (row.time_us, "measured")

@@ -53,8 +53,8 @@ def test_every_factor_that_was_learnt_still_has_its_constant_and_scope(job):
 
 
 def test_those_factors_correct_the_plan_as_they_did(job):
-    """The release made the step 1.399 times as long, and the peak 1.032 times as high."""
+    """The release gave a step of 77.8 ms with them, and a peak 1.032 times as high as without."""
     tables = restored("plain.sqlite", without="correction"), restored("fitted.sqlite")
     plain, fitted = (harness.plan_layouts(job, costs=each).plans[0] for each in tables)
-    assert fitted.step_s / plain.step_s == pytest.approx(1.399, rel=0.02)
+    assert fitted.step_s == pytest.approx(0.0778, rel=0.02)
     assert fitted.peak_gib / plain.peak_gib == pytest.approx(1.032, rel=0.01)

@@ -149,3 +149,23 @@ def test_a_fit_follows_a_few_runs_that_agree_however_far_off(factors):
     runs = [e | {"step_s": k * s} for e, k, s in zip(layouts, factors, before, strict=True)]
     after = command("predict", table(*runs), "--fit", "--json").json["rows"]
     assert after[0]["step_s"] == pytest.approx(runs[0]["step_s"], rel=0.03)
+
+
+@pytest.mark.parametrize("layouts", [LAYOUTS[:1], LAYOUTS[:2], LAYOUTS[:1] * 10])
+def test_one_or_two_runs_do_not_narrow_the_range(layouts):
+    def width():
+        plan = planned(LAYOUTS[0])
+        return plan.step_s_range[1] / plan.step_s
+
+    before, rows = width(), predicted(*layouts)
+    runs = [each | {"step_s": row["step_s"]} for each, row in zip(layouts, rows, strict=True)]
+    assert command("predict", table(*runs), "--fit").status == 0
+    assert width() == pytest.approx(before, rel=0.002)
+
+
+@pytest.mark.parametrize(("factor", "is_warned"), [(1000, True), (0.3, True), (1.5, False)])
+def test_a_fit_warns_of_a_run_that_no_cluster_explains(factor, is_warned):
+    [row] = predicted(PLAIN)
+    done = command("predict", table(PLAIN | {"step_s": factor * row["step_s"]}), "--fit")
+    assert done.status == 0
+    assert ("runs.csv:2: step_s is" in done.err) == is_warned

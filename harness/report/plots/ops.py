@@ -13,7 +13,7 @@ from harness.measure.record import Measurement
 from harness.report.plots.canvas import COLOURS, INK, legend, logarithmic, panels, png, short
 from harness.report.text import micros, rate
 
-_KINDS = {"gemm": "matmuls", "attention": "attention"}
+_KINDS = {"gemm": "matmuls", "grouped_gemm": "matmuls", "attention": "attention"}
 _DARK = [COLOURS[index] for index in (0, 4, 2, 6, 5, 10, 7, 8)]
 
 
@@ -67,7 +67,7 @@ def _points(
 ) -> None:
     kinds = np.array([_KINDS.get(row.shape.kind, "other ops") for row in rows])
     directions = np.array([row.key.direction for row in rows])
-    for kind, colour in zip((*_KINDS.values(), "other ops"), _DARK, strict=False):
+    for kind, colour in zip((*dict.fromkeys(_KINDS.values()), "other ops"), _DARK, strict=False):
         for direction, marker in (("forward", "o"), ("backward", "^")):
             if (chosen := shown & (kinds == kind) & (directions == direction)).any():
                 name = f"{kind}, {direction}"
