@@ -22,6 +22,7 @@ from harness.graph.family import evaluate, inherit, warnings_of
 from harness.graph.quantised import METHODS, Quantised, quantised_as
 from harness.spec.fields import MAX_LAYERS, is_hub_id, whole
 from harness.spec.keys import spelled
+from harness.spec.load import model_presets, presets
 from harness.spec.schema import ModelSpec, Spec
 from harness.spec.text import read_text
 
@@ -137,6 +138,10 @@ def _quantised(config: _Config) -> Quantised | None:
 def _located(spec: Spec, written: str) -> tuple[Path, str]:
     """The config's file, and the folder or the hub id that it is from."""
     path = spec.source.path.parent / os.path.expanduser(written.replace("\0", "?"))
+    if not os.path.exists(path):  # a preset's own config, named by a spec that began as the preset
+        for name, preset in model_presets().items():
+            if preset["model"].get("hf_config") == written:
+                path = presets()[name].parent / written
     is_absent = not os.path.exists(path)
     path = path / "config.json" if os.path.isdir(path) else path
     if os.path.exists(path):

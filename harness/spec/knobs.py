@@ -89,6 +89,7 @@ class Knobs:
         OneOrMore[Module],
         Affects.SAVED,
         "all that selective recompute reruns; default: the cheapest that fit",
+        '["core_attn", "layernorm"]',
         kw_only=True,
     )
 

@@ -95,8 +95,9 @@ def _override(data: dict[str, Any], text: str) -> Key:
         value = tomli.loads(f"value = {written}")["value"]
     except (ValueError, RecursionError):
         value = written  # shells strip the quotes from text
-        if name == "mesh.device" and written.startswith("[") and written.endswith("]"):
-            value = [device.strip() for device in written[1:-1].split(",")]
+        takes_names = name in ("mesh.device", "plan.recompute_modules")
+        if takes_names and written.startswith("[") and written.endswith("]"):
+            value = [word.strip() for word in written[1:-1].split(",")]
     try:
         if not written:
             raise ValueError
