@@ -1,4 +1,4 @@
-"""Experts, FP8 and NVLink domains as trainers run them, against counts made apart from the planner."""
+"""Experts, FP8 and NVLink domains as trainers run them, against counts made independently."""
 
 import random
 from statistics import fmean
