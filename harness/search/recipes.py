@@ -1,7 +1,6 @@
 """Refuse a recipe (bf16, FP8, offload) that the device or the trainer cannot run."""
 
 import json
-from collections.abc import Sequence
 
 from harness.costs.device import Device, shipped
 from harness.spec.schema import Spec
@@ -36,13 +35,7 @@ def check_recipes(spec: Spec, device: Device) -> None:
 
 def _check_trainer(spec: Spec) -> None:
     trainer = spec.framework
-    offered: dict[str, Sequence[object]] = {
-        "fp8_recipe": trainer.fp8_recipes,
-        "dispatcher": trainer.dispatchers,
-        "cuda_graphs": trainer.cuda_graphs,
-        "ep_overlap": [False, trainer.ep_overlap],
-    }
-    for key, values in offered.items():
+    for key, values in trainer.offered.items():
         if (value := getattr(spec.train, key)) not in values:
             cause = f"{trainer.name} has no {key} = {json.dumps(value)}."
             known = ", ".join(dict.fromkeys(map(json.dumps, values)))

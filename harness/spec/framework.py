@@ -1,5 +1,6 @@
 """Trainers as data. Each folder of `harness/trainers/` has one, and a spec may declare others."""
 
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
@@ -101,9 +102,7 @@ class Framework(Table):
     autocasts: bool = False  # without ZeRO or model parallelism, the weights are their fp32 master
     copies_split_logits: bool = False  # DTensor's loss under tp holds them once more in backward
     fuses_permutation: bool = False  # tokens are sorted by expert in kernels that save only indices
-    calls_modules: bool = (
-        False  # its linears and attention are a library's, with Python of their own
-    )
+    calls_modules: bool = False  # its linears and attention run a library's own Python
     launches_each_expert: bool = False  # its grouped GEMM is a GEMM for each, on several streams
     overlaps_shared_experts: bool = False  # with the all-to-alls of the routed ones
     keeps_fp8: bool = False  # weights are cast once a step, and inputs are saved as they were cast
@@ -118,6 +117,16 @@ class Framework(Table):
 
     # Nine peaks in ten lie within this share of the predicted one.
     memory_margin: Annotated[float, Field(ge=0, le=10)] = 0.3
+
+    @property
+    def offered(self) -> dict[str, Sequence[object]]:
+        """The values that it has, for the keys of `[train]` that trainers differ in."""
+        return {
+            "fp8_recipe": self.fp8_recipes,
+            "dispatcher": self.dispatchers,
+            "cuda_graphs": self.cuda_graphs,
+            "ep_overlap": [False, self.ep_overlap],
+        }
 
 
 @cache

@@ -79,13 +79,7 @@ class Launch:
 
 def lacked_settings(launch: Launch, name: str, routings: Sequence[str] = ()) -> Iterator[str]:
     """What a shipped trainer's `trainer.toml` rules out. It has real routing, and `routings`."""
-    trainer = shipped_frameworks()[name]
-    offered: dict[str, Sequence[object]] = {
-        "fp8_recipe": trainer.fp8_recipes,
-        "dispatcher": trainer.dispatchers,
-        "cuda_graphs": trainer.cuda_graphs,
-        "ep_overlap": [False, trainer.ep_overlap],
-    }
+    offered = shipped_frameworks()[name].offered
     if launch.graph.experts:
         offered["routing"] = ["real", *routings]
     for key, values in offered.items():

@@ -32,17 +32,8 @@ _FORMS = {
 # An attention file with none of these columns is of latent attention, whose heads are known.
 _OF_HEADS = {"head_dim", "causal", "kv_heads"}
 _TIMES = {"time_us": 1.0, "time_ms": 1e3, "time_s": 1e6}
-_OPTIONAL: tuple[str, ...] = (
-    "source",
-    "device",
-    "fabric",
-    "impl",
-    "pass",
-    "kv_heads",
-    "cast",
-    "routing",
-)
-_OPTIONAL += ("sms", "notify_us")
+_OPTIONAL = {"source", "device", "fabric", "impl", "pass", "kv_heads", "cast", "routing"}
+_OPTIONAL |= {"sms", "notify_us"}
 COLUMNS = {*_TIMES, *_OPTIONAL, *(name for needed in _FORMS.values() for name in needed)}
 _WORDS = {"source", "device", "fabric", "impl", "pass", "dtype", "op", "collective", "causal"}
 _WORDS |= {"cast", "routing", "phase"}
