@@ -4,6 +4,7 @@ from math import inf
 
 from harness.report.result import Result
 from harness.search.training_cost import TrainingCost
+from harness.simulate.plan import Plan
 from harness.spec.schema import Spec
 
 _MOST_DESCRIBED = 32
@@ -16,9 +17,14 @@ def is_shortlist(spec: Spec) -> bool:
     return count > 1 and (listed or bool(spec.train.deadline) or count > _MOST_DESCRIBED)
 
 
+def plan_of(mesh: Result) -> Plan:
+    """The plan that stands for a mesh: the one that it exports."""
+    assert mesh.recommended
+    return mesh.recommended
+
+
 def cost_of(mesh: Result) -> TrainingCost:
-    """The training cost of a mesh's winner."""
-    return mesh.training_cost(mesh.plans[0])
+    return mesh.training_cost(plan_of(mesh))
 
 
 def ranked(result: Result) -> list[Result]:
@@ -29,7 +35,7 @@ def ranked(result: Result) -> list[Result]:
     """
 
     def key(mesh: Result) -> tuple[bool, float, float]:
-        cost, seconds_per_token = cost_of(mesh), 1 / mesh.plans[0].tokens_per_s
+        cost, seconds_per_token = cost_of(mesh), 1 / plan_of(mesh).tokens_per_s
         if cost.in_time and not cost.meets_deadline:
             return True, inf, seconds_per_token
         usd = cost.usd or cost.usd_per_billion_tokens

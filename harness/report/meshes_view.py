@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from harness.report.choice import cost_of, in_order, is_shortlist, ranked
+from harness.report.choice import cost_of, in_order, is_shortlist, plan_of, ranked
 from harness.report.result import Result
 from harness.report.tables import TextTable, ranged
 from harness.report.text import days, dollars, duration, percent, printable, rate
@@ -23,7 +23,7 @@ def verdict(result: Result) -> Iterator[str]:
 
 
 def _fastest_and_cheapest(meshes: list[Result]) -> str:
-    fastest = max(meshes, key=lambda mesh: mesh.plans[0].tokens_per_s)
+    fastest = max(meshes, key=lambda mesh: plan_of(mesh).tokens_per_s)
     if len(meshes) == 1:
         return f"Only {_name(fastest)} has a plan."
     priced = [mesh for mesh in meshes if mesh.spec.mesh.usd_per_device_hour]
@@ -56,7 +56,8 @@ def _by_deadline(meshes: list[Result], deadline: str) -> Iterator[str]:
     if not cost.usd:
         yield "For the cheapest, give the prices in mesh.usd_per_device_hour."
     elif close := sum(usd.value <= cost.usd.high for m in rivals[1:] if (usd := cost_of(m).usd)):
-        yield f"The cost of {close:,} more lies within the cheapest's range: the order may differ."
+        meshes_cost = "mesh costs" if close == 1 else "meshes cost"
+        yield f"{close:,} other {meshes_cost} within that range, so the order may differ."
 
 
 def _name(mesh: Result) -> str:
@@ -84,7 +85,7 @@ def _cells(result: Result) -> dict[str, str]:
     cells["notes"] = "; ".join(_row_notes(result))
     if not result.plans:
         return cells | {"step": "no plan"}
-    best, training = result.plans[0], cost_of(result)
+    best, training = plan_of(result), cost_of(result)
     cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
     cells |= {"MFU": percent(best.mfu), "in time": training.in_time or ""}
     if time := training.days:

@@ -52,7 +52,8 @@ def tie_sentence(planned: Planned) -> str:
         return f"{tie}."
     needed, own = complications(first), complications(best)
     if len(own) < len(needed):
-        spared = " and ".join(name for name in needed if name not in own)
+        *others, spared = (name for name in needed if name not in own)
+        spared = f"{', '.join(others)} and {spared}" if others else spared
         reason = f"it is simpler: it does without {spared}"
     else:
         reason = f"it leaves {size(first.memory.total - best.memory.total)} more free"

@@ -8,6 +8,7 @@ from harness.costs.calibration import Measured
 from harness.costs.device import shipped
 from harness.layout.applying import why_not_applied
 from harness.layout.layout import Layout
+from harness.layout.modules import modules_in
 from harness.report.choice import described, is_shortlist
 from harness.report.files import export_files, export_path
 from harness.report.meshes_view import meshes_table, table_notes, verdict
@@ -124,6 +125,30 @@ def confidence(result: Result, planned: Planned) -> Iterator[str]:
     yield track_record_sentence(result.spec, planned.graph, planned.cost_model.cluster.device)
 
 
+def _doubtful_settings(result: Result, planned: Planned) -> Iterator[str]:
+    """Those that the device's hosts are unlikely to have, or that this plan makes no use of."""
+    mesh, train, layout = result.spec.mesh, result.spec.train, planned.best.layout
+    cluster = planned.cost_model.cluster
+    device = cluster.device
+    if not mesh.devices_per_node and min(mesh.node_size, mesh.devices) > device.host_size:
+        yield (
+            f"This plan has {mesh.node_size} devices a node, but a {device.name} host has "
+            f"{device.host_size}. Set mesh.devices_per_node."
+        )
+    usual_domain = device.nvlink_domain or mesh.node_size
+    if cluster.node_size > usual_domain:
+        yield (
+            f"The links of {device.name} usually join {usual_domain} devices. This plan takes them "
+            f"to join {cluster.node_size} at the same rate (mesh.nvlink_domain)."
+        )
+    if train.dispatcher != "alltoall" and layout.ep == 1:
+        yield f"With ep 1 no token leaves its rank, so {train.dispatcher} is not used."
+    if train.ep_overlap and layout.micro_batches(planned.graph) == 1:
+        yield "With one micro-batch a step, train.ep_overlap hides nothing."
+    if lacked := set(layout.recompute_modules or ()) - set(modules_in(planned.graph)):
+        yield f"The model has no {' or '.join(sorted(lacked))} to recompute."
+
+
 def caveats(result: Result, planned: Planned) -> Iterator[str]:
     """What to know before launching the winner: the settings it needs, and who can run it."""
     device, profile = planned.cost_model.cluster.device, planned.cost_model.profile
@@ -136,6 +161,7 @@ def caveats(result: Result, planned: Planned) -> Iterator[str]:
             f"{device.name} has no profile of its own. That of {device.like} is scaled to its "
             "datasheet, and the range does not allow for that."
         )
+    yield from _doubtful_settings(result, planned)
     if not (support := planned.support):
         return
     if not planned.lacks_trainer:

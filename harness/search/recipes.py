@@ -1,8 +1,10 @@
 """Refuse a recipe (bf16, FP8, offload) that the device or the trainer cannot run."""
 
 import json
+from typing import get_args
 
 from harness.costs.device import Device, shipped
+from harness.spec.framework import Fp8Recipe
 from harness.spec.schema import Spec
 
 
@@ -15,9 +17,14 @@ def device_defaults(spec: Spec, device: Device) -> dict[str, str]:
 def check_recipes(spec: Spec, device: Device) -> None:
     _check_trainer(spec)
     needed = {"mxfp8": ("blackwell", "cdna4", ""), "blockwise": ("hopper", "blackwell", "")}
-    if device.architecture not in needed.get(spec.train.fp8_recipe, [device.architecture]):
+    usable = [
+        recipe
+        for recipe in get_args(Fp8Recipe)
+        if device.architecture in needed.get(recipe, [device.architecture])
+    ]
+    if spec.train.fp8_recipe not in usable:
         cause = f"{device.name} has no {spec.train.fp8_recipe} matmuls."
-        raise spec.error(("train", "fp8_recipe"), cause, 'Use "tensorwise" or "delayed".')
+        raise spec.error(("train", "fp8_recipe"), cause, f"It has {', '.join(usable)}.")
     if spec.train.dtype == "bf16" and not device.bf16:
         remedy = 'Set dtype = "fp16" under [train], or plan for another device.'
         raise spec.error(("train", "dtype"), f"{device.name} has no bf16.", remedy)

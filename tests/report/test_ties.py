@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import harness
+from harness.report.choice import cost_of
 from harness.search.ties import WIDEST, margin_s, tie_of
 from harness.simulate import track_record
 from support import ROOT, command, small_llama, spec_of, write_spec
@@ -159,3 +160,28 @@ def test_the_shipped_experts_have_their_sizes_and_an_export(name, billions):
     planned = harness.plan_layouts(spec, top=1, export="megatron").planned
     assert round(planned.graph.params / 1e9) == billions
     assert (planned.export.refused, "--fp8-param-gather" in planned.export.text) == ((), True)
+
+
+def test_a_mesh_is_priced_by_the_plan_that_it_exports():
+    result = harness.plan_layouts(harness.load_spec(tied_spec(tokens=10**9)))
+    first, recommended = map(result.training_cost, (result.plans[0], result.recommended))
+    assert cost_of(result) == recommended != first
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        (["mesh.device=gb200"], "a gb200 host has 4"),
+        (["mesh.nvlink_domain=72"], "usually join 8 devices"),
+        (["train.dispatcher=deepep", "plan.ep=1"], "deepep is not used"),
+        (["train.ep_overlap=true"], "hides nothing"),
+        (["plan.recompute_modules=[moe_act,mla_up_proj]"], "no mla_up_proj to recompute"),
+    ],
+)
+def test_a_doubtful_setting_is_named_beside_the_plan(changes, words):
+    train = {"dtype": "bf16", "framework": "megatron", "global_batch": 16}
+    mesh, moe = {"device": "h100", "nodes": 2}, {"family": "moe", "experts": 4}
+    path = write_spec(**small_llama(moe, train, mesh=mesh, plan={"dp": 16}))
+    changed = [word for change in changes for word in ("--set", change)]
+    assert words in command("plan", path, "--no-report", *changed).out
+    assert words not in command("plan", path, "--no-report").out

@@ -9,6 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
+from harness.report.choice import cost_of, plan_of
 from harness.report.plots.canvas import (
     COLOURS,
     GREY,
@@ -75,14 +76,14 @@ def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
 @png
 def meshes_plot(results: Sequence[Result]) -> Axes:
     """Time and cost of meshes that each have a plan. Without `tokens`, throughput replaces days."""
-    trainings = [mesh.training_cost(mesh.plans[0]) for mesh in results]
+    trainings = [cost_of(mesh) for mesh in results]
     costs = [training.usd or training.usd_per_billion_tokens for training in trainings]
     charts: list[tuple[str, str, list[Interval | None], Callable[[float], str]]]
     if trainings[0].days:
         charts = [("Time to train", "days", [training.days for training in trainings], days)]
     else:
         charts = [
-            ("Throughput", "tokens/s", [_throughput(mesh.plans[0]) for mesh in results], rate)
+            ("Throughput", "tokens/s", [_throughput(plan_of(mesh)) for mesh in results], rate)
         ]
     if any(costs):
         charts.append(
