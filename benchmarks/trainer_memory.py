@@ -104,6 +104,8 @@ def main():
         if options.record:
             seen = {"allocated": usage.allocated_bytes, "reserved": usage.reserved_bytes}
             seen["traffic"] = {kind: real for kind, (_, real) in traffic.items()}
+            if plan.layout.pp > 1:  # the search's cut moves with the fit
+                tables["plan"]["stage_layers"] = plan.stage_layers
             with options.record.open("a") as file:
                 print(json.dumps(tables | {"seen": seen}), file=file)
         if options.holders:

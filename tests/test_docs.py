@@ -119,6 +119,7 @@ def narrowed(path, overrides=(), **options):
     more = ["plan.per_op=false"] if spec.model and spec.plan.per_op is None else []
     if spec.model and (spec.model.heads or spec.model.hf_config):
         pins = {"tp", "pp", "cp", "ep", "micro_batch"} - spec.plan.model_fields_set
+        pins -= {"ep"} if spec.train.ep_overlap else set()
         more = [f"plan.{key}=1" for key in sorted(pins)]
     try:
         return load_spec(path, [*overrides, *more, "plan.per_op_time_s=1"], **options)

@@ -195,13 +195,17 @@ class Planner(Simulator):
 
     def _fewest_recomputed(self, layout: Layout, limit: float) -> Iterator[Branch]:
         """Recomputing only some layers is offered where recomputing none does not fit."""
-        if self.fits(replace(layout, recompute="none", recompute_layers=None), limit):
+        spares_copies = self.spec.train.offload_layers  # so recomputing may be faster than not
+        plain = replace(layout, recompute="none", recompute_layers=None)
+        if not spares_copies and self.fits(plain, limit):
             return
         most = max(self.program(layout).program.owners.order.stage_layers(layout))
         more = [
             replace(layout, recompute_layers=n) for n in range(layout.recompute_layers or 1, most)
         ]
-        if self.fits(more[0], limit):  # as it most often does
+        if spares_copies:
+            yield from (branch for one in more for branch in self._leaf(one, limit))
+        elif self.fits(more[0], limit):  # as it most often does
             yield from self._leaf(more[0], limit)
         elif (first := bisect_left(more, True, key=lambda one: self.fits(one, limit))) < len(more):
             yield from self._leaf(more[first], limit)

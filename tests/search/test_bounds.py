@@ -71,7 +71,10 @@ def test_the_search_equals_brute_force_under_any_limit(model, train):
     for limit in (peaks[0], *random.Random(0).choices(peaks, k=8), peaks[-1]):
         found = planner.fastest(space, limit_bytes=limit)
         best_s = min(step_s for step_s, peak in everything if peak <= limit)
-        assert found.step_s == pytest.approx(best_s, rel=1e-9)
+        if found.layout.recompute_modules:  # the space lists only the trainer's usual ones
+            assert found.step_s < best_s * (1 + 1e-9)
+        else:
+            assert found.step_s == pytest.approx(best_s, rel=1e-9)
         assert found.memory.total <= limit * (1 + 1e-12)
 
 

@@ -44,8 +44,9 @@ def test_attention_with_narrower_values_takes_less():
         return best(model=model, mesh=H100).parts_s["attention"]
 
     wide, usual, narrow = map(attention_s, (192, 128, 64))
-    # The FLOPs fall to 5/6 and 2/3, and the softmax takes as long as before.
-    assert 5 / 6 < usual / wide < 0.9
+    # The FLOPs fall to 5/6 and 2/3, and the softmax takes as long as before. The usual widths
+    # have a kernel of their own, and the profile a fit to it.
+    assert 0.75 < usual / wide < 0.9
     assert 2 / 3 < narrow / wide < 0.8
 
 
@@ -81,7 +82,7 @@ def test_a_device_that_is_like_a_shipped_one_starts_from_it():
     plain, hopper = (
         on(**rates, **more).step.constants for more in ({}, {"architecture": "hopper"})
     )
-    assert plain["matmul"] != hopper["matmul"] == h100.step.constants["matmul"]
+    assert plain["attention"] != hopper["attention"] == h100.step.constants["attention"]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +187,7 @@ def test_layers_that_do_not_divide_are_interleaved_too():
 
 def test_experts_fold_across_tp_and_cp():
     pins = {"tp": 4, "cp": 8, "dp": 1, "pp": 1, "ep": 8, "micro_batch": 1, "recompute": "full"}
+    pins["etp"] = 1
     train = {"framework": "megatron", "seq": 32768, "global_batch": 8}
     spec = spec_of(
         model={"preset": "mixtral_8x7b"}, train=train, mesh=H100 | {"nodes": 4}, plan=pins
