@@ -16,7 +16,7 @@ from harness.spec.framework import shipped_frameworks
 from harness.spec.keys import spelled
 from harness.spec.mesh_lists import needs_expanding
 from harness.spec.meshes import mesh_problems, with_meshes
-from harness.spec.schema import Impl, ModelSpec, Spec
+from harness.spec.schema import Impl, ModelSpec, Spec, TrainSpec
 from harness.spec.source import Key, Problem, Source, split_key
 from harness.spec.syntax import parse_toml
 from harness.spec.text import read_text
@@ -179,7 +179,7 @@ def _train_problems(spec: Spec) -> Iterator[Problem]:
     if spec.train.deadline and not spec.train.tokens:
         cause = "a deadline needs the tokens that must be trained on by then."
         yield Problem(("train", "deadline"), cause, 'Add them under [train], like tokens = "10B".')
-    if spec.states("fp8_recipe") and not spec.train.matmul_dtype:
+    if spec.train.fp8_recipe != TrainSpec().fp8_recipe and not spec.train.matmul_dtype:
         remedy = 'Add matmul_dtype = "fp8", or remove it.'
         yield Problem(("train", "fp8_recipe"), "no matmul runs in FP8.", remedy)
     if spec.train.expert_imbalance > 1 and spec.train.routing != "real":
