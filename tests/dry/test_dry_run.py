@@ -13,7 +13,7 @@ import psutil
 import pytest
 import torch
 
-from support import Outcome, command, needs_dry_gpu
+from support import Outcome, command, needs_dry_gpu, on_dry_gpu
 
 pytestmark = needs_dry_gpu
 GIB, MIB = 2**30, 2**20
@@ -297,3 +297,9 @@ def test_trainer_gives_the_peak_that_ibm_published_for_mistral_7b():
     result = dry_run("--device", "a100", "--json", "--", sys.executable, train).json
     assert result["allocated_gib"] == pytest.approx(67.46, rel=0.005)
     assert list(Path().glob("out/*")) == []  # no checkpoint of a model that learnt nothing
+
+
+def test_bitwise_ops_take_a_python_number():
+    code = "import torch; x = torch.ones(4, dtype=torch.int32, device='cuda'); "
+    code += "print((x & 255).dtype, (x.long() | 4294967295).dtype, ((x > 0) & True).dtype)"
+    assert on_dry_gpu("-c", code).out.split() == ["torch.int32", "torch.int64", "torch.bool"]

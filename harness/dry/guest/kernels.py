@@ -105,6 +105,9 @@ def _after(op: str, action: Callable[..., Any]) -> None:
     kernel = torch.library.get_kernel(f"aten::{op}", "CUDA")
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        if op in _LOGIC and not isinstance(args[-1], torch.Tensor):  # torch unwraps `x & 1`'s 1
+            number = torch.tensor(args[-1], device="cpu").to(torch.result_type(*args))
+            args = *args[:-1], number
         return action(kernel.call_boxed(keys, *args, **kwargs), *args)
 
     with warnings.catch_warnings():
