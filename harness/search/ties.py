@@ -8,11 +8,11 @@ from typing import NamedTuple
 from harness.costs.model.fit import Z90
 from harness.layout.mesh import expert_ranks
 from harness.simulate.plan import Plan
-from harness.simulate.step import WAITING
+from harness.simulate.step import ALL_NETWORK, ALL_WAITING, WAITING
 
 # Two layouts on one cluster share the error of what they have in common. So only the difference in
-# each part counts, and these are its standard deviations, weighted as in `Step.uncertainty`.
-_COMPUTE, _NETWORK, _WAITING = 0.1, 0.5, 0.3
+# each part counts. This is its standard deviation, for parts other than the network and waiting.
+_COMPUTE = 0.1
 _REPEATS = 0.014  # of a step: the median difference between two published runs of one layout
 WIDEST = 0.05  # of a step: a greater loss is worth a trial run, however unsure it is
 _SAME_ROOM = 0.1  # of the free memory: a smaller gain is not worth any time
@@ -44,8 +44,8 @@ def tie_of(
 def margin_s(first: Plan, other: Plan, domain: int) -> float:
     """The gap between two steps that their difference's error could explain, nine times in ten."""
     ours, theirs = _parts_s(first), _parts_s(other)
-    weights = dict.fromkeys((*_on_network(first, domain), *_on_network(other, domain)), _NETWORK)
-    weights[WAITING] = _WAITING
+    on_network = *_on_network(first, domain), *_on_network(other, domain)
+    weights = dict.fromkeys(on_network, ALL_NETWORK) | {WAITING: ALL_WAITING}
     errors_s = (
         weights.get(part, _COMPUTE) * (ours.get(part, 0) - theirs.get(part, 0))
         for part in ours | theirs

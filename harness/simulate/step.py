@@ -28,8 +28,8 @@ from harness.simulate.schedule import by_rank
 WAITING = "host and stragglers"
 # Standard deviations of a step's logarithm.
 _ANY_STEP = 0.08
-_ALL_NETWORK = 0.5  # of a step that is all communication between nodes
-_ALL_WAITING = 0.3  # of one that is all waiting for the host or for stragglers
+ALL_NETWORK = 0.5  # of a step that is all communication between nodes
+ALL_WAITING = 0.3  # of one that is all waiting for the host or for stragglers
 _OPS_TOGETHER = 0.5  # the share of the ops' own uncertainty that does not cancel between them
 
 
@@ -145,7 +145,7 @@ class Step:
         waiting = self.parts_us()[WAITING] / self.total_us
         # Summed, and not in quadrature: a model that is wrong is wrong in every layer.
         ops = exposed_us @ estimates.uncertainty / exposed_us.sum()
-        return hypot(_ANY_STEP, _ALL_NETWORK * network, _ALL_WAITING * waiting, _OPS_TOGETHER * ops)
+        return hypot(_ANY_STEP, ALL_NETWORK * network, ALL_WAITING * waiting, _OPS_TOGETHER * ops)
 
     @property
     def range_s(self) -> tuple[float, float]:

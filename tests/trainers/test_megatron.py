@@ -193,6 +193,12 @@ def test_the_models_flags(config, wanted):
         ),
         (
             {},
+            {"grad_dtype": "bf16"},
+            {"dp": 8, "zero": 3},
+            {"--megatron-fsdp-main-grads-dtype": "bf16", "--grad-reduce-in-bf16": ""},
+        ),
+        (
+            {},
             {},
             {"dp": 8, "zero": 2, "zero_group": 4},
             {
@@ -268,7 +274,6 @@ def test_what_it_lacks(config, train, cause):
     [
         ({}, {"optimizer_state": "bf16_moments"}, {"dp": 2}, {"zero": 1}, "needs ZeRO"),
         ({}, {"optimizer": "muon"}, {"zero": 2}, {"zero": 1}, "no Muon"),
-        ({}, {"grad_dtype": "bf16"}, {"zero": 3}, {"zero": 1}, "gradients in fp32"),
         ({}, {"dtype": "fp16"}, {"zero": 2}, {"zero": 1}, "no fp16"),
         ({}, {"attention": "unfused"}, {"cp": 2}, {"cp": 1}, "unfused"),
         ({}, {"offload_layers": 1}, {"pp": 2}, {"pp": 1}, "offloads activations"),

@@ -84,8 +84,6 @@ def refusals(launch: Launch) -> Iterator[str]:
         yield "applies selective recompute to every layer"
     if train.optimizer == "muon" and layout.zero > 1:
         yield "has no Muon under ZeRO-2 or 3"
-    if layout.zero > 1 and train.grad_dtype not in (None, "fp32"):
-        yield "keeps gradients in fp32 under ZeRO-2 and 3"
     if layout.zero > 1 and train.dtype == "fp16":  # unscaling fails on a rank's empty shards
         yield "has no fp16 under ZeRO-2 or 3"
     if layout.cp > 1 and train.attention == "unfused":

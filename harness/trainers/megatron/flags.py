@@ -158,7 +158,7 @@ FULL_RECOMPUTE: JobFlags = {
 FSDP: JobFlags = {
     "--use-megatron-fsdp": lambda job: True,
     "--data-parallel-sharding-strategy": lambda job: _FSDP_STRATEGIES[job.layout.zero],
-    "--megatron-fsdp-main-grads-dtype": lambda job: "fp32",
+    "--megatron-fsdp-main-grads-dtype": lambda job: job.train.grad_dtype or "fp32",
     "--init-model-with-meta-device": lambda job: True,  # or each rank first builds the whole model
     "--ckpt-format": lambda job: "fsdp_dtensor",
 }
