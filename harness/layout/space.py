@@ -80,7 +80,7 @@ class Space:
         self._values, self._pipelines = cache(self._find_values), cache(self._find_pipelines)
         self._zero_options = cache(self._find_zero_options)
         self._accepted_zero_options: dict[object, tuple[ZeroOption, ...]] = {}
-        self._is_refused = cache(self._adds_a_refusal)
+        self._is_refused, self._plainest = cache(self._adds_a_refusal), cache(self._find_plainest)
         self.recompute_options = cache(self._find_recompute_options)
 
     @cached_property
@@ -118,8 +118,9 @@ class Space:
         if key not in self._accepted_zero_options:
             options = self._zero_options(grid.dp * grid.cp, grid.tp, grid.pp > 1)
             if self.refusals is not rules.no_refusals:
+                piped = with_options(grid, self._plainest(grid.pp))
                 options = tuple(
-                    zero for zero in options if not any(self.refusals(with_options(grid, zero)))
+                    zero for zero in options if not any(self.refusals(with_options(piped, zero)))
                 )
             self._accepted_zero_options[key] = options
         return self._accepted_zero_options[key]
@@ -240,11 +241,17 @@ class Space:
             pp, pp + 1 if rules.has_equal_rounds(pp, micro_batches) else 2 * pp + 1
         )
 
+    def _find_plainest(self, pp: int) -> Pipeline:
+        """1F1B, unless the config refuses it for a reason that interleaving removes."""
+        lines = Pipeline(pp, "1f1b", 1, None), Pipeline(pp, "interleaved", 2, None)
+        plain, interleaved = (set(self.refusals(with_options(Layout(), line))) for line in lines)
+        return lines[pp > 1 and interleaved < plain]
+
     def _adds_a_refusal(self, pp: int, option: Pipeline | RecomputeOption) -> bool:
         """Whether the config refuses this option for a reason that it would not give without it."""
         if self.refusals is rules.no_refusals:
             return False
-        plain = Layout(pp=pp)
+        plain = with_options(Layout(), self._plainest(pp))
         reasons = set(self.refusals(with_options(plain, option)))
         return bool(reasons and reasons.difference(self.refusals(plain)))
 

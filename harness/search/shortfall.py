@@ -15,7 +15,7 @@ from harness.program.optimizer import Optimizer
 from harness.program.programs import Programs
 from harness.search.savings import savings
 from harness.search.search import Layouts, Planner
-from harness.search.trainer_limits import config_refusals, with_schedules
+from harness.search.trainer_limits import config_refusals
 from harness.simulate.memory import GIB
 from harness.simulate.simulator import ACROSS_THE_BATCH
 from harness.spec.fields import MAX_DEVICES
@@ -135,9 +135,7 @@ def _batch_follows_mesh(planner: Planner) -> bool:
 def _space(planner: Planner, devices: int, pins: PlanSpec) -> Space:
     graph = replace(planner.graph, batch=devices) if _batch_follows_mesh(planner) else planner.graph
     spec, cluster = planner.spec, replace(planner.cluster, devices=devices)
-    return Space(
-        graph, pins, with_schedules(spec, graph).framework, cluster, config_refusals(spec, graph)
-    )
+    return Space(graph, pins, spec.framework, cluster, config_refusals(spec, graph))
 
 
 def _fitting_layout(planner: Planner, devices: int, pins: PlanSpec) -> Layout | None:

@@ -1,6 +1,5 @@
 """Hold the search to what the config of `train.framework` can express."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from types import ModuleType
 
@@ -10,7 +9,6 @@ from harness.layout.layout import Layout
 from harness.layout.pins import layout_space
 from harness.layout.rules import ConfigRefusals, no_refusals
 from harness.layout.space import Space
-from harness.spec.framework import Framework
 from harness.spec.schema import Spec
 from harness.trainers import TRAINERS
 from harness.trainers.launch import Launch
@@ -18,20 +16,7 @@ from harness.trainers.launch import Launch
 
 def trainer_space(spec: Spec, graph: Graph, cluster: Cluster) -> Space | list[Layout]:
     """The spec's layouts, less those that its trainer's export would refuse."""
-    return layout_space(with_schedules(spec, graph), graph, cluster, config_refusals(spec, graph))
-
-
-def with_schedules(spec: Spec, graph: Graph) -> Spec:
-    """The spec, with a trainer that only interleaves if this job needs that.
-
-    `Space` asks `ConfigRefusals` about a grid as if its schedule were 1F1B, so a refusal of 1F1B
-    would rule out every pipeline.
-    """
-    if not _must_interleave(spec, graph):
-        return spec
-    name = f"{spec.framework.name} with train.ep_overlap"
-    trainer = Framework(like=spec.framework.name, schedules=["interleaved"])
-    return spec.with_train(framework=name).model_copy(update={"frameworks": {name: trainer}})
+    return layout_space(spec, graph, cluster, config_refusals(spec, graph))
 
 
 def config_refusals(spec: Spec, graph: Graph) -> ConfigRefusals:
@@ -39,15 +24,7 @@ def config_refusals(spec: Spec, graph: Graph) -> ConfigRefusals:
     trainer = _trainer(spec)
     if not trainer or lacked_by_trainer(spec, graph):
         return no_refusals
-
-    must_interleave = _must_interleave(spec, graph)
-
-    def refusals(layout: Layout) -> Iterable[str]:
-        if must_interleave and layout.pp > 1 and layout.vpp == 1:  # see `with_schedules`
-            layout = replace(layout, schedule="interleaved", vpp=2)
-        return trainer.refusals(Launch(spec, graph, layout))
-
-    return refusals
+    return lambda layout: trainer.refusals(Launch(spec, graph, layout))
 
 
 def trainer_warning(spec: Spec, graph: Graph) -> str | None:
@@ -71,19 +48,6 @@ def with_trainer_warning(spec: Spec, graph: Graph) -> Graph:
 def _trainer(spec: Spec) -> ModuleType | None:
     """A trainer that the spec declares has only the rules that the spec gives it."""
     return None if spec.train.framework in spec.frameworks else TRAINERS.get(spec.framework.name)
-
-
-def _must_interleave(spec: Spec, graph: Graph) -> bool:
-    """Whether the config refuses a plain pipeline for a reason that interleaving removes."""
-    if not (spec.train.ep_overlap and (trainer := _trainer(spec))) or lacked_by_trainer(
-        spec, graph
-    ):
-        return False
-    plain, interleaved = (
-        set(trainer.refusals(Launch(spec, graph, layout)))
-        for layout in (Layout(pp=2), Layout(pp=2, schedule="interleaved", vpp=2))
-    )
-    return bool(plain - interleaved)
 
 
 def lacked_by_trainer(spec: Spec, graph: Graph) -> list[str]:

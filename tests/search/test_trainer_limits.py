@@ -64,7 +64,7 @@ def test_ep_overlap_says_why_it_has_no_plain_pipeline():
     train = {"dtype": "bf16", "framework": "megatron", "ep_overlap": True}
     path = write_spec(**small_llama({"family": "moe", "experts": 4}, train, mesh=MESH))
     out = command("plan", path, "--no-report", "--why", "pp=2,vpp=1", "--why", "ep=1").out
-    assert "megatron with train.ep_overlap has no 1F1B schedule" in out
+    assert "megatron needs the interleaved schedule for train.ep_overlap" in out
     assert "needs ep above 1" in out
 
 
