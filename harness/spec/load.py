@@ -1,7 +1,8 @@
 """From a file and its `--set` overrides to a validated spec."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any, get_args
@@ -18,29 +19,35 @@ from harness.spec.mesh_lists import needs_expanding
 from harness.spec.meshes import mesh_problems, with_meshes
 from harness.spec.schema import Impl, ModelSpec, Spec, TrainSpec
 from harness.spec.source import Key, Problem, Source, split_key
-from harness.spec.syntax import parse_toml
+from harness.spec.syntax import parse_toml, toml_of
 from harness.spec.text import read_text
 
 
 def load_spec(
-    path: str | os.PathLike[str], overrides: Sequence[str] = (), *, trust_code: bool = False
+    path: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    *,
+    trust_code: bool = False,
 ) -> Spec:
-    """Read and validate a spec. Each override is `table.key=value`, as for `--set`.
+    """Read and validate a spec, from a file or from a dict of its tables.
 
-    Without `trust_code`, a spec that names code to run is refused.
+    Each override is `table.key=value`, as for `--set`. Without `trust_code`, a spec that names
+    code to run is refused.
     """
-    path = Path(path)
-    text = read_text(path)
-    data = parse_toml(path, text)
-    keys = {_override(data, override): override for override in overrides}
-    return spec_from(data, Source(path, text, keys, trust_code))
+    if isinstance(path, Mapping):
+        source = Source(text=toml_of(path), trust_code=trust_code, is_file=False)
+    else:
+        source = Source(Path(path), read_text(Path(path)), trust_code=trust_code)
+    data = parse_toml(source.path, source.text)
+    keys = {apply_override(data, override): override for override in overrides}
+    return spec_from(data, replace(source, overrides=keys))
 
 
 def tables_of(source: Source) -> dict[str, Any]:
     """The raw tables that `load_spec` validated: the parsed file, with its overrides applied."""
     data = parse_toml(source.path, source.text)
     for override in source.overrides.values():
-        _override(data, override)
+        apply_override(data, override)
     return data
 
 
@@ -88,7 +95,7 @@ def model_presets() -> dict[str, dict[str, Any]]:
     return {name: preset for name, preset in shipped.items() if "model" in preset}
 
 
-def _override(data: dict[str, Any], text: str) -> Key:
+def apply_override(data: dict[str, Any], text: str) -> Key:
     """Apply one `--set table.key=value` to `data` in place, and return its key."""
     name, _, written = (part.strip() for part in text.partition("="))
     try:

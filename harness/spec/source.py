@@ -48,6 +48,7 @@ class Source:
     overrides: Mapping[Key, str] = field(default_factory=dict)  # each --set, as it was typed
     trust_code: bool = False
     row: Row | None = None
+    is_file: bool = True  # or else the text was made from a dict, and its lines mean nothing
 
     def error(self, problems: Iterable[Problem]) -> "SpecError":
         unique = list(dict.fromkeys(problems))
@@ -79,6 +80,8 @@ class Source:
             shared = bare and bare[: len(overridden)] == overridden[: len(bare)]
             if shared and (key in self.overrides or not self._index.is_table(key)):
                 return f"--set {text}"
+        if not self.is_file:
+            return "the spec"
         line = self._line(key)
         return f"{self.path}:{line}" if line else str(self.path)
 

@@ -1,11 +1,14 @@
 """Parse TOML, and say what is wrong with each invalid line."""
 
+import os
 import re
 import unicodedata
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomli
+import tomli_w
 
 from harness.errors import InputError
 from harness.spec.source import MOST_PROBLEMS
@@ -66,3 +69,22 @@ def _remedy(line: str, column: int) -> str:
     if re.match(r"['\"]?[A-Za-z.]*:?\\\w", value):
         return "Write a path with / between its folders, or in 'single quotes'."
     return 'Write each key once, as key = value, with bare numbers and text in straight "quotes".'
+
+
+def toml_of(tables: Mapping[str, Any]) -> str:
+    """A dict as a spec's text. A key whose value is None is left out."""
+    try:
+        return tomli_w.dumps(_plain(tables))
+    except (TypeError, RecursionError) as error:
+        remedy = "Use only text, numbers, bools, paths, lists and dicts."
+        raise InputError(f"the spec: {str(error).rstrip('.')}.\n  {remedy}") from None
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items() if inner is not None}
+    if isinstance(value, list | tuple | range):
+        return list(map(_plain, value))
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return value.tolist() if hasattr(value, "tolist") else value  # NumPy's numbers and arrays

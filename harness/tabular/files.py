@@ -1,7 +1,10 @@
 """Read a file however it was saved, and say where it is wrong."""
 
+import gc
 import re
 import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 
@@ -62,3 +65,15 @@ def word(cell: str) -> str:
     """A name without what cannot be seen in it, so that two that look alike are one."""
     text = " ".join(unicodedata.normalize("NFKC", uncoloured(cell)).split())
     return "".join(filter(str.isprintable, text)).strip().removesuffix(".")
+
+
+@contextmanager
+def without_gc() -> Iterator[None]:
+    """Pause garbage collection: rows form no cycles, and it takes a third of a large import."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()

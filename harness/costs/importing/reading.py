@@ -1,6 +1,5 @@
 """Tell a file's form from its content, read it, and apply the command line's options to it."""
 
-import gc
 import logging
 import os
 import re
@@ -17,7 +16,7 @@ from harness.costs.names import collective_name, device_name
 from harness.costs.table import Entry
 from harness.errors import InputError, suggest
 from harness.measure.record import COLLECTIVES
-from harness.tabular.files import Refusal, decoded, read_bytes
+from harness.tabular.files import Refusal, decoded, read_bytes, without_gc
 from harness.tabular.sheet import Sheet
 
 log = logging.getLogger(__name__)
@@ -27,7 +26,7 @@ def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
     """The entries of all the files, in their order, with the repeats of a key merged."""
     _check(given)
     entries = []
-    with _without_gc():
+    with without_gc():
         for path in {os.path.realpath(path): path for path in paths}.values():
             with _refusals(path):
                 entries += _with_options(_read(path, given), given)
@@ -40,7 +39,7 @@ def read_files(paths: Iterable[Path], given: Given) -> list[Entry]:
 def read_queries(path: Path, given: Given) -> list[Entry]:
     """Every row of a CSV of ops, with or without its time."""
     _check(given)
-    with _without_gc(), _refusals(path):
+    with without_gc(), _refusals(path):
         sheet = Sheet(path, decoded(read_bytes(path)), op_tables.COLUMNS)
         return _non_empty(op_tables.OpTable(sheet, given, timed=False).entries())
 
@@ -115,15 +114,3 @@ def _refusals(path: Path) -> Iterator[None]:
         yield
     except Refusal as refusal:
         raise refusal.at(path) from None
-
-
-@contextmanager
-def _without_gc() -> Iterator[None]:
-    """Pause garbage collection: rows form no cycles, and it takes a third of a large import."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
