@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, costs, dry, kernels, predict, selftest, starting, verify
+from harness.cli import commands, compare, costs, dry, kernels, predict, selftest, starting, verify
 from harness.cli.options import STYLE
 from harness.errors import HarnessError
 from harness.ops import dynamo
@@ -20,6 +20,7 @@ app.add_typer(verify.app)
 app.add_typer(dry.app)
 app.add_typer(predict.app)
 app.add_typer(selftest.app)
+costs.app.command("compare")(compare.compare_costs)
 app.add_typer(costs.app, name="costs")
 app.add_typer(kernels.app, name="kernels")
 

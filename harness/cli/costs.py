@@ -128,35 +128,5 @@ def predict_costs(
         print(predictions_text(predictions, score(predictions)))
 
 
-@app.command("compare")
-def compare_costs(
-    base: Annotated[
-        str, _argument("BASE", "A tag, a file, a device, or a selector: torch=2.13,impl=eager.")
-    ],
-    new: Annotated[str, _argument("NEW", "Named in the same ways as BASE.")],
-    threshold: Annotated[str, _option("The slowdown that fails, beyond noise.", "PERCENT")] = "5%",
-    everything: Annotated[bool, typer.Option("--all", help="List every op.")] = False,
-    device: Annotated[str | None, _option("The device of files that name none.")] = None,
-    collective: Collective = None,
-    as_json: Json = False,
-    costs: Costs = None,
-) -> None:
-    """Compare op by op. Exit 1 if an op is slower, missing or newly failing."""
-    from harness.costs.compare import compare, parse_threshold
-    from harness.costs.importing import Given
-    from harness.costs.selection import select
-    from harness.costs.table import CostTable
-    from harness.report.costs_view import comparison_data, comparison_text
-
-    share, table = parse_threshold(threshold), CostTable(costs)
-    given = Given(device, collective=collective)
-    comparison = compare(select(table, base, given), select(table, new, given), share)
-    if as_json:
-        _print_json(comparison_data(comparison))
-    else:
-        print(comparison_text(comparison, everything))
-    raise typer.Exit(0 if comparison.passed else 1)
-
-
 def _print_json(data: dict[str, Any]) -> None:
     print(json.dumps(data, indent=2))
