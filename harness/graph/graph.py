@@ -227,6 +227,14 @@ class Graph:
 
         Scores are left out only if they lie beyond a window or a document.
         """
+        return self._model_flops(causal=False)
+
+    @cached_property
+    def causal_flops(self) -> float:
+        """`useful_flops`, less the scores that a causal mask hides."""
+        return self._model_flops(causal=True)
+
+    def _model_flops(self, causal: bool) -> float:
         total = 0.0
         for node in self.nodes:
             forward, backward = (
@@ -235,5 +243,6 @@ class Graph:
             ratio = min(2, backward / forward) if forward and node.instance.has_backward else 0
             if node.instance.call.op.composite:  # whose forward may take the gradients
                 ratio = sum(operand.requires_grad for operand in node.instance.call.operands[:2])
-            total += kind_of(node.instance).useful_flops(node.instance) * node.count * (1 + ratio)
+            useful = kind_of(node.instance).useful_flops(node.instance, causal)
+            total += useful * node.count * (1 + ratio)
         return total

@@ -14,6 +14,7 @@ from harness.report.result import Planned, Result
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
+from harness.simulate.throughput import Throughput
 from harness.simulate.track_record import track_record
 from harness.spec.knobs import KNOBS
 
@@ -128,8 +129,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "peak_gib_range": list(plan.peak_gib_range),
         "host_gib": plan.host_gib,
         "allocated_gib": plan.memory.allocated / 2**30,
-        "mfu": plan.mfu,
-        "tokens_per_s": plan.tokens_per_s,
+        **{rate: getattr(plan, rate) for rate in Throughput._fields},
         "provenance": dict(plan.provenance),
         "kernels": dict(sorted(plan.program.impls.items())),
         "parts_s": _with_json_keys(plan.parts_s),

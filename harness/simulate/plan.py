@@ -20,8 +20,12 @@ class Plan:
     layout: Layout
     step_s: float
     step_s_range: tuple[float, float]  # a 90 % interval
+    # The next five are those of `Throughput`.
     mfu: float
+    mfu_causal: float
+    tflops_per_device: float
     tokens_per_s: float
+    tokens_per_s_per_device: float
     provenance: Mapping[str, float]  # shares of the time, outside the bubble and the waits
     parts_s: Mapping[str, float]  # on the busiest stage
     chunks: tuple[Chunk, ...]  # pp × vpp of them, in the model's order

@@ -22,6 +22,7 @@ from harness.simulate.op_times import OpTimes
 from harness.simulate.passes import DispatchHides, sums_by_owner
 from harness.simulate.plan import Plan
 from harness.simulate.step import Step, StepWork
+from harness.simulate.throughput import throughput
 from harness.spec.knobs import Affects, cache_key
 
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
@@ -58,15 +59,14 @@ class Simulator:
     def plan(self, layout: Layout) -> Plan:
         local, step = self.program(layout), self.step(layout)
         step_s = step.total_us / 1e6
-        peak_flops = self.cost_model.peak_tflops(self.spec.train.dtype) * 1e12
+        peak_tflops = self.cost_model.peak_tflops(self.spec.train.dtype)
         tensors = self._checked_footprint(layout)
         by_rank = np.array(tensors.memory(self.constants)).T.tolist()
         return Plan(
             layout,
             step_s,
             step.range_s,
-            mfu=self.graph.useful_flops / (step_s * peak_flops * self.cluster.devices),
-            tokens_per_s=self.graph.batch * self.graph.seq / step_s,
+            **throughput(self.graph, self.cluster, step_s, peak_tflops)._asdict(),
             provenance=step.provenance,
             parts_s={part: time_us / 1e6 for part, time_us in step.parts_us().items()},
             chunks=local.program.owners.order.chunks(layout),

@@ -16,15 +16,14 @@ class Attention(OpKind):
         key, out = instance.call.operands[1], instance.outputs[0]
         return 2 * prod(out.shape[:-1]) * key.shape[-2] * (key.shape[-1] + out.shape[-1])
 
-    def useful_flops(self, instance: Instance) -> float:
+    def useful_flops(self, instance: Instance, causal: bool) -> float:
         """Forward FLOPs for MFU: only the scores within a window or within documents.
 
-        By convention, causality is ignored.
+        By convention, causality is ignored unless `causal` asks for it.
         """
         span, seq = Span.of(instance.call), max(instance.call.operands[0].shape[-2], 1)
-        return (
-            self.flops(instance) * span._replace(is_causal=bool(span.window)).scores(seq) / seq**2
-        )
+        counted = span._replace(is_causal=bool(span.window) or (causal and span.is_causal))
+        return self.flops(instance) * counted.scores(seq) / seq**2
 
     def executed_flops(self, instance: Instance, backward: bool) -> float:
         """The FLOPs that a pass runs. Flash kernels skip masked blocks.

@@ -37,8 +37,8 @@ class OpKind:
     def matmul_flops(self, instance: Instance) -> int:
         return 0
 
-    def useful_flops(self, instance: Instance) -> float:
-        """Forward FLOPs as MFU counts them."""
+    def useful_flops(self, instance: Instance, causal: bool) -> float:
+        """Forward FLOPs as MFU counts them. With `causal`, less what a causal mask hides."""
         return self.flops(instance)
 
     def executed_flops(self, instance: Instance, backward: bool) -> float:
