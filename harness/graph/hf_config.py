@@ -46,8 +46,7 @@ class _NotCovered(Exception):
 
 def read_config(spec: Spec, model: ModelSpec) -> tuple[Template | Captured, Quantised | None]:
     """The config's model, and how its checkpoint is quantised."""
-    path, origin = _located(spec, model.hf_config or "")
-    config = _load(path)
+    config, origin = _config_of(spec, model.hf_config or "")
     quantised = _quantised(config)
     try:
         architecture = _architecture(config)
@@ -65,7 +64,7 @@ def read_config(spec: Spec, model: ModelSpec) -> tuple[Template | Captured, Quan
 
 def config_values(spec: Spec, written: str) -> dict[str, Any]:
     """The config that `hf_config` names, as its file has it."""
-    values: dict[str, Any] = json.loads(_load(_located(spec, written)[0]).text)
+    values: dict[str, Any] = json.loads(_config_of(spec, written)[0].text)
     return values
 
 
@@ -135,6 +134,14 @@ def _quantised(config: _Config) -> Quantised | None:
     return quantised_as(owner.get("quantization_config"))
 
 
+def _config_of(spec: Spec, written: str) -> tuple[_Config, str]:
+    """The config, and the folder or the hub id that it is from, unless the spec holds its JSON."""
+    if re.match(r'\s*\{\s*"', written):
+        return _load(Path(".".join(_KEY)), written), ""
+    path, origin = _located(spec, written)
+    return _load(path, read_text(path)), origin
+
+
 def _located(spec: Spec, written: str) -> tuple[Path, str]:
     """The config's file, and the folder or the hub id that it is from."""
     path = spec.source.path.parent / os.path.expanduser(written.replace("\0", "?"))
@@ -169,7 +176,7 @@ def _downloaded(hub_id: str) -> Path:
     return Path(hf_hub_download(hub_id, "config.json"))
 
 
-def _load(path: Path) -> _Config:
+def _load(path: Path, text: str) -> _Config:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         by_key = dict(pairs)
         for key, value in pairs:
@@ -177,7 +184,7 @@ def _load(path: Path) -> _Config:
                 raise _Config(path, text, by_key).error(key[:80], "has two values.", "Keep one.")
         return by_key
 
-    if not (text := read_text(path)).strip():
+    if not text.strip():
         raise InputError(f"{path}:1: not valid JSON: the file is empty.\n  {_AS_SAVED}")
     try:
         values = json.loads(text, object_pairs_hook=unique)

@@ -111,7 +111,7 @@ class ModelSpec(GraphSpec, Sizes):
     name: Name | None = None  # by default, the spec's file name
     family: Lower | None = None
     preset: Name | None = None
-    hf_config: Name | None = None
+    hf_config: Annotated[str, Field(min_length=1)] | None = None  # a path, a hub id, or JSON
     exported: Name | None = None
     module: Name | None = None
     mtp_layers: Annotated[int, Field(ge=0, le=16)] = 0
