@@ -52,7 +52,11 @@ def list_costs(
 def import_costs(
     files: Annotated[
         list[Path],
-        _argument("FILE...", "CSVs of ops, nccl-tests output, pytest-benchmark JSON or tables."),
+        _argument(
+            "FILE...",
+            "CSVs of ops, nccl-tests output, torch profiler traces, pytest-benchmark JSON, "
+            "or tables.",
+        ),
     ],
     tag: Annotated[str | None, _option("Give the sets this tag.")] = None,
     device: Annotated[str | None, _option("Name a file's device, or pick one of several.")] = None,
@@ -63,7 +67,7 @@ def import_costs(
 ) -> None:
     """Add the files' measurements: all of them, or none."""
     from harness.costs.importing import Given, read_files
-    from harness.costs.importing.sanity_checks import question, too_fast
+    from harness.costs.importing.sanity_checks import question, too_fast, unlisted_devices
     from harness.costs.table import CostTable
     from harness.report.costs_view import import_data, import_text
 
@@ -71,6 +75,8 @@ def import_costs(
     if fabric and all(entry.row.category != "collective" for entry in entries):
         log.warning("warning: --fabric is for collectives, and the files hold none.")
     merged = CostTable(costs).merge(entries)
+    for doubt in () if device else unlisted_devices(entries):
+        log.warning("warning: %s", doubt)
     if suspect := too_fast(entries):
         log.warning("warning: %s", question(suspect))
     if as_json:

@@ -1,8 +1,12 @@
 """A CSV as people save it: any delimiter, a title above the header, blank rows, extra columns."""
 
 import csv
+import difflib
+import io
+import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
@@ -11,30 +15,37 @@ from harness.spec.keys import squeezed
 from harness.tabular import files
 from harness.tabular.figures import Figures, decimal_mark
 from harness.tabular.files import Refusal
+from harness.tabular.synonyms import AMBIGUOUS, SYNONYMS
+
+log = logging.getLogger(__name__)
 
 Cells = dict[str, str]
 T = TypeVar("T")
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
 _HEADER_WITHIN = 100  # lines
+_MOST_NAMED = 100  # of the columns that are ignored
 
 
 class Sheet:
-    """A CSV's rows. The header is the early line that names most of the `known` columns."""
+    """A CSV's rows. The header is the early line that names most of the `known` columns.
+
+    A column also goes by its names in `SYNONYMS`, unless the header has the column itself.
+    """
 
     def __init__(self, path: Path, text: str, known: Collection[str]) -> None:
         self.path, self._text = path, text
         self._known = {squeezed(name): name for name in known}
+        self._synonyms = {
+            squeezed(other): name for name in known for other in SYNONYMS.get(name, "").split()
+        }
         csv.field_size_limit(max(csv.field_size_limit(), 2**24))  # a signature can be long
         self.line, self._delimiter, self._header = 0, ",", list[str]()
         self.columns: dict[str, int] = {}
         for number, line in enumerate(islice(self._lines(), _HEADER_WITHIN), 1):
             for delimiter in ",;\t|":
                 cells = next(csv.reader([line[:10_000]], delimiter=delimiter), [])
-                columns = {
-                    name: index for index, name in enumerate(map(self._column, cells)) if name
-                }
-                if len(columns) > max(len(self.columns), 1):
+                if len(columns := self._places(cells)) > max(len(self.columns), 1):
                     self.line, self._delimiter, self._header = number, delimiter, cells
                     self.columns = columns
 
@@ -61,10 +72,48 @@ class Sheet:
                 self._excess(cells),
             )
 
-    @property
-    def unknown(self) -> list[str]:
-        """The header's cells that name no known column."""
-        return [cell.strip() for cell in self._header if cell.strip() and not self._column(cell)]
+    def drop_synonyms(self) -> bool:
+        """Keep only the columns that go by their own names, and say whether there were others."""
+        before, self._synonyms = self.columns, {}
+        self.columns = self._places(self._header)
+        return self.columns != before
+
+    def warn_of_ignored(self, used: Collection[str]) -> None:
+        """Name each column that is not among the `used`, since it may hold a setting."""
+        read = {index: name for name, index in self.columns.items() if name in used}
+        absent = {squeezed(name): name for name in used if name not in self.columns}
+        place, renamed, others = f"{self.path}:{self.line}", [], []
+        for index, cell in enumerate(cell.strip()[:100] for cell in self._header):
+            if index in read and not self._column(cell):
+                renamed.append(f"{cell!r} as {read[index]}")
+            elif cell and index not in read and len(others) < _MOST_NAMED:
+                meant = [name for name in AMBIGUOUS.get(squeezed(cell), ()) if name in used]
+                near = difflib.get_close_matches(squeezed(cell), absent, n=1, cutoff=0.75)
+                if names := " or ".join(map(repr, meant or [absent[name] for name in near])):
+                    message = "warning: %s: the column %r is ignored. Did you mean %s?"
+                    log.warning(message, place, cell, names)
+                else:
+                    others.append(repr(cell))
+        if others:
+            log.warning("warning: %s: these columns are ignored: %s.", place, ", ".join(others))
+        if renamed:
+            log.info("%s: reading %s.", place, ", ".join(renamed))
+
+    def with_rows(self, rows: Sequence[Cells]) -> str:
+        """The text with these rows after its own, and any new columns of theirs after its own."""
+        added = [*dict.fromkeys(name for row in rows for name in row if name not in self.columns)]
+        places = self.columns | {name: len(self._header) + at for at, name in enumerate(added)}
+        names, header = {index: name for name, index in places.items()}, [*self._header, *added]
+        out = io.StringIO()
+        out.writelines(islice(lines := self._lines(), self.line - 1))
+        ending = "\r\n" if "\r\n" in self._text else "\n"
+        writer = csv.writer(out, delimiter=self._delimiter, lineterminator=ending)
+        for cells in csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True):
+            padding = [""] * (len(header) - len(cells)) if cells else []
+            writer.writerow(header if cells == self._trimmed_header else cells + padding)
+        for row in rows:
+            writer.writerow(row.get(names.get(index, ""), "") for index in range(len(header)))
+        return out.getvalue()
 
     def figures(self, sizes: Collection[str], times: Collection[str]) -> Figures:
         """A parser for these columns' numbers, with the decimal mark that they show."""
@@ -79,6 +128,18 @@ class Sheet:
             if index < len(cells)
         )
         return Figures(shown or ("," if self._delimiter == ";" else "."), bool(shown))
+
+    def _places(self, header: list[str]) -> dict[str, int]:
+        places = {name: index for index, name in enumerate(map(self._column, header)) if name}
+        for index, cell in enumerate(header):
+            if name := self._synonyms.get(squeezed(cell)):
+                places.setdefault(name, index)
+        return places
+
+    @cached_property
+    def _trimmed_header(self) -> list[str]:
+        """The header as a row's cells are read."""
+        return [cell.lstrip(" ") for cell in self._header]
 
     def _column(self, cell: str) -> str | None:
         return self._known.get(squeezed(re.sub("[µμ]", "u", cell)))
@@ -106,8 +167,7 @@ class Sheet:
         """Each row's line and cells, without blank rows, comments, fences or repeated headers."""
         lines = islice(self._lines(), self.line, None)
         reader = csv.reader(lines, delimiter=self._delimiter, skipinitialspace=True, strict=True)
-        header = [cell.lstrip(" ") for cell in self._header]
-        line = self.line + 1
+        header, line = self._trimmed_header, self.line + 1
         try:
             for cells in reader:
                 text = "".join(cells).strip()

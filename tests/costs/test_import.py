@@ -182,7 +182,18 @@ def test_a_changed_time_replaces_its_row_and_dates_only_its_set():
     assert [each in before for each in CostTable().sets()] == [False, True]
 
 
-@pytest.mark.parametrize("prefix", ["", " 0: ", "[1,0]<stdout>:"])
+@pytest.mark.parametrize(
+    "prefix",
+    [
+        "",
+        " 0: ",
+        "[1,0]<stdout>:",
+        "    [1,0]<stdout>:",
+        "[0] ",
+        "> ",
+        "2026-03-01T10:00:00.5Z gpu-7: ",
+    ],
+)
 def test_an_nccl_log_of_several_collectives(prefix):
     path = saved("".join(prefix + line for line in LOG.splitlines(keepends=True)))
     assert times(path) == [
@@ -192,6 +203,106 @@ def test_an_nccl_log_of_several_collectives(prefix):
         ("all_to_all", 4, 2, 25_000_000_000, 12_500_000),
     ]
     assert read_measurements(path)[0][:2] == (H100, {"source": "nccl-tests", "nccl": "2.28.3"})
+
+
+@pytest.mark.parametrize("label", ["[0] ", "[1,0]<stdout>:", "[prterun-first-7@1,0]<stdout>: "])
+def test_mpi_labels_each_flushed_piece_of_a_row(label):
+    pieces = re.sub(r"( -1|\.\d\d       0)(?= )", lambda end: end[0] + label, LOG)
+    text = "".join(label + line for line in pieces.splitlines(keepends=True))
+    assert text.splitlines()[11].count(label) == 3
+    assert times(saved(text)) == times(SAMPLES / "nccl.log")
+
+
+def nccl_log(program, ranks, share, lost=None, gpu="NVIDIA H200", per_process=1):
+    """A test on hosts of eight, at an algbw of 200 GB/s. `share` is its busbw over that."""
+    lines = [
+        f"# Collective test starting: {program}",
+        f"# nThread 1 nGpus {per_process} minBytes 8",
+    ]
+    lines += [
+        f"#  Rank {rank:2} Group  0 Pid 5 on host{rank // 8} device {rank % 8} [0000:01:00] {gpu}"
+        for rank in range(ranks)
+        if rank != lost
+    ]
+    lines.append("# size count type redop root time algbw busbw #wrong")
+    return saved("\n".join([*lines, f"8000000 1 float sum -1 40.0 200.00 {200 * share:.2f} 0\n"]))
+
+
+@settings(max_examples=30)
+@given(st.sampled_from([16, 24, 64, 512]), st.integers(0, 511), st.booleans(), st.booleans())
+def test_a_lost_rank_line_is_never_silent(ranks, line, is_last, is_ring):
+    test = ("all_reduce_perf", ranks, 2 - 2 / ranks) if is_ring else ("sendrecv_perf", ranks, 1)
+    whole = command("costs", "import", nccl_log(*test))
+    assert (whole.status, whole.err, times(nccl_log(*test))[0][1:3]) == (0, "", (ranks, 8))
+    lost = command("costs", "import", nccl_log(*test, ranks - 1 if is_last else line % ranks))
+    assert "Rank line" in lost.err
+
+
+def test_a_host_with_fewer_ranks_is_read_and_a_process_with_fewer_is_not():
+    path = nccl_log("all_gather_perf", 15, 14 / 15)
+    assert (command("costs", "import", path).err, times(path)[0][1:3]) == ("", (15, 8))
+    with pytest.raises(InputError, match="lack rank 7"):
+        times(nccl_log("sendrecv_perf", 8, 1, lost=7, per_process=8))
+
+
+@pytest.mark.parametrize(("gpus", "threads"), [(8, 1), (1, 8), (2, 2)])
+def test_a_process_of_nccl_json_drives_several_ranks(gpus, threads):
+    document, ranks = json.loads((SAMPLES / "nccl.json").read_text()), 2 * gpus * threads
+    document["config"] |= {"ngpus": gpus, "nthreads": threads}
+    document["results"][1]["out_of_place"] |= {"alg_bw": 90.0, "bus_bw": 90 - 90 / ranks}
+    assert times(saved(json.dumps(document)))[0][1:3] == (ranks, gpus * threads)
+    del document["config"]["devices"][1]
+    with pytest.raises(InputError, match="bandwidths are not those"):
+        times(saved(json.dumps(document)))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "device", "said"),
+    [
+        ("AMD Instinct MI300X VF", "mi300x", ""),
+        ("AMD Instinct MI300X HF", "amd-instinct-mi300x-hf", "again with --device mi300x."),
+        ("Abacus 2", "abacus-2", ""),
+    ],
+)
+def test_a_clouds_name_for_a_device_is_known_or_questioned(gpu, device, said):
+    err = command("costs", "import", nccl_log("sendrecv_perf", 8, 1, gpu=gpu)).err
+    assert (said in err, bool(err), CostTable().sets()[0].device) == (True, bool(said), device)
+
+
+ATTENTION = "batch,heads,kv_heads,seq,head_dim,causal", "2,32,8,512,64,1"
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "theirs"),
+    [
+        ("m,n,k,batch", "8,8,8,64", "m,n,k,Batch Size"),
+        ("m,n,k,pass", "8,8,8,bwd", "m,n,k,direction"),
+        (*ATTENTION, "bs,num_heads,num_kv_heads,seqlen,head_size,is_causal"),
+    ],
+)
+def test_columns_are_read_by_their_usual_names(header, cells, theirs):
+    ours, other = (
+        read_measurements(saved(f"device,dtype,{names},time_us\nh100,bf16,{cells},90"))
+        for names in (header, theirs)
+    )
+    assert ours == other
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "ignored", "sizes"),
+    [
+        ("m,n,k,groups", "8,8,8,4", "groups", (1, 8, 8, 8)),
+        ("m,n,k,bacth", "8,8,8,4", "bacth", (1, 8, 8, 8)),
+        ("m,n,k,batch_size,batch", "8,8,8,4,2", "batch_size", (2, 8, 8, 8)),
+        ("m,n,k,batch_size,seq_len,num_heads", "8,8,8,4,2,2", "batch_size", (1, 8, 8, 8)),
+        ("op,rows,cols,batch", "gelu,8,8,4", "batch", (8, 8)),  # which other forms have
+    ],
+)
+def test_a_column_that_is_ignored_is_named(header, cells, ignored, sizes):
+    path = saved(f"device,dtype,{header},time_us\nh100,bf16,{cells},90")
+    err = command("costs", "import", path).err
+    assert re.match(f"warning: file.csv:1: .*{ignored!r}", err)
+    assert CostTable().entries()[0].row.shape.sizes == sizes
 
 
 def test_an_old_log_needs_its_collective_named_rightly():

@@ -2,6 +2,7 @@
 
 import logging
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from harness.costs.importing.expert_rows import BLOCK_SIZES, read_block, read_dispatch
@@ -32,9 +33,16 @@ _FORMS = {
 # An attention file with none of these columns is of latent attention, whose heads are known.
 _OF_HEADS = {"head_dim", "causal", "kv_heads"}
 _TIMES = {"time_us": 1.0, "time_ms": 1e3, "time_s": 1e6}
-_OPTIONAL = {"source", "device", "fabric", "impl", "pass", "kv_heads", "cast", "routing"}
-_OPTIONAL |= {"sms", "notify_us"}
-COLUMNS = {*_TIMES, *_OPTIONAL, *(name for needed in _FORMS.values() for name in needed)}
+_OPTIONAL = {
+    "gemm": ("batch", "pass", "impl", "cast"),
+    "attention": ("kv_heads", "pass", "impl"),
+    "pointwise": ("pass", "impl"),
+    "collective": (),
+    "expert block": ("routing", "pass", "impl"),
+    "dispatch": ("ranks", "dtype", "sms", "experts", "notify_us"),
+}
+_ORIGIN = ("source", "device", "fabric")
+COLUMNS = {*_TIMES, *_ORIGIN, *chain(*_FORMS.values(), *_OPTIONAL.values())}
 _WORDS = {"source", "device", "fabric", "impl", "pass", "dtype", "op", "collective", "causal"}
 _WORDS |= {"cast", "routing", "phase"}
 _SIZES = sorted(COLUMNS - _WORDS - {*_TIMES, "notify_us"})
@@ -58,7 +66,12 @@ class OpTable:
         self._software: dict[tuple[str, str], dict[str, str]] = {}
 
     def entries(self) -> list[Entry]:
-        return self.sheet.read(self._entry)
+        entries = self.sheet.read(self._entry)
+        form = "attention" if self.form == "latent" else self.form
+        self.sheet.warn_of_ignored(
+            {self.time or "time_us", *_ORIGIN, *_FORMS[form], *_OPTIONAL[form]}
+        )
+        return entries
 
     def _form(self) -> str:
         columns = self.sheet.columns
@@ -70,6 +83,8 @@ class OpTable:
             lacking["attention"] = []
         form = min(lacking, key=lambda name: len(lacking[name]) / len(_FORMS[name]))
         if len(whole := [name for name in lacking if not lacking[name]]) > 1:
+            if self.sheet.drop_synonyms():  # as where a model's sizes stand beside its matmuls'
+                return self._form()
             cause = f"it has the columns of both {' and '.join(whole)} rows"
             raise Refusal(cause, "Keep each form in a file of its own.")
         if len(lacking[form]) >= len(_FORMS[form]) - 1:

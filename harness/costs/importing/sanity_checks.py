@@ -1,11 +1,12 @@
-"""Times that their device cannot have reached: often a wrong unit, or a missing synchronisation."""
+"""Doubts about imported rows: times beyond the datasheet, and devices that no plan would name."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from harness.costs.device import Device, shipped
 from harness.costs.roofline import peak_rates
 from harness.costs.table import Entry
 from harness.measure.record import Measurement
+from harness.spec.devices import shipped_names
 
 _MARGIN = 1.15  # cards boost past the clock that the datasheet assumes
 _CACHE_BYTES = 2**28  # the largest last-level cache, MI300X's
@@ -38,6 +39,18 @@ def question(suspects: list[tuple[Entry, float]]) -> str:
             "  They are imported. Check that they are in µs, of this device, and synchronised.",
         ]
     )
+
+
+def unlisted_devices(entries: Iterable[Entry]) -> Iterator[str]:
+    """A warning for each device of another tool's file that has a shipped one's name in its own."""
+    named = {entry.device for entry in entries if "source" in entry.software}
+    for name in sorted(named - shipped().keys())[:_SHOWN]:
+        if within := [word for word in shipped_names() if f"-{word}-" in f"-{name}-"]:
+            meant = shipped_names()[max(within, key=len)]
+            yield (
+                f"the rows are filed under {name!r}, so a plan for {meant} does not use them.\n"
+                f"  If it is that device, import them again with --device {meant}."
+            )
 
 
 def _least_us(device: Device, row: Measurement) -> float:
