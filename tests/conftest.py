@@ -83,6 +83,7 @@ def _own_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HARNESS_COSTS", str(tmp_path / "costs.sqlite"))
     monkeypatch.setenv("HARNESS_KERNELS_CACHE", str(tmp_path_factory.getbasetemp() / "kernels"))
     monkeypatch.setenv("HARNESS_GRAPHS_CACHE", str(tmp_path_factory.getbasetemp() / "graphs"))
+    monkeypatch.setenv("HARNESS_FITS_CACHE", str(tmp_path_factory.getbasetemp() / "fits"))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # a child would disable benchmarks
     monkeypatch.chdir(tmp_path)
 

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 from math import exp, hypot, log
 from statistics import fmean, pstdev
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -14,8 +13,9 @@ from harness.costs.composite import kernels_of
 from harness.costs.model.dispatch import usual_sms
 from harness.costs.model.expert_block import grouped_gemms
 from harness.costs.model.fit import Fit
+from harness.costs.model.fit_cache import cached_fit
 from harness.costs.model.fit_names import fit_name, plain_name
-from harness.costs.model.kinds import NOMINAL_ERROR, fit_rows, is_fittable, is_free, times_of
+from harness.costs.model.kinds import NOMINAL_ERROR, is_fittable, is_free, times_of
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
 from harness.costs.rows import Dispatch, collective_row, dispatch_row, spans_nodes
@@ -225,8 +225,9 @@ class CostModel:
     def peak_tflops(self, dtype: str) -> float:
         """The peak rate that MFU is a share of. Without a datasheet, the best rate measured."""
         device = self.cluster.device
-        rates = [row.flops / row.time_us / 1e6 for row in self.rows.values() if row.time_us]
-        if device.nominal and any(rates):
+        rows = self.rows.values() if device.nominal else ()
+        rates = [row.flops / row.time_us / 1e6 for row in rows if row.time_us]
+        if any(rates):
             return max(rates)
         return device.fp32_tflops if dtype == "fp32" else device.tflops
 
@@ -344,7 +345,7 @@ class CostModel:
                 self.profile.fits.get(fit_key.name) if self.profile and not fit_key.kernel else None
             )
             if rows := [*self._rows_to_fit.get(fit_key, []), *self._within_blocks(fit_key)]:
-                fit = _fitted(self.cluster, tuple(sorted(rows, key=lambda row: row.key)), fit)
+                fit = cached_fit(self.cluster, tuple(sorted(rows, key=lambda row: row.key)), fit)
             self._fits[fit_key] = fit
         return self._fits[fit_key]
 
@@ -356,10 +357,6 @@ class CostModel:
             return []
         dense = self._fit(fit_key._replace(name=fit_key.name.removeprefix("grouped_")))
         return grouped_gemms(self.cluster, blocks, fit, dense)
-
-
-# A run plans again after each round of measuring, which leaves most kinds' rows as they were.
-_fitted = lru_cache(maxsize=16)(fit_rows)
 
 
 def _cannot_run(row: Measurement | None) -> bool:
