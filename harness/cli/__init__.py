@@ -10,6 +10,7 @@ import typer
 import harness
 from harness.cli import commands, compare, costs, dry, kernels, predict, selftest, starting, verify
 from harness.cli.options import STYLE
+from harness.cli.output import checking_destinations, guarded_streams
 from harness.errors import HarnessError
 from harness.ops import dynamo
 
@@ -23,6 +24,9 @@ app.add_typer(selftest.app)
 costs.app.command("compare")(compare.compare_costs)
 app.add_typer(costs.app, name="costs")
 app.add_typer(kernels.app, name="kernels")
+for _group in app.registered_groups:
+    for _command in _group.typer_instance.registered_commands if _group.typer_instance else ():
+        _command.callback = _command.callback and checking_destinations(_command.callback)
 
 
 def _print_version(asked: bool) -> None:
@@ -40,6 +44,7 @@ def _root(
     """Benchmark a model's ops, and plan its parallel layout."""
 
 
+@guarded_streams()
 def main() -> None:
     # Loading torch and searching make millions of objects and hardly any cycles. At the usual
     # threshold, looking for those takes a fifth of a plan's time.
@@ -47,9 +52,6 @@ def main() -> None:
     log = logging.getLogger("harness")
     log.handlers, log.propagate = [logging.StreamHandler()], False
     log.setLevel(logging.INFO)
-    for stream in (sys.stdout, sys.stderr):  # a terminal's encoding may lack × and µ
-        if hasattr(stream, "reconfigure"):
-            stream.reconfigure(errors="replace")
     try:
         with dynamo.stand_in_allowed():
             app(prog_name="harness")
