@@ -21,6 +21,7 @@ from harness.spec.schema import Impl, ModelSpec, Spec, TrainSpec
 from harness.spec.source import Key, Problem, Source, split_key
 from harness.spec.syntax import parse_toml, toml_of
 from harness.spec.text import read_text
+from harness.spec.units import UnitWarnings
 
 
 def load_spec(
@@ -40,7 +41,7 @@ def load_spec(
         source = Source(Path(path), read_text(Path(path)), trust_code=trust_code)
     data = parse_toml(source.path, source.text)
     keys = {apply_override(data, override): override for override in overrides}
-    return spec_from(data, replace(source, overrides=keys))
+    return UnitWarnings().check(spec_from(data, replace(source, overrides=keys)))
 
 
 def tables_of(source: Source) -> dict[str, Any]:
