@@ -1,10 +1,14 @@
 """Predict a table of training runs, score the predictions, and learn from the runs."""
 
+import heapq
 import logging
 import os
+import zlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
+from pathlib import Path
 
 from harness.api.planning import File, target_of
 from harness.costs.cost_model import CannotRun
@@ -18,10 +22,11 @@ from harness.layout.stated import completed, stated_layout, with_whole_micro_bat
 from harness.report.runs_view import Fitted, Predicted
 from harness.runs.estimated import EstimatedRun, RunPrediction
 from harness.runs.fit import Learner
+from harness.runs.on_disk import SortedOnDisk
 from harness.runs.score import scores
-from harness.runs.table import Run, read_runs
+from harness.runs.table import Run, RunsTable
 from harness.search.planning import Planning, planning_for
-from harness.search.training_cost import training_cost
+from harness.search.search import Planner
 from harness.simulate.constants import (
     FIT_NUMBER,
     FIT_NUMBER_KEY,
@@ -33,6 +38,8 @@ from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
 MOST_FOLDS = 10
+MOST_FITTED = 5000  # runs, all of which a fit holds in memory
+BATCH = 500  # the runs that share graphs and estimates, and so are in memory together
 # Of a measurement over its prediction. No matmul runs at twice its usual rate.
 _PLAUSIBLE = {"step_s": (0.5, 3), "peak_gib": (0.5, 2)}
 SOFTWARE = {"source": "training runs"}  # of the set that holds a device's corrections
@@ -47,22 +54,57 @@ def predict_runs(
     trust_code: bool = False,
 ) -> Predicted:
     """Predict each run of a CSV. `fit` learns a correction from them, which later plans use."""
-    table = CostTable(costs)
-    estimates = estimate_runs(read_runs(path, trust_code=trust_code), table, profile)
-    learnt, fitted = _fit(path, estimates, table) if fit else ({}, None)
-    rows = tuple(
-        estimated.predict(learnt.get(estimated.device))
-        if isinstance(estimated, EstimatedRun)
-        else estimated
-        for estimated in estimates
+    rows, fitted = _predict(RunsTable(Path(path), trust_code), CostTable(costs), fit, profile)
+    return _scored(tuple(sorted(rows, key=_line)), fitted)
+
+
+def predict_on_disk(
+    path: Path, costs: File, fit: bool, profile: bool, trust_code: bool
+) -> Predicted:
+    """As `predict_runs`, but the rows wait in a temporary file, and have no `spec`."""
+    rows, fitted = _predict(RunsTable(path, trust_code), CostTable(costs), fit, profile)
+    return _scored(SortedOnDisk((_line(row), _without_spec(row)) for row in rows), fitted)
+
+
+def _predict(
+    runs: RunsTable, table: CostTable, fit: bool, profile: bool
+) -> tuple[Iterator[RunPrediction | Run], Fitted | None]:
+    """Each run's prediction, made when it is asked for and in no particular order."""
+    sample = estimate_runs(_sample_to_fit(runs), table, profile) if fit else []
+    learnt, fitted = _fit(runs.path, sample, table) if fit else ({}, None)
+    others = runs.by_model(without=set(map(_line, sample)))
+    batches = iter(lambda: list(islice(others, BATCH)), [])
+    rows = (
+        row.predict(learnt.get(row.device)) if isinstance(row, EstimatedRun) else row
+        for row in chain(sample, _estimate_batches(batches, table, profile))
     )
-    predictions = [row for row in rows if isinstance(row, RunPrediction)]
-    trainings = {
-        row.run.line: training_cost(spec, build_graph(spec), row)
-        for row in predictions
-        if (spec := row.run.spec) and spec.train.tokens
-    }
-    return Predicted(rows, scores(predictions), fitted, trainings)
+    return rows, fitted
+
+
+def _scored(rows: Iterable[RunPrediction | Run], fitted: Fitted | None) -> Predicted:
+    return Predicted(rows, scores(row for row in rows if isinstance(row, RunPrediction)), fitted)
+
+
+def _line(row: EstimatedRun | RunPrediction | Run) -> int:
+    return row.line if isinstance(row, Run) else row.run.line
+
+
+def _without_spec(row: RunPrediction | Run) -> RunPrediction | Run:
+    if isinstance(row, Run):
+        return replace(row, spec=None)
+    return replace(row, run=replace(row.run, spec=None))
+
+
+def _sample_to_fit(runs: RunsTable) -> list[Run]:
+    """All the runs or, of too many, a fixed random sample in which the measured come first."""
+
+    def priority(run: Run) -> tuple[bool, int]:
+        return not (run.spec and (run.step_s or run.peak_gib)), zlib.crc32(b"%d" % run.line)
+
+    sample = heapq.nsmallest(MOST_FITTED + 1, runs, key=priority)
+    if len(sample) > MOST_FITTED and not priority(sample.pop())[0]:
+        log.info("The fit takes a random %s of the measured runs.", f"{MOST_FITTED:,}")
+    return sorted(sample, key=_line)
 
 
 def _fit(
@@ -135,8 +177,36 @@ def estimate_runs(
     runs: Sequence[Run], table: CostTable, profile: bool = True
 ) -> list[EstimatedRun | Run]:
     """Estimate each run, in order. One that cannot be estimated comes back with its `error`."""
+    return list(_estimate_batches([runs], table, profile))
+
+
+def _estimate_batches(
+    batches: Iterable[Sequence[Run]], table: CostTable, profile: bool
+) -> Iterator[EstimatedRun | Run]:
+    rounded, example = 0, None
+    for runs in batches:
+        for run, estimated in zip(runs, _estimate_batch(runs, table, profile), strict=True):
+            used = estimated.run.spec if isinstance(estimated, EstimatedRun) else None
+            if (
+                used
+                and run.spec
+                and run.spec.train.global_batch not in (None, used.train.global_batch)
+            ):
+                rounded, example = rounded + 1, example or (run.id, used.train.global_batch)
+            yield estimated
+    if example:
+        log.warning(
+            "warning: in %d of the runs, dp × micro_batch does not divide global_batch. Each is "
+            "estimated at the next batch that it does divide: run %r at %d.",
+            *(rounded, *example),
+        )
+
+
+def _estimate_batch(
+    runs: Sequence[Run], table: CostTable, profile: bool
+) -> list[EstimatedRun | Run]:
     results: list[EstimatedRun | Run] = list(runs)
-    models, rounded = defaultdict(list), []
+    models = defaultdict(list)
     for index, run in enumerate(runs):
         if run.spec:
             try:
@@ -145,20 +215,10 @@ def estimate_runs(
                 results[index] = replace(run, error=str(error))
                 continue
             spec = with_whole_micro_batches(run.spec, layout)
-            if run.spec.train.global_batch not in (None, spec.train.global_batch):
-                rounded.append((run, spec.train.global_batch))
-            model = spec.model_dump_json(exclude={"mesh", "plan"})
+            model = spec.model_dump_json(exclude={"mesh", "plan"}), spec.on_deepspeed
             models[spec.source.path, model, spec.mesh.device].append((index, spec, layout))
-    if rounded:
-        log.warning(
-            "warning: in %d of the runs, dp × micro_batch does not divide global_batch. Each is "
-            "estimated at the next batch that it does divide: run %r at %d.",
-            len(rounded),
-            rounded[0][0].id,
-            rounded[0][1],
-        )
     for same_model in models.values():
-        plannings: dict[str, Planning] = {}
+        plannings: dict[str, tuple[Planning, Planner]] = {}
         for index, spec, layout in same_model:
             try:
                 results[index] = _estimate_run(runs[index], spec, layout, plannings, table, profile)
@@ -175,21 +235,22 @@ def _estimate_run(
     run: Run,
     spec: Spec,
     layout: Layout,
-    plannings: dict[str, Planning],
+    plannings: dict[str, tuple[Planning, Planner]],
     table: CostTable,
     profile: bool,
 ) -> EstimatedRun:
     """Estimate one run. `plannings` caches its model's by mesh, so that they share graphs."""
     if (key := spec.mesh.model_dump_json()) not in plannings:
-        other = next(iter(plannings.values()), None)
+        other = next((planning for planning, _ in plannings.values()), None)
         graph = other.graph if other else build_graph(spec)
         programs = other.programs if other and not graph.placed else None
-        plannings[key] = planning_for(spec, graph, target_of(spec), profile, programs)
-    planning = plannings[key]
-    graph, device = planning.graph, planning.cluster.device
-    planner = planning.planner(rows := table.known(device.name, None, spec.mesh.fabric)[1])
+        planning = planning_for(spec, graph, target_of(spec), profile, programs)
+        _, rows = table.known(planning.cluster.device.name, None, spec.mesh.fabric)
+        plannings[key] = planning, planning.planner(rows)
+    planning, planner = plannings[key]
+    graph, device, cost_model = planning.graph, planning.cluster.device, planner.cost_model
     if spec.plan.per_op and spec.mesh.devices > 1:  # no columns can state it, so it is solved again
-        solved = planning_for(spec, graph, device, profile).rank(rows, 1).solved
+        solved = planning_for(spec, graph, device, profile).rank(cost_model.rows, 1).solved
         if not (solved and solved.plan):
             raise CannotRun("no per-op sharding fits")
         layout = solved.plan.layout
@@ -199,9 +260,10 @@ def _estimate_run(
         layout = completed(spec, graph, layout)
     return EstimatedRun(
         replace(run, spec=spec),
-        conditions_of(spec, graph, planner.cost_model, run.source),
+        conditions_of(spec, graph, cost_model, run.source),
         planner.step_work(layout),
         planner.footprint(layout),
-        device.name,
-        device.memory_bytes,
+        graph,
+        planning.cluster,
+        cost_model.peak_tflops(spec.train.dtype),
     )

@@ -1,13 +1,11 @@
 """`harness predict`."""
 
-import json
 import logging
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-import harness
 from harness.cli.options import AskedOut, Costs, Json, NoProfile, NoReport, TrustCode
 from harness.errors import InputError
 
@@ -30,24 +28,25 @@ def predict(
     trust_code: TrustCode = False,
 ) -> None:
     """Predict each run of a table, and score that against what was measured."""
-    predicted = harness.predict_runs(
-        file, costs=costs, fit=fit, profile=not no_profile, trust_code=trust_code
-    )
+    from harness.api.predicting import predict_on_disk
     from harness.report.files import write_file
-    from harness.report.runs_view import runs_data, runs_text
+    from harness.report.runs_view import runs_json, runs_text
+    from harness.runs.table import Run
 
-    data = runs_data(predicted)
-    errors = [row["error"] for row in data["rows"] if "error" in row]
-    text = json.dumps(data, indent=2) if as_json else runs_text(predicted)
-    if text:
+    predicted = predict_on_disk(file, costs, fit, not no_profile, trust_code)
+    if as_json:
+        for part in runs_json(predicted):
+            print(part, end="")
+    elif text := runs_text(predicted):
         print(text)
     if out and not no_report:
-        write_file(out / f"{file.stem}-predicted.json", json.dumps(data, indent=2) + "\n")
-    for error in errors[:_MOST_ERRORS]:
-        log.warning("warning: %s", error)
-    if len(errors) == len(data["rows"]):
+        write_file(out / f"{file.stem}-predicted.json", runs_json(predicted))
+    rows = errors = 0
+    for row in predicted.rows:
+        rows += 1
+        if isinstance(row, Run) and (errors := errors + 1) <= _MOST_ERRORS:
+            log.warning("warning: %s", row.error)
+    if errors == rows:
         raise InputError(f"{file}: none of its rows could be estimated.\n  Correct them as above.")
     if errors:
-        log.warning(
-            "warning: %d of %d rows could not be estimated.", len(errors), len(data["rows"])
-        )
+        log.warning("warning: %d of %d rows could not be estimated.", errors, rows)

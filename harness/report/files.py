@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 from hashlib import sha256
 from pathlib import Path
 from urllib.parse import quote
@@ -58,14 +59,16 @@ def safe_name(text: str, max_length: int) -> str:
     return safe
 
 
-def write_file(path: Path, content: str | bytes) -> Path:
+def write_file(path: Path, content: str | bytes | Iterable[str]) -> Path:
     """Write a file whole or not at all, so that a failure leaves the last report as it was."""
     draft = path.with_name(f".{os.getpid()}.tmp")
-    data = content.encode(errors="replace") if isinstance(content, str) else content
+    parts = [content] if isinstance(content, str | bytes) else content
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            draft.write_bytes(data)
+            with draft.open("wb") as file:
+                for part in parts:
+                    file.write(part.encode(errors="replace") if isinstance(part, str) else part)
             draft.replace(path)
         finally:
             draft.unlink(missing_ok=True)

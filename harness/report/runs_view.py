@@ -1,8 +1,11 @@
 """Predicted runs, for the terminal and as JSON."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
+from textwrap import indent
 from typing import Any
 
 from harness.report.text import days, duration, percent, plain_table, printable
@@ -42,14 +45,24 @@ class Fitted:
 class Predicted:
     """What `predict_runs` returns. A row that cannot be estimated is a `Run` with its `error`."""
 
-    rows: tuple[RunPrediction | Run, ...]
+    rows: Iterable[RunPrediction | Run]  # from `predict_runs`, a tuple
     scores: Mapping[str, Score]  # by source, and of all the runs under ""
     fitted: Fitted | None = None
-    trainings: Mapping[int, TrainingCost] = field(default_factory=dict)  # by line, with `tokens`
 
 
-def runs_data(predicted: Predicted) -> dict[str, Any]:
-    data: dict[str, Any] = {"rows": [_row_data(row, predicted) for row in predicted.rows]}
+def runs_json(predicted: Predicted) -> Iterator[str]:
+    """The JSON, a row at a time."""
+    before, after = json.dumps({"rows": [None]} | _summary_data(predicted), indent=2).split(
+        "    null", 1
+    )
+    yield before
+    for index, row in enumerate(predicted.rows):
+        yield (",\n" if index else "") + indent(json.dumps(_row_data(row), indent=2), "    ")
+    yield after + "\n"
+
+
+def _summary_data(predicted: Predicted) -> dict[str, Any]:
+    data: dict[str, Any] = {}
     if predicted.scores:
         data["score"] = _scores_data(predicted.scores)
     if fitted := predicted.fitted:
@@ -62,14 +75,15 @@ def runs_data(predicted: Predicted) -> dict[str, Any]:
     return data
 
 
-def _row_data(row: RunPrediction | Run, predicted: Predicted) -> dict[str, Any]:
+def _row_data(row: RunPrediction | Run) -> dict[str, Any]:
     if isinstance(row, Run):
         return {"id": row.id, "error": row.error}
     keys = ("step_s", "step_s_range", "peak_gib", "peak_gib_range", "fits", "provenance")
     measured = {f"measured_{key}": getattr(row.run, key) for key in ("step_s", "peak_gib")}
     measured = {key: value for key, value in measured.items() if value}
     data = {"id": row.run.id, **{key: getattr(row, key) for key in keys}, **measured}
-    if (training := predicted.trainings.get(row.run.line)) and training.days:
+    data |= row.throughput._asdict() if row.throughput else {}
+    if (training := row.training) and training.days:
         data |= {"days": training.days.value, "in_time": training.in_time}
     return data
 
@@ -82,10 +96,11 @@ def _scores_data(scores: Mapping[str, Score]) -> dict[str, Any]:
 
 
 def runs_text(predicted: Predicted) -> str:
-    rows = [row for row in predicted.rows if isinstance(row, RunPrediction)]
-    blocks = [_runs_table(rows[:_MOST_LINES], predicted.trainings)] if rows else []
-    if len(rows) > _MOST_LINES:
-        blocks.append(f"{len(rows) - _MOST_LINES:,} more rows are in --json.")
+    rows = (row for row in predicted.rows if isinstance(row, RunPrediction))
+    shown = list(islice(rows, _MOST_LINES))
+    blocks = [_runs_table(shown)] if shown else []
+    if more := sum(1 for _ in rows):
+        blocks.append(f"{more:,} more rows are in --json.")
     if fitted := predicted.fitted:
         scores = {
             "before": fitted.before,
@@ -101,11 +116,11 @@ def runs_text(predicted: Predicted) -> str:
     return "\n\n".join(blocks)
 
 
-def _runs_table(rows: list[RunPrediction], trainings: Mapping[int, TrainingCost]) -> str:
+def _runs_table(rows: list[RunPrediction]) -> str:
     headers = "run", "step", "90 % range", "measured", "GiB", "measured", "fits"
-    if not trainings:
+    if not any(row.training for row in rows):
         return plain_table(headers, map(_row, rows))
-    cells = ((*_row(row), *_training_cells(trainings.get(row.run.line))) for row in rows)
+    cells = ((*_row(row), *_training_cells(row.training)) for row in rows)
     return plain_table((*headers, "time", "in time"), cells)
 
 

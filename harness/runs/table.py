@@ -1,30 +1,40 @@
 """Read a CSV of training runs. Each row becomes a spec whose layout is pinned."""
 
-import difflib
-import logging
 import os
+import re
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
+from itertools import starmap
 from math import prod
 from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
 from harness.runs.columns import COLUMNS, KEYS
+from harness.runs.on_disk import SortedOnDisk
 from harness.spec.fields import is_hub_id
-from harness.spec.keys import squeezed
+from harness.spec.knobs import Affects, knobs_affecting
 from harness.spec.load import spec_from
 from harness.spec.schema import MeshSpec, Spec
 from harness.spec.source import Key, Row, Source
 from harness.spec.syntax import parse_toml
 from harness.spec.text import read_text
+from harness.spec.units import UnitWarnings
+from harness.tabular.figures import Figures
 from harness.tabular.files import Refusal, decoded, read_bytes, uncoloured
 from harness.tabular.sheet import Cells, Sheet
 
-log = logging.getLogger(__name__)
-
 _MODELS = ("family", "preset", "hf_config", "spec", "exported", "module")
 _UNSTATED = {"", "-", "–", "—", "na", "n/a", "#n/a", "null"}
+_TEXT_MARK = re.compile(r"\A'(?=[-=+@'])")  # which keeps a spreadsheet from running a cell
+_SHARING_ORDER = (
+    "spec",
+    *(name for key, name in KEYS.items() if key[0] in ("model", "train")),
+    "device",
+    *knobs_affecting(Affects.SHARDING),
+    *(name for key, name in KEYS.items() if key[0] == "mesh"),
+)
 
 
 @dataclass(frozen=True)
@@ -48,33 +58,52 @@ class Run:
 
 def read_runs(path: str | os.PathLike[str], *, trust_code: bool = False) -> list[Run]:
     """The runs of a CSV, in its order. A bad row gets an `error`, and the others are still read."""
-    path = Path(path)
-    try:
-        sheet = Sheet(path, decoded(read_bytes(path)), COLUMNS)
-        if not any(name in sheet.columns for name in _MODELS):
-            raise Refusal(
-                "no header of a runs table was found",
-                "It needs a column that gives each run's model (family with its sizes, preset, "
-                "hf_config or spec) beside others such as device, nodes, seq, dp and tp.",
-            )
-        parser = _RunParser(sheet, trust_code)
-        if not (runs := [parser.run(*row) for row in sheet.rows()]):
-            raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
-    except Refusal as refusal:
-        raise refusal.at(path) from None
-    _warn_of_misspelt_columns(sheet)
-    return runs
+    return list(RunsTable(Path(path), trust_code))
 
 
-class _RunParser:
-    def __init__(self, sheet: Sheet, trust_code: bool) -> None:
-        self.path, self.trust_code = sheet.path, trust_code
-        sizes, times = (
-            [name for name, column in COLUMNS.items() if column.value_type is number_type]
-            for number_type in (int, float)
+def figures_of(sheet: Sheet) -> Figures:
+    """The parser for a runs table's numbers."""
+    sizes, times = (
+        [name for name, column in COLUMNS.items() if column.value_type is number_type]
+        for number_type in (int, float)
+    )
+    return sheet.figures([name for name in sizes if name != "stage_layers"], times)
+
+
+class RunsTable:
+    """A CSV's runs, each made when it is asked for. A spec takes far more memory than its row."""
+
+    def __init__(self, path: Path, trust_code: bool = False) -> None:
+        self.path, self.trust_code = path, trust_code
+        try:
+            self.sheet = Sheet(path, decoded(read_bytes(path)), COLUMNS)
+            if not any(name in self.sheet.columns for name in _MODELS):
+                raise Refusal(
+                    "no header of a runs table was found",
+                    "It needs a column that gives each run's model (family with its sizes, preset, "
+                    "hf_config or spec) beside others such as device, nodes, seq, dp and tp.",
+                )
+            if not next(self.sheet.rows(), None):
+                raise Refusal("it holds no rows", "Check that it is the right file, and whole.")
+        except Refusal as refusal:
+            raise refusal.at(path) from None
+        self.sheet.warn_of_ignored(COLUMNS)
+        self.figures, self.units = figures_of(self.sheet), UnitWarnings()
+        # Rows repeat each other.
+        self.value, self.base = lru_cache(2**12)(self._value), lru_cache(2**6)(self._base)
+
+    def __iter__(self) -> Iterator[Run]:
+        return starmap(self.run, self.sheet.rows())
+
+    def by_model(self, without: Collection[int] = ()) -> Iterator[Run]:
+        """The runs but those on the lines `without`. Any that can share a graph are together."""
+        names = [name for name in _SHARING_ORDER if name in self.sheet.columns]
+        keyed = (
+            ("\t".join(cells[name] for name in names), (line, cells, excess))
+            for line, cells, excess in self.sheet.rows()
+            if line not in without
         )
-        self.figures = sheet.figures([name for name in sizes if name != "stage_layers"], times)
-        self.value, self.base = cache(self._value), cache(self._base)  # rows repeat each other
+        return starmap(self.run, SortedOnDisk(keyed))
 
     def run(self, line: int, cells: Cells, excess: Refusal | None) -> Run:
         values: dict[str, Any] = {}
@@ -102,7 +131,7 @@ class _RunParser:
         cell = uncoloured(cell).strip().strip("\u200b\ufeff")
         if cell.lower() in _UNSTATED:
             return None
-        return COLUMNS[name].value(name, cell, self.figures)
+        return COLUMNS[name].value(name, _TEXT_MARK.sub("", cell), self.figures)
 
     def _base(self, written: str) -> tuple[Path, str, dict[str, Any]]:
         text = read_text(path := self._beside(written))
@@ -137,7 +166,7 @@ class _RunParser:
             _complete_mesh(_copied_table(data, ("mesh",)), values)
         except Refusal as refusal:
             raise refusal.within(f"column spec: {path}").at(self.path, line) from None
-        return spec_from(data, source)
+        return self.units.check(spec_from(data, source))
 
 
 def _copied_table(data: dict[str, Any], key: Key) -> dict[str, Any]:
@@ -159,12 +188,3 @@ def _complete_mesh(mesh: dict[str, Any], values: dict[str, Any]) -> None:
         size = mesh.get("devices_per_node", min(devices, MeshSpec().node_size))
         if isinstance(size, int) and devices >= size > 0 == devices % size:
             mesh |= {"nodes": devices // size, "devices_per_node": size}
-
-
-def _warn_of_misspelt_columns(sheet: Sheet) -> None:
-    """Warn of near misses, since a misspelt column would silently leave its key unstated."""
-    absent = {squeezed(name): name for name in COLUMNS if name not in sheet.columns}
-    for name in sheet.unknown[:100]:
-        if near := difflib.get_close_matches(squeezed(name[:100]), absent, n=1, cutoff=0.75):
-            message = "warning: %s:%d: the column %r is ignored. Did you mean %r?"
-            log.warning(message, sheet.path, sheet.line, name[:100], absent[near[0]])

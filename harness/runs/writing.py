@@ -1,15 +1,17 @@
 """Write runs as the rows that `read_runs` reads."""
 
-import csv
-import io
+import json
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from harness.errors import InputError
+from harness.costs.export import quoted
 from harness.runs.columns import COLUMNS
+from harness.runs.table import figures_of
 from harness.spec.schema import Spec
+from harness.tabular.files import Refusal, decoded, read_bytes
+from harness.tabular.sheet import Sheet
 
 _ALWAYS = """id source group framework device nodes devices_per_node inter_node_gbps family layers
 hidden heads kv_heads head_dim ffn vocab experts top_k tied_embeddings seq global_batch micro_batch
@@ -40,34 +42,36 @@ def spec_cells(spec: Spec, folder: Path, with_file: bool = False) -> dict[str, A
     return cells | {"spec": shown, "family": None}
 
 
-def with_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> str:
-    """The file's text with these rows after its own. An id that it has already gets a number."""
+def with_rows(path: Path, rows: Iterable[Mapping[str, Any]]) -> bytes:
+    """The file with these rows after its own, and with the delimiter and decimal mark that it has.
+
+    An id that it has already gets a number.
+    """
     try:
-        text = path.read_text(encoding="utf-8") if path.exists() else ""
-        reader = csv.DictReader(io.StringIO(text, newline=""))
-        records: list[dict[str, Any]] = list(reader)
-    except (OSError, ValueError, csv.Error):
-        reader, records = None, [{}]
-    header = list(reader.fieldnames or ()) if reader else []
-    if (records or header) and (
-        {"id", "step_s"} - set(header) or any(None in record for record in records)
-    ):
-        raise InputError(f"{path}: it is not a table of runs.\n  Name another file with --rows.")
-    ids = {row["id"] for row in records}
+        text = decoded(data := read_bytes(path) if path.exists() else b"")
+        sheet = Sheet(path, text if text.strip() else ",".join(_ALWAYS.split()), COLUMNS)
+        if not {"id", "step_s"} <= sheet.columns.keys():
+            raise Refusal("it is not a table of runs, with the columns id and step_s")
+    except Refusal as refusal:
+        raise Refusal(refusal.cause, "Name another file with --rows.").at(path) from None
+    ids, mark = set(sheet.read(lambda cells: cells["id"].strip())), figures_of(sheet).mark
+    records = []
     for row in rows:
         name, number = row["id"], 1
-        while name in ids:
+        while quoted(name) in ids:
             name = f"{row['id']}-{(number := number + 1)}"
-        ids.add(name)
-        records.append({key: _cell(value) for key, value in row.items()} | {"id": name})
-    names = dict.fromkeys([*header, *_ALWAYS.split(), *(key for row in records for key in row)])
-    writer = csv.DictWriter(out := io.StringIO(), list(names), lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(records)
-    return out.getvalue()
+        ids.add(quoted(name))
+        records.append({key: _cell(value, mark) for key, value in {**row, "id": name}.items()})
+    encoding = json.detect_encoding(data)
+    if encoding == "utf-8" and text.encode() != data:  # Excel takes UTF-8 only with its mark
+        encoding = "utf-8-sig"
+    return sheet.with_rows(records).encode(encoding, "replace")
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return " ".join(map(str, value))
-    return str(value).lower() if isinstance(value, bool) else value
+def _cell(value: Any, decimal_mark: str) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, bool | int | float):
+        return str(value).lower().replace(".", decimal_mark)
+    words = value if isinstance(value, list | tuple) else [value]
+    return quoted(" ".join(map(str, words)).strip())

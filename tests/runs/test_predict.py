@@ -1,9 +1,13 @@
 import csv
+import json
+import weakref
 from itertools import product
+from pathlib import Path
 
 import pytest
 
 import harness
+from harness.api import predicting
 from harness.runs.estimated import RunPrediction
 from harness.runs.score import score
 from harness.runs.table import Run
@@ -49,6 +53,51 @@ def test_a_row_is_predicted_as_its_plan_is():
     assert rows[0]["peak_gib"] == pytest.approx(plan.peak_gib)
     assert rows[1]["peak_gib"] == pytest.approx(plan.memory.allocated / 2**30)
     assert rows[2]["peak_gib"] > plan.peak_gib
+    for rate in ("mfu", "mfu_causal", "tflops_per_device", "tokens_per_s_per_device"):
+        assert rows[0][rate] == pytest.approx(getattr(plan, rate))
+    assert rows[0]["tokens_per_s_per_device"] == pytest.approx(32 * 4096 / 16 / rows[0]["step_s"])
+
+
+def test_a_long_table_is_predicted_in_batches_that_are_let_go(monkeypatch):
+    path = table(
+        *(
+            PLAIN | {"layers": 2 + index % 2, "nodes": nodes, "step_s": 1 + index, "group": "g"}
+            for index, nodes in enumerate([2, 1, 0, 2, 4, 1, 4, 2, 1])
+        )
+    )
+    at_once = harness.predict_runs(path)
+    specs, held, estimate = [], [], predicting._estimate_batch
+
+    def counting(runs, *others):
+        specs.extend(weakref.ref(run) for run in runs)
+        held.append(sum(run() is not None for run in specs))
+        return estimate(runs, *others)
+
+    monkeypatch.setattr(predicting, "BATCH", 3)
+    monkeypatch.setattr(predicting, "_estimate_batch", counting)
+    data = command("predict", path, "--json", "--out", "out").json
+    assert (len(held), max(held) <= 4) == (3, True)
+    assert [row.get("step_s") for row in data["rows"]] == [
+        None if isinstance(row, Run) else row.step_s for row in at_once.rows
+    ]
+    assert data["score"] == at_once.scores[""] | {"sources": {}}
+    assert Path("out/runs-predicted.json").read_text() == json.dumps(data, indent=2) + "\n"
+
+
+def test_a_fit_to_a_sample_of_a_long_table_corrects_every_row(monkeypatch):
+    monkeypatch.setattr(predicting, "MOST_FITTED", 4)
+    slow_s = 1.5 * predicted(PLAIN)[0]["step_s"]
+    data = command(
+        "predict", table(*[PLAIN, PLAIN | {"step_s": slow_s}] * 5), "--fit", "--json"
+    ).json
+    assert (data["fit"]["before"]["step_count"], data["score"]["step_count"]) == (4, 5)
+    assert [row["step_s"] for row in data["rows"]] == pytest.approx([slow_s] * 10, rel=0.05)
+
+
+def test_a_row_does_not_take_its_neighbours_zero_engine():
+    rows = [{"framework": "transformers", "layers": 2, "zero": zero} for zero in (1, 3)]
+    both, [alone] = predicted(*rows), predicted(rows[1])
+    assert (both[1]["step_s"], both[1]["peak_gib"]) == (alone["step_s"], alone["peak_gib"])
 
 
 def test_a_row_is_estimated_where_the_search_would_not_offer_it():

@@ -1,12 +1,20 @@
 """A runs table's rows become specs, however it was saved, and a bad row stops no other."""
 
+import csv
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from harness.costs.importing import op_tables
 from harness.errors import InputError
+from harness.runs.columns import COLUMNS
 from harness.runs.table import read_runs
+from harness.runs.writing import with_rows
+from harness.spec.keys import squeezed
 from harness.tabular import files
+from harness.tabular.synonyms import SYNONYMS
 from support import small_llama, write_spec
 
 TABLE = """\
@@ -90,14 +98,78 @@ def test_a_whole_layout_gives_the_nodes():
     assert [(run.spec.mesh.nodes, run.spec.mesh.devices) for run in runs] == [(4, 32), (1, 2)]
 
 
-def test_a_misspelt_column_is_questioned(caplog, monkeypatch):
+@pytest.fixture
+def told(caplog, monkeypatch):
+    """What is logged, whether or not a command has taken over the logger."""
     monkeypatch.setattr(
         "logging.Logger.callHandlers", lambda _, record: caplog.handler.emit(record)
     )
-    runs_of("preset,dp,micro_bach,owner\nllama2_7b,1,2,me\n")
-    assert [record.getMessage() for record in caplog.records] == [
-        "warning: runs.csv:1: the column 'micro_bach' is ignored. Did you mean 'micro_batch'?"
+    return lambda: [message for message in caplog.messages if message.startswith("warning")]
+
+
+def test_every_column_that_is_ignored_is_named(told):
+    runs_of("preset,dp,micro_bach,owner,batch_size,ckpt\nllama2_7b,1,2,me,64,full\n")
+    assert [message.removeprefix("warning: runs.csv:1: ") for message in told()] == [
+        "the column 'micro_bach' is ignored. Did you mean 'micro_batch'?",
+        "the column 'batch_size' is ignored. Did you mean 'global_batch' or 'micro_batch'?",
+        "these columns are ignored: 'owner', 'ckpt'.",
     ]
+
+
+def test_columns_are_read_by_the_trainers_names(told):
+    row = "\nllama2_7b,2048,2,3,4,64,fp32\n"
+    theirs = runs_of("preset,seq_len,tensor-parallel-size,ZeRO stage,MBS,GBS,precision" + row)
+    ours = runs_of("preset,seq,tp,zero,micro_batch,global_batch,dtype" + row)
+    assert (meaning(theirs), told()) == (meaning(ours), [])
+
+
+def test_a_synonym_has_one_meaning():
+    others = [squeezed(other) for names in SYNONYMS.values() for other in names.split()]
+    assert len(others) == len(set(others))
+    for columns in (COLUMNS, op_tables.COLUMNS):
+        within = {squeezed(other) for name in columns for other in SYNONYMS.get(name, "").split()}
+        assert within.isdisjoint(map(squeezed, columns))
+    assert SYNONYMS.keys() <= {*COLUMNS, *op_tables.COLUMNS}
+
+
+def test_a_rate_whose_point_may_be_for_thousands_is_questioned_once(told):
+    runs_of("preset,nodes,inter_node_gbps\nllama2_7b,2,1600\n" + "llama2_7b,2,1.600\n" * 3)
+    [warning] = told()
+    assert warning.startswith("warning: runs.csv:3: column inter_node_gbps: 1.6 is unusually low")
+
+
+ADDED = {"id": "a", "preset": "llama2_7b", "step_s": 2.125, "fabric": "=1+1", "sp": True}
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        (TABLE, "utf-8"),
+        (TABLE.replace("\n", "\r\n").rstrip(), "utf-8-sig"),
+        (TABLE.replace(",", "\t"), "utf-16"),
+        ("sep=;\n" + TABLE.replace(",", ";").replace(".", ",").replace("lab", "Köln"), "cp1252"),
+        (
+            "Our runs\n\n" + TABLE.replace("step_s", "Step (s)").replace("oom", "oom,note") * 2,
+            "utf-8",
+        ),
+    ],
+)
+def test_rows_are_added_to_a_table_however_it_was_saved(text, encoding):
+    before = runs_of(text, encoding)
+    Path("runs.csv").write_bytes(with_rows(Path("runs.csv"), [ADDED]))
+    *kept, added = read_runs("runs.csv")
+    assert (meaning(kept), kept[0].source) == (meaning(before), before[0].source)
+    assert (added.id, added.step_s, added.spec.mesh.fabric) == ("a-2", 2.125, "=1+1")
+    assert files.decoded(Path("runs.csv").read_bytes()).startswith(text[:6])
+
+
+@settings(max_examples=30)
+@given(st.text("=+-@'\",; ab", min_size=1).filter(lambda text: text.strip()))
+def test_text_that_is_written_is_no_formula_and_reads_back(text):
+    data = with_rows(Path("new.csv"), [ADDED | {"source": text}])
+    _, row = csv.reader(data.decode().splitlines())
+    assert not any(cell.lstrip().startswith(tuple("=+-@")) for cell in row)
+    assert runs_of(data.decode())[0].source == text.strip()
 
 
 @pytest.mark.parametrize(
