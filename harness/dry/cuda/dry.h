@@ -39,7 +39,8 @@ INTERNAL void forget(const void *address, size_t bytes);
 INTERNAL void copy_on_device(void *to, const void *from, size_t bytes);
 
 // streams.c
-INTERNAL int enqueue(void);
+INTERNAL void mark(const char *format, ...);
+INTERNAL int enqueue(void *stream, const char *work);
 INTERNAL int drain(void);
 
 // ranges.c: sets of address ranges that do not overlap.

@@ -15,19 +15,19 @@ static bool launchable(dim3 grid, dim3 block) {
 
 cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
                              size_t shared_bytes, cudaStream_t stream) {
-  return launchable(grid, block) ? enqueue() : fail(cudaErrorInvalidConfiguration);
+  return launchable(grid, block) ? enqueue(stream, "kernel") : fail(cudaErrorInvalidConfiguration);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *launch, const void *kernel,
                                 void **arguments) {
-  return cudaLaunchKernel(kernel, launch->gridDim, launch->blockDim, arguments, 0, 0);
+  return cudaLaunchKernel(kernel, launch->gridDim, launch->blockDim, arguments, 0, launch->stream);
 }
 
 CUresult cuLaunchKernel(CUfunction kernel, unsigned grid_x, unsigned grid_y, unsigned grid_z,
                         unsigned x, unsigned y, unsigned z, unsigned shared_bytes, CUstream stream,
                         void **arguments, void **extra) {
   bool valid = launchable((dim3){grid_x, grid_y, grid_z}, (dim3){x, y, z});
-  return valid ? enqueue() : CUDA_ERROR_INVALID_VALUE;
+  return valid ? enqueue(stream, "kernel") : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction kernel, void **arguments,
@@ -39,15 +39,18 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction kernel, void **arg
 // What nvcc makes of `kernel<<<grid, block>>>(...)`, and of a library's list of kernels.
 
 static __thread dim3 pushed_grid, pushed_block;
+static __thread void *pushed_stream;
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, void *stream) {
   pushed_grid = grid;
   pushed_block = block;
+  pushed_stream = stream;
   return 0;
 }
 
 cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared_bytes,
-                                       void *stream) {
+                                       void **stream) {
+  *stream = pushed_stream;
   *grid = pushed_grid;
   *block = pushed_block;
   return cudaSuccess;
@@ -96,13 +99,25 @@ cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attributes, const v
 
 // cuBLAS, with only the arguments that matter here.
 
+static __thread void *blas_stream;  // torch sets it whenever it takes a handle
+
 int cublasCreate_v2(void **out) GIVES(out, HANDLE)
 int cublasLtCreate(void **out) GIVES(out, HANDLE)
-int cublasGemmEx(void) { return enqueue(); }
-int cublasGemmStridedBatchedEx(void) { return enqueue(); }
-int cublasSgemm_v2(void) { return enqueue(); }
-int cublasSgemmStridedBatched(void) { return enqueue(); }
-int cublasLtMatmul(void) { return enqueue(); }
+int cublasGemmEx(void) { return enqueue(blas_stream, "kernel"); }
+int cublasGemmStridedBatchedEx(void) { return enqueue(blas_stream, "kernel"); }
+int cublasSgemm_v2(void) { return enqueue(blas_stream, "kernel"); }
+int cublasSgemmStridedBatched(void) { return enqueue(blas_stream, "kernel"); }
+
+int cublasSetStream_v2(void *handle, void *stream) {
+  blas_stream = stream;
+  return 0;
+}
+
+int cublasLtMatmul(void *handle, void *operation, void *alpha, void *a, void *a_layout, void *b,
+                   void *b_layout, void *beta, void *c, void *c_layout, void *d, void *d_layout,
+                   void *algorithm, void *workspace, size_t workspace_bytes, void *stream) {
+  return enqueue(stream, "kernel");
+}
 
 int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void *b, void *c,
                                    void *d, void *preference, int wanted, void *results, int *found)

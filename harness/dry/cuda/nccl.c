@@ -14,7 +14,9 @@ struct Total {
   int64_t ranks, calls, bytes;
 } dry_collectives[MOST_TOTALS + 1];
 
-static ncclResult_t count(const char *kind, int ranks, int calls, size_t bytes) {
+static ncclResult_t count(const char *kind, ncclComm_t comm, int calls, size_t bytes,
+                          cudaStream_t stream) {
+  int ranks = strcmp(kind, "send_recv") ? comm->ranks : 2;
   static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
   pthread_mutex_lock(&lock);
   struct Total *total = dry_collectives, *end = total + MOST_TOTALS;
@@ -22,7 +24,9 @@ static ncclResult_t count(const char *kind, int ranks, int calls, size_t bytes) 
   if (total < end && ranks > 1)
     *total = (struct Total){kind, ranks, total->calls + calls, total->bytes + bytes};
   pthread_mutex_unlock(&lock);
-  return enqueue();
+  char work[96];
+  snprintf(work, sizeof work, "%s %p %d %zu", kind, comm, comm->ranks, bytes / calls);
+  return enqueue(stream, work);
 }
 
 static size_t bytes_of(size_t elements, ncclDataType_t type) {
@@ -54,45 +58,45 @@ static void repeat(char *to, const void *from, size_t bytes, int ranks) {
 ncclResult_t ncclAllReduce(const void *from, void *to, size_t elements, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   reduce(to, from, elements, type, op, comm->ranks);
-  return count("all_reduce", comm->ranks, 1, bytes_of(elements, type));
+  return count("all_reduce", comm, 1, bytes_of(elements, type), stream);
 }
 
 ncclResult_t ncclReduce(const void *from, void *to, size_t elements, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
   if (root == comm->rank) reduce(to, from, elements, type, op, comm->ranks);
-  return count("reduce", comm->ranks, 1, bytes_of(elements, type));
+  return count("reduce", comm, 1, bytes_of(elements, type), stream);
 }
 
 ncclResult_t ncclReduceScatter(const void *from, void *to, size_t elements, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = bytes_of(elements, type);
   reduce(to, (const char *)from + comm->rank * bytes, elements, type, op, comm->ranks);
-  return count("reduce_scatter", comm->ranks, 1, comm->ranks * bytes);
+  return count("reduce_scatter", comm, 1, comm->ranks * bytes, stream);
 }
 
 ncclResult_t ncclAllGather(const void *from, void *to, size_t elements, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
   repeat(to, from, bytes_of(elements, type), comm->ranks);
-  return count("all_gather", comm->ranks, 1, comm->ranks * bytes_of(elements, type));
+  return count("all_gather", comm, 1, comm->ranks * bytes_of(elements, type), stream);
 }
 
 ncclResult_t ncclGather(const void *from, void *to, size_t elements, ncclDataType_t type, int root,
                         ncclComm_t comm, cudaStream_t stream) {
   if (root == comm->rank) repeat(to, from, bytes_of(elements, type), comm->ranks);
-  return count("gather", comm->ranks, 1, comm->ranks * bytes_of(elements, type));
+  return count("gather", comm, 1, comm->ranks * bytes_of(elements, type), stream);
 }
 
 ncclResult_t ncclAlltoAll(const void *from, void *to, size_t elements, ncclDataType_t type,
                           ncclComm_t comm, cudaStream_t stream) {
   size_t bytes = bytes_of(elements, type);
   repeat(to, (const char *)from + comm->rank * bytes, bytes, comm->ranks);
-  return count("all_to_all", comm->ranks, 1, comm->ranks * bytes);
+  return count("all_to_all", comm, 1, comm->ranks * bytes, stream);
 }
 
 ncclResult_t ncclBroadcast(const void *from, void *to, size_t elements, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
   if (root == comm->rank) copy_on_device(to, from, bytes_of(elements, type));
-  return count("broadcast", comm->ranks, 1, bytes_of(elements, type));
+  return count("broadcast", comm, 1, bytes_of(elements, type), stream);
 }
 
 ncclResult_t ncclBcast(void *buffer, size_t elements, ncclDataType_t type, int root,
@@ -104,7 +108,10 @@ ncclResult_t ncclBcast(void *buffer, size_t elements, ncclDataType_t type, int r
 // that goes to the sender itself.
 
 static __thread struct {
-  int depth, calls, all_to_all_ranks;
+  ncclComm_t comm;
+  cudaStream_t stream;
+  int depth, calls;
+  bool is_all_to_all;
   size_t sent, received;
 } group;
 
@@ -115,10 +122,10 @@ ncclResult_t ncclGroupStart(void) {
 
 ncclResult_t ncclGroupEnd(void) {
   if (--group.depth) return ncclSuccess;
-  if (group.all_to_all_ranks)
-    count("all_to_all", group.all_to_all_ranks, 1, group.sent);
+  if (group.is_all_to_all)
+    count("all_to_all", group.comm, 1, group.sent, group.stream);
   else if (group.calls)
-    count("send_recv", 2, group.calls, group.sent + group.received);
+    count("send_recv", group.comm, group.calls, group.sent + group.received, group.stream);
   memset(&group, 0, sizeof group);
   return ncclSuccess;
 }
@@ -126,16 +133,16 @@ ncclResult_t ncclGroupEnd(void) {
 ncclResult_t ncclSend(const void *from, size_t elements, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
   ncclGroupStart();
-  group.calls++;
+  group.comm = comm, group.stream = stream, group.calls++;
   group.sent += bytes_of(elements, type);
-  if (peer == comm->rank) group.all_to_all_ranks = comm->ranks;
+  if (peer == comm->rank) group.is_all_to_all = true;
   return ncclGroupEnd();
 }
 
 ncclResult_t ncclRecv(void *to, size_t elements, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
   ncclGroupStart();
-  group.calls++;
+  group.comm = comm, group.stream = stream, group.calls++;
   group.received += bytes_of(elements, type);
   return ncclGroupEnd();
 }

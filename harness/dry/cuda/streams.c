@@ -2,6 +2,7 @@
 // time. The device is as far behind the host as it can be, as in training: an entry is done once
 // the host has waited for it, or has queued so many more that it would have had to wait.
 #include "dry.h"
+#include <stdarg.h>
 #include <stdatomic.h>
 #include <time.h>
 
@@ -17,8 +18,28 @@ typedef struct {
   long position;
 } Event;
 
-int enqueue(void) {
-  queued++;
+// While ../guest/recorder.py records a step, it sets these to torch's functions that open and close
+// a range in the profiler. Each call that orders work then leaves a mark inside the op that made
+// it, which ../streams.py reads.
+int (*_Atomic dry_open_range)(const char *, void *, void *, uint64_t, void **);
+int (*dry_close_range)(void *);
+_Atomic long dry_launches;
+
+void mark(const char *format, ...) {
+  int (*open_range)(const char *, void *, void *, uint64_t, void **) = dry_open_range;
+  if (!open_range) return;
+  char name[160];
+  void *range;
+  va_list values;
+  va_start(values, format);
+  vsnprintf(name, sizeof name, format, values);
+  va_end(values);
+  if (!open_range(name, NULL, NULL, 0, &range)) dry_close_range(range);
+}
+
+int enqueue(void *stream, const char *work) {
+  queued++, dry_launches++;
+  mark("dry::launch %p %s", stream, work);
   return 0;
 }
 
@@ -43,8 +64,21 @@ static cudaError_t query(long position) {
   return position <= done || position <= queued - QUEUE_DEPTH ? cudaSuccess : cudaErrorNotReady;
 }
 
-cudaError_t cudaDeviceSynchronize(void) { return drain(); }
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return drain(); }
+cudaError_t cudaDeviceSynchronize(void) {
+  mark("dry::synchronize device");
+  return drain();
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  mark("dry::synchronize %p", stream);
+  return drain();
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned flags) {
+  mark("dry::wait %p event%p", stream, event);
+  return cudaSuccess;
+}
+
 cudaError_t cudaStreamQuery(cudaStream_t stream) { return query(queued); }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
@@ -61,6 +95,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   ((Event *)event)->position = ++queued;
+  mark("dry::record %p event%p", stream, event);
   return cudaSuccess;
 }
 
@@ -69,7 +104,11 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { return query(((Event *)event)->position); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return wait_for(((Event *)event)->position); }
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  mark("dry::synchronize event%p", event);
+  return wait_for(((Event *)event)->position);
+}
 
 cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
   *ms = ENTRY_MS * (((Event *)end)->position - ((Event *)start)->position);
@@ -150,4 +189,6 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *runnable, cudaGraph_t
   return cudaSuccess;
 }
 
-cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) { return enqueue(); }
+cudaError_t cudaGraphLaunch(cudaGraphExec_t runnable, cudaStream_t stream) {
+  return enqueue(stream, "graph");
+}

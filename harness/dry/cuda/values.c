@@ -53,11 +53,11 @@ static void copy_to_host(void *to, const void *from, size_t bytes) {
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
   on_device(to) ? copy_on_device(to, from, bytes) : copy_to_host(to, from, bytes);
-  return enqueue();
+  return enqueue(stream, on_device(to) && on_device(from) ? "kernel" : "transfer");
 }
 
 cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind) {
-  return cudaMemcpyAsync(to, from, bytes, kind, 0) ?: drain();
+  return cudaMemcpyAsync(to, from, bytes, kind, 0) ?: cudaStreamSynchronize(0);
 }
 
 cudaError_t cudaMemcpyPeerAsync(void *to, int to_card, const void *from, int from_card,
@@ -68,5 +68,5 @@ cudaError_t cudaMemcpyPeerAsync(void *to, int to_card, const void *from, int fro
 // What is set is usually a kernel's accumulator, whose result is not known.
 cudaError_t cudaMemsetAsync(void *address, int value, size_t bytes, cudaStream_t stream) {
   forget(address, bytes);
-  return enqueue();
+  return enqueue(stream, "kernel");
 }

@@ -44,6 +44,7 @@ def current_stack() -> list[Line]:
 class Findings:
     notes: dict[str, None] = field(default_factory=dict)
     reads: Counter[Line] = field(default_factory=Counter)
+    asked_for_cudnn_attention: bool = False
 
     def note(self, text: str) -> None:
         self.notes[text] = None

@@ -20,6 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .findings import GUEST, SETTINGS, TORCH, Findings, Line, current_stack
 from .holders import holders, record_history
+from .recorder import Recorder
 
 _SAVE_EVERY_S = 0.5
 # NCCL's watchdog lets go of a finished collective's tensors ten times a second. A dry step may be
@@ -61,6 +62,7 @@ class Watcher:
         self.explained_bytes = 0  # the peak that `holders` describes
         self.state: dict[str, Any] = {"holders": [], "out_of_memory": None, "finished": False}
         self.saving = threading.Lock()
+        self.recorder = Recorder(findings, self.library)
 
     def start(self) -> None:
         # As torch.compiler.disable, but without loading the compiler until it is first called.
@@ -101,9 +103,11 @@ class Watcher:
         """Run backward, unless the steps are done. A script with no further step ends by itself."""
         if self.has_gradients is None:  # any step so far only made the optimizer's state
             del self.totals_after_steps[1:]
+            self.recorder.start_over()
         self._finish_if_done()
         self.has_gradients = True
-        return run_backward(*args, **kwargs)
+        with self.recorder.backward():
+            return run_backward(*args, **kwargs)
 
     def _finish_if_done(self) -> None:
         """After the last step, wait to be killed: left to end, a script would save a junk model."""
@@ -125,6 +129,7 @@ class Watcher:
         else:  # it trains without autograd
             self._finish_if_done()
         self.totals_after_steps.append(self._totals())
+        self.recorder.after_step(self.steps)
         if dist.is_initialized():
             time.sleep(_WATCHDOG_S)
         if self.state["out_of_memory"]:
@@ -134,6 +139,7 @@ class Watcher:
 
     def _at_exit(self) -> None:
         self._set_on_read(None)
+        self.recorder.stop()
         fatal = getattr(sys, "last_value", None)
         if self.state["out_of_memory"] and fatal and not _from_out_of_memory(fatal):
             self.state |= {"out_of_memory": None, "caught_out_of_memory": True}
@@ -190,6 +196,8 @@ class Watcher:
                 "allocated_bytes": peak.allocated,
                 "reserved_bytes": peak.reserved,
                 "steps": self.steps,
+                "trace": self.recorder.saved,
+                "untraced": self.recorder.obstacle,
                 "collectives": _between(before, after),
                 "all_collectives": _between({}, totals),
                 "reads": [
