@@ -29,5 +29,6 @@ def launch_plans(
         raise spec.error(("mesh", "device"), cause, 'Name one, such as "h100", or pass --device.')
     planning = planning_of(spec, device, profile)
     check_recipe(planning, framework)
-    for export in planned_from(planning, CostTable(costs), top).answers.exports(framework):
-        yield launch_dry(export, planning.cluster.device, time_limit_s)
+    answers = planned_from(planning, CostTable(costs), top).answers
+    for export in answers.exports(framework):
+        yield launch_dry(export, answers.planner.cost_model, time_limit_s)

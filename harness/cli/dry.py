@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from harness.cli.options import Json, completing
+from harness.cli.options import Costs, Json, completing
 from harness.errors import HarnessError, InputError, NoFitError
 
 app = typer.Typer()
@@ -31,15 +31,19 @@ def dry_run(
         float, typer.Option(metavar="SECONDS", help="Stop a command that takes longer.")
     ] = 900,
     as_json: Json = False,
+    costs: Costs = None,
 ) -> None:
-    """Run a training command on a GPU that runs nothing, to learn whether it starts and fits."""
-    from harness.costs.device import shipped_device
-    from harness.dry import run
+    """Run a training command on a GPU that runs nothing, to learn if it fits, and its step time."""
+    from harness.api.dry_running import estimated_dry_run
     from harness.report.dry_view import dry_run_data, dry_run_summary, error_of
 
     if not time_limit > 0:
         raise InputError(f"--time-limit {time_limit:g} is not positive.\n  Give it in seconds.")
-    result = run.dry_run(command, shipped_device(device), ranks, rank, steps, time_limit)
-    print(json.dumps(dry_run_data(result), indent=2) if as_json else dry_run_summary(result))
+    result, step = estimated_dry_run(command, device, ranks, rank, steps, time_limit, costs)
+    print(
+        json.dumps(dry_run_data(result, step), indent=2)
+        if as_json
+        else dry_run_summary(result, step)
+    )
     if error := error_of(result):
         raise (NoFitError if result.usage.out_of_memory else HarnessError)(error)

@@ -13,6 +13,7 @@ BOTH = "both"  # the direction of a row that timed forward and backward together
 DIRECTIONS = ("forward", "backward", BOTH)
 CASE = "case"  # the kind of a row that is known only by its name, and so is in no estimate
 CORRECTION = "correction"  # the kind of a factor that was learnt from training runs
+TRACED = "timed in a training run"  # the note of a row from a profiler trace
 _FIELDS = dataclasses.fields(Measurement)
 VALUES = tuple(field.name for field in _FIELDS if field.compare and field.name != "key")
 FIELDS = (*CostKey._fields, *Shape._fields, *(name for name in VALUES if name != "shape"))
@@ -27,6 +28,7 @@ LATENT_WIDTHS = 192, 128  # of latent attention's heads: for queries and keys, a
 ITEM_BYTES = {"bf16": 2, "fp16": 2, "fp32": 4, "tf32": 4, "fp64": 8, "int8": 1}
 ITEM_BYTES |= dict.fromkeys(FP8_TYPES, 1)
 
+_LEAST_LOAD_US = 100  # assumed: a run with no longer matmul is bound by its host, not by power
 _LARGEST = 2**62  # SQLite's integers have 64 bits
 
 
@@ -116,6 +118,16 @@ def split_passes(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]
                 note="the time of both passes, less forward's",
             )
     return single
+
+
+def with_traced_load(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]:
+    """Where the matmuls are a trace's, their times hold the slowdown under load: none is added."""
+    matmuls = (row for row in rows.values() if row.shape.kind == "gemm" and row.note == TRACED)
+    if all((row.time_us or 0) < _LEAST_LOAD_US for row in matmuls):
+        return rows
+    key, shape = CostKey('["sustained"]', "forward", "eager"), Shape("sustained", "matmul", ())
+    about = "sustained", "the traced matmuls", "linear", "", shape
+    return rows | {key: Measurement(key, *about, 0, 0, "measured", scale=1.0, note=TRACED)}
 
 
 def to_data(row: Measurement) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from harness.costs.database import (
     transaction,
 )
 from harness.costs.names import stored_names
-from harness.costs.rows import CASE, split_passes
+from harness.costs.rows import CASE, split_passes, with_traced_load
 from harness.errors import InputError
 from harness.measure.record import CostKey, Measurement
 
@@ -131,7 +131,7 @@ class CostTable:
                 _, set_id = max(offered, key=lambda offer: offer[0])
                 rows.update(self._rows(database, set_id, kind))
                 used.add(set_id)
-        return [stored_set for stored_set in sets if stored_set.id in used], rows
+        return [stored_set for stored_set in sets if stored_set.id in used], with_traced_load(rows)
 
     def entries(self, device: str | None = None, tag: str | None = None) -> list[Entry]:
         """The rows as they stood at one moment, oldest set first."""

@@ -1,7 +1,7 @@
 """The cost model's times for the ops and the collectives of a trace."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 
@@ -9,7 +9,7 @@ from harness.costs.cost_model import CostModel, Estimate
 from harness.costs.roofline import Group
 from harness.costs.traced_ops import WHOLE, Inputs, row_of, rule_of
 from harness.measure.record import COLLECTIVES, Measurement
-from harness.traces.trace import Collective, Op
+from harness.traces.trace import Collective, Kernel, Op
 
 # Only a kernel's name says that an fp32 matmul ran on the tensor cores.
 _TF32_KERNELS = re.compile(r"tf32|tensorop_s1688|nvjet_sss|xf32")
@@ -17,17 +17,7 @@ _HOST_COPIES = re.compile(r"Memcpy (HtoD|DtoH)")
 
 
 def op_estimates(ops: Iterable[Op], cost_model: CostModel) -> dict[Op, Estimate]:
-    """The device's time, in training, for each of the ops that `op_rows` has a query for."""
-    rows = op_rows(ops)
-    distinct = {id(row): row for row in rows.values()}
-    queries = list(distinct.values())
-    in_training = map(cost_model._in_training, queries, cost_model.predict_all(queries))
-    estimates = dict(zip(distinct, in_training, strict=True))
-    return {op: estimates[id(row)] for op, row in rows.items()}
-
-
-def op_rows(ops: Iterable[Op]) -> dict[Op, Measurement]:
-    """A query for each op that does device work itself, and has a rule and shapes.
+    """The device's time, in training, for each op that does work there and has a rule and shapes.
 
     With kernels, those are the ops that launched them. Attention or a convolution is given to the
     op within it whose kernels took longest. With none, they are the outermost ops with a rule.
@@ -36,18 +26,28 @@ def op_rows(ops: Iterable[Op]) -> dict[Op, Measurement]:
     if any(op.kernels for op in ops):
         timed = {max(parts, key=_kernel_us): op for op, parts in launchers(ops).items()}
     else:
-        has_rule = lru_cache(maxsize=None)(rule_of)
-        timed = {
-            op: op
-            for op in ops
-            if has_rule(op.name) and sum(bool(has_rule(one.name)) for one in op.and_parents()) == 1
-        }
-    row = lru_cache(maxsize=None)(_row)
-    rows = {
-        launcher: row(op.name, op.inputs, tuple(kernel.name for kernel in launcher.kernels))
-        for launcher, op in timed.items()
-    }
-    return {op: row for op, row in rows.items() if row}
+        timed = {op: op for op in ops if is_outermost(op)}
+    rows = {launcher: op_row(op, launcher.kernels) for launcher, op in timed.items()}
+    return estimates_of({op: row for op, row in rows.items() if row}, cost_model)
+
+
+def estimates_of(rows: Mapping[Op, Measurement], cost_model: CostModel) -> dict[Op, Estimate]:
+    """Each op's time in training. Ops that share a query are estimated once."""
+    distinct = {id(row): row for row in rows.values()}
+    queries = list(distinct.values())
+    in_training = map(cost_model._in_training, queries, cost_model.predict_all(queries))
+    estimates = dict(zip(distinct, in_training, strict=True))
+    return {op: estimates[id(row)] for op, row in rows.items()}
+
+
+def is_outermost(op: Op) -> bool:
+    """Whether the op has a rule, and lies within no other that has one."""
+    return bool(rule_of(op.name)) and sum(bool(rule_of(one.name)) for one in op.and_parents()) == 1
+
+
+def op_row(op: Op, kernels: Iterable[Kernel]) -> Measurement | None:
+    """The query for an op that launched these kernels. Equal ops get the same object."""
+    return _row(op.name, op.inputs, frozenset(kernel.name for kernel in kernels))
 
 
 def launchers(ops: Iterable[Op]) -> dict[Op, list[Op]]:
@@ -64,9 +64,10 @@ def _kernel_us(op: Op) -> float:
     return op.kernel_us
 
 
-def _row(name: str, inputs: Inputs, kernels: tuple[str, ...]) -> Measurement | None:
+@lru_cache(maxsize=2**16)
+def _row(name: str, inputs: Inputs, kernels: frozenset[str]) -> Measurement | None:
     row = row_of(name, inputs)
-    if row and row.dtype == "fp32" and any(map(_TF32_KERNELS.search, kernels)):
+    if row and row.flops and row.dtype == "fp32" and any(map(_TF32_KERNELS.search, kernels)):
         call = row.call.replace("fp32", "tf32")
         return replace(row, key=row.key._replace(signature=call), call=call, dtype="tf32")
     if row and row.op == "copy" and any(map(_HOST_COPIES.match, kernels)):
@@ -79,5 +80,9 @@ def collective_estimate(collective: Collective, cost_model: CostModel) -> Estima
     kind, size, ranks, members = collective
     if kind not in (*COLLECTIVES, "broadcast", "reduce") or size is None or not ranks:
         return None
-    stride = abs(members[1] - members[0]) if len(members) > 1 else 1
-    return cost_model.collective(kind, Group(ranks, max(stride, 1)), size)
+    return cost_model.collective(kind, group_of(ranks, members), size)
+
+
+def group_of(ranks: int, members: tuple[int, ...]) -> Group:
+    """A group whose members are not known is taken to be of neighbours."""
+    return Group(ranks, max(abs(members[1] - members[0]), 1) if len(members) > 1 else 1)

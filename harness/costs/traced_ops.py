@@ -6,7 +6,7 @@ A trace has no outputs, so each rule works out what its op writes. This imports 
 import json
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from itertools import zip_longest
 from math import prod
 from typing import Any, NamedTuple
@@ -237,6 +237,7 @@ _ATEN: dict[str, Rule] = {
 _BY_NAME = {name: rule for names, rule in _ATEN.items() for name in names.split()}
 
 
+@lru_cache(maxsize=4096)
 def rule_of(name: str) -> Rule | None:
     if name.startswith("aten::"):
         base = name.removeprefix("aten::").removeprefix("_foreach_").removesuffix("_")
@@ -256,3 +257,11 @@ def row_of(name: str, inputs: Inputs) -> Measurement | None:
     except (ValueError, TypeError, LookupError, ArithmeticError):
         return None
     return row
+
+
+@lru_cache(maxsize=4096)
+def one_pass_row(inputs: Inputs) -> Measurement:
+    """The least that an op with no rule takes: it touches each of its tensors once."""
+    tensors = _tensors(tuple(given for given in inputs if given.type != "TensorList"))
+    moved = sum(tensor.bytes for tensor in tensors)
+    return streaming_row("unknown", tensors or [Tensor((), "", 1, 1)], max(moved, 1))

@@ -1,10 +1,13 @@
 """The results of a dry run. `guest/watcher.py` writes a `Usage` as JSON."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from pydantic import BaseModel
 
 from harness.costs.device import Device
+from harness.tabular.saved import SavedFile
 
 
 class SourceLine(BaseModel, frozen=True):
@@ -44,6 +47,7 @@ class Usage(BaseModel, frozen=True):
 
     rank: int = 0
     ranks: int = 1
+    node_size: int | None = None  # if the launcher says
     steps: int = 0
     finished: bool = False  # the process took all the steps that were asked for, and was stopped
     allocated_bytes: int = 0
@@ -56,6 +60,8 @@ class Usage(BaseModel, frozen=True):
     all_collectives: tuple[CollectiveTotal, ...] = ()
     reads: tuple[Read, ...] = ()
     notes: tuple[str, ...] = ()
+    trace: str | None = None  # the path of one step's, while the run's folder lasts
+    untraced: str | None = None  # why there is none, if the steps are not just too few
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,7 @@ class DryRun:
     failure: str | None  # how the command ended, unless it ended well
     asked_ranks: int | None = None
     asked_rank: int = 0
+    trace: SavedFile | None = None  # of one steady step
 
     @property
     def fits(self) -> bool | None:
@@ -72,3 +79,20 @@ class DryRun:
         if self.usage.out_of_memory:
             return False
         return None if self.failure else True
+
+
+class UntimedOp(NamedTuple):
+    """An op with no rule. It is counted as one pass over its inputs, which is a lower bound."""
+
+    name: str
+    calls: int
+    counted_s: float
+
+
+@dataclass(frozen=True)
+class DryStep:
+    step_s: float | None = None
+    obstacle: str | None = None  # why there is no `step_s`
+    parts_s: Mapping[str, float] = field(default_factory=dict)  # which add up to it
+    provenance: Mapping[str, float] = field(default_factory=dict)  # shares of the kernels' time
+    untimed: tuple[UntimedOp, ...] = ()  # the longest first

@@ -18,9 +18,11 @@ from harness.dry.guest.ranks import rank_variables
 from harness.dry.record import DryRun, Usage
 from harness.errors import InputError
 from harness.processes import exiting_on_signals, fate
+from harness.tabular.saved import SavedFile
 
 _NODE_SIZE = 8  # where no launcher says
 _POLL_S = 0.05
+_QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6"}  # or it logs each start and stop
 _SETTINGS = "HARNESS_DRY_RUN"  # which guest/findings.py reads
 
 
@@ -38,7 +40,7 @@ def dry_run(
             f"--rank {rank}: there are {ranks} ranks, and they count from 0.\n"
             f"  Give one below {ranks}, or raise --ranks."
         )
-    environment = dry_environment(device)
+    environment = _QUIET_PROFILER | dry_environment(device)
     if ranks:
         environment |= rank_variables(rank, ranks, min(ranks, _NODE_SIZE))
     with tempfile.TemporaryDirectory(prefix="harness-", ignore_cleanup_errors=True) as folder:
@@ -46,19 +48,19 @@ def dry_run(
         environment[_SETTINGS] = json.dumps(settings | {"rank": rank, "ranks": ranks})
         with _started(command, environment) as process:
             failure = _wait(process, Path(folder), time_limit_s)
-        usages = _usages(Path(folder))
-    # A launcher, or a process that only looked at the card, is not the one that trained.
-    usage = max(
-        usages,
-        key=lambda candidate: (
-            candidate.finished,
-            bool(candidate.out_of_memory),
-            candidate.steps,
-            candidate.reserved_bytes,
-        ),
-        default=Usage(rank=rank, ranks=ranks) if ranks else Usage(),
-    )
-    return DryRun(device, usage, failure, ranks, rank)
+        # A launcher, or a process that only looked at the card, is not the one that trained.
+        usage = max(
+            _usages(Path(folder)),
+            key=lambda candidate: (
+                candidate.finished,
+                bool(candidate.out_of_memory),
+                candidate.steps,
+                candidate.reserved_bytes,
+            ),
+            default=Usage(rank=rank, ranks=ranks) if ranks else Usage(),
+        )
+        trace = SavedFile.read(Path(usage.trace)) if usage.trace else None
+    return DryRun(device, usage, failure, ranks, rank, trace)
 
 
 def _wait(process: subprocess.Popen[bytes], folder: Path, time_limit_s: float) -> str | None:

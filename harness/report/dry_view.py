@@ -4,26 +4,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from harness.dry.record import DryRun, FailedAllocation, SourceLine
-from harness.report.text import plain_table, printable, size
+from harness.dry.record import DryRun, DryStep, FailedAllocation, SourceLine
+from harness.report.text import duration, percent, plain_table, printable, size
 
 GIB = 2**30
 _MOST_LINES = 8
 _WIDEST_CODE = 60
+_NOT_IN_JSON = {"allocated_bytes", "reserved_bytes", "node_size", "trace", "untraced"}
 _NCCL_GIB = 3  # with less than this to spare, NCCL's own buffers may not fit
 
 
-def dry_run_data(run: DryRun) -> dict[str, Any]:
-    usage = run.usage.model_dump(mode="json", exclude={"allocated_bytes", "reserved_bytes"})
+def dry_run_data(run: DryRun, step: DryStep) -> dict[str, Any]:
+    usage = run.usage.model_dump(mode="json", exclude=_NOT_IN_JSON)
     return {
         "fits": run.fits,
         "peak_gib": run.usage.reserved_bytes / GIB,
         "allocated_gib": run.usage.allocated_bytes / GIB,
+        "step_s": step.step_s,
+        "parts_s": step.parts_s,
+        "provenance": step.provenance,
+        "untimed_ops": [op._asdict() for op in step.untimed],
         "device": run.device.name,
         "device_gib": run.device.memory_bytes / GIB,
         "error": error_of(run),
         **usage,
-        "notes": list(_notes(run)),
+        "notes": [*_notes(run), *step_notes(step)],
     }
 
 
@@ -33,11 +38,11 @@ def error_of(run: DryRun) -> str | None:
     return run.failure and f"the command {run.failure}."
 
 
-def dry_run_summary(run: DryRun) -> str:
-    return "\n\n".join(_blocks(run))
+def dry_run_summary(run: DryRun, step: DryStep) -> str:
+    return "\n\n".join(_blocks(run, step))
 
 
-def _blocks(run: DryRun) -> Iterator[str]:
+def _blocks(run: DryRun, step: DryStep) -> Iterator[str]:
     usage = run.usage
     verdict = {True: "It fits", False: "It does not fit", None: "It failed"}[run.fits]
     if run.fits and not usage.reserved_bytes:
@@ -50,6 +55,8 @@ def _blocks(run: DryRun) -> Iterator[str]:
         f"{usage.allocated_bytes / GIB:,.2f} GiB allocated, "
         f"of {run.device.memory_bytes / GIB:,.2f} GiB"
     )
+    if step.step_s:
+        yield from _step_blocks(step, step.step_s)
     if usage.holders:
         shown, rest = usage.holders[:_MOST_LINES], usage.holders[_MOST_LINES:]
         rows = [(size(holder.bytes), holder.tensors, *_source(holder)) for holder in shown]
@@ -69,8 +76,34 @@ def _blocks(run: DryRun) -> Iterator[str]:
     if usage.reads:
         reads = ((read.calls, *_source(read)) for read in usage.reads[:_MOST_LINES])
         yield plain_table(("reads from the device", "at", ""), reads)
-    if notes := list(_notes(run)):
+    if notes := [*_notes(run), *step_notes(step)]:
         yield "\n".join(map(printable, notes))
+
+
+def _step_blocks(step: DryStep, step_s: float) -> Iterator[str]:
+    parts = [(part, time_s) for part, time_s in step.parts_s.items() if time_s]
+    rows = [(part, duration(time_s), percent(time_s / step_s)) for part, time_s in parts]
+    sources = (f"{percent(share)} {name}" for name, share in step.provenance.items() if share)
+    yield (
+        f"A step takes about {duration(step_s)}, without loading its data. "
+        f"Its ops' and collectives' times are {', '.join(sources)}.\n\n"
+        + plain_table(("part of the step", "time", "share"), rows)
+    )
+    if step.untimed:
+        ops = [(op.name, op.calls, duration(op.counted_s)) for op in step.untimed]
+        yield plain_table(("ops that cannot be timed", "calls", "counted as"), ops)
+
+
+def step_notes(step: DryStep) -> Iterator[str]:
+    if step.obstacle:
+        yield f"The step's time is not estimated: {step.obstacle}."
+    if step.untimed:
+        yield (
+            "An op that cannot be timed is counted as one pass over its inputs, so the step may "
+            "take longer."
+        )
+    if step.parts_s.get("pipeline bubble"):
+        yield "The pipeline's other stages are taken to be as fast as this one."
 
 
 def _notes(run: DryRun) -> Iterator[str]:
@@ -94,7 +127,7 @@ def _notes(run: DryRun) -> Iterator[str]:
     if usage.steps < 2:
         yield (
             "Fewer than two steps of a torch optimizer were seen. The peak usually comes in the "
-            "second, once the optimizer has its state."
+            "second, once the optimizer has its state, which is also the step that is timed."
         )
     if usage.all_collectives and run.device.memory_bytes - usage.reserved_bytes < _NCCL_GIB * GIB:
         yield "NCCL's own buffers are not counted, and may need more memory than is left."

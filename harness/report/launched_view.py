@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from harness.report.data import plan_data
-from harness.report.dry_view import GIB, dry_run_data, error_of
-from harness.report.text import plain_table, size
+from harness.report.dry_view import GIB, dry_run_data, error_of, step_notes
+from harness.report.text import duration, plain_table, printable, size
 from harness.verify.launching import Launched
 
 
@@ -14,7 +14,7 @@ def launched_data(launches: Sequence[Launched]) -> dict[str, Any]:
         {
             "framework": one.export.framework,
             "plan": plan_data(one.plan),
-            "dry_run": dry_run_data(one.run),
+            "dry_run": dry_run_data(one.run, one.step),
             "collectives": {
                 kind: {"planned_bytes": planned, "observed_bytes": observed}
                 for kind, (planned, observed) in _step_traffic(one).items()
@@ -41,10 +41,17 @@ def launched_summary(launched: Launched) -> str:
         (name, size(planned), size(observed), f"{planned / observed - 1:+.1%}" if observed else "")
         for name, planned, observed in _figures(launched)
     ]
+    if step_s := launched.step.step_s:
+        planned_s = launched.plan.step_s
+        times = duration(planned_s), duration(step_s), f"{planned_s / step_s - 1:+.1%}"
+        rows.append(("step, from its ops", *times))
     low, high = launched.peak_gib_range
     where = "inside" if low <= run.usage.reserved_bytes / GIB <= high else "outside"
     table = plain_table(("", "planned", "observed", "error"), rows)
-    return f"{title}\n{table}\nThe peak is {where} the plan's range of {low:.1f} to {high:.1f} GiB."
+    lines = [title, table, f"The peak is {where} the plan's range of {low:.1f} to {high:.1f} GiB."]
+    if untimed := ", ".join(op.name for op in launched.step.untimed):
+        lines.append(printable(f"Ops that cannot be timed: {untimed}."))
+    return "\n".join([*lines, *step_notes(launched.step)])
 
 
 def _figures(launched: Launched) -> Iterator[tuple[str, float, float]]:

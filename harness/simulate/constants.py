@@ -170,7 +170,9 @@ def _known_factors(cost_model: CostModel) -> Factors:
     return known | own
 
 
-def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str = "") -> Conditions:
+def conditions_of(
+    spec: Spec, graph: Graph | None, cost_model: CostModel, source: str = ""
+) -> Conditions:
     """The conditions of a spec's run. A published run with no fabric ran on its `source`'s."""
     device, kernel, known = (
         cost_model.cluster.device,
@@ -184,7 +186,7 @@ def conditions_of(spec: Spec, graph: Graph, cost_model: CostModel, source: str =
         neutral |= {} if device.gpu else _ON_A_CPU
         return Conditions(neutral | {"attention": ratio}, (), own, known)
     names = {
-        "kind": job_kind(spec, graph) or "unseen",
+        "kind": (graph and job_kind(spec, graph)) or "unseen",
         "architecture": device.architecture,
         "device": device.name if device.name in shipped() else device.like,
         "kernel": f"{kernel or 'best'} on {device.architecture}",

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.costs.cost_model import PROVENANCES, CannotRun, Estimate
+from harness.costs.cost_model import PROVENANCES, CannotRun, CostModel, Estimate
 from harness.costs.roofline import Group
 from harness.layout.stages import Array
 from harness.measure.job import Job
@@ -106,6 +106,23 @@ def communication_us(cost: Cost | Estimates, constants: Constants) -> Array:
     return constants["pace"] * (transfer_us + waits_us)
 
 
+def communication_cost(cost_model: CostModel, kind: str, group: Group, estimate: Estimate) -> Cost:
+    time_us, provenance, uncertainty = estimate
+    nodes = group.ranks / cost_model.cluster.in_node(group)
+    doublings = min(ceil(log2(nodes)), 1 if kind == "send_recv" else _MOST_DOUBLINGS)
+    ring = group.ranks - 1
+    hops = {"all_gather": ring, "reduce_scatter": ring, "all_reduce": 2 * log2(group.ranks)}
+    return Cost(
+        time_us,
+        PROVENANCES.index(provenance),
+        uncertainty,
+        launches=group.ranks > 1,
+        nodes=2**doublings,
+        ranks=group.ranks if group.ranks > 1 else 0,
+        hops=hops.get(kind, 1) if doublings else 0,
+    )
+
+
 class Estimator:
     def __init__(self, op_times: OpTimes, counts_triton_launches: bool) -> None:
         """Where our kernels only stand in for a trainer's, its `launch_us` covers them."""
@@ -148,22 +165,8 @@ class Estimator:
         return self.op_times.op(job, _CONSTANT_OF.get(lane, "link"))
 
     def collective(self, kind: str, group: Group, size: float) -> Cost:
-        return self._communication(kind, group, self.cost_model.collective(kind, group, size))
-
-    def _communication(self, kind: str, group: Group, estimate: Estimate) -> Cost:
-        time_us, provenance, uncertainty = estimate
-        nodes = group.ranks / self.cost_model.cluster.in_node(group)
-        doublings = min(ceil(log2(nodes)), 1 if kind == "send_recv" else _MOST_DOUBLINGS)
-        ring = group.ranks - 1
-        hops = {"all_gather": ring, "reduce_scatter": ring, "all_reduce": 2 * log2(group.ranks)}
-        return Cost(
-            time_us,
-            PROVENANCES.index(provenance),
-            uncertainty,
-            launches=group.ranks > 1,
-            nodes=2**doublings,
-            ranks=group.ranks if group.ranks > 1 else 0,
-            hops=hops.get(kind, 1) if doublings else 0,
+        return communication_cost(
+            self.cost_model, kind, group, self.cost_model.collective(kind, group, size)
         )
 
     def _cost(self, task: Sized, lane: Lane) -> Cost:
@@ -173,7 +176,9 @@ class Estimator:
             dispatcher, hidden, top_k, is_combine = task.routed
             tokens = max(round(task.bytes / (2 * hidden * top_k)), 1)
             sent = dispatcher, task.group, tokens, hidden, top_k, is_combine
-            return self._communication(task.kind, task.group, self.cost_model.dispatch(*sent))
+            return communication_cost(
+                self.cost_model, task.kind, task.group, self.cost_model.dispatch(*sent)
+            )
         job, runs = task
         try:
             time_us, provenance, uncertainty = self.op(job, lane)

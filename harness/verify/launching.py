@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from harness.costs.device import Device
-from harness.dry.record import DryRun
+from harness.costs.cost_model import CostModel
+from harness.dry.record import DryRun, DryStep
 from harness.dry.run import dry_run
 from harness.errors import InputError
 from harness.layout.mesh import groups_of
 from harness.program.work import Message, Phase
 from harness.search.answers.export import Export
+from harness.simulate.dry_step import estimate_step
 from harness.simulate.memory import GIB, Memory, peak_range
 from harness.simulate.plan import Plan
 
@@ -26,6 +27,7 @@ class Launched:
     export: Export
     rank: int
     run: DryRun
+    step: DryStep
 
     @property
     def plan(self) -> Plan:
@@ -52,10 +54,16 @@ class Launched:
         return {kind: sizes for kind, sizes in sorted(both.items()) if max(sizes) > least}
 
 
-def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
-    """Run the first rank of one of the plan's stages, on generated data."""
+def launch_dry(
+    export: Export, cost_model: CostModel, time_limit_s: float, python: str = ""
+) -> Launched:
+    """Run the first rank of one of the plan's stages, on generated data.
+
+    `python` is one that has the trainer, if this one has not.
+    """
     trainer, layout = export.trainer, export.plan.layout
-    if missing := [name for name in trainer.REQUIRES if not find_spec(name.partition(".")[0])]:
+    missing = [name for name in trainer.REQUIRES if not find_spec(name.partition(".")[0])]
+    if missing and not python:
         raise InputError(
             f"--dry runs {trainer.NAME}, and {', '.join(missing)} cannot be imported here.\n"
             "  Install the trainer beside harness."
@@ -66,8 +74,11 @@ def launch_dry(export: Export, device: Device, time_limit_s: float) -> Launched:
         config = folder / f"job{trainer.SUFFIX}"
         for file, text in {config.name: export.text, **export.files("job")}.items():
             (folder / file).write_text(text, encoding="utf-8")
-        command = [sys.executable, *trainer.dry_command(export.launch, config, folder)]
-        return Launched(export, rank, dry_run(command, device, ranks, rank, 3, time_limit_s))
+        command = [python or sys.executable, *trainer.dry_command(export.launch, config, folder)]
+        run = dry_run(command, cost_model.cluster.device, ranks, rank, 3, time_limit_s)
+    return Launched(
+        export, rank, run, estimate_step(run, cost_model, export.launch.spec.mesh.fabric)
+    )
 
 
 def planned_traffic(plan: Plan) -> Traffic:

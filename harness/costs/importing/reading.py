@@ -4,7 +4,7 @@ import logging
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from harness.costs import export
@@ -17,7 +17,9 @@ from harness.costs.table import Entry
 from harness.errors import InputError, suggest
 from harness.measure.record import COLLECTIVES
 from harness.tabular.files import Refusal, decoded, read_bytes, without_gc
+from harness.tabular.saved import SavedFile
 from harness.tabular.sheet import Sheet
+from harness.traces.kineto import is_trace
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +49,12 @@ def read_queries(path: Path, given: Given) -> list[Entry]:
 def _read(path: Path, given: Given) -> list[Entry]:
     if exports.is_table(path):
         return exports.read_table(path)
-    if not (text := decoded(read_bytes(path))).strip():
+    file = _large_or_packed(path) or SavedFile(path, read_bytes(path))
+    if is_trace(file):
+        from harness.costs.importing import traces  # whose rules for ops import this package
+
+        return traces.read_entries(file, given)
+    if not (text := decoded(file.data)).strip():
         return []
     if re.match(r"\s*(\{|\[\s*[\]{])", text):
         document = documents.parse(path, text)
@@ -55,12 +62,26 @@ def _read(path: Path, given: Given) -> list[Entry]:
             if isinstance(document, dict) and key in document:
                 return reader.read_json(document, given)
         remedy = "To move a table, write it with `harness costs export`."
-        raise Refusal("this JSON is neither pytest-benchmark's nor nccl-tests'", remedy)
+        raise Refusal(
+            "this JSON is neither pytest-benchmark's nor nccl-tests', nor a profiler trace", remedy
+        )
     if exports.is_export(sheet := Sheet(path, text, export.COLUMNS)):
         return exports.read_csv(sheet)
     if nccl.is_log(text):
         return nccl.read_log(path, text, given)
     return op_tables.OpTable(Sheet(path, text, op_tables.COLUMNS), given).entries()
+
+
+def _large_or_packed(path: Path) -> SavedFile | None:
+    """A trace, which may be gzipped, and larger than other files. None for any other file."""
+    with suppress(OSError):
+        if path.is_file():  # a look would use up a pipe
+            with path.open("rb") as file:
+                head = file.read(2**22)
+            if head.startswith(b"\x1f\x8b") or is_trace(SavedFile(path, head)):
+                whole = SavedFile.read(path)
+                return whole if is_trace(whole) else None
+    return None
 
 
 def _with_options(entries: list[Entry], given: Given) -> list[Entry]:

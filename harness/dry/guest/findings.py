@@ -44,7 +44,8 @@ def current_stack() -> list[Line]:
 class Findings:
     notes: dict[str, None] = field(default_factory=dict)
     reads: Counter[Line] = field(default_factory=Counter)
-    asked_for_cudnn_attention: bool = False
+    # Whether the script last asked for cuDNN's attention, or ruled it out. None if it did neither.
+    cudnn_attention: bool | None = None
 
     def note(self, text: str) -> None:
         self.notes[text] = None

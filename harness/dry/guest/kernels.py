@@ -45,6 +45,8 @@ def replace_cudnn(findings: Findings) -> None:
     def setter(name: str) -> Callable[[bool], None]:
         def ask(enabled: bool) -> None:
             asked[name] = enabled
+            if name == "cudnn":  # `sdpa_kernel` also turns it off, to restore what it found
+                findings.cudnn_attention = enabled or None
             if asked["cudnn"]:
                 findings.note(_ATTENTION)
             for other, enable in stand_ins.items():
@@ -54,6 +56,14 @@ def replace_cudnn(findings: Findings) -> None:
 
     for name in asked:
         setattr(flags, f"_set_sdp_use_{name}", setter(name))
+
+    enable_cudnn_sdp = torch.backends.cuda.enable_cudnn_sdp
+
+    def choose_cudnn(enabled: bool) -> None:
+        enable_cudnn_sdp(enabled)
+        findings.cudnn_attention = enabled
+
+    torch.backends.cuda.enable_cudnn_sdp = choose_cudnn
 
     def noted(result: Any, *_: Any) -> Any:
         findings.note(_CONVOLUTION)

@@ -20,6 +20,7 @@ from .findings import SETTINGS, TORCH, Findings
 _MOST_LAUNCHES = 150_000  # whose trace takes about 1 GB
 _ON_LISTS = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_fused_adagrad")
 _ON_LISTS += ("aten::_amp_foreach_", "aten::_chunk_cat")
+_FLASH, _CUDNN = 1, 3  # as `SDPBackend` numbers them
 _OWN_PROFILER = (
     "the script's own profiler ran in every step after the first, and only one can run at a "
     "time. Turn it off, or raise --steps past its last"
@@ -98,7 +99,10 @@ class Recorder:
             return
         self.thread, self.graphs, self.launches.value = threading.get_ident(), _compiled_graphs(), 0
         with self._calling():
-            _show_lists(self.patches)
+            library = torch.library.Library("aten", "IMPL")
+            self.patches.callback(library._destroy)
+            _show_lists(library)
+            _show_cudnn(library, self.findings)
             _show_triton_kernels(self.patches)
             self.profile = profiler.profile(record_shapes=True, use_kineto=True).__enter__()
         libtorch = ctypes.CDLL(os.path.join(TORCH, "lib", "libtorch_cpu.so"))
@@ -106,11 +110,8 @@ class Recorder:
         self._point("dry_open_range", libtorch.aoti_record_function_start)
 
     def _save(self) -> None:
-        # What a real GPU would have run, which the ops' names do not say.
         if torch.backends.cuda.matmul.fp32_precision == "tf32":
             _mark("dry::uses tf32")
-        if self.findings.asked_for_cudnn_attention:
-            _mark("dry::uses cudnn")
         path = os.path.join(SETTINGS["folder"], f"{os.getpid()}.trace")
         self.stop().kineto_results.save(path)
         self.saved, self.done = path, self.graphs == _compiled_graphs()
@@ -147,7 +148,7 @@ def _compiled_graphs() -> int:
     return utils.counters.get("stats", {}).get("unique_graphs", 0) if utils else 0
 
 
-def _show_lists(patches: ExitStack) -> None:
+def _show_lists(library: torch.library.Library) -> None:
     """Run each op on lists inside a range of its own name, with one flat tensor for each list.
 
     The profiler gives no list's dtype, nor the shapes in a list of over 30 tensors.
@@ -165,13 +166,29 @@ def _show_lists(patches: ExitStack) -> None:
         with _RecordFunctionFast(name, inputs):
             return kernel.call_boxed(keys, *args, **kwargs)
 
-    library = torch.library.Library("aten", "IMPL")
-    patches.callback(library._destroy)
     for overload in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         name = overload.partition(".")[0]
         if name == "aten::cat" or name.startswith(_ON_LISTS):
             shown = partial(run, name, torch.library.get_kernel(overload, "CUDA"))
             library.impl(overload, shown, "CUDA", with_keyset=True)
+
+
+def _show_cudnn(library: torch.library.Library, findings: Findings) -> None:
+    """Mark flash attention that runs where a real GPU would run cuDNN's."""
+    name = "aten::_scaled_dot_product_flash_attention"
+    kernel = torch.library.get_kernel(name, "CUDA")
+
+    def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        order = torch._C._get_sdp_priority_order()
+        comes_first = order.index(_CUDNN) < order.index(_FLASH)
+        # A script that has narrowed the kernels has the math back end off.
+        by_default = findings.cudnn_attention is None and torch.backends.cuda.math_sdp_enabled()
+        alone = findings.cudnn_attention and not torch.backends.cuda.math_sdp_enabled()
+        if alone or (comes_first and (by_default or findings.cudnn_attention)):
+            _mark("dry::uses cudnn")
+        return kernel.call_boxed(keys, *args, **kwargs)
+
+    library.impl(name, run, "CUDA", with_keyset=True)
 
 
 def _show_triton_kernels(patches: ExitStack) -> None:

@@ -196,6 +196,7 @@ class Watcher:
                 "allocated_bytes": peak.allocated,
                 "reserved_bytes": peak.reserved,
                 "steps": self.steps,
+                "node_size": os.environ.get("LOCAL_WORLD_SIZE"),
                 "trace": self.recorder.saved,
                 "untraced": self.recorder.obstacle,
                 "collectives": _between(before, after),
