@@ -1,6 +1,6 @@
 """A layout: how a model lies on its devices, and how a step runs there."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from math import prod
 from typing import Any
 
@@ -52,6 +52,13 @@ class Layout(Knobs):
         """How far apart the ranks of one tp, cp, dp or pp group are."""
         return prod([getattr(self, inner) for inner in self.order[: self.order.index(dimension)]])
 
+    def __repr__(self) -> str:
+        """The settings that are not at their defaults. A per-op sharding has only a description."""
+        if self.sharded:
+            return f"<Layout {self}>"
+        changed = (key.name for key in fields(self) if getattr(self, key.name) != key.default)
+        return f"Layout({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
+
     def __str__(self) -> str:
         recompute = f"recompute {self.recompute}"
         if self.sharded:
@@ -76,5 +83,7 @@ class Layout(Knobs):
         if self.recompute_modules:
             recompute += f" ({', '.join(self.recompute_modules)})"
         if self.recompute_layers:
-            recompute += f" on {self.recompute_layers} of a stage's layers"
+            recompute += f" on {self.recompute_layers} layer{'s' * (self.recompute_layers > 1)}"
+            if self.chunks > 1:
+                recompute += f" of each {'chunk' if self.vpp > 1 else 'stage'}"
         return ", ".join([*parts, recompute, f"micro-batch {self.micro_batch}"])

@@ -11,6 +11,7 @@ from harness.report.files import export_files, export_path
 from harness.report.hardware_data import hardware_data, with_choice
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Planned, Result
+from harness.report.sheets import Row, flat_rows
 from harness.search.answers.alternatives import Alternative, differences_s
 from harness.search.training_cost import Interval, TrainingCost
 from harness.simulate.plan import Plan
@@ -51,7 +52,7 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
             else {"error": solved.reason}
         )
     data |= hardware_data(result, plan_data)
-    data["plans"] = plans_data(result)
+    data["plans"] = [_full_plan_data(result, plan) for plan in result.plans]
     if planned:
         data |= _recommendation_data(result, planned)
     if planned and (export := planned.export):
@@ -107,8 +108,22 @@ def _with_json_keys(parts: Mapping[str, float]) -> dict[str, float]:
     return {part.replace(" ", "_").replace("-", "_"): time_s for part, time_s in parts.items()}
 
 
-def plans_data(result: Result) -> list[dict[str, Any]]:
-    return [_full_plan_data(result, plan) for plan in result.plans]
+def plan_rows(result: Result) -> list[Row]:
+    """A flat row for each plan of each mesh. Kernels and per-op shardings are only in the JSON."""
+    return flat_rows(
+        {"mesh": mesh.spec.mesh.name, "device": mesh.device, "devices": mesh.spec.mesh.devices}
+        | {"place": place}
+        | {key: value for key, value in plan_data(plan).items() if key != "kernels"}
+        | _training_cost_data(mesh.training_cost(plan))
+        | {"recommended": plan is mesh.recommended, "tied": plan in mesh.tied}
+        for mesh in result.meshes or (result,)
+        for place, plan in enumerate(mesh.plans, 1)
+    )
+
+
+def sweep_rows(result: Result) -> list[Row]:
+    """`sweep_data` as flat rows. Several meshes share their sweeps."""
+    return flat_rows(next(filter(None, map(sweep_data, result.meshes or (result,))), ()))
 
 
 def _full_plan_data(result: Result, plan: Plan) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import harness
-from harness.report.data import plans_data, result_data, sweep_data
+from harness.report.data import plan_rows, result_data, sweep_rows
 from harness.report.files import Attachments
 from harness.report.result import Result
 from harness.report.sheets import as_csv
@@ -74,17 +74,9 @@ def _shareable_path(path: Path) -> str:
 
 def _data_links(result: Result, files: Attachments) -> Iterator[str]:
     """Attach the JSON and the CSVs, and yield a link to each."""
-    results = result.meshes or (result,)
     data = json.dumps(result_data(result, files.report, files.report.parent), indent=1)
     yield files.link("JSON", "result.json", data + "\n")
-    plans = [
-        {"mesh": mesh.spec.mesh.name, "device": mesh.device, "place": place}
-        | plan
-        | {"recommended": ranked is mesh.recommended, "tied": ranked in mesh.tied}
-        for mesh in results
-        for place, (ranked, plan) in enumerate(zip(mesh.plans, plans_data(mesh), strict=True), 1)
-    ]
-    if plans:
+    if plans := plan_rows(result):
         yield files.link("the plans as CSV", "plans.csv", as_csv(plans))
-    if swept := next(filter(None, map(sweep_data, results)), None):
+    if swept := sweep_rows(result):
         yield files.link("the sweeps as CSV", "sweeps.csv", as_csv(swept))

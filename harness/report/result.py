@@ -114,6 +114,32 @@ class Result:
         name = self.spec.mesh.device
         return name if is_local(name) else named_device(self.spec, name).name
 
+    def plan_rows(self) -> list[dict[str, Any]]:
+        """A flat row for each plan of each mesh, as `pandas.DataFrame` takes them."""
+        from harness.report.data import plan_rows
+
+        return plan_rows(self)
+
+    def sweep_rows(self) -> list[dict[str, Any]]:
+        """A flat row for each measured sweep point, pass and implementation."""
+        from harness.report.data import sweep_rows
+
+        return sweep_rows(self)
+
+    def __repr__(self) -> str:
+        mesh, facts = self.spec.mesh, []
+        if self.meshes:
+            planned = sum(bool(mesh.plans) for mesh in self.meshes)
+            return f"<Result of {self.spec.name!r} on {len(self.meshes)} meshes, {planned} planned>"
+        if self.measured:
+            facts.append(f"{len(self.measured.rows):,} measurements on {self.measured.device}")
+        if self.planned or self.failure:
+            where = f"on {mesh.devices:,} × {self.device}"
+            facts.append(
+                f"recommends {self.recommended!r} {where}" if self.plans else f"no plan {where}"
+            )
+        return f"<Result of {self.spec.name!r}: {'; '.join(facts)}>"
+
     def training_cost(self, plan: Plan) -> TrainingCost:
         return training_cost(self.spec, plan.program.graph, plan)
 

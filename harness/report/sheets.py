@@ -1,20 +1,29 @@
-"""Results as CSV, for spreadsheets. The columns are the JSON's keys."""
+"""Results as flat rows, for DataFrames and spreadsheets. The columns are the JSON's keys."""
 
 import csv
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from io import StringIO
 from typing import Any
 
 from harness.costs.export import quoted
 
+Row = dict[str, Any]
 
-def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
+
+def flat_rows(records: Iterable[Mapping[str, Any]]) -> list[Row]:
+    """Rows that all have the same columns. A cell is a number, a bool, text or None."""
     rows = [dict(_cells(record)) for record in records]
-    columns = list(dict.fromkeys(column for row in rows for column in row))
-    text = StringIO()
-    csv.writer(text).writerows(
-        [columns, *([row.get(column) for column in columns] for row in rows)]
+    empty = dict.fromkeys(column for row in rows for column in row)
+    return [empty | row for row in rows]
+
+
+def as_csv(rows: Sequence[Row]) -> str:
+    """Rows from `flat_rows`, of which there is at least one."""
+    cells = (
+        [quoted(cell) if isinstance(cell, str) else cell for cell in row.values()] for row in rows
     )
+    text = StringIO()
+    csv.writer(text).writerows([rows[0], *cells])
     return text.getvalue()
 
 
@@ -24,9 +33,8 @@ def _cells(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
         if isinstance(value, Mapping):
             yield from _cells(value, f"{prefix}{key}.")
         elif key.endswith("_range") and not prefix:
-            yield from zip(
-                (key.replace("range", end) for end in ("low", "high")), value, strict=True
-            )
+            ends = (key.replace("range", end) for end in ("low", "high"))
+            yield from zip(ends, value or (None, None), strict=True)
         else:
-            cell = " ".join(map(str, value)) if isinstance(value, list | tuple) else value
-            yield prefix + key, quoted(cell) if isinstance(cell, str) else cell
+            is_list = isinstance(value, list | tuple)
+            yield prefix + key, " ".join(map(str, value)) if is_list else value

@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple, Protocol
 
 from harness.graph.graph import Graph
+from harness.simulate.throughput import days_and_usd
 from harness.spec.schema import Spec
 
 # Whether a run meets its deadline: over its whole 90 % interval, at its estimate, only at the
@@ -46,20 +47,21 @@ class TrainingCost(NamedTuple):
 def training_cost(spec: Spec, graph: Graph, plan: Timed) -> TrainingCost:
     """The run's days and dollars. A figure is None if the spec lacks its `tokens` or price."""
 
-    def scaled(per_step_s: float) -> Interval | None:
-        figures = (per_step_s * step_s for step_s in (plan.step_s, *plan.step_s_range))
-        return Interval(*figures) if per_step_s else None
+    def scaled(figure: float | None) -> Interval | None:
+        """A figure that is in proportion to the step's time, with its interval."""
+        low, high = (step_s / plan.step_s for step_s in plan.step_s_range)
+        return Interval(figure, figure * low, figure * high) if figure else None
 
-    steps, device_hours_per_s = spec.train.steps(graph.batch * graph.seq), spec.mesh.devices / 3600
-    step_count, usd_per_s = steps or 0, device_hours_per_s * (spec.mesh.usd_per_device_hour or 0)
-    steps_per_billion = 1e9 / (graph.batch * graph.seq)
-    days, deadline_days = scaled(step_count / 86400), spec.train.deadline_days
+    tokens, device_hours = graph.batch * graph.seq, spec.mesh.devices * plan.step_s / 3600
+    steps, deadline_days = spec.train.steps(tokens), spec.train.deadline_days
+    days, usd = map(scaled, days_and_usd(spec, graph, plan.step_s))
+    step_usd = device_hours * (spec.mesh.usd_per_device_hour or 0)
     return TrainingCost(
         steps,
         days=days,
-        device_hours=scaled(step_count * device_hours_per_s),
-        usd=scaled(step_count * usd_per_s),
-        usd_per_billion_tokens=scaled(steps_per_billion * usd_per_s),
+        device_hours=scaled((steps or 0) * device_hours),
+        usd=usd,
+        usd_per_billion_tokens=scaled(step_usd * 1e9 / tokens),
         in_time=_in_time(days, deadline_days) if days and deadline_days else None,
     )
 

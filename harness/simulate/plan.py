@@ -33,6 +33,14 @@ class Plan:
     program: LocalProgram = field(repr=False, compare=False)
     step: Step = field(repr=False, compare=False)
     host_gib: float = 0.0  # what one device offloads, on the stage that offloads the most
+    days: float | None = None  # to train on the spec's `tokens`, if it gives them
+    usd: float | None = None  # for those days, if it also gives a price
+
+    def __repr__(self) -> str:
+        figures = f"{self.step_s:.3g} s a step, {self.peak_gib:.1f} GiB, MFU {self.mfu:.1%}"
+        figures += f", {self.days:.3g} days" if self.days else ""
+        figures += f", ${self.usd:,.0f}" if self.usd else ""
+        return f"<Plan {self.layout}: {figures}>"
 
     @property
     def stage_layers(self) -> tuple[int, ...]:

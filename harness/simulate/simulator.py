@@ -22,7 +22,7 @@ from harness.simulate.op_times import OpTimes
 from harness.simulate.passes import DispatchHides, sums_by_owner
 from harness.simulate.plan import Plan
 from harness.simulate.step import Step, StepWork
-from harness.simulate.throughput import throughput
+from harness.simulate.throughput import days_and_usd, throughput
 from harness.spec.knobs import Affects, cache_key
 
 ACROSS_THE_BATCH = "reads across the batch, so a step cannot have several micro-batches"
@@ -62,6 +62,7 @@ class Simulator:
         peak_tflops = self.cost_model.peak_tflops(self.spec.train.dtype)
         tensors = self._checked_footprint(layout)
         by_rank = np.array(tensors.memory(self.constants)).T.tolist()
+        days, usd = days_and_usd(self.spec, self.graph, step_s)
         return Plan(
             layout,
             step_s,
@@ -74,6 +75,8 @@ class Simulator:
             program=local,
             step=step,
             host_gib=float(tensors.state.host.max()) / GIB,
+            days=days,
+            usd=usd,
         )
 
     def step(self, layout: Layout) -> Step:

@@ -1,9 +1,10 @@
-"""A step's time as the rates that people quote: MFU, TFLOP/s and tokens/s."""
+"""A step's time as the figures that people quote: MFU, TFLOP/s, tokens/s, days and dollars."""
 
 from typing import NamedTuple
 
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
+from harness.spec.schema import Spec
 
 
 class Throughput(NamedTuple):
@@ -30,3 +31,10 @@ def throughput(graph: Graph, cluster: Cluster, step_s: float, peak_tflops: float
         tokens_per_s=tokens / step_s,
         tokens_per_s_per_device=tokens / device_s,
     )
+
+
+def days_and_usd(spec: Spec, graph: Graph, step_s: float) -> tuple[float | None, float | None]:
+    """What the spec's `tokens` take at this step time. None if it lacks them, or a price."""
+    days = (spec.train.steps(graph.batch * graph.seq) or 0) * step_s / 86400
+    usd = days * 24 * spec.mesh.devices * (spec.mesh.usd_per_device_hour or 0)
+    return days or None, usd or None
