@@ -61,11 +61,12 @@ def run(
 ) -> Result:
     """Measure on this machine, then plan. `devices` shares the measuring out, as --devices does."""
     table, questions, local_machines = CostTable(costs), Questions(export, why), machines(devices)
+    budget = spec.calibrate.budget_s if "budget_s" in spec.calibrate.model_fields_set else None
     if not spec.model:
         if export or why:
             cause = "the spec has only sweeps, so there is no plan to export or explain."
             raise spec.error((), cause, "Add a [model], or leave the option out.")
-        return _measure_sweeps(spec, table, local_machines, progress)
+        return _measure_sweeps(spec, table, local_machines, progress).with_options(budget=budget)
 
     def run_mesh(spec: Spec) -> Result:
         planning = planning_of(spec, device, profile, machine := local_machines[0])
@@ -83,7 +84,8 @@ def run(
         return replace(result, planned=planned_from(planning, table, top, None, questions, settled))
 
     shared = spec.with_budget(spec.calibrate.budget_s / len(spec.meshes))
-    return over_meshes(shared, table.path, run_mesh)
+    result = over_meshes(shared, table.path, run_mesh)
+    return result.with_options(top, profile, device=device, budget=budget, export=export, why=why)
 
 
 def benchmark_jobs(spec: Spec) -> list[Job]:

@@ -62,7 +62,8 @@ def plan_layouts(
         planned = planned_from(planning, table, top, use, questions)
         return Result(spec, table.path, planned, notes=planning.graph.warnings)
 
-    return over_meshes(spec, table.path, plan_mesh)
+    result = over_meshes(spec, table.path, plan_mesh)
+    return result.with_options(top, profile, device=device, use=use, export=export, why=why)
 
 
 def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:

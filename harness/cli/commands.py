@@ -2,8 +2,8 @@
 
 import json
 import os
+import sys
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -32,11 +32,13 @@ if TYPE_CHECKING:
     from harness.spec.schema import Spec
 
 app = typer.Typer()
-_TOP = 5  # the default of --top, which a report's command leaves out
 
 Export = Annotated[
     str | None,
-    typer.Option(metavar="FRAMEWORK", help="Write the config: megatron, torchtitan or deepspeed."),
+    typer.Option(
+        metavar="FRAMEWORK",
+        help="Write the config: megatron, torchtitan, deepspeed or transformers.",
+    ),
 ]
 Why = Annotated[
     list[str] | None,
@@ -59,7 +61,7 @@ def run(
     overrides: Set = None,
     device: Device = None,
     devices: Devices = None,
-    top: Top = _TOP,
+    top: Top = 5,
     no_profile: NoProfile = False,
     export: Export = None,
     why: Why = None,
@@ -82,10 +84,6 @@ def run(
             export=export,
             why=why or (),
         )
-    options = _as_flags(
-        device=device, budget=budget, top=None if top == _TOP else top, no_profile=no_profile
-    )
-    result = replace(result, options=options + _as_flags(export=export, why=why))
     _finish(result, as_json, out, not no_report, explain)
 
 
@@ -209,7 +207,7 @@ def plan(
     budget: Budget = None,
     overrides: Set = None,
     device: Device = None,
-    top: Top = _TOP,
+    top: Top = 5,
     no_profile: NoProfile = False,
     use: Annotated[str | None, typer.Option(metavar="TAG", help="Plan from that set.")] = None,
     export: Export = None,
@@ -229,10 +227,6 @@ def plan(
         export=export,
         why=why or (),
     )
-    options = _as_flags(
-        device=device, use=use, top=None if top == _TOP else top, no_profile=no_profile
-    )
-    result = replace(result, options=options + _as_flags(export=export, why=why))
     _finish(result, as_json, out, not no_report, explain)
 
 
@@ -248,17 +242,6 @@ def _refuse_options(options: Mapping[str, object], mode: str) -> None:
     for flag, value in options.items():
         if value:
             raise InputError(f"{flag} does not apply to {mode}.\n  Leave it out.")
-
-
-def _as_flags(**options: object) -> tuple[str, ...]:
-    """Options as a user would type them, for a report to show. A list is a repeated option."""
-    flags = []
-    for name, given in options.items():
-        flag = f"--{name.replace('_', '-')}"
-        for value in given if isinstance(given, list) else [given]:
-            if value:
-                flags.append(flag if value is True else f"{flag}={value}")
-    return tuple(flags)
 
 
 def _devices(asked: str | None) -> str | None:
@@ -291,6 +274,7 @@ def _finish(
     if as_json:
         print(json.dumps(result_data(result, report, out), indent=2))
     else:
-        print(summary(result, report, out, explain))
+        # A config is in its file too. On a screen it would only push the answer out of sight.
+        print(summary(result, report, out, explain, with_config=not sys.stdout.isatty()))
     if result.failed_checks:
         raise HarnessError("a kernel failed its check:\n  " + "\n  ".join(result.failed_checks))

@@ -3,21 +3,23 @@
 from collections.abc import Iterator
 
 from harness.report.files import Attachments
-from harness.report.reasons import batch_advice, launch_lines, outcome
+from harness.report.reasons import batch_advice, launch_lines, outcome, rivals
 from harness.report.result import Planned, Result
 from harness.report.tables import frontier_table
-from harness.report.text import escape, fenced, markdown_table, size
+from harness.report.text import bullets, escape, fenced, folded, markdown_table, size
 
 
 def launch(result: Result, planned: Planned) -> Iterator[str]:
     if not (export := planned.explanation and planned.explanation.launch):
         return
-    yield f"## Launch config for {export.trainer.NAME}"
+    trainer = export.trainer
+    yield f"## Launch config for {trainer.NAME}"
     yield from map(escape, launch_lines(export, planned.best))
-    yield fenced(export.text, export.trainer.LANGUAGE, f"{result.spec.name} {result.device}")
-    if export.trainer.LANGUAGE == "json":  # other languages hold the notes as comments
-        yield "\n".join(f"- {escape(note)}" for note in export.notes)
-    yield "`--export megatron`, `torchtitan` or `deepspeed` writes that trainer's config to a file."
+    config = fenced(export.text, trainer.LANGUAGE, f"{result.spec.name} {result.device}")
+    if trainer.LANGUAGE == "json":  # other languages hold the notes as comments
+        config += "\n\n" + bullets(map(escape, export.notes))
+    yield folded("The config", config)
+    yield f"`--export {export.framework}` writes it to a file."
 
 
 def advice(planned: Planned) -> Iterator[str]:
@@ -25,11 +27,11 @@ def advice(planned: Planned) -> Iterator[str]:
 
 
 def alternatives(planned: Planned) -> Iterator[str]:
-    usual = planned.explanation.alternatives if planned.explanation else ()
-    if shown := (*planned.asked, *usual):
+    if shown := (*planned.asked, *rivals(planned)):
         yield "## Why it wins"
-        yield "\n".join(
-            f"- **{escape(alternative.name)}** {escape(outcome(alternative, planned))}"
+        yield "Each alternative is at its best, and is described by what differs from the winner."
+        yield bullets(
+            f"**{escape(alternative.name)}** {escape(outcome(alternative, planned))}"
             for alternative in shown
         )
 

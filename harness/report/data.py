@@ -149,6 +149,7 @@ def plan_data(plan: Plan) -> dict[str, Any]:
         "kernels": dict(sorted(plan.program.impls.items())),
         "parts_s": _with_json_keys(plan.parts_s),
         "communication_s": dict(plan.communication_s),
+        "offload_s": plan.offload_s,
         "parts_gib": {part: size / 2**30 for part, size in plan.memory._asdict().items()},
         "stage_peak_gib": [memory.total / 2**30 for memory in plan.stage_memory],
     }

@@ -1,4 +1,4 @@
-"""The report: the answer first, then its parts, then where its figures came from."""
+"""The report: the answer, its evidence and why it wins, then the details, then how to run it."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from harness.report.meshes_view import meshes_table, table_notes, verdict
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
 from harness.report.result import Planned, Result
-from harness.report.summary import caveats, title
+from harness.report.summary import title
 from harness.report.text import escape, fenced, markdown_table
 
 _MOST_BARS = 24
@@ -36,19 +36,24 @@ def _sections(result: Result, files: Attachments) -> Iterator[str]:
         yield from _plan_sections(result, planned, files)
         yield "## Ops"
         yield from ops_view.roofline(result, files)
-        yield from ops_view.estimated_ops(planned.best, planned)
+        yield from ops_view.estimated_ops(result, planned)
     if result.points:
         yield from ops_view.sweeps(result, files)
     if not planned:
         yield from ops_view.roofline(result, files)
+    yield from _appendices(result)
+
+
+def _appendices(result: Result) -> Iterator[str]:
     yield from provenance(result)
+    if result.planned:
+        yield from answers_view.launch(result, result.planned)
 
 
 def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iterator[str]:
     yield from plan_view.recommendation(result, planned)
-    yield from (f"> {escape(line)}" for line in caveats(result, planned))
     yield from answers_view.advice(planned)
-    yield from answers_view.launch(result, planned)
+    yield from plan_view.evidence(result, planned)
     yield from answers_view.alternatives(planned)
     yield from plan_view.runners_up(planned)
     yield from plan_view.step_time(planned, files)
@@ -73,7 +78,7 @@ def _meshes_sections(result: Result, files: Attachments) -> Iterator[str]:
         if mesh.planned:
             blocks = (
                 *_plan_sections(mesh, mesh.planned, files.of_mesh(mesh.spec)),
-                *provenance(mesh),
+                *_appendices(mesh),
             )
             # The mesh's sections go one level down, under its title.
             yield from (f"#{block}" if block.startswith("## ") else block for block in blocks)

@@ -1,6 +1,8 @@
 """Several meshes side by side: the answer in sentences, and one table."""
 
 from collections.abc import Iterator
+from statistics import median_low
+from typing import NamedTuple
 
 from harness.report.choice import cost_of, in_order, is_shortlist, plan_of, ranked
 from harness.report.result import Result
@@ -8,7 +10,10 @@ from harness.report.tables import TextTable, ranged
 from harness.report.text import days, dollars, duration, percent, printable, rate
 from harness.search.savings import as_toml
 
-_COLUMNS = ("mesh", "devices", "step", "tokens/s", "MFU", "time", "cost", "a billion tokens")
+_COLUMNS = (
+    *("mesh", "devices", "step", "tokens/s", "tokens/s a device", "TFLOP/s a device", "MFU"),
+    *("time", "cost", "a billion tokens"),
+)
 _DEADLINE_COLUMNS = ("mesh", "devices", "step", "time", "range", "in time", "cost")
 _MOST_REFUSALS = 5
 
@@ -72,29 +77,47 @@ def _figures(mesh: Result) -> str:
     return f"{_name(mesh)}: {time}" + (f" and {ranged(cost.usd, dollars)}" if cost.usd else "")
 
 
+class _Units(NamedTuple):
+    """The figures whose units the table's columns take, so that each column has only one."""
+
+    step_s: float
+    days: float
+    usd: float
+
+
 def meshes_table(result: Result) -> TextTable:
-    rows = [_cells(mesh) for mesh in in_order(result)]
+    plans = [plan_of(mesh) for mesh in ranked(result)]
+    units = _Units(
+        median_low(plan.step_s for plan in plans),
+        median_low(plan.days or 0 for plan in plans),
+        min((plan.usd for plan in plans if plan.usd), default=0),
+    )
+    rows = [_cells(mesh, units) for mesh in in_order(result)]
     columns = (*(_DEADLINE_COLUMNS if result.spec.train.deadline else _COLUMNS), "notes")
     headers = [column for column in columns if any(row.get(column) for row in rows)]
     return TextTable(headers, [[row.get(header, "") for header in headers] for row in rows])
 
 
-def _cells(result: Result) -> dict[str, str]:
+def _cells(result: Result, like: _Units) -> dict[str, str]:
     mesh = result.spec.mesh
     cells = {"mesh": mesh.name or "", "devices": f"{mesh.devices:,} × {result.device}"}
     cells["notes"] = "; ".join(_row_notes(result))
     if not result.plans:
         return cells | {"step": "no plan"}
     best, training = plan_of(result), cost_of(result)
-    cells |= {"step": duration(best.step_s), "tokens/s": rate(best.tokens_per_s)}
-    cells |= {"MFU": percent(best.mfu), "in time": training.in_time or ""}
-    if time := training.days:
-        cells |= {
-            "time": days(time.value),
-            "range": f"{days(time.low)} to {days(time.high)}",
-        }
+    cells |= {
+        "step": duration(best.step_s, like.step_s),
+        "tokens/s": rate(best.tokens_per_s),
+        "tokens/s a device": rate(best.tokens_per_s_per_device),
+        "TFLOP/s a device": rate(best.tflops_per_device),
+        "MFU": percent(best.mfu),
+        "in time": training.in_time or "",
+    }
+    if training.days:
+        time, low, high = (days(figure, like.days) for figure in training.days)
+        cells |= {"time": time, "range": f"{low} to {high}"}
     if cost := training.usd or training.usd_per_billion_tokens:
-        cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value)
+        cells["cost" if training.usd else "a billion tokens"] = dollars(cost.value, like.usd)
     return cells
 
 
@@ -111,7 +134,10 @@ def _row_notes(result: Result) -> Iterator[str]:
 
 
 def table_notes(result: Result) -> Iterator[str]:
-    """Why a shortlist's meshes have no plan, where memory is not the cause."""
+    """MFU's convention, and why a shortlist's meshes have no plan if memory is not the cause."""
+    plan = plan_of(ranked(result)[0])
+    if plan.mfu_causal < plan.mfu and not result.spec.train.deadline:
+        yield "TFLOP/s and MFU count attention unmasked, and no recompute."
     names: dict[str, list[str]] = {}
     for mesh in result.meshes if is_shortlist(result.spec) else ():
         if mesh.failure and not mesh.out_of_memory:

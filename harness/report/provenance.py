@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from harness.costs.calibration import Measured
 from harness.costs.cost_model import Estimate
 from harness.measure.record import Measurement
+from harness.report.caveats import assumptions
 from harness.report.result import Planned, Result
 from harness.report.summary import counts
 from harness.report.text import (
@@ -24,12 +25,10 @@ _MOST_ROWS = 200
 def provenance(result: Result) -> Iterator[str]:
     yield from _kernels(result)
     if result.measured:
-        yield from _measurements(result.measured, result.planned)
+        yield from _measurements(result, result.measured)
     if result.notes or result.planned:
         yield "## Where the figures came from"
-    yield from map(escape, result.notes)
-    if result.planned:
-        yield from _sources(result.planned)
+        yield from _sources(result.planned) if result.planned else map(escape, result.notes)
 
 
 def _kernels(result: Result) -> Iterator[str]:
@@ -37,44 +36,52 @@ def _kernels(result: Result) -> Iterator[str]:
     if fusions or result.interpreted:
         yield "## Fused kernels"
     if fusions and result.planned:
-        impls, used = list(fusions[0].fused), result.planned.best.program.impls
-        yield (
-            "One micro-batch through the whole model, forward and backward. Bytes are counted from "
-            "the ops' tensors, eager → fused."
-        )
-        yield markdown_table(
-            (
-                "kernel",
-                "ops",
-                "eager",
-                *impls,
-                "bytes moved",
-                "saved for backward",
-                "the plan uses",
-            ),
-            (
-                (
-                    *(fusion.kernel, len(fusion.fused_ops.instructions[0].node.replaces)),
-                    *map(_estimate_cell, (fusion.eager, *fusion.fused.values())),
-                    f"{size(fusion.eager_ops.moved_bytes)} → {size(fusion.fused_ops.moved_bytes)}",
-                    f"{size(fusion.eager_ops.saved_bytes)} → {size(fusion.fused_ops.saved_bytes)}",
-                    used.get(fusion.kernel, "eager"),
-                )
-                for fusion in fusions[:_MOST_ROWS]
-            ),
-        )
+        yield from _fusions(result, result.planned)
     if result.interpreted:
+        failed = sum(not check.passed for check in result.interpreted)
         yield (
-            "With no GPU here, the kernels were checked against torch in Triton's interpreter, at "
-            "small shapes. No time was stored for them."
+            "With no GPU here, harness's kernels were checked against torch in an interpreter, at "
+            f"small shapes, and {failed or 'none'} failed. No time was stored for them."
         )
-        yield markdown_table(
-            ("kernel", "check", "worst case"),
-            (
-                (check.kernel, "passed" if check.passed else "FAILED", check.detail)
-                for check in result.interpreted
-            ),
+        rows = (
+            (result.shown(check.kernel), "passed" if check.passed else "FAILED", check.detail)
+            for check in result.interpreted
         )
+        yield folded("Each check", markdown_table(("kernel", "check", "worst case"), rows))
+
+
+def _fusions(result: Result, planned: Planned) -> Iterator[str]:
+    fusions, used = planned.ranking.fusions[:_MOST_ROWS], planned.best.program.impls
+    fused = ", ".join(result.shown(fusion.kernel) for fusion in fusions if fusion.kernel in used)
+    if not fused:
+        yield "The plan fuses none of these regions."
+    elif result.spec.trainer_fuses is None:
+        yield escape(f"The plan fuses {fused}.")
+    else:
+        yield escape(
+            f"{result.spec.framework.name} has its own kernels for {fused}. Their times are those "
+            "of harness's kernels for the same ops, which stand in for them."
+        )
+    impls = (_impl_name(result, impl) for impl in fusions[0].fused)
+    headers = "region", "ops", "eager", *impls, "bytes moved", "saved for backward", "the plan uses"
+    rows = (
+        (
+            result.shown(fusion.kernel),
+            len(fusion.fused_ops.instructions[0].node.replaces),
+            *map(_estimate_cell, (fusion.eager, *fusion.fused.values())),
+            f"{size(fusion.eager_ops.moved_bytes)} → {size(fusion.fused_ops.moved_bytes)}",
+            f"{size(fusion.eager_ops.saved_bytes)} → {size(fusion.fused_ops.saved_bytes)}",
+            _impl_name(result, used.get(fusion.kernel, "eager")),
+        )
+        for fusion in fusions
+    )
+    caption = "Each region over one micro-batch, forward and backward; bytes are eager → fused"
+    yield folded(caption, markdown_table(headers, rows))
+
+
+def _impl_name(result: Result, impl: str) -> str:
+    """Under a trainer that has its own kernels, ours only stand in for those."""
+    return "fused" if impl == "triton" and result.spec.trainer_fuses is not None else impl
 
 
 def _smaller_size(scale: float) -> str:
@@ -86,7 +93,8 @@ def _estimate_cell(estimate: Estimate | None) -> str:
     return f"{micros(estimate.time_us)}, {estimate.provenance}" if estimate else "failed"
 
 
-def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
+def _measurements(result: Result, measured: Measured) -> Iterator[str]:
+    planned = result.planned
     yield "## Run on the dry GPU" if measured.machine.dry else "## Measured on this machine"
     cpu = not measured.machine.gpu
     timer = "CPU clock, warm cache" if cpu else "device events, cold cache"
@@ -99,22 +107,22 @@ def _measurements(measured: Measured, planned: Planned | None) -> Iterator[str]:
     times = ("time", "cold caches add") if cpu else ("time",)
     table = markdown_table(
         ("call", "pass", *times, "spread", "samples", "source"),
-        (_measurement_cells(row, cpu) for row in rows[:_MOST_ROWS]),
+        (_measurement_cells(result, row, cpu) for row in rows[:_MOST_ROWS]),
     )
-    yield folded("Each measurement, slowest first", table) if planned else table
+    yield folded("Each measurement, slowest first", table) if planned or result.points else table
     if len(rows) > _MOST_ROWS:
         yield f"The other {len(rows) - _MOST_ROWS:,} are in the cost table."
 
 
-def _measurement_cells(row: Measurement, cpu: bool) -> tuple[object, ...]:
-    direction, impl = row.key.direction, row.key.impl
+def _measurement_cells(result: Result, row: Measurement, cpu: bool) -> tuple[object, ...]:
+    direction, impl = row.key.direction, _impl_name(result, row.key.impl)
     times_us = (row.time_us, row.launch_us) if cpu else (row.time_us,)
     if row.status == "fitted":
         source = f"fitted from {_smaller_size(row.scale)}"
     else:
         source = ": ".join(filter(None, (row.status, _backend(row), row.flags, row.note)))
     return (
-        row.call,
+        result.shown_call(row),
         direction if impl == "eager" else f"{direction}, {impl}",
         *map(micros, times_us),
         percent(row.spread) if row.spread is not None and row.samples > 2 else "",
@@ -160,7 +168,7 @@ def _sources(planned: Planned) -> Iterator[str]:
     if profile and profile.credits:
         makers = "; ".join(dict.fromkeys(profile.credits.values()))
         fitted = f"the profile of {device.like or device.name}, fitted to measurements by {makers}"
-        if device.like not in (None, device.name):
+        if device.like and device.like != device.name:
             fitted += f", scaled to the datasheet of {device.name}"
         if planned.cost_model.rows:
             fitted += ", and corrected by the cost table"
@@ -178,15 +186,13 @@ def _sources(planned: Planned) -> Iterator[str]:
     rows = ((name, percent(shares[name]), meaning) for name, meaning in meanings.items())
     yield markdown_table(("source", "share of the step", "meaning"), rows)
     constants = planned.best.step.constants
-    yield (
-        "docs/accuracy.md says how often the range has held for published training runs. "
-        "These constants join the ops' own times to the step; docs/planner.md says what each is."
-    )
+    if assumed := assumptions(planned):
+        yield folded(
+            "Every default that was assumed", markdown_table(("key", "value"), assumed.items())
+        )
     yield folded(
-        "Constants",
+        "The constants that join the ops' times to the step (docs/planner.md says what each is)",
         markdown_table(
             ("constant", "value"), ((name, rate(value)) for name, value in constants.items())
         ),
     )
-    if planned.assumed:
-        yield markdown_table(("left to its default", "value"), planned.assumed.items())

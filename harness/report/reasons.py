@@ -16,6 +16,12 @@ from harness.simulate.plan import Plan
 _MOST_PARTS = 3
 
 
+def rivals(planned: Planned) -> list[Alternative]:
+    """The explanation's alternatives, but for the runner-up if that is what is recommended."""
+    found = planned.explanation.alternatives if planned.explanation else ()
+    return [rival for rival in found if rival.plan is not planned.best]
+
+
 def outcome(alternative: Alternative, planned: Planned) -> str:
     """How an alternative compares with the winner, as a sentence that follows its name."""
     best, plan, limit = planned.best, alternative.plan, planned.ranking.limit_bytes
@@ -31,16 +37,21 @@ def outcome(alternative: Alternative, planned: Planned) -> str:
             f"or {size(plan.memory.total - limit)} over the limit of {size(limit)}: {largest}."
         )
     headers, gap = varying([best, plan]), plan.step_s / best.step_s - 1
-    form = f"({label(plan, headers) if headers else 'with other layers in its stages'})"
+    form = label(plan, headers) if headers else "with other layers in its stages"
+    is_ranked = any(plan.layout == ranked.layout for ranked in planned.ranking.plans)
+    form = f"(#{planned.place(plan) + 1}: {form})" if is_ranked else f"({form})"
     if abs(gap) < 5e-4:
         return f"{form} is as fast, and needs {size(plan.memory.total)}."
-    verdict = f"{percent(gap)} slower" if gap > 0 else f"{percent(-gap)} less"
+    verdict = f"{percent(gap)} slower" if gap > 0 else f"{percent(-gap)} less time"
     remark = ""
     if any(plan.layout == tied.layout for tied in planned.tied):
         remark = " That is a tie."
     elif plan.step_s < planned.ranking.plans[0].step_s:
         remark = " The spec's [plan] rules it out."
-    return f"{form} takes {duration(plan.step_s)}, {verdict}: {_causes(plan, best)}.{remark}"
+    elif gap < 0:
+        remark = " It is no faster than plan #1."
+    step = duration(plan.step_s, best.step_s)
+    return f"{form} takes {step}, {verdict}: {_causes(plan, best)}.{remark}"
 
 
 def tie_sentence(planned: Planned) -> str:
@@ -63,10 +74,11 @@ def tie_sentence(planned: Planned) -> str:
 
 
 def _causes(plan: Plan, best: Plan) -> str:
-    """The parts of a step that differ most from the winner's, the greatest loss first."""
+    """The parts of a step that differ most from the winner's. Those that decide it come first."""
     gaps_s = differences_s(time_parts(plan), time_parts(best))
     negligible_s = max(map(abs, gaps_s.values())) / 20
-    largest = sorted(list(gaps_s)[: _MOST_PARTS + 1], key=lambda part: -gaps_s[part])
+    is_slower = plan.step_s > best.step_s
+    largest = sorted(list(gaps_s)[: _MOST_PARTS + 1], key=gaps_s.__getitem__, reverse=is_slower)
     return ", ".join(
         f"{part} {'+' if gaps_s[part] > 0 else '−'}{duration(abs(gaps_s[part]))}"
         for part in largest

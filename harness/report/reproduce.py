@@ -12,7 +12,7 @@ from harness.report.data import plan_rows, result_data, sweep_rows
 from harness.report.files import Attachments
 from harness.report.result import Result
 from harness.report.sheets import as_csv
-from harness.report.text import fenced, markdown_table, versions
+from harness.report.text import fenced, folded, markdown_table, versions
 
 _MOST_LINES = 150
 
@@ -20,10 +20,15 @@ _MOST_LINES = 150
 def reproduce(result: Result, files: Attachments) -> Iterator[str]:
     source, results = result.spec.source, result.meshes or (result,)
     yield "## How to reproduce it"
+    if not source.is_file:
+        yield (
+            f"The spec was a dict. Save it as `{source.path}`, in the folder in which Python ran, "
+            "and run this there:"
+        )
     yield fenced(shlex.join(_command(result)), "bash")
     lines = source.text.splitlines()
     if len(lines) <= _MOST_LINES and len(source.text) <= 100 * _MOST_LINES:
-        yield fenced(source.text, "toml")
+        yield folded("The spec", fenced(source.text, "toml"))
     else:
         yield f"The spec is too long to show: {files.link('a copy', 'spec.toml', source.text)}."
     software = {"harness": harness.__version__, "torch": version("torch")}

@@ -1,7 +1,7 @@
 """All that a command found out, for the reports to show."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +9,11 @@ from harness.costs.calibration import Measured
 from harness.costs.cost_model import CostModel
 from harness.costs.device import is_local, named_device
 from harness.costs.table import MeasurementSet
+from harness.graph.fusion.names import shown_name
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
+from harness.measure.record import Measurement
+from harness.ops.registry import FUSED
 from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative
 from harness.search.answers.batch import BetterBatch
@@ -140,6 +143,24 @@ class Result:
             )
         return f"<Result of {self.spec.name!r}: {'; '.join(facts)}>"
 
+    def with_options(self, top: int = 5, profile: bool = True, **others: object) -> "Result":
+        """The result with the options that shaped it, as they are typed. A list is repeated."""
+        given = {"top": None if top == 5 else top, "no_profile": not profile} | others
+        flags = []
+        for name, values in given.items():
+            flag = f"--{name.replace('_', '-')}"
+            for value in filter(None, values if isinstance(values, list | tuple) else [values]):
+                flags.append(flag if value is True else f"{flag}={value}")
+        return replace(self, options=tuple(flags))
+
+    def shown(self, op: str) -> str:
+        """An op's or a kernel's name as people know it, which for a fused region has no hash."""
+        prefix = FUSED if op.startswith(FUSED) else ""
+        return prefix + shown_name(op, self.planned.graph if self.planned else None)
+
+    def shown_call(self, row: Measurement) -> str:
+        return row.call.replace(row.op, self.shown(row.op), 1)
+
     def training_cost(self, plan: Plan) -> TrainingCost:
         return training_cost(self.spec, plan.program.graph, plan)
 
@@ -151,9 +172,11 @@ class Result:
             )
         rows = self.measured.rows if self.measured else ()
         return [
-            f"{check.kernel}: {check.detail}" for check in self.interpreted if not check.passed
+            f"{self.shown(check.kernel)}: {check.detail}"
+            for check in self.interpreted
+            if not check.passed
         ] + [
-            f"{row.call}, {row.key.impl}, {row.key.direction}: {row.note}"
+            f"{self.shown_call(row)}, {row.key.impl}, {row.key.direction}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager" and not row.falls_back
         ]

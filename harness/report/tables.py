@@ -1,6 +1,7 @@
 """The tables that the terminal and the report share: their headers, then their rows."""
 
 from collections.abc import Callable, Iterator, Sequence
+from string import ascii_uppercase
 from typing import NamedTuple
 
 from harness.layout.layout import Layout
@@ -28,7 +29,7 @@ _OP_COMMUNICATION = {
 _MEMORY_PARTS = {
     "optimizer": "optimizer state",
     "activations": "saved activations",
-    "communication": "ZeRO buffers",
+    "communication": "communication buffers",
     "allocator": "reserved, not allocated",
 }
 
@@ -117,8 +118,8 @@ def plans_table(plans: Sequence[Plan], best: Plan | None = None) -> TextTable:
     for place, plan in enumerate(plans, 1):
         cells = [setting.cell if setting else "" for setting in map(settings(plan).get, headers)]
         slower = "" if plan is best else f"{100 * (plan.step_s / best.step_s - 1):+.1f} %"
-        figures = duration(plan.step_s), slower, f"{plan.peak_gib:,.1f}", percent(plan.mfu)
-        rows.append([place, *cells, *figures])
+        step = duration(plan.step_s, best.step_s)
+        rows.append([place, *cells, step, slower, f"{plan.peak_gib:,.1f}", percent(plan.mfu)])
     return TextTable(("#", *headers, "step", "slower", "GiB", "MFU"), rows)
 
 
@@ -134,13 +135,15 @@ def ranking_table(planned: Planned) -> TextTable:
 
 
 def frontier_table(plans: Sequence[Plan], best: Plan) -> TextTable:
+    """The frontier without MFU. Its plans have letters, since numbers are the ranked plans'."""
     headers, rows = plans_table(plans, best)
-    return TextTable(headers[:-1], [row[:-1] for row in rows])  # without MFU
+    lettered = [[letter, *row[1:-1]] for letter, row in zip(ascii_uppercase, rows, strict=False)]
+    return TextTable(("", *headers[1:-1]), lettered)
 
 
-def ranged(interval: Interval, formatted: Callable[[float], str]) -> str:
-    """A figure with its interval, as in `12 days (10 days to 14 days)`."""
-    return "{} ({} to {})".format(*map(formatted, interval))
+def ranged(interval: Interval, formatted: Callable[[float, float], str]) -> str:
+    """A figure with its interval, all in one unit, as in `12 days (10 days to 14 days)`."""
+    return "{} ({} to {})".format(*(formatted(figure, interval.low) for figure in interval))
 
 
 def sweeps_table(result: Result) -> TextTable:
@@ -176,9 +179,11 @@ def time_parts(plan: Plan) -> dict[str, float]:
         if part == "collectives in ops":
             for key, name in _OP_COMMUNICATION.items():
                 parts[name] = plan.communication_s.get(key, 0.0)
+        elif part == "data-parallel traffic":
+            parts["DP communication"] = max(time_s - plan.offload_s, 0.0)
         else:
-            parts["DP communication" if part == "data-parallel traffic" else part] = time_s
-    return parts
+            parts[part] = time_s
+    return parts | {"offload copies": plan.offload_s}
 
 
 def memory_parts(memory: Memory) -> dict[str, float]:

@@ -5,14 +5,17 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tabulate import tabulate
 
+MILLIONS_FROM = 999_500  # dollars, which round to a million
+
 
 def time_unit(seconds: float) -> tuple[str, float]:
     """The unit that suits this time, and the seconds in that unit."""
     return ("s", 1) if seconds >= 1 else ("ms", 1e-3) if seconds >= 1e-3 else ("µs", 1e-6)
 
 
-def duration(seconds: float) -> str:
-    unit, scale = time_unit(seconds)
+def duration(seconds: float, like: float | None = None) -> str:
+    """A time, in the unit that suits `like`, which is by default itself."""
+    unit, scale = time_unit(like or seconds)
     value = seconds / scale
     decimals = 0 if value >= 100 or not value else 1 if value >= 10 else 2
     return f"{value:,.{decimals}f} {unit}"
@@ -29,17 +32,25 @@ def size(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def days(count: float) -> str:
-    if count * 24 < 1:
-        return f"{count * 1440:.1f} minutes" if count * 1440 >= 1 else duration(count * 86400)
-    figure, unit = (rate(count * 24), "hour") if count < 1 else (rate(count), "day")
-    return f"{figure} {unit}" if figure == "1" else f"{figure} {unit}s"
+def days_unit(count: float) -> tuple[str, float]:
+    """The unit that suits a training run of so many days, and the days in that unit."""
+    units = (("days", 1), ("hours", 1 / 24), ("minutes", 1 / 1440))
+    return next(((unit, scale) for unit, scale in units if count >= scale), ("seconds", 1 / 86400))
 
 
-def dollars(usd: float) -> str:
+def days(count: float, like: float | None = None) -> str:
+    """A run's length, in the unit that suits `like`, which is by default itself."""
+    unit, scale = days_unit(like or count)
+    figure = rate(count / scale)
+    return f"{figure} {unit.removesuffix('s') if figure == '1' else unit}"
+
+
+def dollars(usd: float, like: float | None = None) -> str:
     """Dollars to three significant figures, which is more precision than a prediction has."""
-    unit, scale = (" M", 1e6) if usd >= 999_500 else ("", 1)
-    return f"${rate(float(f'{usd / scale:.3g}'))}{unit}"
+    unit, scale = (" M", 1e6) if (like or usd) >= MILLIONS_FROM else ("", 1)
+    rounded = float(f"{usd / scale:.3g}")
+    has_cents = not unit and 0.1 <= rounded < 100 and rounded % 1
+    return f"${rounded:.2f}" if has_cents else f"${rate(rounded)}{unit}"
 
 
 def amount(number: float) -> str:
@@ -84,6 +95,11 @@ def fenced(text: str, language: str = "", user_text: str | None = None) -> str:
     return "<pre>\n" + re.sub(r"[&<>|$`\]]", lambda m: f"&#{ord(m[0])};", lines) + "\n</pre>"
 
 
+def bullets(items: Iterable[str]) -> str:
+    """A markdown list. The items are not escaped."""
+    return "\n".join(f"- {item}" for item in items)
+
+
 def folded(caption: str, markdown: str) -> str:
     """A collapsed section that a reader can open. The caption is not escaped."""
     return f"<details><summary>{caption}</summary>\n\n{markdown}\n\n</details>"
@@ -105,4 +121,9 @@ def _table(headers: Sequence[str], cells: list[list[str]], style: str) -> str:
 
 
 def _is_figure(cell: str) -> bool:
-    return bool(re.fullmatch(r"|[+-]?[\d,.]+(e[+-]\d+)? ?\S{0,3}|\\?\$[\d,.]+( M)?", cell))
+    return bool(
+        re.fullmatch(
+            r"|[+-]?[\d,.]+(e[+-]\d+)?( ?\S{0,3}| (day|hour|minute|second)s?)|\\?\$[\d,.]+( M)?",
+            cell,
+        )
+    )

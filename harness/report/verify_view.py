@@ -10,8 +10,9 @@ from typing import Any
 
 from harness.costs.device import LOCAL, shipped
 from harness.report.data import plan_data
+from harness.report.figures import sources
 from harness.report.files import safe_name
-from harness.report.summary import counts, sources
+from harness.report.summary import counts
 from harness.report.tables import TextTable
 from harness.report.text import (
     duration,

@@ -52,6 +52,11 @@ class Plan:
         users_axes = self.program.graph.placed or self.layout.sharded is not None
         return {name: us / 1e6 for name, us in self.step.op_communication_us(users_axes).items()}
 
+    @cached_property
+    def offload_s(self) -> float:
+        """How much of the part "data-parallel traffic" is copies to and from the host."""
+        return self.step.offload_us / 1e6
+
     def timeline(self) -> list[TimedAction]:
         """The simulated step's actions. With very many micro-batches, only the simulated ones."""
         spans = timeline(self.layout, self.step.times / 1e6, self.step.work.micro_batches)

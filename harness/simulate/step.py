@@ -111,6 +111,11 @@ class Step:
         waiting = busy - float(in_step.sum())
         return parts | {WAITING: waiting if waiting > 1e-9 * busy else 0.0}
 
+    @property
+    def offload_us(self) -> float:
+        """How much of the part "data-parallel traffic" is copies to and from the host."""
+        return float(self._in_step(np.array(self._exposed))[Lane.OFFLOAD].sum())
+
     def op_communication_us(self, users_axes: bool) -> dict[str, float]:
         """The part "collectives in ops", split into "tp", "cp", "ep" and, if there is any, "other".
 

@@ -44,8 +44,8 @@ def test_a_report_is_whole_and_can_be_made_again():
     report = Path(data["report"])
     text = report.read_text()
     sections = re.findall("^## (.*)", text, re.MULTILINE)
-    assert sections[0] == "Recommended layout"
-    assert sections[1].startswith("Launch config")
+    assert sections[:2] == ["Recommended layout", "Why it wins"]
+    assert sections[-2].startswith("Launch config")
     assert sections[-1] == "How to reproduce it"
     assert "1.5 times the mean load" in text
 
@@ -80,8 +80,8 @@ def test_rendering_starts_no_search(explain, monkeypatch):
 
     report = write_markdown(result, "reports")
     assert ("## Launch config" in report.read_text()) == explain
-    assert ("The runner-up" in report.read_text()) == explain
-    assert ("The runner-up" in summary(result, report, explain=True)) == explain
+    assert ("Data parallelism alone" in report.read_text()) == explain
+    assert ("Data parallelism alone" in summary(result, report, explain=True)) == explain
     assert ("rivals" in result_data(result, report)) == explain
 
 

@@ -20,13 +20,14 @@ from harness.report.text import printable
 
 P = ParamSpec("P")
 
-# Paul Tol's "muted" and "light" schemes, which colour-blind readers can tell apart.
+# Paul Tol's "muted" and "light" schemes, which colour-blind readers can tell apart, and a grey.
 COLOURS = (
     *("#332288", "#88CCEE", "#44AA99", "#DDCC77", "#CC6677", "#AA4499"),
-    *("#EE8866", "#117733", "#999933", "#882255", "#77AADD", "#FFAABB"),
+    *("#EE8866", "#117733", "#999933", "#882255", "#77AADD", "#FFAABB", "#555555"),
 )
 GREY, INK, RED = "#C8C8C8", "#333333", "#CC3311"
 _WIDTH_INCHES = 8.6
+_LABEL_GAP_PIXELS = 4
 _STYLE = {
     "text.parse_math": False,  # so that $x$ in a name stays text
     "font.size": 9,
@@ -56,8 +57,10 @@ def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
         with mpl.rc_context(style), warnings.catch_warnings():
             warnings.simplefilter("ignore")  # of letters that the font lacks
             figure: Any = draw(*args, **kwargs).figure
-            canvas, file = FigureCanvasAgg(figure), BytesIO()
+            canvas, file = figure.canvas, BytesIO()
             canvas.draw()
+            if sum(_thin_out_ticks(axes.xaxis) for axes in figure.axes):
+                canvas.draw()
         picture = Image.fromarray(np.asarray(canvas.buffer_rgba())[..., :3])
         picture.save(file, "PNG")
         return file.getvalue()
@@ -65,9 +68,25 @@ def png(draw: Callable[P, Axes]) -> Callable[P, bytes]:
     return render
 
 
+def _thin_out_ticks(axis: Axis) -> bool:
+    """Hide each label of a drawn axis that would touch the one before it. True if any is hidden."""
+    low, high = sorted(axis.get_view_interval())
+    edge, is_thinned = -np.inf, False
+    for tick in axis.get_major_ticks():
+        if low <= tick.get_loc() <= high and tick.label1.get_text():
+            box = tick.label1.get_window_extent()
+            if box.x0 < edge + _LABEL_GAP_PIXELS:
+                tick.label1.set_visible(False)
+                is_thinned = True
+            else:
+                edge = box.x1
+    return is_thinned
+
+
 def panels(titles: Sequence[str], height_inches: float, sharey: bool = False) -> list[Axes]:
     """A new figure with a row of axes, one for each title."""
     figure = Figure((_WIDTH_INCHES, height_inches), layout="constrained")
+    FigureCanvasAgg(figure)  # which can measure text
     row = figure.subplots(1, len(titles), sharey=sharey, squeeze=False)[0]
     for axes, title in zip(row, titles, strict=True):
         axes.set_title(short(title, 90 // len(titles)))
@@ -80,7 +99,10 @@ def short(text: object, max_length: int = 48) -> str:
 
 
 def legend(axes: Axes, columns: int = 5, last: Sequence[str] = ()) -> None:
-    """One legend under the whole figure, in reading order, with the labels in `last` at its end."""
+    """One legend under the whole figure, in reading order, with the labels in `last` at its end.
+
+    It has as many of the `columns` as fit.
+    """
     figure: Any = axes.figure
     handles = {
         label: handle
@@ -88,8 +110,14 @@ def legend(axes: Axes, columns: int = 5, last: Sequence[str] = ()) -> None:
         for handle, label in zip(*panel.get_legend_handles_labels(), strict=True)
     }
     labels = sorted(handles, key=lambda label: label in last)
-    labels = [label for column in range(columns) for label in labels[column::columns]]
-    figure.legend(map(handles.get, labels), labels, loc="outside lower center", ncols=columns)
+    for count in range(columns, 0, -1):
+        ordered = [label for column in range(count) for label in labels[column::count]]
+        drawn = figure.legend(
+            map(handles.get, ordered), ordered, loc="outside lower center", ncols=count
+        )
+        if count == 1 or drawn.get_window_extent().width < figure.bbox.width:
+            return
+        drawn.remove()
 
 
 def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
@@ -107,11 +135,11 @@ def stack(axes: Axes, rows: Sequence[Mapping[str, float]], grey: str) -> None:
     axes.grid(axis="x")
 
 
-def logarithmic(axis: Axis, formatted: Callable[[float], str], sparse: bool = False) -> None:
+def logarithmic(axis: Axis, formatted: Callable[[float], str]) -> None:
     """Put plain ticks on a log-scale axis. Call it once the data are drawn."""
     low, high = axis.get_view_interval()
-    decades = np.log10(high / low) * (1 + sparse)
+    decades = np.log10(high / low)
     multiples = (1,) if decades > 2.3 else (1, 2, 5) if decades > 0.7 else (1, 1.5, 2, 3, 4, 5, 7)
-    axis.set_major_locator(LogLocator(subs=multiples, numticks=7 if sparse else 12))
+    axis.set_major_locator(LogLocator(subs=multiples, numticks=12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: formatted(value)))
     axis.set_minor_locator(NullLocator())

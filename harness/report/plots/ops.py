@@ -1,20 +1,26 @@
 """Pictures of ops: the roofline, and sweeps as curves."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle
+from math import inf
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from numpy.typing import NDArray
 
 from harness.costs.device import Device
+from harness.costs.roofline import peak_rates
 from harness.measure.record import Measurement
-from harness.report.plots.canvas import COLOURS, INK, legend, logarithmic, panels, png, short
+from harness.report.plots.canvas import COLOURS, INK, RED, legend, logarithmic, panels, png, short
 from harness.report.text import micros, rate
 
-_KINDS = {"gemm": "matmuls", "grouped_gemm": "matmuls", "attention": "attention"}
 _DARK = [COLOURS[index] for index in (0, 4, 2, 6, 5, 10, 7, 8)]
+_KIND_COLOURS = dict(
+    zip(("matmuls", "attention", "other ops", "scans", "FP8 matmuls"), _DARK, strict=False)
+)
+_ROOF_LINES = ("-", "--", ":", "-.")
 
 
 @png
@@ -23,55 +29,85 @@ def roofline_plot(title: str, rows: Sequence[Measurement], device: Device) -> Ax
 
     Each row must have a time and bytes. Without a datasheet, the roof is the best of the rows.
     """
-    flops, moved, time_us = np.array([(row.flops, row.bytes, row.time_us) for row in rows], float).T
-    tflops, gb_per_s, has_flops = flops / time_us / 1e6, moved / time_us / 1e3, flops > 0
-    dtypes = {row.dtype for row in rows if row.flops}
-    peak = device.fp32_tflops if dtypes == {"fp32"} else device.tflops
-    if "fp8" in dtypes:
-        peak *= 2
-    bandwidth, source = device.memory_gb_per_s, "the datasheet"
-    if device.nominal:
-        peak, bandwidth, source = tflops.max(), gb_per_s.max(), "the best measured"
-    titles = ["Matmuls and attention"] if has_flops.any() else []
-    if not has_flops.all():
-        titles.append("Other ops")
-    row_of_axes = panels(titles, 3.8)
-    if has_flops.any():
-        axes, intensity, ridge = row_of_axes[0], flops / moved, peak * 1e3 / bandwidth
-        least, most = (
-            min(intensity[has_flops].min() / 2, ridge / 10),
-            max(intensity.max(), ridge) * 3,
-        )
-        roof = np.array([least, ridge, most])
-        axes.loglog(roof, np.minimum(roof * bandwidth / 1e3, peak), color=INK, label=source)
-        _points(axes, rows, has_flops, intensity, tflops)
-        axes.set(xlabel="FLOPs for each byte moved", ylabel=f"TFLOP/s, of {rate(peak)}")
-        logarithmic(axes.xaxis, rate)
-    if not has_flops.all():
-        axes, span = row_of_axes[-1], [moved[~has_flops].min() / 2, moved[~has_flops].max() * 2]
-        axes.loglog(span, [bandwidth] * 2, color=INK, label=source)
-        _points(axes, rows, ~has_flops, moved, gb_per_s)
-        axes.set(xlabel="bytes moved", ylabel=f"GB/s, of {rate(bandwidth)}")
-        axes.set_ylim(bottom=min(gb_per_s[~has_flops].min() / 1.5, bandwidth / 10))
-        logarithmic(axes.xaxis, _bytes, sparse=True)
+    computing, moving = [row for row in rows if row.flops], [row for row in rows if not row.flops]
+    gb_per_s = max(map(_gb_per_s, rows)) if device.nominal else device.memory_gb_per_s
+    titles = {"Ops that compute": computing, "Ops that only move memory": moving}
+    row_of_axes = panels([name for name, shown in titles.items() if shown], 3.9)
+    if computing:
+        _against_flops(row_of_axes[0], computing, device, gb_per_s)
+    if moving:
+        _against_bandwidth(row_of_axes[-1], moving, gb_per_s)
     for axes in row_of_axes:
+        axes.set_ylim(top=1.2 * axes.get_ylim()[1])
         logarithmic(axes.yaxis, rate)
         axes.grid()
-    axes.figure.suptitle(short(title, 90), x=0.01, ha="left", fontsize=11, fontweight="bold")
-    legend(axes, 4, last=[source])
+    axes.figure.suptitle(short(title, 80), x=0.01, ha="left", fontsize=11, fontweight="bold")
+    legend(axes, 4)
     return axes
 
 
-def _points(
-    axes: Axes, rows: Sequence[Measurement], shown: NDArray, x: NDArray, y: NDArray
+def _against_flops(
+    axes: Axes, rows: Sequence[Measurement], device: Device, gb_per_s: float
 ) -> None:
-    kinds = np.array([_KINDS.get(row.shape.kind, "other ops") for row in rows])
-    directions = np.array([row.key.direction for row in rows])
-    for kind, colour in zip((*dict.fromkeys(_KINDS.values()), "other ops"), _DARK, strict=False):
+    """Draw the ops under a roof for each rate that their number types have on the device."""
+    if device.nominal:
+        roofs = {max(map(_tflops, rows)): "best measured"}
+    else:
+        dtypes = ((row, "fp8" if _is_fp8(row) else row.dtype) for row in rows)
+        roofs = {
+            peak_rates(device, replace(row, dtype=dtype))[0] / 1e6: f"{dtype} peak"
+            for row, dtype in dtypes
+        }
+    _points(axes, rows, lambda row: (row.flops / row.bytes, _tflops(row)))
+    intensities = [row.flops / row.bytes for row in rows]
+    ridges = [peak * 1e3 / gb_per_s for peak in roofs]
+    least, most = min(min(intensities) / 2, min(ridges) / 10), 3 * max(*intensities, *ridges)
+    for peak, line in zip(sorted(roofs), cycle(_ROOF_LINES)):
+        x = np.array([least, peak * 1e3 / gb_per_s, most])
+        name = f"{roofs[peak]}: {rate(peak)} TFLOP/s"
+        axes.loglog(x, np.minimum(x * gb_per_s / 1e3, peak), line, color=INK, label=name)
+    axes.set(xlabel="FLOPs for each byte moved", ylabel="TFLOP/s")
+    logarithmic(axes.xaxis, rate)
+
+
+def _against_bandwidth(axes: Axes, rows: Sequence[Measurement], gb_per_s: float) -> None:
+    _points(axes, rows, lambda row: (row.bytes, _gb_per_s(row)))
+    span = [min(row.bytes for row in rows) / 2, max(row.bytes for row in rows) * 2]
+    axes.loglog(span, [gb_per_s] * 2, color=RED, label=f"memory: {rate(gb_per_s)} GB/s")
+    axes.set(xlabel="bytes moved", ylabel="GB/s")
+    axes.set_ylim(bottom=min(min(map(_gb_per_s, rows)) / 1.5, gb_per_s / 10))
+    logarithmic(axes.xaxis, _bytes)
+
+
+def _tflops(row: Measurement) -> float:
+    return row.flops / (row.time_us or inf) / 1e6
+
+
+def _gb_per_s(row: Measurement) -> float:
+    return row.bytes / (row.time_us or inf) / 1e3
+
+
+def _is_fp8(row: Measurement) -> bool:
+    """An FP8 matmul that is timed with its casts has the dtype of its inputs."""
+    return row.dtype.startswith("fp8") or row.shape.name == "fp8_matmul"
+
+
+def _kind(row: Measurement) -> str:
+    if not row.flops:
+        return "other ops"
+    matmuls = "FP8 matmuls" if _is_fp8(row) else "matmuls"
+    return {"attention": "attention", "scan": "scans"}.get(row.shape.kind, matmuls)
+
+
+def _points(
+    axes: Axes, rows: Sequence[Measurement], place: Callable[[Measurement], tuple[float, float]]
+) -> None:
+    for kind, colour in _KIND_COLOURS.items():
         for direction, marker in (("forward", "o"), ("backward", "^")):
-            if (chosen := shown & (kinds == kind) & (directions == direction)).any():
-                name = f"{kind}, {direction}"
-                axes.plot(x[chosen], y[chosen], marker, color=colour, alpha=0.7, label=name)
+            chosen = (row for row in rows if (_kind(row), row.key.direction) == (kind, direction))
+            if points := list(map(place, chosen)):
+                x, y = zip(*points, strict=True)
+                axes.loglog(x, y, marker, color=colour, alpha=0.7, label=f"{kind}, {direction}")
 
 
 def _bytes(count: float) -> str:
@@ -94,14 +130,14 @@ def sweep_plot(rows: Sequence[Mapping[str, Any]], along: str) -> Axes:
     title = short(rows[0]["op"])
     if len(curves) > len(_DARK):
         title += f" (the first {len(_DARK)} of {len(curves):,} cases)"
-    [axes] = panels([title], 3.7)
     drawn = dict(zip(curves, _DARK, strict=False))
+    [axes] = panels([title], 3.5 + 0.08 * len(drawn))
     for name, colour in drawn.items():
         for direction, points in curves[name].items():
             style = "o-" if direction == "forward" else "^--"
             axes.loglog(*zip(*sorted(points), strict=True), style, color=colour, markersize=4)
         if name:  # a space first, or matplotlib would hide a name that begins with "_"
-            axes.plot([], [], color=colour, linewidth=3, label=f" {short(name, 36)}")
+            axes.plot([], [], color=colour, linewidth=3, label=f" {short(name, 64)}")
     rows = [row for row, name in zip(rows, names, strict=True) if name in drawn]
     for direction in dict.fromkeys(row["pass"] for row in rows):
         axes.plot(

@@ -1,7 +1,13 @@
 """Pictures of plans: time, memory, the schedule, the frontier, and meshes side by side."""
 
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from itertools import cycle
+from statistics import median_low
+from string import ascii_uppercase
 from textwrap import fill
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -23,13 +29,14 @@ from harness.report.plots.canvas import (
 )
 from harness.report.result import Result
 from harness.report.tables import memory_parts, time_parts
-from harness.report.text import days, dollars, duration, rate, time_unit
+from harness.report.text import MILLIONS_FROM, days, days_unit, dollars, duration, rate, time_unit
 from harness.report.trace import SPAN_NAMES
 from harness.search.training_cost import Interval
 from harness.simulate.plan import Plan
 from harness.simulate.schedule import TimedAction
 
 GIB = 2**30
+_LABEL_WIDTH = 46  # in characters
 _SPANS_ACROSS = 60  # as many spans as half a picture's width shows well
 _SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733", "M": GREY}
 
@@ -38,7 +45,7 @@ _SPAN_COLOURS = {"F": "#4477AA", "B": "#EE7733", "W": "#DDCC77", "O": "#117733",
 def time_plot(plans: Mapping[str, Plan]) -> Axes:
     longest = max(plan.step_s for plan in plans.values())
     unit, unit_s = time_unit(longest)
-    labels = [fill(label, 46, break_on_hyphens=False) for label in plans]
+    labels = [_wrapped(label) for label in plans]
     label_lines = max(2, *(len(label.splitlines()) for label in labels))
     [axes] = panels(["Where a step's time goes"], 1.6 + 0.18 * label_lines * len(plans))
     parts = [
@@ -48,16 +55,32 @@ def time_plot(plans: Mapping[str, Plan]) -> Axes:
     stack(axes, parts, grey="pipeline bubble")
     axes.set_yticks(range(len(plans)), labels, fontsize=8.5)
     for row, plan in enumerate(plans.values()):
-        axes.text(plan.step_s / unit_s, row, f" {duration(plan.step_s)}", va="center")
-    axes.set(xlim=(0, longest / unit_s * 1.12), xlabel=f"time on the busiest stage ({unit})")
+        axes.text(plan.step_s / unit_s, row, f" {duration(plan.step_s, longest)}", va="center")
+    stage = " on the busiest stage" if any(plan.layout.pp > 1 for plan in plans.values()) else ""
+    axes.set(xlim=(0, longest / unit_s * 1.15), xlabel=f"time{stage} ({unit})")
     legend(axes)
     return axes
+
+
+def _wrapped(label: str) -> str:
+    """A layout's settings on short lines, broken between settings where that is possible."""
+    joined = re.sub(r"(?<!,) ", "\N{NO-BREAK SPACE}", label)
+    return fill(joined, _LABEL_WIDTH, break_on_hyphens=False).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _name_stages(axes: Axes, stages: int) -> None:
+    if stages > 1:
+        axes.yaxis.set_major_locator(MaxNLocator(17, integer=True))
+        axes.set_ylabel("stage")
+    else:
+        axes.set_yticks([])
 
 
 @png
 def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
     stages = plan.stage_memory
-    [axes] = panels(["Peak memory of a device, by stage"], 1.8 + min(0.26 * len(stages), 3.6))
+    title = "Peak memory of a device" + (", by stage" if len(stages) > 1 else "")
+    [axes] = panels([title], 1.8 + min(0.26 * len(stages), 3.6))
     rows = [
         {part: nbytes / GIB for part, nbytes in memory_parts(memory).items()} for memory in stages
     ]
@@ -67,52 +90,62 @@ def memory_plot(plan: Plan, limit_bytes: float, device_bytes: float) -> Axes:
         axes.axvspan(limit, capacity, color=RED, alpha=0.12, linewidth=0, label="headroom")
         axes.axvline(capacity, color=RED, linewidth=1.2, label="the device's memory")
         axes.set_xlim(0, capacity * 1.02)
-    axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
-    axes.set(xlabel="GiB", ylabel="stage")
+    _name_stages(axes, len(stages))
+    axes.set_xlabel("GiB")
     legend(axes, 5, last=("headroom", "the device's memory"))
     return axes
+
+
+class _Chart(NamedTuple):
+    """One panel of `meshes_plot`. Its axis and its bars' labels have the same unit."""
+
+    title: str
+    intervals: Sequence[Interval | None]
+    unit: str
+    scale: float  # the unit, in those of the intervals
+    shown: Callable[[float], str]
+
+
+def _charts(results: Sequence[Result]) -> Iterator[_Chart]:
+    trainings = [cost_of(mesh) for mesh in results]
+    times = [training.days for training in trainings]
+    if known := [time.value for time in times if time]:
+        typical = median_low(known)
+        yield _Chart("Time to train", times, *days_unit(typical), partial(days, like=typical))
+    else:
+        rates = [_throughput(plan_of(mesh)) for mesh in results]
+        yield _Chart("Throughput", rates, "tokens/s", 1, rate)
+    costs = [training.usd or training.usd_per_billion_tokens for training in trainings]
+    if least := min((cost.value for cost in costs if cost), default=None):
+        title = "Cost" if any(times) else "Cost of a billion tokens"
+        unit = ("millions of US dollars", 1e6) if least >= MILLIONS_FROM else ("US dollars", 1)
+        yield _Chart(title, costs, *unit, partial(dollars, like=least))
 
 
 @png
 def meshes_plot(results: Sequence[Result]) -> Axes:
     """Time and cost of meshes that each have a plan. Without `tokens`, throughput replaces days."""
-    trainings = [cost_of(mesh) for mesh in results]
-    costs = [training.usd or training.usd_per_billion_tokens for training in trainings]
-    charts: list[tuple[str, str, list[Interval | None], Callable[[float], str]]]
-    if trainings[0].days:
-        charts = [("Time to train", "days", [training.days for training in trainings], days)]
-    else:
-        charts = [
-            ("Throughput", "tokens/s", [_throughput(plan_of(mesh)) for mesh in results], rate)
-        ]
-    if any(costs):
-        charts.append(
-            ("Cost" if trainings[0].days else "Cost of a billion tokens", "", costs, dollars)
-        )
-    row_of_axes = panels([title for title, *_ in charts], 1.1 + 0.42 * len(results), sharey=True)
-    for axes, (_, unit, intervals, shown), colour in zip(
-        row_of_axes, charts, COLOURS[1:], strict=False
-    ):
-        for row, interval in enumerate(intervals):
-            if interval:
-                errors = [[interval.value - interval.low], [interval.high - interval.value]]
-                axes.barh(
-                    row, interval.value, 0.6, color=colour, xerr=errors, ecolor=INK, capsize=3
-                )
-                axes.text(interval.high, row, f"  {shown(interval.value)}", va="center")
-        axes.set(xlim=(0, 1.35 * max(interval.high for interval in intervals if interval)))
+    charts = list(_charts(results))
+    row_of_axes = panels([chart.title for chart in charts], 1.1 + 0.42 * len(results), sharey=True)
+    for axes, chart, colour in zip(row_of_axes, charts, COLOURS[1:], strict=False):
+        bars = {row: interval for row, interval in enumerate(chart.intervals) if interval}
+        for row, interval in bars.items():
+            value, low, high = np.array(interval) / chart.scale
+            errors = [[value - low], [high - value]]
+            axes.barh(row, value, 0.6, color=colour, xerr=errors, ecolor=INK, capsize=3)
+            axes.text(high, row, f"  {chart.shown(interval.value)}", va="center")
+        axes.set_xlim(0, 1.45 * max(interval.high for interval in bars.values()) / chart.scale)
         axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.xaxis.set_major_formatter(_formatter(rate if unit else dollars))
-        axes.set_xlabel(f"{unit or 'US dollars'}, with the range")
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: rate(value)))
+        axes.set_xlabel(f"{chart.unit}, with the 90 % interval")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
-    axes.set_yticks(range(len(results)), [short(mesh.spec.mesh.name, 30) for mesh in results])
+    names = [
+        fill(short(mesh.spec.mesh.name, 56), 30, max_lines=2, placeholder="…") for mesh in results
+    ]
+    axes.set_yticks(range(len(results)), names)
     axes.set_ylim(len(results) - 0.4, -0.6)
     return axes
-
-
-def _formatter(shown: Callable[[float], str]) -> FuncFormatter:
-    return FuncFormatter(lambda value, _: shown(value))
 
 
 def _throughput(plan: Plan) -> Interval | None:
@@ -143,8 +176,8 @@ def timeline_plot(plan: Plan, spans: Sequence[TimedAction]) -> Axes:
         axes.set(xlim=(start_s / unit_s, end_s / unit_s), xlabel=f"time ({unit})")
         axes.ticklabel_format(axis="x", useOffset=False)
         axes.tick_params(axis="y", length=0)
-    axes.yaxis.set_major_locator(MaxNLocator(17, integer=True, min_n_ticks=1))
-    row_of_axes[0].set(ylim=(pp - 0.5, -0.5), ylabel="stage")
+    _name_stages(row_of_axes[0], pp)
+    axes.set_ylim(pp - 0.5, -0.5)
     legend(axes)
     return axes
 
@@ -171,18 +204,19 @@ def frontier_plot(plans: Sequence[Plan], best: Plan, limit_bytes: float) -> Axes
     unit, unit_s = time_unit(best.step_s)
     x, y = [plan.peak_gib for plan in plans], [plan.step_s / unit_s for plan in plans]
     [axes] = panels(["Time against memory"], 3.2)
-    axes.plot(x, y, "o:", color=COLOURS[0], label="numbered as in the table")
-    axes.plot(
-        best.peak_gib, best.step_s / unit_s, "*", color=RED, markersize=15, label="the first plan"
-    )
-    for place, point in enumerate(zip(x, y, strict=True), 1):
-        axes.annotate(str(place), point, xytext=(6, 6), textcoords="offset points")
+    axes.plot(x, y, "o:", color=COLOURS[0], label="lettered as in the table")
+    axes.plot(best.peak_gib, best.step_s / unit_s, "*", color=RED, markersize=15, label="plan #1")
+    # The curve falls to the right. Its letters change sides, since neighbours may nearly coincide.
+    for letter, point, offset in zip(
+        ascii_uppercase, zip(x, y, strict=True), cycle([(6, 6), (-12, -13)])
+    ):
+        axes.annotate(letter, point, xytext=offset, textcoords="offset points")
     right = 1.08 * max(x)
     if (limit := limit_bytes / GIB) < 2 * max(x):
         right = max(right, 1.08 * limit)
         axes.axvspan(limit, right, color=RED, alpha=0.1, linewidth=0, label="does not fit")
     axes.set(xlim=(0, right), xlabel="peak memory of a device (GiB)", ylabel=f"step ({unit})")
-    axes.margins(y=0.15)
+    axes.margins(y=0.18)
     axes.grid()
     legend(axes)
     return axes
