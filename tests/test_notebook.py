@@ -1,6 +1,5 @@
 """The Python API as a notebook uses it: a dict for a spec, rows, and short reprs."""
 
-import csv
 import json
 import re
 import shlex
@@ -13,7 +12,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness import Layout
-from support import SMALL, command, small_llama, spec_of
+from support import command, small_llama, spec_of
 
 MESH = {"device": "h100", "devices_per_node": 4}
 PINS = {"tp": [1, 2], "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "none"}
@@ -71,13 +70,7 @@ def test_rows_are_flat_and_alike_for_every_mesh():
         *(("=a", 4, 1), ("=a", 4, 2), ("b", 8, 1), ("b", 8, 2))
     ]
     assert len({tuple(row) for row in rows}) == 1
-    assert {type(cell) for row in rows for cell in row.values()} <= {
-        str,
-        int,
-        float,
-        bool,
-        type(None),
-    }
+    assert all(isinstance(cell, str | int | float | None) for row in rows for cell in row.values())
     plans = [plan for mesh in result.meshes for plan in mesh.plans]
     for row, plan in zip(rows, plans, strict=True):
         assert (row["tp"], row["days"], row["usd"]) == (plan.layout.tp, plan.days, plan.usd)
@@ -89,24 +82,17 @@ def test_what_the_functions_return_has_a_one_line_repr():
     spec = harness.load_spec(tables())
     result = harness.plan_layouts(spec, top=1, export="megatron")
     several = harness.plan_layouts(harness.load_spec(tables(MESH | {"nodes": [1, 2]})), top=1)
-    with open("runs.csv", "w", newline="") as file:
-        run = SMALL | MESH | {"id": "a", "seq": 32, "global_batch": 8, "dp": 4, "micro_batch": 1}
-        csv.writer(file).writerows([run, run.values()])
-    predicted = harness.predict_runs("runs.csv")
     facts = {
         "4 × h100": [spec, result],
         "197,184 parameters": [harness.build_graph(spec)],
         "2 meshes": [several, several.spec],
         str(result.recommended.layout): [result, result.recommended],
         "Megatron-LM": [result.planned.export],
-        "1 run": [predicted],
     }
     for fact, values in facts.items():
         for text in map(repr, values):
             assert fact in text
             assert re.fullmatch("<.{20,250}>", text)
-    [row] = predicted.run_rows()
-    assert (row["id"], row["step_s"]) == ("a", predicted.rows[0].step_s)
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Self
 
@@ -27,13 +27,13 @@ class Measured:
     """What one run did on this machine. Forward and backward each count as a measurement."""
 
     device: str
-    machine: Machine
+    machine: Machine = field(repr=False)
     seconds: float
     new: int
     reused: int
     skipped: int
     failed: int
-    rows: tuple[Measurement, ...]
+    rows: tuple[Measurement, ...] = field(repr=False)
     dry: int = 0  # those that ran on the dry GPU, and so have no time
 
     def data(self) -> dict[str, str | int]:

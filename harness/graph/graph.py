@@ -132,6 +132,11 @@ class Graph:
     results: tuple[str, ...] = ()  # what a model's code returns
     captured: Any = field(default=None, repr=False)  # that model, to cut for another layout
 
+    def __repr__(self) -> str:
+        ops = sum(node.count for node in self.nodes)
+        flops = f"{self.step_flops:.3g} FLOPs a step"
+        return f"<Graph: {self.params:,} parameters, {ops:,} ops, {flops}>"
+
     @property
     def layer_seq(self) -> int:
         """The length of the sequence that sp and cp shard."""

@@ -106,8 +106,9 @@ def _evidence(result: Result, planned: Planned) -> Iterator[str]:
     is_close = high * 2**30 > device.memory_bytes
     check = " Its top would not fit, so try the job with `harness dry-run`." if is_close else ""
     yield (
-        f"**Accuracy.** {escape(track_record_sentence(result.spec, graph, device))} Ranges are "
-        f"90 % intervals, and that of the memory is {low:,.1f} to {high:,.1f} GiB.{check}"
+        f"**Accuracy.** {escape(track_record_sentence(result.spec, graph, device))} The range of "
+        f"the peak memory is {low:,.1f} to {high:,.1f} GiB.{check} docs/accuracy.md says how often "
+        "the ranges have held."
     )
     if graph.experts:
         yield f"**Routing.** {_imbalance(result.spec.train, best.layout.ep)}"

@@ -373,6 +373,17 @@ class Spec(Table):
             return [*self.calibrate.impls, "compile"]
         return self.calibrate.impls
 
+    def __repr__(self) -> str:
+        facts = [f"{len(self.sweeps)} sweep{'s' * (len(self.sweeps) > 1)}"] if self.sweeps else []
+        if self.model:
+            keys = ("seq", "global_batch", "dtype", "framework")
+            facts += (f"{key} {value}" for key in keys if (value := getattr(self.train, key)))
+            one_mesh = f"{self.mesh.devices:,} × {self.mesh.device}"
+            facts.append(f"{len(self.meshes):,} meshes" if len(self.meshes) > 1 else one_mesh)
+        return f"<Spec {self.name!r}: {', '.join(facts)}>"
+
+    __str__ = __repr__
+
     def with_budget(self, seconds: float) -> "Spec":
         calibrate = self.calibrate.model_copy(update={"budget_s": checked_budget(seconds)})
         return self.model_copy(update={"calibrate": calibrate})

@@ -34,6 +34,11 @@ class Verdict:
     listed: Sequence[list[Collective]]  # the plan's collectives, for each outcome
     refusal: str | None = None  # why the unsharded model was not run
 
+    def __repr__(self) -> str:
+        measured = f"{self.measured_step_s:.3g} s measured, " if self.measured_step_s else ""
+        predicted = f"{self.predicted_step_s:.3g} s predicted"
+        return f"<Verdict on {self.plan.layout}: {measured}{predicted}>"
+
     @property
     def unchecked(self) -> str | None:
         """Why the loss and the gradients were not checked."""
@@ -117,6 +122,11 @@ class Verified:
     verdicts: tuple[Verdict, ...]  # the leading plan's first
     notes: tuple[str, ...]
     stopped: HarnessError | None = None  # why a later plan has no verdict
+
+    def __repr__(self) -> str:
+        outcome = "a check failed" if self.failures else "no check failed"
+        plans = f"{len(self.verdicts)} plan{'s' * (len(self.verdicts) != 1)}"
+        return f"<Verified {self.spec.name!r} on {self.device}: {plans}, {outcome}>"
 
     @property
     def failures(self) -> list[str]:

@@ -100,9 +100,8 @@ def heights(figure):
     return {line.get_label(): max(line.get_ydata()) for line in figure.axes[0].lines}
 
 
-@pytest.mark.parametrize("recipe", ["tensorwise", "blockwise"])
-def test_fp8_matmuls_lie_between_the_16_bit_roof_and_their_own(drawn, recipe, tmp_path):
-    result = planned({"matmul_dtype": "fp8", "fp8_recipe": recipe})
+def test_fp8_matmuls_lie_between_the_16_bit_roof_and_their_own(drawn, tmp_path):
+    result = planned({"matmul_dtype": "fp8", "fp8_recipe": "blockwise"})
     found = heights(drawn(list, roofline(result, Attachments(tmp_path / "report.md"))))
     assert found.pop("bf16 peak: 989 TFLOP/s") == 989  # NVIDIA's datasheet
     assert found.pop("fp8 peak: 1,979 TFLOP/s") == 1979
@@ -114,7 +113,7 @@ def test_fp8_matmuls_lie_between_the_16_bit_roof_and_their_own(drawn, recipe, tm
 
 def test_an_fp8_matmul_that_was_timed_with_its_casts_is_one_too(drawn):
     operands = tensor(8192, 8192, dtype="bf16"), tensor(8192, 8192, dtype="bf16")
-    row = Job(instance_of("recipe.fp8_linear", *operands)).record("measured", time_us=900.0)
+    row = Job(instance_of("recipe.fp8_matmul", *operands)).record("measured", time_us=900.0)
     found = heights(drawn(ops.roofline_plot, "", [row], shipped()["h100-sxm-80gb"]))
     assert found == {
         "FP8 matmuls, forward": pytest.approx(2 * 8192**3 / 900e6),

@@ -137,7 +137,7 @@ def meshes_plot(results: Sequence[Result]) -> Axes:
         axes.set_xlim(0, 1.45 * max(interval.high for interval in bars.values()) / chart.scale)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: rate(value)))
-        axes.set_xlabel(f"{chart.unit}, with the 90 % interval")
+        axes.set_xlabel(f"{chart.unit}, with the range")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
     names = [

@@ -28,6 +28,9 @@ class Export:
     launch: Launch = field(repr=False, compare=False)
     header: tuple[str, ...] = field(repr=False)  # the comments at the top of each file
 
+    def __repr__(self) -> str:
+        return f"<Export for {self.trainer.NAME} of {self.plan!r}>"
+
     @property
     def trainer(self) -> ModuleType:
         return TRAINERS[self.framework]
