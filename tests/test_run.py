@@ -38,7 +38,6 @@ def test_the_main_job():
     report = Path("reports/llama2_7b.md").read_text()
     assert [line for line in report.splitlines() if line.startswith("## ")] == [
         "## Recommended layout",
-        "## Launch config for Megatron-LM",
         "## Why it wins",
         "## Runners-up",
         "## Where the time goes",
@@ -48,6 +47,7 @@ def test_the_main_job():
         "## Fused kernels",
         "## Measured on this machine",
         "## Where the figures came from",
+        "## Launch config for Megatron-LM",
         "## How to reproduce it",
     ]
     if CostTable().sets()[0].device.startswith("cpu"):
