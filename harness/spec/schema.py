@@ -105,6 +105,27 @@ class Sizes(Table):
     rope_base: Rate | None = None
     rope_scaling: dict[str, str | bool | int | float | list[float]] | None = None
     aux_loss_coeff: Annotated[float, Field(ge=0, le=1)] | None = None
+    norm: Literal["rms_norm", "layer_norm"] | None = None
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] | None = None
+    bias: bool | None = None
+    qkv_bias: bool | None = None
+    attention_dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+    positions: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    rotary_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    window: Size | None = None
+    full_pattern: Annotated[list[bool], Field(max_length=MAX_LAYERS)] | None = None
+    dense_layers: Annotated[int, Field(ge=0, le=MAX_LAYERS)] | None = None
+    dense_ffn: Size | None = None
+    shared_experts: Annotated[int, Field(ge=0, le=2**31)] | None = None
+    router: Literal["softmax_router", "grouped_router"] | None = None
+    expert_groups: Size | None = None
+    top_groups: Size | None = None
+    normalized_top_k: bool | None = None
+    routed_scale: Rate | None = None
+    q_rank: Size | None = None
+    kv_rank: Size | None = None
+    rotary_dim: Size | None = None
+    value_dim: Size | None = None
 
 
 class ModelSpec(GraphSpec, Sizes):

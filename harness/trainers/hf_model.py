@@ -20,6 +20,7 @@ _CONFIG_KEYS = {
     "tied_embeddings": "tie_word_embeddings",
     "attention_dropout": "attention_dropout",
 }
+_MIXTRAL_ROUTER = "softmax_router", 1
 _OTHER_LAYERS = (
     "positions out_bias mlp_bias head_bias output_norms logit_cap dropout full_layers "
     "dense_layers shared_experts kv_rank mtp_layers"
@@ -33,6 +34,9 @@ def is_known(launch: Launch) -> bool:
         launch.graph.family not in ("llama", "moe")
         or any(map(sizes.get, _OTHER_LAYERS.split()))
         or (sizes["norm"], sizes["activation"]) != ("rms_norm", "silu")
+        or sizes["rotary_dim"] != sizes["head_dim"]
+        or (sizes.get("router", "softmax_router"), sizes.get("routed_scale", 1)) != _MIXTRAL_ROUTER
+        or not (sizes.get("normalized_top_k", True) or sizes["qk_norm"])
         or (sizes["qkv_bias"] and (launch.graph.experts or sizes["qk_norm"]))
     )
 

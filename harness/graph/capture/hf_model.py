@@ -195,7 +195,7 @@ def _override(values: dict[str, Any], config: Any, sizes: dict[str, Any]) -> Non
                 if key.endswith(("dropout", "pdrop", "dropout_prob", "dropout_rate"))
             ]
         else:
-            keys = [key for key in _SIZES[size].split() if hasattr(config, key)][:1]
+            keys = [key for key in _SIZES.get(size, "").split() if hasattr(config, key)][:1]
         if not keys:
             raise OpError(
                 f"its config has no key for model.{size}.", "Remove that size from the spec."
