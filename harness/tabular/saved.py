@@ -14,6 +14,7 @@ from harness.tabular.files import Refusal, uncoloured
 
 MAX_BYTES = 2 * 2**30  # once it is unpacked
 _GZIP = b"\x1f\x8b"
+_LINE_END = re.compile(rb"[\r\n]")
 # What srun, pdsh, torchrun and mpirun put before each line of a rank, in any order.
 _PREFIXES = re.compile(r"(?: *\d+: |[\w.-]*\d[\w.-]*: |\[[a-z]*\d+\]:|\[\d+,\d+\]<std\w+>:)*")
 
@@ -52,6 +53,43 @@ class SavedFile:
         """Each line with its number, less its colours and its launcher's prefixes."""
         for number, line in enumerate(self._as_text(), 1):
             yield number, _PREFIXES.sub("", uncoloured(line), 1).rstrip()
+
+    def has(self, *phrases: str) -> bool:
+        return any(phrase.encode() in self._utf8 for phrase in phrases)
+
+    def offsets(self, phrase: str, start: int = 0) -> Iterator[int]:
+        """Where each line that has the phrase begins. The other lines are never decoded."""
+        return (first for first, _ in self._spans(phrase, start))
+
+    def matches(
+        self, phrase: str, pattern: re.Pattern[str], start: int = 0
+    ) -> Iterator[re.Match[str]]:
+        """The pattern's matches in the lines that have the phrase, less their colours."""
+        for first, end in self._spans(phrase, start):
+            line = self._utf8[first:end].decode(errors="replace")
+            yield from pattern.finditer(uncoloured(line) if "\x1b" in line else line)
+
+    def part(self, start: int, end: int) -> "SavedFile":
+        """What lies between two offsets."""
+        return SavedFile(self.path, self._utf8[start:end])
+
+    def line_at(self, offset: int, start: int = 0) -> int:
+        """The number of the line at an offset, counted from the line at `start`."""
+        return self._utf8.count(b"\n", start, offset) + 1
+
+    def _spans(self, phrase: str, start: int) -> Iterator[tuple[int, int]]:
+        """A carriage return ends a line too, as a progress bar's do."""
+        data, wanted = self._utf8, phrase.encode()
+        while (place := data.find(wanted, start)) >= 0:
+            first = max(data.rfind(b"\n", start, place) + 1, start)
+            first = max(data.rfind(b"\r", first, place) + 1, first)
+            end = _LINE_END.search(data, place)
+            start = end.start() if end else len(data)
+            yield first, start
+
+    @cached_property
+    def _utf8(self) -> bytes:
+        return self.data if self.encoding.startswith("utf-8") else self.text.encode()
 
     def _as_text(self) -> io.TextIOWrapper:
         return io.TextIOWrapper(io.BytesIO(self.data), self.encoding, errors="replace")

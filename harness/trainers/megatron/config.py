@@ -8,6 +8,7 @@ from harness.trainers.launch import Launch, comments, lacked_settings
 from harness.trainers.megatron import flags, rules
 from harness.trainers.megatron.dry import dry_command as dry_command
 from harness.trainers.megatron.rope import dropped_scaling
+from harness.trainers.megatron.script import planned_with
 
 NAME, SUFFIX, LANGUAGE = "Megatron-LM", ".sh", "bash"
 REQUIRES = ("megatron.core",)
@@ -172,11 +173,17 @@ def _differences(launch: Launch) -> Iterator[str]:
         yield f"it ranks a group of experts by its best {ranked}, not its best 2"
 
 
+def settings(launch: Launch) -> dict[str, str]:
+    """Each flag of the export, with its value as text."""
+    return {flag: " ".join(words) for flag, words in flags.flags_of(launch).items()}
+
+
 def write(launch: Launch, header: Sequence[str]) -> str:
     script = "pretrain_gpt.py" if launch.sizes["causal"] else _BERT_SCRIPT
     arguments = (shlex.join([flag, *words]) for flag, words in flags.flags_of(launch).items())
     lines = [f"{launch.torchrun} {script}", *arguments, '"$@"']
-    return "#!/bin/sh\n" + comments(*header) + _environment(launch) + " \\\n  ".join(lines) + "\n"
+    about = comments(*header, *planned_with(launch))
+    return "#!/bin/sh\n" + about + _environment(launch) + " \\\n  ".join(lines) + "\n"
 
 
 def _environment(launch: Launch) -> str:

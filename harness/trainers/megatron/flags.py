@@ -1,212 +1,342 @@
-"""Megatron-LM's flags as tables: each flag, and how its value follows from the job.
+"""Megatron-LM's flags as tables. One entry says how a flag is written, and how it is read.
 
-Read from megatron/training/arguments.py of core 0.21. A value of None or False leaves the flag out,
-True writes it alone, and a list writes several words.
+Read from megatron/training/arguments.py of core 0.21. `model_flags.py` has those of the model.
 """
 
-from collections.abc import Callable, Mapping
-from itertools import cycle, groupby, islice
-from typing import Any
+from math import prod
+from typing import Any, get_args
 
-from harness.graph.family import Cuts, padded
 from harness.layout.modules import modules_in
+from harness.spec.fields import dtype_name
+from harness.spec.framework import Module
 from harness.trainers.launch import Launch
-from harness.trainers.megatron.rope import scaling_flags
+from harness.trainers.megatron import model_flags as model
+from harness.trainers.megatron import rope, stages
+from harness.trainers.megatron.arguments import (
+    NEEDED,
+    Arguments,
+    Flag,
+    Flags,
+    NeedsDevices,
+    Undecided,
+    count,
+    number,
+    positive,
+    switch,
+    word,
+    words,
+)
+from harness.trainers.megatron.model_flags import windowed
 
 DEFAULT_STEPS = 1000  # Megatron does not start without a number of steps
 RANK_CAPACITY = 1.5  # times the mean load: the rows that a full CUDA graph gives an expert rank
 
-_BACKENDS = {"cudnn": "fused", "unfused": "unfused"}  # and "flash", at the version installed
-_FSDP_STRATEGIES = {2: "optim_grads", 3: "optim_grads_params"}
+_BACKENDS = {"cudnn": "fused", "unfused": "unfused"}  # and "flash"
+_FLASH_VERSIONS = {"flash2": 2, "flash3": 3}
+_FSDP_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO stage
 _GRAPH_IMPLS = {"partial": "transformer_engine", "full": "full_iteration"}
 # Under one scale for a whole tensor, gradients need E5M2's range. Under one for a block they don't.
 _FP8_FORMATS = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
 
-Sizes = Mapping[str, Any]
-SizeFlags = dict[str, Callable[[Sizes], Any]]
-JobFlags = dict[str, Callable[[Launch], Any]]
 
-MODEL: SizeFlags = {
-    "--num-layers": lambda sizes: sizes["layers"],
-    "--mtp-num-layers": lambda sizes: sizes.get("mtp_layers"),
-    "--hidden-size": lambda sizes: sizes["hidden"],
-    "--ffn-hidden-size": lambda sizes: sizes["dense_ffn" if sizes["dense_layers"] else "ffn"],
-    "--num-attention-heads": lambda sizes: sizes["heads"],
-    "--vocab-size": lambda sizes: sizes["vocab"],
-    "--max-position-embeddings": lambda sizes: sizes["positions"] or sizes["seq"],
-    "--normalization": lambda sizes: sizes["norm"] == "rms_norm" and "RMSNorm",
-    "--norm-epsilon": lambda sizes: sizes["eps"],
-    "--hidden-dropout": lambda sizes: sizes["dropout"],
-    "--attention-dropout": lambda sizes: sizes["attention_dropout"],
-    "--swiglu": lambda sizes: sizes["activation"] == "silu",
-    "--no-bias-gelu-fusion": lambda sizes: sizes["activation"] == "gelu",  # fused, it is tanh's
-    "--disable-bias-linear": lambda sizes: not sizes["mlp_bias"],
-    "--add-qkv-bias": lambda sizes: sizes["qkv_bias"] and not sizes["mlp_bias"],
-    "--untie-embeddings-and-output-weights": lambda sizes: not sizes["tied_embeddings"],
-    "--bert-no-binary-head": lambda sizes: not sizes["causal"],
-}
-ROPE: SizeFlags = {
-    "--position-embedding-type": lambda sizes: "rope",
-    "--rotary-base": lambda sizes: round(sizes["rope_base"]),
-    "--rotary-percent": lambda sizes: sizes["rotary_share"] < 1 and sizes["rotary_share"],
-}
-ATTENTION: SizeFlags = {
-    "--group-query-attention": lambda sizes: sizes["kv_heads"] != sizes["heads"],
-    "--num-query-groups": lambda sizes: sizes["kv_heads"] != sizes["heads"] and sizes["kv_heads"],
-    "--kv-channels": lambda sizes: (
-        sizes["head_dim"] * sizes["heads"] != sizes["hidden"] and sizes["head_dim"]
-    ),
-    "--qk-layernorm": lambda sizes: sizes["qk_norm"],
-    # The tokens that a query sees before and after its own.
-    "--window-size": lambda sizes: any(windowed(sizes)) and f"{sizes['window'] - 1},0",
-    "--window-attn-skip-freq": lambda sizes: (
-        len(set(windowed(sizes))) > 1 and _pattern(windowed(sizes))
-    ),
-}
-LATENT_ATTENTION: SizeFlags = {
-    "--multi-latent-attention": lambda sizes: True,
-    "--qk-layernorm": lambda sizes: True,  # here, the norms of the latents
-    "--q-lora-rank": lambda sizes: sizes["q_rank"] or None,
-    "--kv-lora-rank": lambda sizes: sizes["kv_rank"],
-    "--qk-head-dim": lambda sizes: sizes["head_dim"] - sizes["rotary_dim"],
-    "--qk-pos-emb-head-dim": lambda sizes: sizes["rotary_dim"],
-    "--v-head-dim": lambda sizes: sizes["value_dim"],
-}
-MOE: SizeFlags = {
-    "--num-experts": lambda sizes: sizes["experts"],
-    "--moe-ffn-hidden-size": lambda sizes: sizes["ffn"],
-    "--moe-router-topk": lambda sizes: sizes["top_k"],
-    "--moe-grouped-gemm": lambda sizes: True,
-    "--moe-permute-fusion": lambda sizes: True,
-    "--moe-layer-freq": lambda sizes: (
-        sizes["dense_layers"] > 0
-        and _pattern([layer >= sizes["dense_layers"] for layer in range(sizes["layers"])])
-    ),
-    "--moe-shared-expert-intermediate-size": lambda sizes: (
-        sizes["shared_experts"] * sizes["ffn"] or None
-    ),
-    "--moe-aux-loss-coeff": lambda sizes: sizes["aux_loss_coeff"] or None,
-}
-SOFTMAX_ROUTER: SizeFlags = {
-    "--moe-router-pre-softmax": lambda sizes: not sizes["normalized_top_k"] or sizes["top_k"] == 1,
-}
-GROUPED_ROUTER: SizeFlags = {
-    "--moe-router-score-function": lambda sizes: "sigmoid",
-    "--moe-router-enable-expert-bias": lambda sizes: True,
-    "--moe-router-load-balancing-type": lambda sizes: "seq_aux_loss",
-    "--moe-router-num-groups": lambda sizes: sizes["expert_groups"],
-    "--moe-router-group-topk": lambda sizes: sizes["top_groups"],
-    "--moe-router-topk-scaling-factor": lambda sizes: sizes["routed_scale"],
-}
+def _knob(knob: str, **options: Any) -> Flag:
+    """A flag whose value is one of the layout's numbers."""
+    return Flag(positive, lambda job: getattr(job.layout, knob), f"plan.{knob}", **options)
 
-LAYOUT: JobFlags = {
+
+def _dtype(text: str) -> str:
+    """A log shows FP8 moments as the bytes that hold them."""
+    return "fp8" if word(text) == "uint8" else dtype_name(text)
+
+
+LAYOUT: Flags = {
     # Without this one, the tokenizer's size replaces --vocab-size.
-    "--padded-vocab-size": lambda job: padded(job.sizes, Cuts(job.layout.tp)).get(
-        "vocab", job.sizes["vocab"]
+    "--padded-vocab-size": Flag(
+        positive, lambda job: model.padded_vocab(job.sizes["vocab"], job.layout.tp)
     ),
-    "--seq-length": lambda job: job.graph.seq,
-    "--global-batch-size": lambda job: job.graph.batch,
-    "--micro-batch-size": lambda job: job.layout.micro_batch,
-    "--tensor-model-parallel-size": lambda job: job.layout.tp,
-    "--sequence-parallel": lambda job: has_sp(job),
-    "--tp-comm-overlap": lambda job: has_sp(job) and job.train.overlap == "all",
-    "--context-parallel-size": lambda job: job.layout.cp,
-    "--cp-comm-type": lambda job: _cp_comm_type(job),
-    "--pipeline-model-parallel-size": lambda job: job.layout.pp,
-    "--pipeline-model-parallel-layout": lambda job: _is_uneven(job) and _stages(job),
-    "--num-virtual-stages-per-pipeline-rank": lambda job: (
-        job.layout.vpp > 1 and not _is_uneven(job) and job.layout.vpp
+    "--seq-length": Flag(
+        positive,
+        lambda job: job.graph.seq,
+        "train.seq",
+        default=NEEDED,
+        also="--encoder-seq-length",
     ),
-    "--use-tp-pp-dp-mapping": lambda job: has_pp_inside_dp(job),
-    "--expert-model-parallel-size": lambda job: bool(job.graph.experts) and job.layout.ep,
-    "--expert-tensor-parallel-size": lambda job: bool(job.graph.experts) and job.expert_tp,
-    "--use-distributed-optimizer": lambda job: (
-        job.layout.zero > 0 or is_precision_aware(job) or bool(job.train.matmul_dtype)
+    "--global-batch-size": Flag(
+        positive,
+        lambda job: job.graph.batch,
+        "train.global_batch",
+        lambda batch, args: batch or args["--micro-batch-size"] * stated_dp(args),
     ),
-    "--num-distributed-optimizer-instances": lambda job: (
-        optimizer_instances(job) > 1 and optimizer_instances(job)
+    "--micro-batch-size": _knob("micro_batch", default=NEEDED),
+    "--tensor-model-parallel-size": _knob("tp", default=1),
+    "--sequence-parallel": Flag(
+        switch, lambda job: has_sp(job), "plan.sp", lambda _, args: _stated_sp(args)
     ),
-    "--overlap-grad-reduce": lambda job: _overlaps_dp(job),
-    "--overlap-param-gather": lambda job: _overlaps_dp(job) and job.layout.zero > 0,
-    "--recompute-granularity": lambda job: job.layout.recompute != "none" and job.layout.recompute,
-    "--recompute-modules": lambda job: recompute_modules(job) or None,
+    "--tp-comm-overlap": Flag(switch, lambda job: has_sp(job) and job.train.overlap == "all"),
+    "--context-parallel-size": _knob("cp", default=1),
+    "--cp-comm-type": Flag(words, lambda job: _cp_comm_type(job), default=["p2p"]),
+    "--pipeline-model-parallel-size": _knob("pp", default=1),
+    "--pipeline-model-parallel-layout": Flag(
+        stages.layout,
+        lambda job: stages.is_uneven(job) and stages.written_layout(job),
+        "plan.stage_layers",
+        lambda _, args: stages.stated_stages(args),
+    ),
+    "--num-virtual-stages-per-pipeline-rank": Flag(
+        positive,
+        lambda job: job.layout.vpp > 1 and not stages.is_uneven(job) and job.layout.vpp,
+        "plan.vpp",
+        lambda _, args: stages.stated_vpp(args),
+        also="--virtual-pipeline-model-parallel-size",
+    ),
+    "--num-layers-per-virtual-pipeline-stage": Flag(positive),
+    "--decoder-first-pipeline-num-layers": Flag(count, also="--num-layers-in-first-pipeline-stage"),
+    "--decoder-last-pipeline-num-layers": Flag(count, also="--num-layers-in-last-pipeline-stage"),
+    "--account-for-embedding-in-pipeline-split": Flag(switch),
+    "--account-for-loss-in-pipeline-split": Flag(switch),
+    "--use-tp-pp-dp-mapping": Flag(switch, lambda job: has_pp_inside_dp(job)),
+    "--use-distributed-optimizer": Flag(
+        switch,
+        lambda job: job.layout.zero > 0 or is_precision_aware(job) or bool(job.train.matmul_dtype),
+        "plan.zero",
+        lambda _, args: _stated_zero(args),
+        also="--use-layer-wise-distributed-optimizer",
+    ),
+    "--use-torch-fsdp2": Flag(switch),
+    "--torch-fsdp2-no-reshard-after-forward": Flag(
+        switch, also="--no-torch-fsdp2-reshard-after-forward"
+    ),
+    "--deepspeed": Flag(switch),
+    "--zero-stage": Flag(count),  # Megatron-DeepSpeed's
+    "--num-distributed-optimizer-instances": Flag(
+        positive,
+        lambda job: optimizer_instances(job) > 1 and optimizer_instances(job),
+        "plan.zero_group",
+        lambda instances, args: _data_ranks(args) // instances if instances > 1 else None,
+        default=1,
+    ),
+    "--overlap-grad-reduce": Flag(
+        switch, lambda job: _overlaps_dp(job), "train.overlap", lambda _, args: _overlap(args)
+    ),
+    "--overlap-param-gather": Flag(switch, lambda job: _overlaps_dp(job) and job.layout.zero > 0),
+    "--recompute-granularity": Flag(
+        word,
+        lambda job: job.layout.recompute != "none" and job.layout.recompute,
+        "plan.recompute",
+        lambda _, args: stated_recompute(args),
+    ),
+    "--recompute-activations": Flag(switch),
+    "--moe-layer-recompute": Flag(switch),
+    "--checkpoint-activations": Flag(switch),
+    "--recompute-modules": Flag(
+        words,
+        lambda job: recompute_modules(job) or None,
+        "plan.recompute_modules",
+        lambda _, args: _stated_modules(args),
+    ),
 }
-DISPATCH: JobFlags = {
-    "--moe-token-dispatcher-type": lambda job: "flex" if flex_backend(job) else "alltoall",
-    "--moe-flex-dispatcher-backend": lambda job: flex_backend(job),
+DISPATCH: Flags = {
+    "--expert-model-parallel-size": _knob("ep", default=1),
+    "--expert-tensor-parallel-size": Flag(
+        positive,
+        lambda job: job.expert_tp,
+        "plan.etp",
+        lambda etp, args: etp or args["--tensor-model-parallel-size"],
+    ),
+    "--moe-token-dispatcher-type": Flag(
+        word,
+        lambda job: "flex" if flex_backend(job) else "alltoall",
+        "train.dispatcher",
+        lambda kind, args: args["--moe-flex-dispatcher-backend"] if kind == "flex" else "alltoall",
+        default="alltoall",
+    ),
+    "--moe-flex-dispatcher-backend": Flag(word, lambda job: flex_backend(job), default="deepep"),
     # DeepSeek's router scores in fp32, and DeepEP and HybridEP send nothing else.
-    "--moe-router-dtype": lambda job: (
-        bool(flex_backend(job) or job.sizes["router"] == "grouped_router") and "fp32"
+    "--moe-router-dtype": Flag(
+        word,
+        lambda job: bool(flex_backend(job) or job.sizes["router"] == "grouped_router") and "fp32",
     ),
-    "--overlap-moe-expert-parallel-comm": lambda job: job.train.ep_overlap,
-    "--moe-shared-expert-overlap": lambda job: (
-        job.sizes["shared_experts"] > 0
-        and job.train.dispatcher == "alltoall"
-        and not job.train.ep_overlap
+    "--overlap-moe-expert-parallel-comm": Flag(
+        switch, lambda job: job.train.ep_overlap, "train.ep_overlap"
     ),
-    "--moe-router-force-load-balancing": lambda job: job.train.routing == "balanced",
-    "--moe-expert-capacity-factor": lambda job: job.train.routing == "capacity" and 1,
-    "--moe-pad-expert-input-to-capacity": lambda job: job.train.routing == "capacity",
-    "--moe-expert-rank-capacity-factor": lambda job: pads_expert_ranks(job) and RANK_CAPACITY,
-    "--moe-use-grouped-tensor": lambda job: pads_expert_ranks(job),
-    "--moe-paged-stash": lambda job: pads_expert_ranks(job),  # saves only the rows that are used
-}
-FULL_RECOMPUTE: JobFlags = {
-    "--recompute-method": lambda job: "block" if job.layout.recompute_layers else "uniform",
-    "--recompute-num-layers": lambda job: job.layout.recompute_layers or 1,
-}
-FSDP: JobFlags = {
-    "--use-megatron-fsdp": lambda job: True,
-    "--data-parallel-sharding-strategy": lambda job: _FSDP_STRATEGIES[job.layout.zero],
-    "--megatron-fsdp-main-grads-dtype": lambda job: job.train.grad_dtype or "fp32",
-    "--init-model-with-meta-device": lambda job: True,  # or each rank first builds the whole model
-    "--ckpt-format": lambda job: "fsdp_dtensor",
-}
-RECIPE: JobFlags = {
-    "--bf16": lambda job: job.train.dtype == "bf16",
-    "--fp16": lambda job: job.train.dtype == "fp16",
-    "--grad-reduce-in-bf16": lambda job: job.train.dtype == job.train.grad_dtype == "bf16",
-    "--accumulate-allreduce-grads-in-fp32": lambda job: (
-        job.train.dtype == "fp16" and job.train.grad_dtype == "fp32"
+    "--moe-shared-expert-overlap": Flag(
+        switch,
+        lambda job: (
+            job.sizes["shared_experts"] > 0
+            and job.train.dispatcher == "alltoall"
+            and not job.train.ep_overlap
+        ),
     ),
-    "--fp8-format": lambda job: job.train.matmul_dtype and _FP8_FORMATS[job.train.fp8_recipe],
-    "--fp8-recipe": lambda job: job.train.matmul_dtype and job.train.fp8_recipe,
-    "--fp8-param-gather": lambda job: bool(job.train.matmul_dtype),
-    "--cuda-graph-impl": lambda job: _GRAPH_IMPLS.get(job.train.cuda_graphs),
-    "--cuda-graph-modules": lambda job: graphed_modules(job) or None,
+    "--moe-router-force-load-balancing": Flag(
+        switch,
+        lambda job: job.train.routing == "balanced",
+        "train.routing",
+        lambda is_forced, args: (
+            "capacity" if is_at_capacity(args) else "balanced" if is_forced else "real"
+        ),
+    ),
+    "--moe-expert-capacity-factor": Flag(number, lambda job: job.train.routing == "capacity" and 1),
+    "--moe-pad-expert-input-to-capacity": Flag(switch, lambda job: job.train.routing == "capacity"),
+    "--moe-expert-rank-capacity-factor": Flag(
+        number, lambda job: pads_expert_ranks(job) and RANK_CAPACITY
+    ),
+    "--moe-use-grouped-tensor": Flag(switch, lambda job: pads_expert_ranks(job)),
+    # It saves only the rows that are used.
+    "--moe-paged-stash": Flag(switch, lambda job: pads_expert_ranks(job)),
+}
+FULL_RECOMPUTE: Flags = {
+    "--recompute-method": Flag(
+        word,
+        lambda job: "block" if job.layout.recompute_layers else "uniform",
+        also="--activations-checkpoint-method",
+    ),
+    "--recompute-num-layers": Flag(
+        count,
+        lambda job: job.layout.recompute_layers or 1,
+        "plan.recompute_layers",
+        lambda layers, args: (
+            layers
+            if args["--recompute-method"] == "block" and stated_recompute(args) == "full"
+            else None
+        ),
+        also="--activations-checkpoint-num-layers",
+    ),
+}
+FSDP: Flags = {
+    "--use-megatron-fsdp": Flag(switch, lambda job: True, also="--use-custom-fsdp"),
+    "--data-parallel-sharding-strategy": Flag(
+        word, lambda job: _FSDP_STRATEGIES[job.layout.zero], default="optim_grads_params"
+    ),
+    "--megatron-fsdp-main-grads-dtype": Flag(
+        _dtype, lambda job: job.train.grad_dtype or "fp32", default="auto"
+    ),
+    # Or each rank first builds the whole model.
+    "--init-model-with-meta-device": Flag(switch, lambda job: True),
+    "--ckpt-format": Flag(word, lambda job: "fsdp_dtensor", default="torch_dist"),
+}
+RECIPE: Flags = {
+    "--bf16": Flag(
+        switch, lambda job: job.train.dtype == "bf16", "train.dtype", lambda _, args: _weights(args)
+    ),
+    "--fp16": Flag(switch, lambda job: job.train.dtype == "fp16"),
+    "--grad-reduce-in-bf16": Flag(
+        switch,
+        lambda job: job.train.dtype == job.train.grad_dtype == "bf16",
+        "train.grad_dtype",
+        lambda _, args: _gradients(args),
+    ),
+    "--accumulate-allreduce-grads-in-fp32": Flag(
+        switch, lambda job: job.train.dtype == "fp16" and job.train.grad_dtype == "fp32"
+    ),
+    "--main-grads-dtype": Flag(_dtype, default="fp32"),
+    "--fp8-format": Flag(
+        str,
+        lambda job: job.train.matmul_dtype and _FP8_FORMATS[job.train.fp8_recipe],
+        "train.matmul_dtype",
+        lambda _, args: "fp8" if has_fp8(args) else None,
+        also="--fp8 --fp8-hybrid --fp8-e4m3",
+    ),
+    "--fp8-recipe": Flag(
+        word,
+        lambda job: job.train.matmul_dtype and job.train.fp8_recipe,
+        "train.fp8_recipe",
+        lambda recipe, args: recipe if has_fp8(args) else None,
+        default="delayed",
+    ),
+    "--fp8-param-gather": Flag(switch, lambda job: bool(job.train.matmul_dtype)),
+    "--cuda-graph-impl": Flag(
+        word,
+        lambda job: _GRAPH_IMPLS.get(job.train.cuda_graphs),
+        "train.cuda_graphs",
+        lambda _, args: _cuda_graphs(args),
+        default="none",
+    ),
+    "--enable-cuda-graph": Flag(switch, also="--external-cuda-graph"),
+    "--cuda-graph-modules": Flag(
+        words, lambda job: graphed_modules(job) or None, default=[], also="--cuda-graph-scope"
+    ),
     # The check reads a value on the host, which a graph cannot hold.
-    "--no-check-for-nan-in-loss-and-grad": lambda job: job.train.cuda_graphs == "full",
-    "--attention-backend": lambda job: (
-        job.train.attention and _BACKENDS.get(job.train.attention, "flash")
+    "--no-check-for-nan-in-loss-and-grad": Flag(
+        switch, lambda job: job.train.cuda_graphs == "full"
     ),
-    "--cross-entropy-loss-fusion": lambda job: True,
-    "--optimizer": lambda job: "adam" if "adam" in job.train.optimizer else job.train.optimizer,
-    "--sgd-momentum": lambda job: 0 if job.train.optimizer == "sgd" else None,
-    "--use-precision-aware-optimizer": lambda job: is_precision_aware(job),
-    "--exp-avg-dtype": lambda job: moments_dtype(job),
-    "--exp-avg-sq-dtype": lambda job: moments_dtype(job),
-    "--optimizer-cpu-offload": lambda job: job.train.offload != "none",
-    "--cpu-offloading-num-layers": lambda job: job.train.offload_layers or None,
-    "--dataloader-inter-document-masking": lambda job: job.has_documents,
+    "--attention-backend": Flag(
+        word,
+        lambda job: job.train.attention and _BACKENDS.get(job.train.attention, "flash"),
+        "train.attention",
+        lambda _, args: _attention(args),
+        default="auto",
+    ),
+    "--flash-attention-version": Flag(count, lambda job: _FLASH_VERSIONS.get(job.train.attention)),
+    "--transformer-impl": Flag(word, default="transformer_engine"),
+    "--use-flash-attn": Flag(switch, also="--use-flash-attn-v2"),
+    "--use-flash-attn-v1": Flag(switch, also="--use-flash-attn-triton"),  # Megatron-DeepSpeed's
+    "--cross-entropy-loss-fusion": Flag(switch, lambda job: True, is_timed=True),
+    "--optimizer": Flag(
+        word,
+        lambda job: "adam" if "adam" in job.train.optimizer else job.train.optimizer,
+        "train.optimizer",
+        lambda _, args: _optimizer(args),
+        default="adam",
+    ),
+    "--sgd-momentum": Flag(
+        number, lambda job: 0 if job.train.optimizer == "sgd" else None, default=0.9
+    ),
+    "--use-precision-aware-optimizer": Flag(switch, lambda job: is_precision_aware(job)),
+    "--exp-avg-dtype": Flag(_dtype, lambda job: moments_dtype(job), default="fp32"),
+    "--exp-avg-sq-dtype": Flag(
+        _dtype,
+        lambda job: moments_dtype(job),
+        "train.optimizer_state",
+        lambda dtype, _: "bf16_moments" if dtype in ("bf16", "fp16") else None,
+        default="fp32",
+    ),
+    "--optimizer-cpu-offload": Flag(
+        switch,
+        lambda job: job.train.offload != "none",
+        "train.offload",
+        lambda is_given, _: "optimizer" if is_given else "none",
+        also="--cpu-optimizer",
+    ),
+    "--cpu-offloading-num-layers": Flag(
+        count, lambda job: job.train.offload_layers or None, "train.offload_layers", default=0
+    ),
+    "--dataloader-inter-document-masking": Flag(switch, lambda job: job.has_documents),
     # The loader would build seq × seq values for each sample, which causal attention never reads.
-    "--no-create-attention-mask-in-dataloader": lambda job: True,
-    "--train-iters": lambda job: job.steps or DEFAULT_STEPS,
+    "--no-create-attention-mask-in-dataloader": Flag(switch, lambda job: True),
+    "--train-iters": Flag(
+        count,
+        lambda job: job.steps or DEFAULT_STEPS,
+        "train.tokens",
+        lambda _, args: _tokens(args),
+    ),
+    "--train-samples": Flag(count),
 }
+FLAGS: Flags = {
+    **(model.MODEL | model.ROPE | rope.FLAGS | model.LATENT_ATTENTION | model.ATTENTION),
+    **(model.MOE | model.SOFTMAX_ROUTER | model.GROUPED_ROUTER),
+    **(LAYOUT | DISPATCH | FULL_RECOMPUTE | FSDP | RECIPE),
+}
+
+
+def model_tables(is_latent: bool, has_experts: bool, is_grouped: bool) -> Flags:
+    """The flags of a model's own kind of attention and of router, besides its positions."""
+    router = model.GROUPED_ROUTER if is_grouped else model.SOFTMAX_ROUTER
+    attention = model.LATENT_ATTENTION if is_latent else model.ATTENTION
+    return model.MODEL | attention | (model.MOE | router if has_experts else {})
 
 
 def flags_of(launch: Launch) -> dict[str, list[str]]:
     """Each flag that the job needs, with the words that follow it."""
-    sizes, layout = launch.sizes, launch.layout
-    model = MODEL | (LATENT_ATTENTION if sizes.get("kv_rank") else ATTENTION)
-    if launch.graph.experts:
-        model |= MOE | (GROUPED_ROUTER if sizes["router"] == "grouped_router" else SOFTMAX_ROUTER)
-    values = {flag: rule(sizes) for flag, rule in model.items()}
+    sizes, layout, has_experts = launch.sizes, launch.layout, bool(launch.graph.experts)
+    is_grouped = sizes.get("router") == "grouped_router"
+    of_model = model_tables(bool(sizes.get("kv_rank")), has_experts, is_grouped)
+    values = {name: flag.write(sizes) for name, flag in of_model.items()}
     if sizes["rotary_dim"]:
-        values |= {flag: rule(sizes) for flag, rule in ROPE.items()} | scaling_flags(sizes)
-    job = LAYOUT | (FULL_RECOMPUTE if layout.recompute == "full" else {})
-    job |= DISPATCH if launch.graph.experts else {}
-    job |= (FSDP if layout.zero in _FSDP_STRATEGIES else {}) | RECIPE
-    values |= {flag: rule(launch) for flag, rule in job.items()}
+        values |= {name: flag.write(sizes) for name, flag in model.ROPE.items()}
+        values |= rope.scaling_flags(sizes)
+    of_job = LAYOUT | (FULL_RECOMPUTE if layout.recompute == "full" else {})
+    of_job |= (DISPATCH if has_experts else {}) | (FSDP if layout.zero > 1 else {}) | RECIPE
+    values |= {name: flag.write(launch) for name, flag in of_job.items()}
     return {
         flag: [] if value is True else value if isinstance(value, list) else [str(value)]
         for flag, value in values.items()
@@ -214,11 +344,7 @@ def flags_of(launch: Launch) -> dict[str, list[str]]:
     }
 
 
-def windowed(sizes: Sizes) -> list[bool]:
-    """Whether each layer's attention has a window that is shorter than the sequence."""
-    has_window = 0 < sizes["window"] < sizes["seq"]
-    is_full = islice(cycle(sizes["full_pattern"] or [False]), sizes["layers"])
-    return [has_window and not full for full in is_full]
+# What several flags are written from.
 
 
 def has_sp(launch: Launch) -> bool:
@@ -297,16 +423,110 @@ def _cp_comm_type(launch: Launch) -> list[str] | None:
     return ["all_gather"] if all(layers) else ["all_gather" if local else "p2p" for local in layers]
 
 
-def _is_uneven(launch: Launch) -> bool:
-    return len(set(launch.stage_layers)) > 1
+# What is read from several flags.
 
 
-def _stages(launch: Launch) -> str:
-    """E is the embedding, t a layer, m a multi-token prediction layer and L the loss."""
-    stages = "|".join(f"t*{layers}" if layers else "" for layers in launch.stage_layers)
-    return f"E{stages}{'m' * launch.sizes.get('mtp_layers', 0)}L"
+def stated_dp(args: Arguments) -> int:
+    if not args.devices:
+        raise NeedsDevices
+    degrees = ("tensor-model", "pipeline-model", "context")
+    return max(args.devices // prod(args[f"--{name}-parallel-size"] for name in degrees), 1)
 
 
-def _pattern(layers: list[bool]) -> str:
-    """A 0 or 1 for each layer, in runs, as in ([0]*3+[1]*58)."""
-    return "(" + "+".join(f"[{int(bit)}]*{len(list(run))}" for bit, run in groupby(layers)) + ")"
+def stated_recompute(args: Arguments) -> str:
+    if args["--recompute-activations"] or args["--moe-layer-recompute"]:
+        return "selective"
+    if granularity := args["--recompute-granularity"]:
+        return granularity
+    is_older = args["--checkpoint-activations"] or "--activations-checkpoint-method" in args.given
+    return "full" if is_older else "none"
+
+
+def has_fp8(args: Arguments) -> bool:
+    return args["--fp8-format"] is not None
+
+
+def is_at_capacity(args: Arguments) -> bool:
+    return args["--moe-pad-expert-input-to-capacity"] and args["--moe-expert-capacity-factor"] == 1
+
+
+def _data_ranks(args: Arguments) -> int:
+    return stated_dp(args) * args["--context-parallel-size"]
+
+
+def _stated_sp(args: Arguments) -> bool:
+    return args["--sequence-parallel"] and args["--tensor-model-parallel-size"] > 1
+
+
+def _stated_zero(args: Arguments) -> int:
+    if args["--deepspeed"]:
+        if args["--zero-stage"] is None:
+            raise Undecided("its DeepSpeed config gives the ZeRO stage")
+        return args["--zero-stage"]
+    if args["--use-megatron-fsdp"]:
+        if (strategy := args[flag := "--data-parallel-sharding-strategy"]) not in _FSDP_STRATEGIES:
+            raise args.error(flag, f"is {strategy!r}, not one of {', '.join(_FSDP_STRATEGIES)}")
+        return _FSDP_STRATEGIES.index(strategy)
+    if args["--use-torch-fsdp2"]:
+        return 2 if args["--torch-fsdp2-no-reshard-after-forward"] else 3
+    return int(args["--use-distributed-optimizer"] or args["--optimizer"] == "dist_muon")
+
+
+def _stated_modules(args: Arguments) -> list[str] | None:
+    named = (args["--recompute-modules"] or []) + ["moe"] * args["--moe-layer-recompute"]
+    known = [module for module in get_args(Module) if module in named]
+    return known if known and stated_recompute(args) == "selective" else None
+
+
+def _overlap(args: Arguments) -> str:
+    if args["--tp-comm-overlap"] and _stated_sp(args):
+        return "all"
+    has_nothing_to_hide = args.devices and _data_ranks(args) == 1
+    overlaps = args["--overlap-grad-reduce"] or args["--use-torch-fsdp2"]
+    return "dp" if overlaps or has_nothing_to_hide else "none"
+
+
+def _weights(args: Arguments) -> str:
+    return "bf16" if args["--bf16"] else "fp16" if args["--fp16"] else "fp32"
+
+
+def _gradients(args: Arguments) -> str:
+    of_fsdp = args["--use-megatron-fsdp"] and args["--megatron-fsdp-main-grads-dtype"]
+    if of_fsdp and of_fsdp != "auto":
+        return of_fsdp
+    if args["--bf16"]:
+        return "bf16" if args["--grad-reduce-in-bf16"] else args["--main-grads-dtype"]
+    return "fp32" if args["--accumulate-allreduce-grads-in-fp32"] else _weights(args)
+
+
+def _cuda_graphs(args: Arguments) -> str:
+    if (impl := args["--cuda-graph-impl"]) == "none" and not args["--enable-cuda-graph"]:
+        return "none"
+    return "full" if "full_iteration" in (impl, *args["--cuda-graph-modules"]) else "partial"
+
+
+def _attention(args: Arguments) -> str | None:
+    """None where Transformer Engine chooses. Megatron-DeepSpeed's layers are local by default."""
+    is_local = args["--deepspeed"] and not args.found("--transformer-impl")
+    if is_local or args["--transformer-impl"] == "local":
+        is_older = args["--use-flash-attn-v1"]
+        return "flash1" if is_older else "flash2" if args["--use-flash-attn"] else "unfused"
+    if (backend := args["--attention-backend"]) == "flash":
+        return "flash3" if (args["--flash-attention-version"] or 2) > 2 else "flash2"
+    return {"fused": "cudnn", "unfused": "unfused", "local": "unfused"}.get(backend)
+
+
+def _optimizer(args: Arguments) -> str:
+    if (name := args["--optimizer"].removeprefix("dist_")) in ("adam", "adamw"):
+        return "adamw_8bit" if args["--exp-avg-sq-dtype"] == "fp8" else "adamw"
+    if name not in ("muon", "sgd"):
+        raise Undecided(f"harness has no optimizer {name!r}")
+    return name
+
+
+def _tokens(args: Arguments) -> int | None:
+    """An export has DEFAULT_STEPS where its spec gave no tokens."""
+    steps, batch = args["--train-iters"], args["--global-batch-size"]
+    if steps and batch and steps != DEFAULT_STEPS:
+        return steps * batch * args["--seq-length"]
+    return (args["--train-samples"] or 0) * args["--seq-length"] or None

@@ -1,9 +1,10 @@
-"""A model's `rope_scaling`, as transformers writes it, in Megatron-LM's flags."""
+"""A model's `rope_scaling`, as transformers writes it, to and from Megatron-LM's flags."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from harness.spec.fields import whole
+from harness.trainers.megatron.arguments import Arguments, Flag, Flags, number, switch
 
 
 class Scaling(NamedTuple):
@@ -34,6 +35,38 @@ _LATENT_YARN = Scaling(
     _ANY_YARN | {"original_max_position_embeddings": "--original-max-position-embeddings"},
     {"truncate": True, "beta_fast": 32, "beta_slow": 1},
 )
+_DEFAULTS = {"--rope-scaling-factor": 8, "--original-max-position-embeddings": 4096}
+# `scaling_flags` writes these, and `stated_scaling` reads them.
+FLAGS: Flags = {"--use-rope-scaling": Flag(switch)} | {
+    flag: Flag(number, default=_DEFAULTS.get(flag))
+    for scaling in (_LLAMA3, _LINEAR, _YARN, _LATENT_YARN)
+    for flag in scaling.flags.values()
+}
+
+
+def is_rotary(args: Arguments) -> bool:
+    is_named = args["--position-embedding-type"] in ("rope", "yarn", "mrope")
+    return is_named or args["--use-rotary-position-embeddings"] or args["--multi-latent-attention"]
+
+
+def is_learned(args: Arguments) -> bool:
+    is_named = args["--position-embedding-type"] == "learned_absolute"
+    return is_named and not (is_rotary(args) or args["--no-position-embedding"])
+
+
+def stated_scaling(args: Arguments) -> dict[str, Any] | None:
+    if args["--multi-latent-attention"]:
+        rope_type, scaling = "yarn", _LATENT_YARN
+    elif args["--position-embedding-type"] == "yarn":
+        rope_type, scaling = "yarn", _YARN
+    elif args["--use-rope-scaling"]:
+        rope_type, scaling = "llama3", _LLAMA3
+    else:
+        rope_type, scaling = "linear", _LINEAR
+    given = {key: args[flag] for key, flag in scaling.flags.items() if args[flag] is not None}
+    if given.get("factor", 1) == 1 or not is_rotary(args):
+        return None
+    return {"rope_type": rope_type, **scaling.fixed} | {key: whole(given[key]) for key in given}
 
 
 def scaling_flags(sizes: Mapping[str, Any]) -> dict[str, Any]:
