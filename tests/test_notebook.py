@@ -1,5 +1,6 @@
 """The Python API as a notebook uses it: a dict for a spec, rows, and short reprs."""
 
+import csv
 import json
 import re
 import shlex
@@ -12,7 +13,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness import Layout
-from support import command, small_llama, spec_of
+from support import SMALL, command, small_llama, spec_of
 
 MESH = {"device": "h100", "devices_per_node": 4}
 PINS = {"tp": [1, 2], "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "none"}
@@ -93,6 +94,18 @@ def test_what_the_functions_return_has_a_one_line_repr():
         for text in map(repr, values):
             assert fact in text
             assert re.fullmatch("<.{20,250}>", text)
+
+
+def test_predicted_runs_have_rows_and_a_repr():
+    run = SMALL | MESH | {"id": "a", "seq": 32, "global_batch": 8, "dp": 4, "step_s": 0.01}
+    with open("runs.csv", "w", newline="") as file:
+        csv.writer(file).writerows([run, run.values(), (run | {"id": "b", "dp": 3}).values()])
+    predicted = harness.predict_runs("runs.csv")
+    good, bad = predicted.run_rows()
+    assert (good["step_s"], good["error"]) == (predicted.rows[0].step_s, None)
+    assert (bad["id"], bad["step_s"], "dp" in bad["error"]) == ("b", None, True)
+    off = f"{100 * abs(good['step_s'] / 0.01 - 1):.1f} %"
+    assert repr(predicted) == f"<Predicted: 1 of 2 runs; steps are {off} off on average>"
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)

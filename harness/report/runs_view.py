@@ -1,6 +1,7 @@
 """Predicted runs, for the terminal and as JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice
@@ -8,6 +9,7 @@ from pathlib import Path
 from textwrap import indent
 from typing import Any
 
+from harness.report.sheets import flat_rows
 from harness.report.text import days, duration, percent, plain_table, printable
 from harness.runs.estimated import RunPrediction
 from harness.runs.score import Score
@@ -48,6 +50,16 @@ class Predicted:
     rows: Iterable[RunPrediction | Run]  # from `predict_runs`, a tuple
     scores: Mapping[str, Score]  # by source, and of all the runs under ""
     fitted: Fitted | None = None
+
+    def run_rows(self) -> list[dict[str, Any]]:
+        """A flat row for each run, as `pandas.DataFrame` takes them."""
+        return flat_rows(map(_row_data, self.rows))
+
+    def __repr__(self) -> str:
+        runs = Counter(isinstance(row, RunPrediction) for row in self.rows)
+        error = self.scores.get("", {}).get("step_mean")
+        score = "" if error is None else f"; steps are {percent(error)} off on average"
+        return f"<Predicted: {runs[True]:,} of {runs.total():,} runs{score}>"
 
 
 def runs_json(predicted: Predicted) -> Iterator[str]:

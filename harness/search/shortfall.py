@@ -32,8 +32,9 @@ def no_plan(planner: Planner, space: Layouts) -> HarnessError:
         reason = next(iter(planner.excluded))
         if reason.endswith(ACROSS_THE_BATCH):
             return spec.error(("plan", "micro_batch"), f"{reason}.", "Leave micro_batch out.")
+        place = spec.source.path if spec.source.is_file else "the spec"
         return HarnessError(
-            f"{spec.source.path}: no layout can run on {cluster.device.name}: {reason}\n"
+            f"{place}: no layout can run on {cluster.device.name}: {reason}\n"
             "  Change the op or its dtype. The next run tries it again."
         )
     peak, state = planner.peak_bytes(layout), _state_bytes(planner)

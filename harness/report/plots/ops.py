@@ -36,7 +36,7 @@ def roofline_plot(title: str, rows: Sequence[Measurement], device: Device) -> Ax
     if computing:
         _against_flops(row_of_axes[0], computing, device, gb_per_s)
     if moving:
-        _against_bandwidth(row_of_axes[-1], moving, gb_per_s)
+        _against_bandwidth(row_of_axes[-1], moving, gb_per_s, device.nominal)
     for axes in row_of_axes:
         axes.set_ylim(top=1.2 * axes.get_ylim()[1])
         logarithmic(axes.yaxis, rate)
@@ -70,10 +70,13 @@ def _against_flops(
     logarithmic(axes.xaxis, rate)
 
 
-def _against_bandwidth(axes: Axes, rows: Sequence[Measurement], gb_per_s: float) -> None:
+def _against_bandwidth(
+    axes: Axes, rows: Sequence[Measurement], gb_per_s: float, is_measured: bool
+) -> None:
     _points(axes, rows, lambda row: (row.bytes, _gb_per_s(row)))
     span = [min(row.bytes for row in rows) / 2, max(row.bytes for row in rows) * 2]
-    axes.loglog(span, [gb_per_s] * 2, color=RED, label=f"memory: {rate(gb_per_s)} GB/s")
+    name = "best measured" if is_measured else "memory's peak"
+    axes.loglog(span, [gb_per_s] * 2, color=RED, label=f"{name}: {rate(gb_per_s)} GB/s")
     axes.set(xlabel="bytes moved", ylabel="GB/s")
     axes.set_ylim(bottom=min(min(map(_gb_per_s, rows)) / 1.5, gb_per_s / 10))
     logarithmic(axes.xaxis, _bytes)
