@@ -1,6 +1,7 @@
 """The calibrations that need no plan: measuring a stored set again, and measuring collectives."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,7 @@ from harness.measure.collectives import (
     whole_bytes,
     with_links,
 )
+from harness.measure.job import Job
 from harness.measure.machine import machines
 from harness.measure.record import Machine, Measurement
 from harness.measure.replay import job_of
@@ -26,6 +28,27 @@ from harness.report.result import Result
 from harness.spec.schema import Spec
 
 log = logging.getLogger("harness")
+
+
+def stored_jobs(spec: Spec, own_spec: bool) -> Callable[[Measurement], Job | None]:
+    """A function from a stored row to the job that times it again, if that can be rebuilt.
+
+    With `own_spec`, the spec is the user's, and supplies the code of its model and kernels. A
+    kernel goes by its name, so that an edited one is compared with the old one.
+    """
+    registry, known = registry_of(spec), benchmark_jobs(spec) if own_spec else []
+    by_key = {job.key._replace(impl=job.key.impl_name): job for job in known}
+    kernels = {(job.instance.call.op.name, job.key.impl_name): job for job in known if job.load}
+
+    def job_for(row: Measurement) -> Job | None:
+        name = row.key.impl_name
+        job = by_key.get(row.key._replace(impl=name)) or job_of(row, registry)
+        if not job and (kernel := kernels.get((row.op, name))):  # at another layout's shapes
+            eager = job_of(replace(row, key=row.key._replace(impl="eager")), registry)
+            job = eager and replace(eager, impl=kernel.impl, load=kernel.load)
+        return job and replace(job, known_us=row.time_us if row.status == "measured" else None)
+
+    return job_for
 
 
 def calibrate_like(
@@ -50,14 +73,10 @@ def calibrate_like(
     rows = {
         key: row for stored in chosen[::-1] for key, row in table.measurements(stored.id).items()
     }
-    registry, known = registry_of(spec), benchmark_jobs(spec) if own_spec else []
-    # A kernel of the user's goes by its name, so that an edited one is compared with the old one.
-    by_key = {job.key._replace(impl=job.impl.partition("@")[0]): job for job in known}
-    jobs, lost = [], 0
-    for key, row in rows.items():
-        job = by_key.get(key._replace(impl=key.impl.partition("@")[0])) or job_of(row, registry)
-        if job:
-            jobs.append(replace(job, known_us=row.time_us if row.status == "measured" else None))
+    job_for, jobs, lost = stored_jobs(spec, own_spec), [], 0
+    for row in rows.values():
+        if job := job_for(row):
+            jobs.append(job)
         elif row.shape.kind != "sustained":
             lost += 1
     notes = []

@@ -1,12 +1,17 @@
 """Check and time the shipped kernels, or the fused regions of a spec."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness.api.planning import log, planning_of
+import torch
+
+from harness.api.planning import log
 from harness.errors import InputError
-from harness.graph.fusion import check_call, check_calls_interpreted, example_calls
+from harness.graph.fusion import check_call, check_calls_interpreted, example_calls, fuse
+from harness.graph.fusion.examples import pattern_examples
+from harness.graph.graph import Graph, Node
 from harness.layout.layout import Layout
 from harness.measure.job import jobs_of
 from harness.measure.kernel_bench import Bench, Case, bench, compiled_later
@@ -17,26 +22,28 @@ from harness.ops.call import Call
 from harness.ops.infer import infer
 from harness.ops.instance import Instance
 from harness.ops.samples import sample_operands
-from harness.spec.schema import Spec
+from harness.search.planning import Planning
 from harness_kernels.check import Check, available, check_all, pending_checks, unusable
 
 
-def check_kernels(spec: Spec | None) -> tuple[list[Check], str]:
+def check_kernels(planning: Planning | None) -> tuple[list[Check], str]:
     """Check the kernels against torch. Returns the checks, and where they ran."""
     _need_triton()
     machine = this_machine()
-    calls = [region.call for region in _regions(spec)]
+    calls = [region.call for region in _regions(planning)]
     cause: str | None = "it computes no values" if machine.dry else machine.fault
     if cause := cause or unusable(machine.torch_device):
         log.info("The kernels are not checked on this %s: %s.", machine.name, cause)
     if cause or not machine.gpu:
-        checks = check_calls_interpreted(calls, before=[] if spec else pending_checks("cpu"))
+        checks = check_calls_interpreted(calls, before=[] if planning else pending_checks("cpu"))
         return checks, "Triton's interpreter, at small shapes"
-    shipped = [] if spec else check_all(machine.torch_device)
+    shipped = [] if planning else check_all(machine.torch_device)
     return shipped + [check_call(call, machine.torch_device) for call in calls], machine.name
 
 
-def bench_kernels(spec: Spec | None, budget_s: float, progress: Callable[[str], None]) -> Bench:
+def bench_kernels(
+    planning: Planning | None, budget_s: float, progress: Callable[[str], None]
+) -> Bench:
     _need_triton()
     if not (machine := this_machine()).gpu:
         raise InputError(
@@ -44,7 +51,7 @@ def bench_kernels(spec: Spec | None, budget_s: float, progress: Callable[[str], 
             "  Run this on a GPU. `harness kernels check` works without one."
         )
     require_usable(machine)
-    cases = [*([] if spec else kernel_cases()), *map(region_case, _regions(spec))]
+    cases = [*([] if planning else kernel_cases()), *map(region_case, _regions(planning))]
     return bench(cases, machine, Runner.on(machine).new_timer, budget_s, progress)
 
 
@@ -70,23 +77,33 @@ def _inputs(call: Call, device: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return call.fill(sample_operands(call, device))
 
 
-def _regions(spec: Spec | None) -> list[Instance]:
-    """A spec's fused regions at the shapes of its likeliest layout, whether or not that fits.
+def list_regions(planning: Planning | None) -> tuple[list[Node], Graph]:
+    """The distinct regions, and the unfused graph whose nodes they replace.
 
-    Without a spec, the example regions.
+    Without a spec, those of the hand-written kernels.
     """
-    if spec is None:
-        return [infer(call) for call in example_calls()]
-    planning = planning_of(spec)
+    if planning is None:
+        graph = pattern_examples(torch.bfloat16)
+        return [node for node in fuse(graph, generates=False).nodes if node.replaces], graph
+    layout = _likeliest(planning)
+    computes = planning.programs.all_fused(layout).sharded.computes
+    nodes = (replace(c.node, instance=c.instance) for c in computes if c.node.replaces)
+    distinct = {node.instance.call: node for node in nodes}
+    return list(distinct.values()), planning.programs.get(layout).graph
+
+
+def _likeliest(planning: Planning) -> Layout:
+    """The layout that leads on an empty table or, if none fits, any."""
     plans = planning.planner({}).search(planning.space, 1).plans
     unsharded = Layout(micro_batch=planning.graph.batch)
-    layout = plans[0].layout if plans else next(iter(planning.space), unsharded)
-    computes = planning.programs.all_fused(layout).sharded.computes
-    return list(
-        {
-            compute.instance.call: compute.instance for compute in computes if compute.node.replaces
-        }.values()
-    )
+    return plans[0].layout if plans else next(iter(planning.space), unsharded)
+
+
+def _regions(planning: Planning | None) -> list[Instance]:
+    """A spec's fused regions at the shapes of its likeliest layout, or else the examples."""
+    if planning is None:
+        return [infer(call) for call in example_calls()]
+    return [node.instance for node in list_regions(planning)[0]]
 
 
 def _need_triton() -> None:

@@ -6,16 +6,17 @@ from pathlib import Path
 
 from harness.api.deciding import measure_deciding
 from harness.api.meshes import over_meshes
-from harness.api.planning import File, log, planned_from, planning_of, points_of
+from harness.api.planning import File, log, planned_from, planning_of, sweeps_of, with_sweeps
 from harness.costs.calibration import Calibration, Progress
 from harness.costs.device import LOCAL, device_of
 from harness.costs.table import CostTable
 from harness.graph.fusion import check_calls_interpreted
-from harness.graph.sweeps import Point
+from harness.graph.sweeps import Point, in_order, point_batches, point_count, sweep_points
+from harness.graph.swept_ops import SweptOp
 from harness.layout.layout import Layout
-from harness.measure.job import Job, jobs_of
+from harness.measure.job import Job
 from harness.measure.machine import machines
-from harness.measure.own_kernels import own_kernels
+from harness.measure.own_kernels import OwnKernel, own_kernels, sweep_jobs
 from harness.measure.record import Machine
 from harness.report.result import Result
 from harness.search.answers import Questions
@@ -43,7 +44,7 @@ def calibrate(
     spec, table, local_machines = spec or load_spec(SURVEY), CostTable(costs), machines(devices)
     if not spec.model:
         return _measure_sweeps(spec, table, local_machines, progress, tag)
-    planning = planning_of(spec, device, profile, local_machines[0])
+    planning = with_sweeps(planning_of(spec, device, profile, local_machines[0]))
     return _measure_model(planning, table, local_machines, progress, tag, every_layout)[0]
 
 
@@ -69,7 +70,7 @@ def run(
         return _measure_sweeps(spec, table, local_machines, progress).with_options(budget=budget)
 
     def run_mesh(spec: Spec) -> Result:
-        planning = planning_of(spec, device, profile, machine := local_machines[0])
+        planning = with_sweeps(planning_of(spec, device, profile, machine := local_machines[0]))
         questions.check(planning)
         if machine.fault:
             note = (
@@ -93,18 +94,44 @@ def benchmark_jobs(spec: Spec) -> list[Job]:
 
     The winner is planned without a cost table, so the list does not depend on what a table holds.
     """
-    jobs = list(_point_jobs(spec, points_of(spec)))
-    if spec.model:
-        planning = planning_of(spec)
-        jobs += planning.jobs(planning.rank({}, 1).plans[0].layout)
-    return jobs
+    planning = with_sweeps(planning_of(spec)) if spec.model else None
+    swept = planning.swept if planning else sweeps_of(spec)
+    jobs = list(_point_jobs(spec, sweep_points(spec, swept), list(own_kernels(spec, swept))))
+    return jobs + (planning.jobs(planning.rank({}, 1).plans[0].layout) if planning else [])
 
 
-def _point_jobs(spec: Spec, points: Iterable[Point]) -> Iterator[Job]:
-    user_kernels = [list(own_kernels(spec, index)) for index in range(len(spec.sweeps))]
+def _point_jobs(spec: Spec, points: Iterable[Point], kernels: Sequence[OwnKernel]) -> Iterator[Job]:
     for point in points:
-        for impl, load in [("eager", None), ("compile", None), *user_kernels[point.sweep]]:
-            yield from jobs_of(point.node.instance, impl, load)
+        yield from sweep_jobs(spec, point.sweep, point.node.instance, kernels)
+
+
+class _Grids:
+    """The sweeps' grids. Their points are made as the budget reaches them."""
+
+    def __init__(self, spec: Spec, swept: Sequence[SweptOp], kernels: Sequence[OwnKernel]) -> None:
+        self.spec, self.kernels, self.count = spec, kernels, point_count(spec, swept)
+        self._batches = point_batches(spec, swept)
+        self.points = next(self._batches, [])  # so that a wrong sweep is refused before measuring
+
+    def measure(self, calibration: Calibration, share: float, beside: Iterable[Job] = ()) -> None:
+        """Measure within this share of the time left. The jobs `beside` join the first batch."""
+        spared_s, batch = calibration.left_s * (1 - share), self.points
+        while True:
+            jobs = [*beside, *_point_jobs(self.spec, batch, self.kernels)]
+            to_come = (self.count - len(self.points)) / max(len(batch), 1)
+            calibration.ensure(jobs, share, to_come)
+            if calibration.left_s <= spared_s or not (batch := next(self._batches, [])):
+                return
+            self.points, beside = self.points + batch, ()
+            share = 1 - spared_s / max(calibration.left_s, spared_s, 1e-9)
+
+    def notes(self) -> tuple[str, ...]:
+        note = (
+            f"The budget ran out, so {self.count - len(self.points):,} of the sweeps' "
+            f"{self.count:,} points are neither tried nor listed. Another run goes on from the "
+            "rows that this one stored."
+        )
+        return _logged([note] if len(self.points) < self.count else [])
 
 
 def _measure_sweeps(
@@ -114,14 +141,16 @@ def _measure_sweeps(
     progress: Progress | None,
     tag: str = "",
 ) -> Result:
-    points = points_of(spec)
-    jobs, notes = list(_point_jobs(spec, points)), _logged(_notes(spec, local_machines[0], None))
+    swept = sweeps_of(spec)
+    grids = _Grids(spec, swept, list(own_kernels(spec, swept)))
+    notes = _logged(_notes(spec, local_machines[0], None))
     with Calibration(spec, table, local_machines, tag, progress) as calibration:
         if spec.source.path == SURVEY:
             calibration.ensure_sustained()
-        calibration.ensure(jobs)
+        grids.measure(calibration, 1.0)
         measured = calibration.summary()
-    return Result(spec, table.path, None, measured, tuple(points), notes=notes)
+    points = tuple(in_order(grids.points))
+    return Result(spec, table.path, None, measured, points, notes=notes + grids.notes())
 
 
 def _measure_model(
@@ -138,31 +167,37 @@ def _measure_model(
     sharding that was measured, if any.
     """
     spec, target = planning.spec, planning.cluster.device.name
-    points, is_local = points_of(spec), target == device_of(local_machines[0]).name
-    jobs = list(_point_jobs(spec, points))
+    is_local = target == device_of(local_machines[0]).name
+    grids = _Grids(spec, planning.swept, planning.own_kernels)
     _, known = table.known(target, None, spec.mesh.fabric)
     # Before any time is spent: this raises if nothing fits.
     ranking = planning.rank({} if is_local else known, 1)
     leader, settled = ranking.plans[0].layout, None
     notes = _logged(_notes(spec, local_machines[0], target))
     checks = [] if local_machines[0].gpu else _check_kernels(planning, leader)
-    planning = _without_failed(planning, checks)
+    planning, layouts = _without_failed(planning, checks), [leader]
 
     with Calibration(spec, table, local_machines, tag, progress) as calibration:
         calibration.ensure_sustained()
         if is_local:
-            calibration.ensure(jobs, share=0.5)
+            grids.measure(calibration, 0.5, (job for _, job in planning.swept_jobs(leader)))
             # Ops come from this calibration's set, even if another is newer. Collectives have
             # sets of their own, so the known ones are passed in.
             collectives = {key: row for key, row in known.items() if row.shape.kind == "collective"}
             settled = measure_deciding(planning, calibration, collectives, ranking)
+            if any(swept.at_model_shapes for swept in planning.swept):
+                winner = planning.rank({**collectives, **calibration.rows}, 1, settled).plans[0]
+                layouts.insert(0, winner.layout)
         else:
-            calibration.ensure(jobs + planning.jobs(leader))
+            grids.measure(calibration, 1.0, planning.jobs(leader))
         if every_layout:
             calibration.ensure(_jobs_of_every_layout(planning))
         measured = calibration.summary()
-    notes += planning.graph.warnings
-    return Result(spec, table.path, None, measured, tuple(points), tuple(checks), notes), settled
+    notes += grids.notes() + planning.graph.warnings
+    of_model = (point for layout in layouts for point in planning.swept_points(layout))
+    distinct = {(point.sweep, point.node.instance.call): point for point in of_model}
+    points = tuple(in_order([*grids.points, *distinct.values()]))
+    return Result(spec, table.path, None, measured, points, tuple(checks), notes), settled
 
 
 def _check_kernels(planning: Planning, layout: Layout) -> list[Check]:

@@ -13,7 +13,9 @@ from harness.costs.table import CostTable
 from harness.errors import InputError, suggest
 from harness.graph.build import padded_graph
 from harness.graph.family import UNCUT
+from harness.graph.graph import Graph
 from harness.graph.sweeps import Point, sweep_points
+from harness.graph.swept_ops import SweptOp, swept_ops
 from harness.layout.layout import Layout
 from harness.layout.mesh import cuts_of, shard
 from harness.measure.machine import this_machine
@@ -23,6 +25,7 @@ from harness.ops.registry import builtin
 from harness.report.result import Planned, Result
 from harness.search.answers import Answers, Questions
 from harness.search.common_trainers import trainer_support
+from harness.search.kernel_gains import kernel_gains
 from harness.search.planning import Planning, planning_for
 from harness.search.recipes import check_recipes
 from harness.search.trainer_limits import trainer_space
@@ -58,6 +61,8 @@ def plan_layouts(
 
     def plan_mesh(spec: Spec) -> Result:
         planning = planning_of(spec, device, profile, shared=shared)
+        if any(sweep.impls for sweep in spec.sweeps):
+            planning = with_sweeps(planning, kernels_required=False)
         questions.check(planning)
         planned = planned_from(planning, table, top, use, questions)
         return Result(spec, table.path, planned, notes=planning.graph.warnings)
@@ -71,9 +76,7 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
 
     The graph is sharded as it is placed or, if `[plan]` narrows the layouts, by the first of them.
     """
-    device, sharded = target_of(spec, name), None
-    for index in range(len(spec.sweeps)):
-        list(own_kernels(spec, index))
+    device, sharded, graph = target_of(spec, name), None, None
     if spec.model:
         spec, graph = graph_on(spec, device)
         if not is_local(name or spec.mesh.device):
@@ -84,7 +87,8 @@ def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[
         cuts = cuts_of(graph, layout)
         padded = graph if cuts == UNCUT else padded_graph(spec, cuts, graph.captured)
         sharded = shard(spec, replace(padded, assumed=graph.assumed), layout)
-    return sharded, points_of(spec), device
+    list(own_kernels(spec, swept := sweeps_of(spec, graph)))
+    return sharded, sweep_points(spec, swept), device
 
 
 def planning_of(
@@ -106,14 +110,26 @@ def planning_of(
     return planning_for(programs.spec, programs.graph, target, profile, programs)
 
 
+def with_sweeps(planning: Planning, kernels_required: bool = True) -> Planning:
+    """The planning problem with the spec's sweeps, whose kernels may stand in for its ops."""
+    swept = tuple(sweeps_of(planning.spec, planning.graph))
+    kernels = tuple(own_kernels(planning.spec, swept, kernels_required))
+    return replace(planning, swept=swept, own_kernels=kernels)
+
+
 def points_of(spec: Spec) -> list[Point]:
-    """The points of the spec's sweeps. Raises if `calibrate.categories` has an unknown name."""
+    """The points of those sweeps that need neither the model nor the user's code."""
+    return sweep_points(spec, sweeps_of(spec, loads_code=False))
+
+
+def sweeps_of(spec: Spec, graph: Graph | None = None, loads_code: bool = True) -> list[SweptOp]:
+    """The op of each of the spec's sweeps. Raises if `calibrate.categories` has an unknown name."""
     known = [*builtin().rules, *spec.categories]
     for name in spec.calibrate.categories or ():
         if name not in known:
             cause = f"no category {name!r}."
             raise spec.error(("calibrate", "categories"), cause, suggest(name, known))
-    return sweep_points(spec)
+    return swept_ops(spec, graph, loads_code)
 
 
 def target_of(spec: Spec, name: str | None = None, local: Machine | None = None) -> Device:
@@ -164,4 +180,5 @@ def planned_from(
         support=trainer_support(planning, planner, answers.best),
         tie=answers.tie,
         settings=planning.settings,
+        own_kernels=kernel_gains(planner, planning.space, answers.best, answers.first),
     )

@@ -87,7 +87,7 @@ class Calibration:
         op, categories = job.instance.call.op, self.spec.calibrate.categories
         in_category = categories is None or bool({op.category, op.declared} & set(categories))
         # A fused region is timed whole only as the baseline of another implementation.
-        if job.recipe and self._impls <= {"eager"}:
+        if job.recipe and self._impls <= {"eager"} and not (job.is_swept or job.load):
             return False
         return in_category and (job.impl in self._impls or job.load is not None)
 
@@ -106,25 +106,31 @@ class Calibration:
         unreliable = row.status == "fitted" or row.flags or partial
         return bool(unreliable) and row.budget_s < self.spec.calibrate.budget_s
 
-    def ensure(self, jobs: Iterable[Job], share: float = 1.0) -> None:
-        """Measure the jobs that the table lacks, and count the others as reused."""
+    def ensure(self, jobs: Iterable[Job], share: float = 1.0, to_come: float = 0) -> None:
+        """Measure the jobs that the table lacks, and count the others as reused.
+
+        For the progress, `to_come` says how many times as many jobs are still to follow.
+        """
         distinct = {job.key: job for job in jobs if self.wants(job)}
         lacking = [job for job in distinct.values() if self.lacks(job)]
         for key, job in distinct.items():
             if key not in self._seen and not self.lacks(job):
                 self._seen[key] = "reused", self.rows[key]
-        self.measure(lacking, share)
+        later = round(to_come * len(distinct))
+        if later and not lacking:
+            self._report(len(self._seen) + later)
+        self.measure(lacking, share, later)
 
-    def measure(self, jobs: Sequence[Job], share: float = 1.0) -> None:
+    def measure(self, jobs: Sequence[Job], share: float = 1.0, later: int = 0) -> None:
         """Measure the jobs afresh, in at most this share of the time that is left."""
         if not jobs:
             return
-        total = len(self._seen.keys() | {job.key for job in jobs})
+        total = len(self._seen.keys() | {job.key for job in jobs}) + later
         self._start()
         self._report(total)
         for row in self._pool.measure_all(jobs, self.left_s * share):
-            self.record(row)
-            self._report(total)
+            if self.record(row).note != OUT_OF_BUDGET:  # those come by the thousand
+                self._report(total)
         self.rows = self.stored()
 
     def measure_one(self, job: Job, seconds: float) -> Measurement:

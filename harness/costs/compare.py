@@ -1,7 +1,7 @@
 """Pair two lists of measurements op by op, and judge each pair."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from itertools import product
 from math import exp, hypot, log
@@ -11,7 +11,7 @@ from typing import NamedTuple
 from harness.costs.selection import origin
 from harness.costs.table import Entry
 from harness.errors import InputError
-from harness.measure.record import Measurement
+from harness.measure.record import DIFFERS, Measurement
 
 FAULTS = ("failing", "slower", "missing")
 VERDICTS = (*FAULTS, "noisy", "faster", "same", "fixed", "added", "unmeasured")
@@ -31,12 +31,32 @@ class Change(NamedTuple):
     new: Entry | None
     ratio: float | None = None  # new over base, if both were measured
     noise: float | None = None  # the share that is allowed beyond the threshold
+    retakes: tuple[Measurement, ...] = ()  # of a suspect
+    first: Measurement | None = None  # NEW's own row, if a retake cleared it and is now `new`
+    not_retaken: str = ""  # why a suspect was not measured again
+
+    def with_retake(self, row: Measurement, threshold: float) -> "Change":
+        """A retake that passes takes the place of NEW's row, and so does a wrong result."""
+        assert self.new
+        judged = _judged(self.base, self.new._replace(row=row), threshold)
+        retakes = (*self.retakes, row)
+        is_unsure = judged.verdict == "noisy" and row.flags  # its error could hide a regression
+        if not (judged.verdict in FAULTS or is_unsure) or row.note.startswith(DIFFERS):
+            return judged._replace(retakes=retakes, first=self.new.row)
+        return self._replace(retakes=retakes, not_retaken="")
 
 
 @dataclass(frozen=True)
 class Comparison:
     threshold: float
     changes: list[Change]  # the worst first
+
+    @classmethod
+    def of(cls, threshold: float, changes: Iterable[Change]) -> "Comparison":
+        def order(change: Change) -> tuple[int, float]:
+            return VERDICTS.index(change.verdict), -abs(log(change.ratio or 1))
+
+        return cls(threshold, sorted(changes, key=order))
 
     @property
     def counts(self) -> dict[str, int]:
@@ -57,9 +77,19 @@ class Comparison:
 def compare(base: list[Entry], new: list[Entry], threshold: float) -> Comparison:
     if not any(entry.row.status == "measured" for entry in base):
         raise InputError("BASE has no measured row.\n  Calibrate it with a larger --budget.")
-    changes = [_judged(*pair, threshold) for pair in _pairs(base, new)]
-    changes.sort(key=lambda change: (VERDICTS.index(change.verdict), -abs(log(change.ratio or 1))))
-    return Comparison(threshold, changes)
+    return Comparison.of(threshold, (_judged(*pair, threshold) for pair in _pairs(base, new)))
+
+
+def is_suspect(change: Change) -> bool:
+    """Whether it fails the gate by a row that harness measured, and that a retake could clear.
+
+    A wrong result is no suspect: a kernel that is wrong only now and then is wrong.
+    """
+    if change.verdict not in FAULTS or not change.new:
+        return False
+    software = change.new.software
+    is_ours = "torch" in software and "source" not in software
+    return is_ours and not change.new.row.note.startswith(DIFFERS)
 
 
 def parse_threshold(text: str) -> float:
@@ -139,8 +169,7 @@ def _impls(side: list[Entry]) -> set[str]:
 
 def _impl(entry: Entry) -> str:
     """The row's implementation, without a user's kernel's hash, so that its edits are compared."""
-    name, separator, _ = entry.row.key.impl.rpartition("@")
-    return name if separator else entry.row.key.impl
+    return entry.row.key.impl_name
 
 
 def _ambiguous(side: str, entry: Entry, other: Entry) -> InputError:

@@ -19,9 +19,8 @@ _FP32_PRECISION = 1e-5  # an approximate exp, or a long sum in another order, co
 def disagreement(call: Call, function: Function, device: str, backward: bool) -> str | None:
     """How `function` differs from torch on valid random inputs of the call, or None."""
     inputs, op = call.fill(sample_operands(call, device)), call.op
-    return disagreement_on(
-        inputs, function, op.function, backward, random=op.random, in_place=call.in_place
-    )
+    how = {"random": op.random, "in_place": call.in_place, "drop_in": not op.overwrites}
+    return disagreement_on(inputs, function, op.function, backward, **how)
 
 
 def disagreement_on(

@@ -31,6 +31,7 @@ class Job:
     load: Callable[[], Any] | None = None  # gives the user's kernel
     known_us: float | None = None  # if it is known to take about this long, it is timed whole
     recipe: str = ""  # of a fused region: see replay.py
+    is_swept: bool = False  # a sweep asks for it, whether or not a plan does
 
     @cached_property
     def key(self) -> CostKey:

@@ -1,56 +1,58 @@
-"""A sweep's `impls`: the user's own kernels, known by a hash of their source."""
+"""A sweep's `impls`: the user's own kernels, and the jobs that time them beside the op."""
 
-import inspect
-import sys
-import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from hashlib import sha256
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from harness.spec.code import load_object
+from harness.errors import InputError
+from harness.graph.swept_ops import Reference, SweptOp
+from harness.measure.job import Function, Job, compiled, jobs_of
+from harness.ops.instance import Instance
+from harness.spec.functions import user_function
 from harness.spec.schema import Spec
-
-_LIBRARIES = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
-
-
-def own_kernels(spec: Spec, sweep: int) -> Iterator[tuple[str, Callable[[], Any]]]:
-    """Each kernel's name in the cost table, and a function that loads it in any process."""
-    for name, text in spec.sweeps[sweep].impls.items():
-        key = "sweeps", sweep, "impls", name
-        load = partial(load_object, spec, key, text)
-        if not callable(function := load()):
-            raise spec.error(
-                key, f"{text} is not a function.", "Name one that takes the op's arguments."
-            )
-        yield f"{name}@{_digest(text, function)}", load
+from harness.spec.source import SpecError
 
 
-def _digest(text: str, function: Any) -> str:
-    """A hash of the function's file and the user's files that it uses.
+class OwnKernel(NamedTuple):
+    name: str
+    swept: SweptOp  # what it computes
+    impl: str  # in the cost table: its name, "@" and a hash of its source
+    load: Callable[[], Any] | None
+    fault: str = ""  # why it cannot be loaded here
 
-    The function alone would not do: it is often only the launcher of the kernel.
-    """
-    owner = getattr(function, "__self__", None)  # of an autograd function's `apply`
-    parts = (
-        function,
-        owner,
-        getattr(function, "func", None),
-        sys.modules.get(text.rpartition(":")[0]),
-    )
-    pending, sources = [(part, True) for part in parts if part is not None], {}
-    while pending:
-        value, named = pending.pop()
-        home = (
-            value if inspect.ismodule(value) else sys.modules.get(getattr(value, "__module__", ""))
-        )
-        file = vars(home).get("__file__") if home else None
-        if not file or file in sources or not Path(file).is_file():
-            continue
-        installed = any(Path(file).is_relative_to(library) for library in _LIBRARIES)
-        if named or not installed:
-            sources[file] = Path(file).read_bytes()
-        if not installed:
-            pending += [(member, False) for member in vars(home).values()]
-    return sha256(b"\0".join([text.encode(), *sorted(sources.values())])).hexdigest()[:10]
+
+def own_kernels(spec: Spec, swept: Iterable[SweptOp], required: bool = True) -> Iterator[OwnKernel]:
+    """The sweeps' kernels. Unless they are `required`, one that does not import has a `fault`."""
+    for swept_op in swept:
+        reference = swept_op.op.digest if isinstance(swept_op.op, Reference) else ""
+        for name, text in spec.sweeps[swept_op.sweep].impls.items():
+            key = "sweeps", swept_op.sweep, "impls", name
+            try:
+                load, digest = user_function(spec, key, text, reference)
+            except InputError as error:
+                if required or not isinstance(error, SpecError):
+                    raise
+                yield OwnKernel(name, swept_op, name, None, error.problems[0].cause.rstrip("."))
+            else:
+                yield OwnKernel(name, swept_op, f"{name}@{digest}", load)
+
+
+def sweep_jobs(
+    spec: Spec, sweep: int, instance: Instance, kernels: Iterable[OwnKernel]
+) -> Iterator[Job]:
+    """One point of a sweep, in every implementation."""
+    op = instance.call.op
+    impls: dict[str, Callable[[], Any] | None] = {"eager": None, "compile": None}
+    if isinstance(op, Reference):  # under its hash, so that an edit is timed again
+        impls = {f"eager@{op.digest}": op.load}
+        if "compile" in spec.impls:
+            impls[f"compile@{op.digest}"] = partial(_compiled, op.load)
+    if op.kernel:
+        impls["triton"] = None
+    impls |= {k.impl: k.load for k in kernels if k.swept.sweep == sweep and not k.fault}
+    for impl, load in impls.items():
+        yield from jobs_of(instance, impl, load)
+
+
+def _compiled(load: Callable[[], Function]) -> Function:
+    return compiled(load())

@@ -1,5 +1,6 @@
 """What a measurement is. This imports no torch, so reading a table is quick."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
@@ -23,7 +24,11 @@ class CostKey(NamedTuple):
 
     signature: str  # the op, its local shapes, strides, dtypes and arguments
     direction: str  # "forward" or "backward"
-    impl: str
+    impl: str  # a function of the user's has "@" and a hash of its source after its name
+
+    @property
+    def impl_name(self) -> str:
+        return self.impl.rpartition("@")[0] or self.impl
 
 
 class Shape(NamedTuple):
@@ -84,6 +89,11 @@ class Measurement:
         return Measurement(*about, self.flops, self.bytes, "dry", peak_bytes=self.peak_bytes)
 
     @property
+    def shown_call(self) -> str:
+        """`call`, without the hash in a generated kernel's name."""
+        return re.sub(r"^(fused\.\w+)_[0-9a-f]{8}(?=\()", r"\1", self.call)
+
+    @property
     def lacks_cold_start(self) -> bool:
         """Whether a CPU's row is short enough to need a cold-cache time, and has none."""
         short = self.status == "measured" and 0 < (self.time_us or 0) <= LONGEST_COLD_US
@@ -98,7 +108,7 @@ class Measurement:
     def falls_back(self) -> bool:
         """Whether the op timed out, and the cost model estimates it instead.
 
-        Never for a user's own kernel, which is in no plan and must not hang.
+        Never for a user's own kernel, which must not hang.
         """
         return self.timed_out and "@" not in self.key.impl
 

@@ -119,6 +119,8 @@ class Runner:
         except NoBackward:
             return job.record(note="it has no backward")
         except Exception as error:  # one op's failure must not cost the others
+            if job.load and isinstance(error, NotImplementedError):
+                return job.record(note=f"it declines this call: {first_line(error)}")
             if job.instance.call.op.stands_in and not job.load:
                 return job.record(note=f"torch cannot run it here: {first_line(error)}")
             return job.record("failed", note=describe(error) if job.load else first_line(error))

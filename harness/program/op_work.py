@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 
 from harness.graph.arguments import torch_dtype
-from harness.graph.graph import EXPERT
+from harness.graph.graph import EXPERT, Node
 from harness.program import experts, fp8
 from harness.program.activations import Activations, op_of, tensor_of
 from harness.program.deferral import deferred_factors
@@ -21,6 +21,11 @@ def host_of(spec: Spec, role: Role, in_layer: bool) -> Host:
     graphs = spec.train.cuda_graphs
     is_static = in_layer and role not in ("dispatch", "expert")
     return Host(launches=not (graphs == "full" or (graphs == "partial" and is_static)))
+
+
+def impl_key(node: Node) -> str:
+    """The key of a node's implementation: its fused kernel's name, or else its op and its own."""
+    return node.kernel_name or f"{node.instance.call.op.name} at {node.name}"
 
 
 class OpLowering:
@@ -75,10 +80,7 @@ class OpLowering:
 
     def _plain(self, instruction: Compute, owner: int) -> Iterator[Work]:
         node, op = instruction.node, op_of(instruction)
-        impl, on_busiest = (
-            self.impls.get(node.kernel_name or "", "eager"),
-            self._on_busiest(node.role),
-        )
+        impl, on_busiest = self.impls.get(impl_key(node), "eager"), self._on_busiest(node.role)
         forward, backward = (OpPass(op, back, impl, on_busiest) for back in (False, True))
         yield Work(node.name, node.role, Phase.FORWARD, lane_of(node), forward, owner)
         if instruction.instance.has_backward:

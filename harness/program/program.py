@@ -51,7 +51,7 @@ class RankProgram:
     activations: Activations
     weights: tuple[WeightSet, ...]
     nodes: Mapping[str, ShardedOp]  # by name
-    impls: Mapping[str, str]  # of the fused kernels, by their names
+    impls: Mapping[str, str]  # of the fused kernels and the user's own, by `impl_key`
     carry: Tensor | None  # what a pipeline stage sends to the next
     couples_samples: str | None  # an op that reads across the batch, so it allows one micro-batch
     example: Sharded = field(repr=False)  # that it was lowered from; only its sizes are its own

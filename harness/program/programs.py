@@ -22,7 +22,7 @@ from harness.shard.sharded import Sharded
 from harness.spec.knobs import Affects, cache_key
 from harness.spec.schema import Spec
 
-Kernels = frozenset[tuple[str, str]]  # those that are fused, each with its implementation
+Kernels = frozenset[tuple[str, str]]  # the implementations that are not eager, by `impl_key`
 EAGER: Kernels = frozenset()
 _sharding_key = cache_key(Affects.SHARDING | Affects.SAVED)
 

@@ -1,30 +1,33 @@
 """What `costs compare` shows, as data for JSON and as text."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from typing import Any
 
-from harness.costs.compare import Change, Comparison
+from harness.costs.compare import FAULTS, Change, Comparison
 from harness.costs.table import Entry, set_key
+from harness.measure.record import Measurement
 from harness.report.costs_view import percent_change, set_title, tally
-from harness.report.text import micros, percent, plain_table
+from harness.report.text import micros, percent, plain_table, printable
 
 _MOST_LINES = 20  # for each verdict, unless --all is given
 
 
 def comparison_data(comparison: Comparison) -> dict[str, Any]:
-    def side(entry: Entry | None) -> dict[str, Any] | None:
-        if entry is None:
-            return None
-        shown = {
-            name: getattr(entry.row, name)
-            for name in ("status", "time_us", "error", "flags", "note")
+    def row_data(row: Measurement) -> dict[str, Any]:
+        return {
+            name: getattr(row, name) for name in ("status", "time_us", "error", "flags", "note")
         }
-        return {"device": entry.device, "impl": entry.row.key.impl} | shown
+
+    def side(entry: Entry | None) -> dict[str, Any] | None:
+        return entry and {"device": entry.device, "impl": entry.row.key.impl} | row_data(entry.row)
 
     rows = [
         {"call": _base_or_new(change).row.call, "pass": _base_or_new(change).row.key.direction}
         | change._asdict()
         | {"base": side(change.base), "new": side(change.new)}
+        | {"retakes": [*map(row_data, change.retakes)]}
+        | {"first": change.first and row_data(change.first)}
         for change in comparison.changes
     ]
     summary = {
@@ -51,6 +54,7 @@ def comparison_text(comparison: Comparison, everything: bool) -> str:
     ]
     if hidden := len(comparison.changes) - len(shown):
         parts.append(f"and {hidden:,} more, which --all lists")
+    parts += _retake_lines(comparison, most)
     mean = comparison.mean_ratio
     overall = (
         f"Geometric mean change: {percent_change(mean)}." if mean else "No op is measured in both."
@@ -60,14 +64,33 @@ def comparison_text(comparison: Comparison, everything: bool) -> str:
     return "\n".join([*parts, f"{outcome} at a threshold of {percent(comparison.threshold)}."])
 
 
+def _retake_lines(comparison: Comparison, most: int | None) -> Iterator[str]:
+    retaken = [change for change in comparison.changes if change.retakes]
+    if retaken:
+        headers = ("now", "base", "new", "measured again", "pass", "impl", "call")
+        yield from ("", plain_table(headers, map(_retake_cells, retaken[:most])))
+        cleared = sum(change.verdict not in FAULTS for change in retaken)
+        yield f"Measured again: {len(retaken):,}, which cleared {cleared:,}."
+    obstacles = Counter(change.not_retaken for change in comparison.changes if change.not_retaken)
+    yield from (printable(f"Not measured again: {n:,}; {why}.") for why, n in obstacles.items())
+
+
+def _retake_cells(change: Change) -> tuple[str, ...]:
+    assert change.base
+    assert change.new
+    row = change.first or change.new.row
+    times = _time_cell(change.base.row), _time_cell(row), ", ".join(map(_time_cell, change.retakes))
+    return change.verdict, *times, row.key.direction, row.key.impl_name, row.shown_call
+
+
 def _change_cells(change: Change, with_device: bool) -> tuple[str, ...]:
     sides, entry = (change.base, change.new), _base_or_new(change)
-    impls = " to ".join(dict.fromkeys(side.row.key.impl for side in sides if side))
-    call = f"{entry.device} {entry.row.call}" if with_device else entry.row.call
+    impls = " to ".join(dict.fromkeys(side.row.key.impl_name for side in sides if side))
+    call = f"{entry.device} {entry.row.shown_call}" if with_device else entry.row.shown_call
     why = change.new.row.note if change.new and change.verdict in ("failing", "missing") else ""
     return (
         change.verdict,
-        *map(_time_cell, sides),
+        *(_time_cell(side.row) if side else "" for side in sides),
         percent_change(change.ratio) if change.ratio else "",
         percent(change.noise) if change.noise else "",
         entry.row.key.direction,
@@ -76,10 +99,8 @@ def _change_cells(change: Change, with_device: bool) -> tuple[str, ...]:
     )
 
 
-def _time_cell(entry: Entry | None) -> str:
-    if not entry:
-        return ""
-    return micros(entry.row.time_us) if entry.row.status == "measured" else entry.row.status
+def _time_cell(row: Measurement) -> str:
+    return micros(row.time_us) if row.status == "measured" else row.status
 
 
 def _base_or_new(change: Change) -> Entry:

@@ -1,6 +1,6 @@
 """A spec's planning problem: its cluster, its space of layouts, and what it left to defaults."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,9 +12,12 @@ from harness.costs.cost_model import CannotRun, CostModel
 from harness.costs.device import Device
 from harness.costs.roofline import Cluster
 from harness.graph.graph import Graph
+from harness.graph.sweeps import Point
+from harness.graph.swept_ops import SweptOp
 from harness.layout.applying import is_applied_as_planned
 from harness.layout.layout import Layout
 from harness.measure.job import Job, jobs_of
+from harness.measure.own_kernels import OwnKernel, sweep_jobs
 from harness.measure.record import DIFFERS, CostKey, Measurement
 from harness.measure.replay import recipe_of
 from harness.ops.registry import FUSED
@@ -28,6 +31,7 @@ from harness.search.ties import Tie, tie_of
 from harness.search.trainer_limits import trainer_space, with_trainer_warning
 from harness.search.training_cost import training_cost
 from harness.shard.sharded import Compute
+from harness.simulate.own_kernels import places_of
 from harness.simulate.plan import Plan, Ranking, Solved
 from harness.spec.schema import Spec
 
@@ -81,6 +85,8 @@ class Planning:
     impls: tuple[str, ...]  # that a fused kernel may run as
     refused: frozenset[tuple[str, str]] = frozenset()  # kernels and impls that failed a check
     as_timed: bool = False  # see `CostModel`
+    swept: tuple[SweptOp, ...] = ()  # the op of each of the spec's sweeps
+    own_kernels: tuple[OwnKernel, ...] = ()  # those sweeps' kernels, which may stand in
     # Only caches follow. A planner remembers much of its search, so the last one is kept.
     _planners: list[Planner] = field(default_factory=list, init=False, repr=False)
     _solved: WeakKeyDictionary[Planner, Solved] = field(
@@ -108,7 +114,8 @@ class Planning:
         refused = self.refused | {(row.op.removeprefix(FUSED), row.key.impl) for row in wrong}
         if not any((p.cost_model.rows, p.refused) == (rows, refused) for p in self._planners):
             cost_model = CostModel(self.cluster, rows, self.profile, self.as_timed)
-            self._planners[:] = [Planner(self.programs, cost_model, self.impls, refused)]
+            kernels = self.impls, refused, self.own_kernels
+            self._planners[:] = [Planner(self.programs, cost_model, *kernels)]
         return self._planners[0]
 
     def rank(
@@ -209,7 +216,31 @@ class Planning:
                     for job in jobs_of(instruction.instance, impl)
                 )
                 found += ((instruction.node.count, replace(job, recipe=recipe)) for job in jobs)
+            found += self.swept_jobs(layout)
         return self._jobs[layout.local_key]
+
+    def swept_points(self, layout: Layout) -> Iterator[Point]:
+        """The layout's calls of the ops that are swept at the model's shapes."""
+        for swept in self.swept:
+            name, is_region = swept.op.name, swept.region is not None
+            places = swept.at_model_shapes and places_of(self.programs, layout, name, is_region)
+            for place in places or ():
+                for compute, instance in place.ops.instances():
+                    values = {"dtype": self.spec.train.dtype}
+                    node = replace(compute.node, op=swept.name, instance=instance)
+                    yield Point(swept.sweep, values, node)
+
+    def swept_jobs(self, layout: Layout) -> Iterator[tuple[float, Job]]:
+        """Those calls in every implementation, each with its count."""
+        for point in self.swept_points(layout):
+            node, recipe = point.node, ""
+            if node.replaces:
+                computes = self.programs.all_fused(layout).sharded.computes
+                region = next(compute for compute in computes if compute.node.name == node.name)
+                recipe = recipe_of(region, self.programs.get(layout).graph.nodes_by_name)
+            for job in sweep_jobs(self.spec, point.sweep, node.instance, self.own_kernels):
+                if job.load or job.impl in ("eager", *self.spec.impls):
+                    yield node.count, replace(job, recipe=recipe, is_swept=True)
 
     def jobs(self, layout: Layout) -> list[Job]:
         return [job for _, job in self.counted_jobs(layout)]

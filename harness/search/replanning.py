@@ -19,4 +19,5 @@ def with_train_settings(
     data = planning.spec.model_dump(exclude_unset=True)
     spec = spec_from(data | {"train": data.get("train", {}) | train}, planning.spec.source)
     other = planning_for(spec, build_graph(spec), planning.cluster.device, planning.profile)
-    return other, Planner(other.programs, planner.cost_model, other.impls, planner.refused)
+    kernels = other.impls, planner.refused, planner.own_kernels
+    return other, Planner(other.programs, planner.cost_model, *kernels)

@@ -129,7 +129,7 @@ def _plans(planner: Planner, leanest: Layout, settings: Settings) -> Iterator[Pl
     rewrites = settings.keys() & {"dtype", "loss", "lora", "base_dtype"}
     graph = build_graph(spec) if rewrites else planner.graph
     programs = Programs(spec, graph, cluster.device.gpu)
-    changed = Planner(programs, planner.cost_model, planner.impls, planner.refused)
+    changed = planner.of_programs(programs)
     yield from changed.best(trainer_space(spec, graph, cluster), 1)
 
 

@@ -4,7 +4,7 @@ A grid is bounded three times, each more tightly and at more cost, before its la
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
@@ -17,6 +17,7 @@ from typing import NamedTuple
 from harness.costs.cost_model import CannotRun, CostModel
 from harness.layout.layout import Layout
 from harness.layout.space import Space
+from harness.measure.own_kernels import OwnKernel
 from harness.program.programs import Programs
 from harness.search.bounds import Bounds
 from harness.search.essentials import EssentialWork
@@ -40,11 +41,16 @@ class Planner(Simulator):
         cost_model: CostModel,
         impls: Collection[str],
         refused: Collection[tuple[str, str]],
+        own_kernels: Sequence[OwnKernel] = (),
     ) -> None:
-        super().__init__(programs, cost_model, impls, refused)
+        super().__init__(programs, cost_model, impls, refused, own_kernels)
         self.excluded: dict[str, None] = {}  # why layouts that were looked at cannot run
         self.bounds = cache(partial(Bounds, self, EssentialWork(self)))
         self._peak_bytes = cache(self.peak_bytes)
+
+    def of_programs(self, programs: Programs) -> "Planner":
+        """A planner of other programs, with the same cost model and kernels."""
+        return Planner(programs, self.cost_model, self.impls, self.refused, self.own_kernels)
 
     def search(self, space: Layouts, top: int) -> Ranking:
         plans = self.best(space, top)

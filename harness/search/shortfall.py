@@ -146,6 +146,6 @@ def _fitting_layout(planner: Planner, devices: int, pins: PlanSpec) -> Layout | 
             update={"train": spec.train.model_copy(update={"global_batch": devices})}
         )
         programs = Programs(spec, build_graph(spec), planner.programs.gpu)
-        planner = Planner(programs, planner.cost_model, planner.impls, planner.refused)
+        planner = planner.of_programs(programs)
     layouts = (layout for grid in planner.fitting(space) for layout in space.smallest(grid))
     return next(filter(planner.fits, layouts), None)

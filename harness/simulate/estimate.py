@@ -185,8 +185,10 @@ class Estimator:
         except CannotRun as failure:
             self._failures[task] = failure
             return Cost(nan)
-        is_own_kernel = job.impl == "triton" and self._counts_triton_launches
-        launches = TRITON_LAUNCHES if is_own_kernel else job.touches_data
+        is_triton = job.impl not in ("eager", "compile")  # as the user's own is taken to be
+        launches = (
+            TRITON_LAUNCHES if is_triton and self._counts_triton_launches else job.touches_data
+        )
         operands = job.instance.call.operands
         groups = operands[0].shape[0] * (1 + job.backward) if lane == Lane.MATMUL else 0
         about = PROVENANCES.index(provenance), uncertainty, runs * launches

@@ -74,14 +74,8 @@ class Fusion:
         return min(usable, key=usable.__getitem__, default=None)
 
 
-def compare(
-    eager: LocalProgram,
-    fused: LocalProgram,
-    cost_model: CostModel,
-    impls: Collection[str],
-    refused: Collection[tuple[str, str]],
-) -> Iterator[Fusion]:
-    """`refused` are the kernels and implementations that have failed a check, at any size."""
+def regions_of(eager: LocalProgram, fused: LocalProgram) -> dict[str, tuple[LocalOps, LocalOps]]:
+    """For each kernel of `fused`, the eager ops that it replaces, and its own."""
     by_name = {instruction.node.name: instruction for instruction in eager.program.example.computes}
     places: dict[str, tuple[LocalOps, LocalOps]] = defaultdict(
         lambda: (LocalOps(eager, []), LocalOps(fused, []))
@@ -92,6 +86,18 @@ def compare(
                 by_name[name] for name in instruction.node.replaces
             )
             places[kernel][1].instructions.append(instruction)
+    return places
+
+
+def compare(
+    eager: LocalProgram,
+    fused: LocalProgram,
+    cost_model: CostModel,
+    impls: Collection[str],
+    refused: Collection[tuple[str, str]],
+) -> Iterator[Fusion]:
+    """`refused` are the kernels and implementations that have failed a check, at any size."""
+    places = regions_of(eager, fused)
     jobs = {
         kernel: (eager_ops.jobs(), {impl: fused_ops.jobs(impl) for impl in impls})
         for kernel, (eager_ops, fused_ops) in places.items()

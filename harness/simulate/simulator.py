@@ -1,6 +1,6 @@
 """Any one layout's rank program, its memory and its step."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from functools import cache
 
@@ -10,6 +10,7 @@ from harness.costs.cost_model import CannotRun, CostModel
 from harness.layout.layout import Layout
 from harness.layout.mesh import groups_of
 from harness.layout.stages import Array
+from harness.measure.own_kernels import OwnKernel
 from harness.program.program import LocalProgram
 from harness.program.programs import EAGER, Kernels, Programs
 from harness.program.work import Lane, Phase, WorkList
@@ -19,6 +20,7 @@ from harness.simulate.estimate import Estimates, Estimator
 from harness.simulate.fusion import Fusion, compare
 from harness.simulate.memory import GIB, Footprint, Memory, MemoryParts, footprint
 from harness.simulate.op_times import OpTimes
+from harness.simulate.own_kernels import OwnChoices
 from harness.simulate.passes import DispatchHides, sums_by_owner
 from harness.simulate.plan import Plan
 from harness.simulate.step import Step, StepWork
@@ -39,6 +41,7 @@ class Simulator:
         cost_model: CostModel,
         impls: Collection[str],
         refused: Collection[tuple[str, str]],
+        own_kernels: Sequence[OwnKernel] = (),
     ) -> None:
         """Fused regions may run as any of `impls`, but for the `refused` kernels of each."""
         self.programs, self.cost_model = programs, cost_model
@@ -52,6 +55,7 @@ class Simulator:
         self.limit_bytes = max(whole - max(whole * pins.headroom, outside), 1)
         op_times = OpTimes(cost_model, self.conditions)
         self.estimator = Estimator(op_times, self.spec.trainer_fuses is None)
+        self.own_kernels, self.own = own_kernels, OwnChoices(own_kernels, programs, self.estimator)
         self._trainers_kernels = cache(self._stand_ins)
         self._programs: dict[object, LocalProgram] = {}
         self._estimates: dict[object, Estimates] = {}
@@ -168,20 +172,24 @@ class Simulator:
     def program(self, layout: Layout) -> LocalProgram:
         """A layout's rank program, with the kernels that it fuses."""
         if (key := layout.local_key) not in self._programs:
-            self._programs[key] = self.programs.get(layout, self._kernels(layout))
+            kernels = self.own.kernels(layout, self.usual_kernels(layout))
+            self._programs[key] = self.programs.get(layout, kernels)
         return self._programs[key]
 
     def program_range(self, layout: Layout) -> tuple[LocalProgram, LocalProgram]:
         """A layout's program with the fewest fused kernels that it may have, and the most."""
-        if self.impls and self.spec.trainer_fuses is None:
-            return self.programs.get(layout), self.programs.all_fused(layout)
+        if (self.impls and self.spec.trainer_fuses is None) or self.own.of_regions:
+            for_ops = self.own.for_ops(layout)
+            fused = for_ops.union((name, "triton") for name in self.programs.kernel_names(layout))
+            return self.programs.get(layout, for_ops), self.programs.get(layout, fused)
         return self.program(layout), self.program(layout)
 
     def fusions(self, layout: Layout) -> tuple[Fusion, ...]:
         eager, fused = self.programs.get(layout), self.programs.all_fused(layout)
         return tuple(compare(eager, fused, self.cost_model, self.impls, self.refused))
 
-    def _kernels(self, layout: Layout) -> Kernels:
+    def usual_kernels(self, layout: Layout) -> Kernels:
+        """The kernels that a layout fuses if the user has none of their own."""
         if not self.impls:
             return EAGER
         if (patterns := self.spec.trainer_fuses) is None:

@@ -70,6 +70,7 @@ def _spec_with_one_mesh(data: dict[str, Any], source: Source) -> Spec:
         *_code_problems(spec),
         *_train_problems(spec),
         *mesh_problems(spec.mesh),
+        *_sweep_problems(spec),
         *_name_problems(spec),
         *_device_problems(spec),
         *_framework_problems(spec),
@@ -157,7 +158,8 @@ def _code_problems(spec: Spec) -> Iterator[Problem]:
     if spec.source.trust_code:
         return
     keys: list[Key] = [("model", k) for k in ("module", "exported") if getattr(spec.model, k, None)]
-    keys += [("sweeps", index, "impls") for index, sweep in enumerate(spec.sweeps) if sweep.impls]
+    for index, sweep in enumerate(spec.sweeps):
+        keys += [("sweeps", index, key) for key in ("reference", "impls") if getattr(sweep, key)]
     for key in keys:
         remedy = "If you trust where it came from, pass --trust-code."
         yield Problem(key, "loading this runs code.", remedy)
@@ -232,6 +234,19 @@ def _device_problems(spec: Spec) -> Iterator[Problem]:
             if not (device.like or getattr(device, key)):
                 remedy = f"Add {key!r}, or start from a shipped device with `like`."
                 yield Problem(("devices", name, key), "this key is required.", remedy)
+
+
+def _sweep_problems(spec: Spec) -> Iterator[Problem]:
+    for index, sweep in enumerate(spec.sweeps):
+        if not (sweep.op or sweep.reference):
+            remedy = "Add 'op', or your own function as 'reference'."
+            yield Problem(("sweeps", index, "op"), "this key is required.", remedy)
+        elif sweep.op and sweep.reference:
+            cause = "the sweep has an op, which is its reference."
+            yield Problem(("sweeps", index, "reference"), cause, "Remove one of the two.")
+        elif sweep.op and sweep.random:
+            cause = "this describes a reference function."
+            yield Problem(("sweeps", index, "random"), cause, "Remove it.")
 
 
 def _name_problems(spec: Spec) -> Iterator[Problem]:

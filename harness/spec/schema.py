@@ -148,7 +148,9 @@ class CategorySpec(Table):
 
 
 class SweepSpec(Table):
-    op: Name
+    op: Name | None = None  # or a fused region
+    reference: Name | None = None  # the user's function, in place of an op
+    random: bool = False  # whether the reference draws random numbers
     inputs: list[Any] = []
     grid: dict[str, OneOrMore[Any]] = {}
     args: dict[str, Any] = {}

@@ -1,4 +1,6 @@
-"""A few generated regions at Llama-2-7B's shapes, to check and to time without a spec."""
+"""Fused regions to check and to time without a model."""
+
+from functools import cache
 
 import tomli
 import torch
@@ -6,11 +8,13 @@ import torch
 from harness.graph.builder import assemble
 from harness.graph.fusion.facts import Facts
 from harness.graph.fusion.regions import fused_regions
+from harness.graph.graph import Graph
 from harness.ops.call import Call
 from harness.ops.registry import builtin
 from harness.spec.schema import GraphSpec
 
-_GRAPH = """
+# A few generated regions at Llama-2-7B's shapes.
+_GENERATED = """
 ops = [
   # The end of a GPT sub-block
   { name = "biased", op = "torch.add", inputs = ["x", "bias"] },
@@ -45,10 +49,53 @@ scale.shape = [1, 1, 4096]
 shift.shape = [1, 1, 4096]
 logits.shape = [1, 4096, 32000]
 """
+# The ops of each hand-written kernel, whose shapes a sweep replaces.
+_PATTERNS = """
+ops = [
+  { name = "rms_sum", op = "torch.add", inputs = ["x", "y"] },
+  { name = "rms", op = "nn.RMSNorm", inputs = ["rms_sum"], args = { normalized_shape = 8 } },
+  { name = "sum", op = "torch.add", inputs = ["x", "y"] },
+  { name = "normed", op = "nn.LayerNorm", inputs = ["sum"], args = { normalized_shape = 8 } },
+  { name = "gate", op = "F.silu", inputs = ["x"] },
+  { name = "gated", op = "torch.mul", inputs = ["gate", "y"] },
+  { name = "biased", op = "torch.add", inputs = ["x", "bias"] },
+  { name = "gelu", op = "F.gelu", inputs = ["biased"] },
+  { name = "scores", op = "F.softmax", inputs = ["x", -1] },
+  { name = "wide", op = "Tensor.float", inputs = ["logits"] },
+  { name = "loss", op = "F.cross_entropy", inputs = ["wide", "target"] },
+  { name = "split", op = "Tensor.view", inputs = ["x", 2, 6, 2, 4] },
+  { name = "heads", op = "Tensor.transpose", inputs = ["split", 1, 2] },
+  { name = "direct", op = "torch.mul", inputs = ["heads", "cos"] },
+  { name = "halves", op = "torch.chunk", inputs = ["heads", 2, -1] },
+  { name = "negated", op = "torch.neg", inputs = ["halves.1"] },
+  { name = "swapped", op = "torch.cat", inputs = [["negated", "halves.0"], -1] },
+  { name = "crossed", op = "torch.mul", inputs = ["swapped", "sin"] },
+  { name = "rotated", op = "torch.add", inputs = ["direct", "crossed"] },
+]
+
+[inputs]
+x.shape = [2, 6, 8]
+y.shape = [2, 6, 8]
+bias.shape = [8]
+logits.shape = [6, 8]
+target = { shape = [6], dtype = "int64" }
+cos = { shape = [6, 4], requires_grad = false }
+sin = { shape = [6, 4], requires_grad = false }
+"""
+
+
+def _graph(text: str, dtype: torch.dtype) -> Graph:
+    return assemble(GraphSpec.model_validate(tomli.loads(text)), builtin(), dtype)[0]
+
+
+@cache
+def pattern_examples(dtype: torch.dtype) -> Graph:
+    """A graph with a place for each hand-written kernel."""
+    return _graph(_PATTERNS, dtype)
 
 
 def example_calls() -> list[Call]:
-    graph, _ = assemble(GraphSpec.model_validate(tomli.loads(_GRAPH)), builtin(), torch.bfloat16)
+    graph = _graph(_GENERATED, torch.bfloat16)
     return [
         node.instance.call for node in fused_regions(graph.nodes, Facts(graph)) if node.replaces
     ]
