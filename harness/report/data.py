@@ -9,6 +9,7 @@ from harness.layout.layout import FOLDED_DEGREES
 from harness.layout.mesh import knob_values
 from harness.report.files import export_files, export_path
 from harness.report.hardware_data import hardware_data, with_choice
+from harness.report.own_kernels_view import own_kernels_data
 from harness.report.per_op_view import sharding_data
 from harness.report.result import Planned, Result
 from harness.report.sheets import Row, flat_rows
@@ -54,7 +55,7 @@ def result_data(result: Result, report: Path | None = None, out: Path | None = N
     data |= hardware_data(result, plan_data)
     data["plans"] = [_full_plan_data(result, plan) for plan in result.plans]
     if planned:
-        data |= _recommendation_data(result, planned)
+        data |= _recommendation_data(result, planned) | own_kernels_data(planned.own_kernels)
     if planned and (export := planned.export):
         data["export"] = {
             "framework": export.framework,
@@ -185,9 +186,9 @@ def sweep_data(result: Result) -> list[dict[str, Any]]:
     records = []
     for point in result.points:
         rows = by_signature[point.node.instance.call.signature]
-        eager_us = {row.key.direction: row.time_us for row in rows if row.key.impl == "eager"}
+        eager_us = {row.key.direction: row.time_us for row in rows if row.key.impl_name == "eager"}
         for row in sorted(
-            rows, key=lambda row: (row.key.direction != "forward", row.key.impl != "eager")
+            rows, key=lambda row: (row.key.direction != "forward", row.key.impl_name != "eager")
         ):
             base_us = eager_us.get(row.key.direction)
             records.append(
@@ -197,7 +198,7 @@ def sweep_data(result: Result) -> list[dict[str, Any]]:
                     "point": dict(point.values),
                     "inputs": [str(operand) for operand in point.node.instance.call.operands],
                     "pass": row.key.direction,
-                    "impl": row.key.impl.rpartition("@")[0] or row.key.impl,
+                    "impl": row.key.impl_name,
                     "speedup": base_us / row.time_us if base_us and row.time_us else None,
                     **{name: getattr(row, name) for name in _SWEEP_FIELDS},
                 }

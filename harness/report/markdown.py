@@ -8,6 +8,7 @@ from harness.report import answers_view, ops_view, per_op_view, plan_view
 from harness.report.choice import described, in_order
 from harness.report.files import Attachments, report_path, write_exports, write_file
 from harness.report.meshes_view import meshes_table, table_notes, verdict
+from harness.report.own_kernels_view import own_kernels_section
 from harness.report.provenance import provenance
 from harness.report.reproduce import reproduce
 from harness.report.result import Planned, Result
@@ -56,6 +57,7 @@ def _plan_sections(result: Result, planned: Planned, files: Attachments) -> Iter
     yield from plan_view.evidence(result, planned)
     yield from answers_view.alternatives(planned)
     yield from plan_view.runners_up(planned)
+    yield from own_kernels_section(planned.own_kernels, planned.best)
     yield from plan_view.step_time(planned, files)
     yield from plan_view.schedule(result, planned.best, files)
     yield from plan_view.memory(planned.best, planned, files)

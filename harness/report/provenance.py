@@ -52,7 +52,9 @@ def _kernels(result: Result) -> Iterator[str]:
 
 def _fusions(result: Result, planned: Planned) -> Iterator[str]:
     fusions, used = planned.ranking.fusions[:_MOST_ROWS], planned.best.program.impls
-    fused = ", ".join(result.shown(fusion.kernel) for fusion in fusions if fusion.kernel in used)
+    fused = ", ".join(
+        result.shown(fusion.kernel) for fusion in fusions if used.get(fusion.kernel) == "triton"
+    )
     if not fused:
         yield "The plan fuses none of these regions."
     elif result.spec.trainer_fuses is None:
@@ -81,7 +83,8 @@ def _fusions(result: Result, planned: Planned) -> Iterator[str]:
 
 def _impl_name(result: Result, impl: str) -> str:
     """Under a trainer that has its own kernels, ours only stand in for those."""
-    return "fused" if impl == "triton" and result.spec.trainer_fuses is not None else impl
+    name = impl.rpartition("@")[0] or impl
+    return "fused" if impl == "triton" and result.spec.trainer_fuses is not None else name
 
 
 def _smaller_size(scale: float) -> str:

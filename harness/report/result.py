@@ -19,6 +19,7 @@ from harness.search.answers.alternatives import Alternative
 from harness.search.answers.batch import BetterBatch
 from harness.search.answers.export import Export
 from harness.search.common_trainers import Support
+from harness.search.kernel_gains import KernelGains
 from harness.search.ties import Tie
 from harness.search.training_cost import TrainingCost, training_cost
 from harness.simulate.plan import Plan, Ranking
@@ -51,6 +52,7 @@ class Planned:
     asked: tuple[Alternative, ...] = ()  # the layouts that the user named with --why
     explanation: Explanation | None = None  # None unless a report or --explain needs it
     support: Support | None = None  # None unless the job is on one node, with no framework
+    own_kernels: KernelGains | None = None  # None unless a sweep has kernels of the user's
     tie: Tie = field(kw_only=True, repr=False)
     settings: Mapping[str, Any] = field(kw_only=True)  # see `Planning.settings`
 
@@ -176,7 +178,7 @@ class Result:
             for check in self.interpreted
             if not check.passed
         ] + [
-            f"{self.shown_call(row)}, {row.key.impl}, {row.key.direction}: {row.note}"
+            f"{self.shown_call(row)}, {row.key.impl_name}, {row.key.direction}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager" and not row.falls_back
         ]

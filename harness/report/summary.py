@@ -17,6 +17,7 @@ from harness.report.figures import (
 )
 from harness.report.files import export_files, export_path
 from harness.report.meshes_view import meshes_table, table_notes, verdict
+from harness.report.own_kernels_view import own_kernel_lines
 from harness.report.reasons import (
     batch_advice,
     batch_hint,
@@ -108,6 +109,7 @@ def _plan_lines(result: Result, planned: Planned) -> Iterator[str]:
     yield from (printable(title(result)), f"Recommended: {planned.best.layout}")
     yield from (f"  {printable(line)}" for line in _recommendation(result, planned))
     yield from ("", plain_table(*ranking_table(planned)), "")
+    yield from map(printable, own_kernel_lines(planned.own_kernels, planned.best))
     yield from map(printable, model_notes(result, planned))
     for index, line in enumerate(main_assumptions(planned)):
         yield printable(f"{'' if index else 'Assumed:':8} {line}")
