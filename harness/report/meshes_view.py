@@ -89,7 +89,7 @@ def meshes_table(result: Result) -> TextTable:
     plans = [plan_of(mesh) for mesh in ranked(result)]
     units = _Units(
         median_low(plan.step_s for plan in plans),
-        median_low(plan.days or 0 for plan in plans),
+        min(plan.days or 0 for plan in plans),
         min((plan.usd for plan in plans if plan.usd), default=0),
     )
     rows = [_cells(mesh, units) for mesh in in_order(result)]

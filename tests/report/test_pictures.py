@@ -81,7 +81,7 @@ def test_a_sweeps_labels_stay_apart(drawn):
     drawn(ops.sweep_plot, rows, "m")
 
 
-@pytest.mark.parametrize(("tokens", "unit", "per_day"), [(2e10, "hours", 24), (2e14, "days", 1)])
+@pytest.mark.parametrize(("tokens", "unit", "per_day"), [(4e10, "hours", 24), (2e14, "days", 1)])
 def test_a_bars_label_is_in_the_unit_of_its_axis(drawn, tokens, unit, per_day):
     meshes = planned({"tokens": tokens}, {"nodes": [1, 2, 32]}).meshes
     time, cost = drawn(plans.meshes_plot, meshes).axes

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import cycle
-from statistics import median_low
 from string import ascii_uppercase
 from textwrap import fill
 from typing import NamedTuple
@@ -109,17 +108,17 @@ class _Chart(NamedTuple):
 def _charts(results: Sequence[Result]) -> Iterator[_Chart]:
     trainings = [cost_of(mesh) for mesh in results]
     times = [training.days for training in trainings]
-    if known := [time.value for time in times if time]:
-        typical = median_low(known)
-        yield _Chart("Time to train", times, *days_unit(typical), partial(days, like=typical))
+    if least := min((time.value for time in times if time), default=None):
+        unit, unit_days = days_unit(least)
+        yield _Chart("Time to train", times, unit, unit_days, partial(days, like=least))
     else:
         rates = [_throughput(plan_of(mesh)) for mesh in results]
         yield _Chart("Throughput", rates, "tokens/s", 1, rate)
     costs = [training.usd or training.usd_per_billion_tokens for training in trainings]
     if least := min((cost.value for cost in costs if cost), default=None):
         title = "Cost" if any(times) else "Cost of a billion tokens"
-        unit = ("millions of US dollars", 1e6) if least >= MILLIONS_FROM else ("US dollars", 1)
-        yield _Chart(title, costs, *unit, partial(dollars, like=least))
+        unit, usd = ("millions of US dollars", 1e6) if least >= MILLIONS_FROM else ("US dollars", 1)
+        yield _Chart(title, costs, unit, usd, partial(dollars, like=least))
 
 
 @png
