@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from harness.graph.fusion.names import without_hashes
 from harness.report.caveats import caveats, main_assumptions, model_notes
 from harness.report.figures import (
     device_rates,
@@ -138,7 +139,7 @@ def runners_up(planned: Planned) -> Iterator[str]:
     )
     yield markdown_table(*ranking_table(planned))
     if ranking.excluded:
-        reasons = [(reason,) for reason in ranking.excluded[:_MOST_REASONS]]
+        reasons = [(without_hashes(reason),) for reason in ranking.excluded[:_MOST_REASONS]]
         yield folded("Why some layouts were excluded", markdown_table(("reason",), reasons))
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from harness.costs.calibration import Measured
 from harness.costs.cost_model import Estimate
+from harness.graph.fusion.names import without_hashes
 from harness.measure.record import Measurement
 from harness.report.caveats import assumptions
 from harness.report.result import Planned, Result
@@ -53,7 +54,9 @@ def _kernels(result: Result) -> Iterator[str]:
 def _fusions(result: Result, planned: Planned) -> Iterator[str]:
     fusions, used = planned.ranking.fusions[:_MOST_ROWS], planned.best.program.impls
     fused = ", ".join(
-        result.shown(fusion.kernel) for fusion in fusions if used.get(fusion.kernel) == "triton"
+        result.shown(fusion.kernel)
+        for fusion in fusions
+        if used.get(fusion.kernel) in ("triton", "compile")
     )
     if not fused:
         yield "The plan fuses none of these regions."
@@ -123,9 +126,11 @@ def _measurement_cells(result: Result, row: Measurement, cpu: bool) -> tuple[obj
     if row.status == "fitted":
         source = f"fitted from {_smaller_size(row.scale)}"
     else:
-        source = ": ".join(filter(None, (row.status, _backend(row), row.flags, row.note)))
+        source = ": ".join(
+            filter(None, (row.status, _backend(row), row.flags, without_hashes(row.note)))
+        )
     return (
-        result.shown_call(row),
+        row.shown_call,
         direction if impl == "eager" else f"{direction}, {impl}",
         *map(micros, times_us),
         percent(row.spread) if row.spread is not None and row.samples > 2 else "",

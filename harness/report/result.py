@@ -12,7 +12,6 @@ from harness.costs.table import MeasurementSet
 from harness.graph.fusion.names import shown_name
 from harness.graph.graph import Graph
 from harness.graph.sweeps import Point
-from harness.measure.record import Measurement
 from harness.ops.registry import FUSED
 from harness.search.answers import Answers
 from harness.search.answers.alternatives import Alternative
@@ -160,9 +159,6 @@ class Result:
         prefix = FUSED if op.startswith(FUSED) else ""
         return prefix + shown_name(op, self.planned.graph if self.planned else None)
 
-    def shown_call(self, row: Measurement) -> str:
-        return row.call.replace(row.op, self.shown(row.op), 1)
-
     def training_cost(self, plan: Plan) -> TrainingCost:
         return training_cost(self.spec, plan.program.graph, plan)
 
@@ -178,7 +174,7 @@ class Result:
             for check in self.interpreted
             if not check.passed
         ] + [
-            f"{self.shown_call(row)}, {row.key.impl_name}, {row.key.direction}: {row.note}"
+            f"{row.shown_call}, {row.key.impl_name}, {row.key.direction}: {row.note}"
             for row in rows
             if row.status == "failed" and row.key.impl != "eager" and not row.falls_back
         ]

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import harness
 from harness.cli import commands
 from harness.report.ops_view import estimated_ops
+from harness.report.provenance import provenance
 from harness.report.summary import summary
 from harness.report.tables import ranged, time_parts
 from harness.report.text import days, dollars, duration
@@ -50,6 +51,12 @@ def test_a_screen_gets_the_configs_path_and_a_pipe_its_text_too(monkeypatch, cap
         assert (result.planned.export.text.strip() in printed) != is_screen
         assert "Add your data" in printed
         assert Path(printed.split()[-1]).read_text() == result.planned.export.text
+
+
+def test_the_report_names_the_regions_that_are_compiled():
+    spec = spec_of(**small_llama(WIDE, {"kernels": "compile"}, mesh=MESH, plan=PINS))
+    text = "\n".join(provenance(harness.plan_layouts(spec, top=1)))
+    assert re.search("The plan fuses .*swiglu", text)
 
 
 def test_several_meshes_are_compared_before_each_is_described():
