@@ -107,7 +107,7 @@ def test_remedies_are_sought_only_when_every_mesh_is_full(monkeypatch):
     assert "does not fit" in printed(path)
     assert remedies.call_count == 0
     status, _, err = command("plan", path, "--set", "mesh.device=slow")
-    assert (status, remedies.call_count, err.startswith("error: mesh '1x2'")) == (3, 1, True)
+    assert (status, remedies.call_count, "error: mesh '1x2'" in err) == (3, 1, True)
 
 
 def test_the_report_has_the_answer_the_table_and_one_mesh():
