@@ -20,7 +20,7 @@ from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
 from harness.simulate.schedule import by_rank, in_flight
 from harness.spec.framework import Framework
-from harness.trainers.deepspeed.config import zero_stage
+from harness.trainers.deepspeed.zero import zero_stage
 
 GIB = 2**30
 

@@ -1,9 +1,12 @@
-"""A job's model as the config from which transformers builds it."""
+"""A job's model as the config from which transformers builds it, and the way back to a spec."""
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from harness.graph.capture.request import plain_config
 from harness.graph.hf_config import config_values
+from harness.spec.schema import Sizes
 from harness.trainers.launch import Launch
 
 UNKNOWN = "a model that has no hf_config, and is not like Llama, Mistral, Mixtral, Qwen2 or Qwen3"
@@ -19,6 +22,15 @@ _CONFIG_KEYS = {
     "seq": "max_position_embeddings",
     "tied_embeddings": "tie_word_embeddings",
     "attention_dropout": "attention_dropout",
+}
+_EXPERT_KEYS = {  # by model_type
+    "mixtral": {"top_k": "num_experts_per_tok", "experts": "num_local_experts"},
+    "qwen3_moe": {
+        "top_k": "num_experts_per_tok",
+        "experts": "num_experts",
+        "ffn": "moe_intermediate_size",
+        "normalized_top_k": "norm_topk_prob",
+    },
 }
 _MIXTRAL_ROUTER = "softmax_router", 1
 _OTHER_LAYERS = (
@@ -52,22 +64,45 @@ def transformers_config(launch: Launch) -> dict[str, Any]:
     if written := _own_config(launch):
         values = plain_config(config_values(launch.spec, written))
         return {key: value for key, value in values.items() if key != "auto_map"}  # names code
-    sizes = launch.sizes
-    config = {name: sizes[key] for key, name in _CONFIG_KEYS.items()}
+    return _config_of(launch.sizes)
+
+
+def model_table(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec's `[model]` for a decoder's sizes, less those that it has none of."""
+    given = {key: sizes[key] for key in Sizes.model_fields if sizes.get(key)}
+    if not sizes.get("experts"):
+        return {"family": "llama"} | given
+    return {"family": "moe"} | given | {"normalized_top_k": sizes.get("normalized_top_k", True)}
+
+
+def model_of_config(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A spec's `[model]` for a config: the sizes that it was written from, or else the config."""
+    kind, rope = str(config.get("model_type")), config.get("rope_parameters")
+    keys = _CONFIG_KEYS | _EXPERT_KEYS.get(kind, {})
+    if isinstance(rope, dict) and config.keys() >= set(keys.values()):
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+        sizes = {size: config[name] for size, name in keys.items()} | {
+            "qk_norm": kind.startswith("qwen3"),
+            "qkv_bias": kind == "qwen2",
+            "window": config.get("sliding_window"),
+            "rope_base": rope.get("rope_theta"),
+            "rope_scaling": {} if rope.get("rope_type") == "default" else scaling,
+        }
+        if _config_of(sizes) == config:
+            return model_table(sizes)
+    return {"hf_config": json.dumps(config)}
+
+
+def _config_of(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    if sizes.get("experts"):
+        kind = "qwen3_moe" if sizes["qk_norm"] else "mixtral"
+    else:
+        kind = "qwen3" if sizes["qk_norm"] else "qwen2" if sizes["qkv_bias"] else "mistral"
+    keys = [*_CONFIG_KEYS.items(), *_EXPERT_KEYS.get(kind, {}).items()]
+    config = {"model_type": kind} | {name: sizes[size] for size, name in keys}
     rope = {"rope_type": "default", "rope_theta": sizes["rope_base"]}
     config["rope_parameters"] = rope | dict(sizes["rope_scaling"])
     config["sliding_window"] = sizes["window"] or None
-    if not launch.graph.experts:
-        kind = "qwen3" if sizes["qk_norm"] else "qwen2" if sizes["qkv_bias"] else "mistral"
-        return {"model_type": kind} | config
-    config["num_experts_per_tok"] = sizes["top_k"]
-    if not sizes["qk_norm"]:
-        return {"model_type": "mixtral", "num_local_experts": sizes["experts"]} | config
-    return (
-        {"model_type": "qwen3_moe", "num_experts": sizes["experts"]}
-        | config
-        | {
-            "moe_intermediate_size": sizes["ffn"],
-            "norm_topk_prob": sizes["normalized_top_k"],
-        }
-    )
+    if sizes["window"] and kind.startswith("qwen"):  # which ignore a window unless they are told
+        config |= {"use_sliding_window": True, "max_window_layers": 0}
+    return config

@@ -34,6 +34,14 @@ class Launch:
     def sizes(self) -> Mapping[str, Any]:
         return self.graph.sizes
 
+    def value(self, spec_key: str) -> Any:
+        """A dotted key of `[train]` or `[plan]`, with its default filled in."""
+        table, _, key = spec_key.partition(".")
+        if table == "plan":
+            return getattr(self.layout, key)
+        defaults = {"seq": self.graph.seq, "global_batch": self.graph.batch}
+        return defaults.get(key, getattr(self.train, key))
+
     @property
     def data_ranks(self) -> int:
         """The number of ranks that hold the same weights, or ZeRO shards of them."""

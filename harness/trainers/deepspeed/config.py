@@ -3,25 +3,17 @@
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
-from harness.layout.layout import Layout
-from harness.spec.schema import TrainSpec
+from harness.trainers.config_keys import as_settings, written
 from harness.trainers.deepspeed.dry_job import dry_job, needs_cpu_adam
+from harness.trainers.deepspeed.keys import KEYS
+from harness.trainers.deepspeed.zero import least_stage
 from harness.trainers.launch import Launch, lacked_settings, shell_path
 
 NAME, SUFFIX, LANGUAGE = "DeepSpeed", ".json", "json"
 REQUIRES = ("deepspeed", "transformers")
 
-_OPTIMIZERS = {"adamw": "AdamW", "muon": "Muon"}
 _CLIENT_OPTIMIZERS = {"adamw_8bit": "bitsandbytes.optim.AdamW8bit", "sgd": "torch.optim.SGD"}
-
-
-class _LeastStage(NamedTuple):
-    """The lowest ZeRO stage that has the job's recipe."""
-
-    stage: int
-    reason: str
 
 
 def lacks(launch: Launch) -> Iterator[str]:
@@ -46,7 +38,7 @@ def lacks(launch: Launch) -> Iterator[str]:
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    layout, least = launch.layout, _least_stage(launch.train)
+    layout, least = launch.layout, least_stage(launch.train)
     if launch.data_ranks > 1 and layout.zero < least.stage:
         yield least.reason
     if layout.pp > 1 and least.stage == 3:
@@ -121,47 +113,12 @@ def notes(launch: Launch) -> Iterator[str]:
 
 def write(launch: Launch, header: Sequence[str]) -> str:
     """The config as JSON. JSON has no comments, so `header` is left out."""
-    return json.dumps(settings(launch), indent=2) + "\n"
+    return json.dumps(written(KEYS, launch), indent=2) + "\n"
 
 
-def settings(launch: Launch, own_optimizer: bool = True) -> dict[str, Any]:
-    """The config's keys. Without `own_optimizer`, the script passes DeepSpeed an optimizer."""
-    train, layout = launch.train, launch.layout
-    config: dict[str, Any] = {
-        "train_batch_size": launch.graph.batch,
-        "train_micro_batch_size_per_gpu": layout.micro_batch,
-        "gradient_accumulation_steps": layout.micro_batches(launch.graph),
-        "zero_optimization": dict(_zero(launch)),
-    }
-    if train.dtype != "fp32":
-        config[train.dtype] = {"enabled": True}
-    if train.optimizer_state == "bf16":
-        config["bf16"] |= {"bf16_master_weights_and_grads": True, "bf16_optimizer_states": True}
-    if train.grad_dtype:
-        config["data_types"] = {"grad_accum_dtype": train.grad_dtype}
-    if own_optimizer and train.optimizer in _OPTIMIZERS:
-        config["optimizer"] = {"type": _OPTIMIZERS[train.optimizer], "params": {}}
-    else:
-        config["zero_allow_untested_optimizer"] = True
-        config["zero_force_ds_cpu_optimizer"] = False
-    if layout.tp > 1:
-        config["tensor_parallel"] = {"autotp_size": layout.tp}
-    if layout.tp > 1 and layout.pp == 1:
-        # Its check of the batch runs before AutoTP's groups exist, and takes every rank for dp.
-        del config["train_batch_size"]
-    if layout.pp > 1:
-        config["pipeline"] = {"stages": layout.pp}
-    if layout.cp > 1:
-        config["sequence_parallel_size"] = layout.cp
-    if layout.ep > 1:
-        config["expert_parallel"] = {"enabled": True, "autoep_size": layout.ep}
-        if launch.train.dispatcher == "deepep":
-            tokens = layout.micro_batch * launch.graph.seq
-            config["expert_parallel"] |= {
-                "comm_backend": "deepep",
-                "comm_max_tokens_per_rank": tokens,
-            }
-    return config
+def settings(launch: Launch) -> dict[str, str]:
+    """Each key of the export, with its value as text."""
+    return as_settings(written(KEYS, launch))
 
 
 def command(launch: Launch, stem: str) -> str:
@@ -174,35 +131,3 @@ def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
     job = folder / "deepspeed_job.json"
     job.write_text(json.dumps(dry_job(launch)), encoding="utf-8")
     return [str(Path(__file__).with_name("script_dry.py")), str(config), str(job)]
-
-
-def zero_stage(train: TrainSpec, layout: Layout) -> int:
-    """The layout's stage or, on one rank, where none shards anything, one that has the recipe."""
-    if train.offload == "optimizer" and layout.zero == 0:
-        return 2  # which offloads the gradients too
-    return max(layout.zero, _least_stage(train).stage)
-
-
-def _least_stage(train: TrainSpec) -> _LeastStage:
-    if train.offload == "weights":
-        return _LeastStage(3, "offloads weights only under ZeRO-3")
-    if train.offload != "none":
-        return _LeastStage(1, "offloads only under ZeRO")
-    if train.grad_dtype not in (None, train.dtype):
-        return _LeastStage(1, f"keeps {train.grad_dtype} gradients only under ZeRO")
-    if train.optimizer_state == "bf16":
-        return _LeastStage(1, "keeps a bf16 optimizer state only under ZeRO")
-    return _LeastStage(0, "")
-
-
-def _zero(launch: Launch) -> Iterator[tuple[str, object]]:
-    offload, stage = launch.train.offload, zero_stage(launch.train, launch.layout)
-    yield "stage", stage
-    if stage:
-        yield "overlap_comm", launch.train.overlap != "none"
-    if stage == 3 and launch.shard_ranks < launch.data_ranks:
-        yield "zero_hpz_partition_size", launch.shard_ranks
-    if offload != "none":
-        yield "offload_optimizer", {"device": "cpu", "pin_memory": True}
-    if offload == "weights":
-        yield "offload_param", {"device": "cpu", "pin_memory": True}

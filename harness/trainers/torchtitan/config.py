@@ -2,17 +2,18 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 import tomli_w
 
+from harness.trainers.config_keys import as_settings, written
 from harness.trainers.launch import Launch, comments, filled_script, lacked_settings, shell_path
 from harness.trainers.torchtitan import fp8, model, parallelism, recipe
+from harness.trainers.torchtitan.keys import KEYS
 
 NAME, SUFFIX, LANGUAGE = "torchtitan", ".toml", "toml"
 REQUIRES = ("torchtitan", "datasets", "tokenizers")
 
-_SCRIPT, _RECIPE = "-0.2.py", "-0.4.py"
+SCRIPT, _RECIPE = "-0.2.py", "-0.4.py"
 _FOLDER = Path(__file__).parent
 
 
@@ -73,7 +74,7 @@ def refusals(launch: Launch) -> Iterator[str]:
 def notes(launch: Launch) -> Iterator[str]:
     train = launch.train
     yield "Add model.hf_assets_path, training.dataset and optimizer.lr."
-    yield f"0.2.2 takes this file through the *{_SCRIPT} script, which builds the spec's model."
+    yield f"0.2.2 takes this file through the *{SCRIPT} script, which builds the spec's model."
     if _needs_fsdp_on_one_rank(launch):
         yield "With dp 1, it is that script which gives mixed precision and offload."
     if launch.sizes.get("aux_loss_coeff"):
@@ -94,58 +95,29 @@ def notes(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    train, layout = launch.train, launch.layout
-    # A pipeline splits the local batch itself. Otherwise it accumulates up to the global one.
-    local_batch = launch.graph.batch // layout.dp if layout.pp > 1 else layout.micro_batch
-    config: dict[str, dict[str, Any]] = {
-        "job": {"description": launch.spec.name},
-        "model": {"name": model.architecture(launch), "flavor": model.flavor(launch)},
-        "optimizer": {"name": "AdamW"},
-        "training": {
-            "seq_len": launch.graph.seq,
-            "global_batch_size": launch.graph.batch,
-            "local_batch_size": local_batch,
-            "mixed_precision_param": "float32" if train.dtype == "fp32" else "bfloat16",
-        },
-        "parallelism": dict(_parallelism(launch)),
-        "activation_checkpoint": {"mode": layout.recompute},
-        "compile": {"enable": _compiled(launch)},
-    }
-    if layout.recompute != "none":  # the estimate assumes that recompute stops early
-        config["activation_checkpoint"]["early_stop"] = True
-    if layout.recompute == "selective":
-        config["activation_checkpoint"]["selective_ac_option"] = "op"
-    if launch.steps:
-        config["training"]["steps"] = launch.steps
-    if train.optimizer_state == "bf16":
-        config["training"]["dtype"] = "bfloat16"
-    if train.offload != "none":
-        config["training"]["enable_cpu_offload"] = True
-    if train.matmul_dtype:
-        config["quantize"] = tables = fp8.converters(launch)
-        config["model"]["converters"] = [
-            f"quantize.{layer}.{name}" for layer in tables for name in tables[layer]
-        ]
-    if launch.graph.experts and train.routing == "balanced":
-        config["debug"] = {"moe_force_load_balance": True}
-    command = f"{launch.torchrun} THE_SCRIPT{_SCRIPT} --job.config_file THIS_FILE"
-    return f"{comments(*header, command)}\n{tomli_w.dumps(config)}"
+    command = f"{launch.torchrun} THE_SCRIPT{SCRIPT} --job.config_file THIS_FILE"
+    return f"{comments(*header, command)}\n{tomli_w.dumps(written(KEYS, launch))}"
+
+
+def settings(launch: Launch) -> dict[str, str]:
+    """Each key of the TOML, with its value as text."""
+    return as_settings(written(KEYS, launch))
 
 
 def files(launch: Launch, header: Sequence[str]) -> dict[str, str]:
     """The script that 0.2.2 needs beside the TOML, and the recipe for 0.4, by their suffixes."""
     job = {"model": model.described(launch), "fsdp_on_one_rank": _needs_fsdp_on_one_rank(launch)}
-    written = {_SCRIPT: filled_script(_FOLDER / "script_0_2.py", job, header)}
+    scripts = {SCRIPT: filled_script(_FOLDER / "script_0_2.py", job, header)}
     if not any(recipe.lacks(launch)):
-        written[_RECIPE] = recipe.write(launch, header)
-    return written
+        scripts[_RECIPE] = recipe.write(launch, header)
+    return scripts
 
 
 def command(launch: Launch, stem: str) -> str:
     """What each node runs: the recipe for 0.4 if there is one, and else the TOML."""
     words = shell_path(stem + _RECIPE)
     if any(recipe.lacks(launch)):
-        words = f"{shell_path(stem + _SCRIPT)} --job.config_file {shell_path(stem + SUFFIX)}"
+        words = f"{shell_path(stem + SCRIPT)} --job.config_file {shell_path(stem + SUFFIX)}"
     return f'{launch.torchrun} {words} "$@"'
 
 
@@ -163,23 +135,3 @@ def _needs_fsdp_on_one_rank(launch: Launch) -> bool:
     """0.2.2 leaves FSDP out at dp 1, and with it offload and, under tp or pp, mixed precision."""
     layout = launch.layout
     return launch.data_ranks == 1 and (layout.tp * layout.pp > 1 or launch.train.offload != "none")
-
-
-def _compiled(launch: Launch) -> bool:
-    train = launch.train
-    asked = train.compiled or train.kernels == "compile"
-    return asked or bool(train.matmul_dtype) or parallelism.async_tp(launch)
-
-
-def _parallelism(launch: Launch) -> Iterator[tuple[str, object]]:
-    layout = launch.layout
-    yield from parallelism.shared_keys(launch)
-    if parallelism.async_tp(launch):
-        yield "enable_async_tensor_parallel", True
-    if launch.graph.experts:
-        yield "expert_tensor_parallel_degree", launch.expert_tp
-    if parallelism.uses_deepep(launch):
-        yield "expert_parallel_comm_backend", "deepep"
-    if layout.pp > 1:
-        yield "pipeline_parallel_microbatch_size", layout.micro_batch
-        yield "module_fqns_per_model_part", parallelism.stage_modules(launch, head="output")

@@ -9,7 +9,8 @@ import tomli
 
 from harness.trainers.launch import Launch
 
-_CUSTOM = "custom"
+CUSTOM = "custom"
+_TELL_FLAVORS_APART = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab", "experts")
 _NO_LAYER = {
     "positions": "learned positions",
     "out_bias": "a bias on attention's output",
@@ -60,9 +61,21 @@ def architecture(launch: Launch) -> str:
 
 def flavor(launch: Launch) -> str:
     """The name of the shipped flavor that has these sizes, or "custom"."""
-    sizes = [launch.sizes.get(size, 0) for size in _shipped()["sizes"]]
-    flavors = _shipped()["models"][architecture(launch)]
-    return next((name for name in flavors if flavors[name] == sizes), _CUSTOM)
+    sizes = [launch.sizes.get(size, 0) for size in _TELL_FLAVORS_APART]
+    for name, shipped in flavors(architecture(launch)).items():
+        if [shipped.get(size, 0) for size in _TELL_FLAVORS_APART] == sizes:
+            return name
+    return CUSTOM
+
+
+def flavors(name: str) -> dict[str, dict[str, Any]]:
+    """The flavors that 0.2.2 ships of a model, each as `described` would give it."""
+    model = _shipped().get(name, {})
+    found: dict[str, dict[str, Any]] = {}
+    for flavor_name, own in model.get("flavors", {}).items():
+        base = found.get(own.get("like"), {"name": name} | model["defaults"])
+        found[flavor_name] = base | own | {"flavor": flavor_name}
+    return found
 
 
 def rope_scaling(launch: Launch) -> dict[str, Any]:

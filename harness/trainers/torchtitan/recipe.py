@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from harness.spec.fields import Size
+from harness.trainers.config_keys import Config, Key, key_error, only_at, same_as, written
 from harness.trainers.launch import Launch, filled_script
-from harness.trainers.torchtitan import model, parallelism
+from harness.trainers.torchtitan import keys, model, parallelism
 
 
 def lacks(launch: Launch) -> Iterator[str]:
@@ -20,30 +21,68 @@ def lacks(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    train, layout, graph = launch.train, launch.layout, launch.graph
-    training: dict[str, Any] = {
-        "max_context_length": graph.seq,
-        "num_tokens_per_microbatch_per_dp_rank": layout.micro_batch * graph.seq,
-        "num_tokens_per_train_step": graph.batch * graph.seq,
-        "dtype": "bfloat16" if train.optimizer_state == "bf16" else "float32",
-        "mixed_precision_param": "float32" if train.dtype == "fp32" else "bfloat16",
-        "enable_cpu_offload": train.offload != "none",
-        "disable_cuda_graphs": True,  # the plan has no memory for their pool
-    }
-    if launch.steps:
-        training["steps"] = launch.steps
-    degrees = dict(parallelism.shared_keys(launch))
-    if layout.pp > 1:
-        degrees["num_pp_microbatches"] = layout.micro_batches(graph)
-        modules = parallelism.stage_modules(launch, head="lm_head")
-        degrees["pipeline_parallel_module_fqns_per_model_part"] = modules
-    job = {
-        "model": model.described(launch),
-        "training": training,
-        "parallelism": degrees,
-        "recompute": layout.recompute,
-        "forces_balance": train.routing == "balanced",
-        "async_tp": parallelism.async_tp(launch),
-        "compile_regions": train.kernels != "eager" or train.compiled,
-    }
+    job = {"model": model.described(launch)} | written(KEYS, launch)
     return filled_script(Path(__file__).with_name("script_0_4.py"), job, header)
+
+
+def _tokens_key(name: str, spec_key: str) -> Key:
+    """0.4 counts a batch in tokens."""
+
+    def sequences(config: Config) -> int | None:
+        tokens, seq = config[name], config.spec("train.seq")
+        if tokens and seq and tokens % seq:
+            raise key_error(config.file, name, f"{tokens} is no multiple of the context, {seq}")
+        return tokens and seq and tokens // seq
+
+    def tokens(launch: Launch) -> int:
+        return int(launch.value(spec_key) * launch.graph.seq)
+
+    return Key(name, Size, None, tokens, {spec_key: sequences})
+
+
+KEYS = (
+    same_as("training.max_context_length", "train.seq", Size),
+    _tokens_key("training.num_tokens_per_microbatch_per_dp_rank", "plan.micro_batch"),
+    _tokens_key("training.num_tokens_per_train_step", "train.global_batch"),
+    *keys.TRAINING,
+    # The plan has no memory for their pool.
+    Key(
+        "training.disable_cuda_graphs",
+        bool,
+        False,
+        lambda launch: True,
+        is_modelled=lambda config: config["training.disable_cuda_graphs"],
+    ),
+    *parallelism.DEGREES,
+    only_at("parallelism.enable_sequence_parallel", True),
+    Key(
+        "parallelism.num_pp_microbatches",
+        Size,
+        1,
+        lambda launch: launch.layout.micro_batches(launch.graph) if launch.layout.pp > 1 else None,
+    ),
+    *parallelism.stage_keys("parallelism.pipeline_parallel_module_fqns_per_model_part", "lm_head"),
+    same_as("recompute", "plan.recompute", str, spelled={mode: mode for mode in keys.RECOMPUTE}),
+    Key(
+        "forces_balance",
+        bool,
+        False,
+        lambda launch: launch.train.routing == "balanced",
+        {"train.routing": lambda config: "balanced" if config["forces_balance"] else None},
+    ),
+    Key(
+        "async_tp",
+        bool,
+        False,
+        parallelism.async_tp,
+        {"train.overlap": lambda config: "all" if config["async_tp"] else "dp"},
+    ),
+    # It compiles small regions unless told not to, which no spec can ask of 0.2.2.
+    Key(
+        "compile_regions",
+        bool,
+        True,
+        lambda launch: launch.train.kernels != "eager" or launch.train.compiled,
+        {"train.kernels": lambda config: None if config["compile_regions"] else "eager"},
+    ),
+)

@@ -6,26 +6,28 @@ from pathlib import Path
 from typing import Any
 
 from harness.errors import InputError
+from harness.trainers.config_keys import as_settings, written
 from harness.trainers.deepspeed import config as deepspeed
+from harness.trainers.deepspeed.zero import zero_stage
 from harness.trainers.hf_model import UNKNOWN, is_known, transformers_config
 from harness.trainers.launch import Launch, filled_script, lacked_settings
+from harness.trainers.transformers import keys
 
 NAME, SUFFIX, LANGUAGE = "transformers' Trainer", ".py", "python"
 REQUIRES = ("transformers", "accelerate")
 
-_DTYPES = {"bf16": "bfloat16", "fp16": "float16", "fp32": "float32"}
-_OPTIMIZERS = {"adamw": "adamw_torch", "adamw_8bit": "adamw_bnb_8bit", "sgd": "sgd"}
+_PARTS_OF_JOB = ("arguments", "sft", "lora", "quantization", "steps")  # None if a job has none
 
 
 def lacks(launch: Launch) -> Iterator[str]:
     train = launch.train
     if not is_known(launch):
         yield f"it cannot build {UNKNOWN}"
-    if train.optimizer not in _OPTIMIZERS:
+    if train.optimizer not in keys.OPTIMIZERS:
         yield f"it has no {train.optimizer} (train.optimizer)"
-    if _base_dtype(launch) not in (train.dtype, "nf4"):
-        yield f"its script quantises to nf4, not {_base_dtype(launch)} (train.base_dtype)"
-    elif _base_dtype(launch) == "nf4" and launch.graph.experts:
+    if keys.base_dtype(launch) not in (train.dtype, "nf4"):
+        yield f"its script quantises to nf4, not {keys.base_dtype(launch)} (train.base_dtype)"
+    elif keys.base_dtype(launch) == "nf4" and launch.graph.experts:
         yield "bitsandbytes quantises nn.Linear, which its experts are not (train.base_dtype)"
     if train.lora and launch.graph.experts and not train.lora.targets:
         yield "PEFT's all-linear leaves out its experts, so name train.lora.targets"
@@ -37,7 +39,7 @@ def lacks(launch: Launch) -> Iterator[str]:
     }
     yield from (f"its script has no train.{key}" for key, used in unscripted.items() if used)
     yield from lacked_settings(launch, "transformers")
-    if _on_deepspeed(launch):
+    if keys.on_deepspeed(launch):
         yield from (f"on DeepSpeed, {reason}" for reason in deepspeed.lacks(launch))
         if deepspeed.needs_cpu_adam(launch):
             yield "its script has no DeepSpeedCPUAdam, to offload a bf16 train.optimizer_state"
@@ -51,12 +53,12 @@ def lacks(launch: Launch) -> Iterator[str]:
 
 
 def refusals(launch: Launch) -> Iterator[str]:
-    if _on_deepspeed(launch):
+    if keys.on_deepspeed(launch):
         yield from (f"on DeepSpeed {reason}" for reason in deepspeed.refusals(launch))
-        if _base_dtype(launch) == "nf4" and deepspeed.zero_stage(launch.train, launch.layout) == 3:
+        if keys.base_dtype(launch) == "nf4" and zero_stage(launch.train, launch.layout) == 3:
             yield "loads a quantised model whole on each device under DeepSpeed's ZeRO-3"
         return
-    on_fsdp = _on_fsdp(launch)
+    on_fsdp = keys.on_fsdp(launch)
     if launch.train.offload != "none" and not (on_fsdp and launch.layout.zero == 3):
         yield (
             "offloads through FSDP only with zero = 3 on several devices, and otherwise needs "
@@ -69,96 +71,37 @@ def refusals(launch: Launch) -> Iterator[str]:
 def notes(launch: Launch) -> Iterator[str]:
     train = launch.train
     packages = ["transformers", "accelerate", "datasets"]
-    packages += ["peft"] * bool(train.lora) + ["liger-kernel"] * _uses_liger(launch)
-    packages += ["bitsandbytes"] * (_base_dtype(launch) == "nf4" or train.optimizer == "adamw_8bit")
-    packages += ["deepspeed"] * _on_deepspeed(launch)
+    packages += ["peft"] * bool(train.lora) + ["liger-kernel"] * keys.uses_liger(launch)
+    packages += ["bitsandbytes"] * (
+        keys.base_dtype(launch) == "nf4" or train.optimizer == "adamw_8bit"
+    )
+    packages += ["deepspeed"] * keys.on_deepspeed(launch)
     yield f"It needs: pip install {' '.join(packages)}"
     yield f"Start it with {launch.torchrun}, and give it --model and --data."
-    if _optimizer(launch) == "adamw_torch" and not train.lora:
+    if keys.optimizer(launch) == "adamw_torch" and not train.lora:
         yield "train.fused_optimizer = true saves the copy of a moment that adamw_torch makes."
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    train, lora, dtype = launch.train, launch.train.lora, _DTYPES[launch.train.dtype]
-    # DeepSpeed makes its own fp32 master of 16-bit weights.
-    has_master = train.optimizer_state != "bf16" and not _on_deepspeed(launch)
-    quantization = {
-        "load_in_4bit": True,
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": bool(train.double_quant),
-        "bnb_4bit_compute_dtype": dtype,
-        "bnb_4bit_quant_storage": dtype,  # FSDP shards only floating-point weights
-    }
-    arguments = _arguments(launch)
-    job = {
-        "arguments": arguments,
-        "sft": _sft_changes(launch, arguments),
-        "lora": lora
-        and {
-            "r": lora.rank,
-            "lora_alpha": 2 * lora.rank,
-            "target_modules": lora.targets or "all-linear",
-        },
-        "quantization": quantization if _base_dtype(launch) == "nf4" else None,
-        "fp32_adapters": has_master,
-        "dtype": "float32" if has_master and not lora else dtype,
-        "attention": "eager" if train.attention == "unfused" else "sdpa",
-        "seq": launch.graph.seq,
-        "global_batch": launch.graph.batch,
-        "steps": launch.steps,
-        "config": transformers_config(launch),
-    }
+    job = dict.fromkeys(_PARTS_OF_JOB) | written(keys.KEYS, launch)
+    job["sft"] = _sft_changes(launch, job["arguments"])
+    job["config"] = transformers_config(launch)
     return filled_script(Path(__file__).with_name("script.py"), job, header)
 
 
+def settings(launch: Launch) -> dict[str, str]:
+    """Each of the script's TrainingArguments and its other settings, with its value as text."""
+    job = written(keys.KEYS, launch)
+    return as_settings(job.pop("arguments") | job)
+
+
 def dry_command(launch: Launch, config: Path, folder: Path) -> list[str]:
-    if _on_deepspeed(launch) and not find_spec("deepspeed"):
+    if keys.on_deepspeed(launch) and not find_spec("deepspeed"):
         raise InputError(
             "--dry runs this job on DeepSpeed, and deepspeed cannot be imported here.\n"
             "  Install it beside harness."
         )
     return [str(config), "--out", str(folder / "trained"), "--steps", "10"]
-
-
-def _arguments(launch: Launch) -> dict[str, Any]:
-    train, layout = launch.train, launch.layout
-    arguments: dict[str, Any] = {
-        "per_device_train_batch_size": layout.micro_batch,
-        "gradient_accumulation_steps": layout.micro_batches(launch.graph),
-        "optim": _optimizer(launch),
-    }
-    if train.dtype != "fp32" and (train.optimizer_state != "bf16" or _on_deepspeed(launch)):
-        # Autocast, with which FSDP also makes an fp32 master. On DeepSpeed, the weights' dtype.
-        arguments[train.dtype] = True
-    if layout.recompute == "full":
-        arguments["gradient_checkpointing"] = True
-        arguments["gradient_checkpointing_kwargs"] = {"use_reentrant": False}
-    if _on_deepspeed(launch):
-        arguments["deepspeed"] = _deepspeed_config(launch)
-    elif _on_fsdp(launch):
-        arguments["fsdp"] = True
-        arguments["fsdp_config"] = {
-            "version": 2,
-            "reshard_after_forward": layout.zero == 3,
-            "cpu_offload": train.offload == "weights",
-        }
-        if train.offload == "weights":  # the gradients' norm is then summed on the host
-            arguments["ddp_backend"] = "cuda:nccl,cpu:gloo"
-        # Under no_sync, FSDP would keep every gradient whole until the last micro-batch.
-        accumulation = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
-        arguments["accelerator_config"] = accumulation
-    elif layout.dp > 1:
-        arguments["ddp_find_unused_parameters"] = False
-    if _uses_liger(launch):
-        layers = launch.spec.kernels == "triton"
-        arguments["use_liger_kernel"] = True
-        arguments["liger_kernel_config"] = dict.fromkeys(("rope", "rms_norm", "swiglu"), layers) | {
-            "fused_linear_cross_entropy": train.loss == "fused",
-            "cross_entropy": layers and train.loss != "fused",
-        }
-    if launch.spec.kernels == "compile":
-        arguments["torch_compile"] = True
-    return arguments
 
 
 def _sft_changes(launch: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -170,37 +113,3 @@ def _sft_changes(launch: Launch, arguments: dict[str, Any]) -> dict[str, Any]:
     if liger := arguments.get("liger_kernel_config"):  # it has a chunked loss of its own
         changes["liger_kernel_config"] = liger | {"fused_linear_cross_entropy": False}
     return changes
-
-
-def _deepspeed_config(launch: Launch) -> dict[str, Any]:
-    """With Trainer's optimizer, since DeepSpeed's own must be compiled when the job starts."""
-    config = deepspeed.settings(launch, own_optimizer=False)
-    config["gradient_clipping"] = "auto"  # Trainer's max_grad_norm
-    if deepspeed.zero_stage(launch.train, launch.layout) == 3:
-        config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
-    return config
-
-
-def _optimizer(launch: Launch) -> str:
-    name = _OPTIMIZERS[launch.train.optimizer]
-    is_fused = name == "adamw_torch" and launch.train.fused_optimizer is not False
-    return "adamw_torch_fused" if is_fused else name
-
-
-def _base_dtype(launch: Launch) -> str:
-    from_checkpoint = launch.graph.assumed.get("train.base_dtype", launch.train.dtype)
-    return launch.train.base_dtype or str(from_checkpoint)
-
-
-def _on_deepspeed(launch: Launch) -> bool:
-    """`lacks` is also asked of another trainer's spec, whose `on_deepspeed` is always false."""
-    train = launch.train
-    return launch.spec.on_deepspeed or (train.offload == "optimizer" and not train.zero_engine)
-
-
-def _on_fsdp(launch: Launch) -> bool:
-    return launch.layout.zero > 0 and launch.layout.dp > 1
-
-
-def _uses_liger(launch: Launch) -> bool:
-    return launch.spec.kernels == "triton" or launch.train.loss == "fused"
