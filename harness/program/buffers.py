@@ -16,7 +16,7 @@ from harness.program import zero
 from harness.program.owners import MODES
 from harness.program.parameters import ParameterGroup
 from harness.program.program import LocalProgram
-from harness.trainers.deepspeed.config import zero_stage
+from harness.trainers.deepspeed.zero import zero_stage
 
 # DeepSpeed's defaults, in elements.
 _REDUCE_BUCKET, _SUB_GROUP = 5e8, 1e9

@@ -1,11 +1,13 @@
-"""An export of torchtitan, DeepSpeed or transformers, read back, gives the job that it came from."""
+"""An export of torchtitan, DeepSpeed or transformers, read back, gives its job."""
 
 import json
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
+from random import Random
 
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 
 import harness
@@ -109,9 +111,7 @@ def layout_from(random, spec, graph):
         cp=cp,
         ep=ep if graph.experts else 1,
         zero_group=random.choice([None, *(n for n in (2, 4) if zero and n < dp * cp)]),
-        stage_layers=tuple(end - start for start, end in zip(cuts, cuts[1:], strict=False))
-        if pp > 1
-        else None,
+        stage_layers=tuple(end - start for start, end in pairwise(cuts)) if pp > 1 else None,
         etp=random.choice([None, 1, tp]) if graph.experts and ep > 1 else None,
     )
 
@@ -125,9 +125,15 @@ def can_run(trainer, launch):
     )
 
 
-@st.composite
-def launches(draw, name):
-    random = draw(st.randoms(use_true_random=True))
+def seeded(test):
+    """A seed is drawn, and not a launch, whose graph is too large for hypothesis to print."""
+    return settings(max_examples=40, phases=[Phase.generate])(
+        given(seed=st.integers(0, 2**32))(test)
+    )
+
+
+def launch_of(name, seed):
+    random = Random(seed)
     train = {"framework": name, "seq": random.choice([64, 256]), "global_batch": 64}
     train["tokens"] = random.choice([None, 2**24])
     for recipe in random.sample(RECIPES[name], random.randrange(4)):
@@ -203,9 +209,9 @@ def as_it_runs(launch):
     return replace(launch, spec=spec)
 
 
-@settings(max_examples=40)
-@given(launches("torchtitan"))
-def test_torchtitan(tmp_path_factory, launch):
+@seeded
+def test_torchtitan(tmp_path_factory, seed):
+    launch = launch_of("torchtitan", seed)
     trainer, launch = TRAINERS["torchtitan"], as_it_runs(launch)
     header = header_of(trainer, launch)
     files = {".toml": trainer.write(launch, header)} | trainer.files(launch, header)
@@ -233,10 +239,10 @@ def test_torchtitan(tmp_path_factory, launch):
         assert_same_job(spec_from(recipe, launch, mesh=nodes), launch, shared)
 
 
-@settings(max_examples=40)
-@given(launches("deepspeed"))
-def test_deepspeed(launch):
+@seeded
+def test_deepspeed(seed):
     """Its JSON holds no model, sequence length, mesh, recompute or cut into stages."""
+    launch = launch_of("deepspeed", seed)
     trainer, launch = TRAINERS["deepspeed"], as_it_runs(launch)
     layout, spec = launch.layout, launch.spec
     reading = read("job.json", trainer.write(launch, []))
@@ -254,9 +260,9 @@ def test_deepspeed(launch):
     assert_same_job(spec_from(reading, launch, **in_code), launch, keys)
 
 
-@settings(max_examples=40)
-@given(launches("transformers"))
-def test_transformers(launch):
+@seeded
+def test_transformers(seed):
+    launch = launch_of("transformers", seed)
     trainer, train = TRAINERS["transformers"], launch.train
     reading = read("job.py", trainer.write(launch, header_of(trainer, launch)))
     if launch.data_ranks == 1:
