@@ -70,9 +70,10 @@ def transformers_config(launch: Launch) -> dict[str, Any]:
 def model_table(sizes: Mapping[str, Any]) -> dict[str, Any]:
     """A spec's `[model]` for a decoder's sizes, less those that it has none of."""
     given = {key: sizes[key] for key in Sizes.model_fields if sizes.get(key)}
-    if not sizes.get("experts"):
-        return {"family": "llama"} | given
-    return {"family": "moe"} | given | {"normalized_top_k": sizes.get("normalized_top_k", True)}
+    given.pop("normalized_top_k", None)  # which is true unless it is stated
+    if not sizes.get("normalized_top_k", True):
+        given["normalized_top_k"] = False
+    return {"family": "moe" if sizes.get("experts") else "llama"} | given
 
 
 def model_of_config(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -83,8 +83,8 @@ RECIPES = {
         {"lora": {"rank": 8}, "base_dtype": "nf4", "double_quant": False},
     ],
 }
-# How the file is written, and limits that no trainer takes from these configs.
-NOT_OF_THE_MODEL = ("given", "max_positions")
+# How the spec is written, what its weights are called, and a limit that only warns.
+NOT_OF_THE_MODEL = ("given", "renamed", "max_positions")
 
 
 def layout_from(random, spec, graph):
@@ -290,7 +290,7 @@ def test_a_real_export_gives_its_mesh(name):
     readings = {file: read(file, text) for file, text in texts.items()}
     assert {reading.tables["train"]["framework"] for reading in readings.values()} == {name}
     assert {reading.devices for reading in readings.values()} == {8}
-    assert readings["config" if name == "transformers" else "job.slurm"].tables["mesh"] == mesh
+    assert readings["job.slurm"].tables["mesh"] == mesh
 
 
 @pytest.mark.parametrize(

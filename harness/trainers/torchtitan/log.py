@@ -167,20 +167,12 @@ def _model(run: _Run) -> dict[str, Any] | str:
         None,
     )
     arguments = dict(run.arguments)
-    for key, text in re.findall(r"(\w+)=('\w*'|[\w.+-]{1,30})", printed or ""):  # before 0.2.1
+    for key, text in re.findall(r"(\w+)=('\w*'|[\w.+-]{1,30})", printed or ""):  # as in older logs
         with suppress(ValueError, SyntaxError):
             arguments[key] = ast.literal_eval(text)
     if not flavor:
         return "the log does not give its sizes"
-    shipped = shipped_flavor(name, flavor)
-    if not (model.flavors(name) and (logged := described_by(arguments))):
-        return shipped
-    # The rotary scaling changes no cost, and is not read from the arguments.
-    return (
-        logged
-        if isinstance(shipped, str)
-        else {"rope_scaling": shipped.get("rope_scaling", {})} | logged
-    )
+    return (model.flavors(name) and described_by(arguments)) or shipped_flavor(name, flavor)
 
 
 def _degrees(run: _Run) -> Iterator[tuple[str, int]]:

@@ -43,6 +43,12 @@ _EXPERT_ARGUMENTS = {
     "expert_groups": "num_expert_groups",
     "top_groups": "num_limited_groups",
 }
+_POSITIONS = "original_max_position_embeddings"
+_SCALING_ARGUMENTS = {
+    "llama3": {"factor": "scaling_factor"}
+    | {name: name for name in ("low_freq_factor", "high_freq_factor", _POSITIONS)},
+    "yarn": {"factor": "rope_factor", _POSITIONS: "original_seq_len"},
+}
 
 
 class _Described(BaseModel):
@@ -102,6 +108,10 @@ def described_by(arguments: Mapping[str, Any]) -> dict[str, Any] | None:
             sizes["head_dim"] = sizes["hidden"] // sizes["heads"]
     except (KeyError, TypeError, ArithmeticError):
         return None
+    for kind, scaling in _SCALING_ARGUMENTS.items():
+        if arguments.keys() >= set(scaling.values()) and arguments[scaling["factor"]] != 1:
+            factors = {key: arguments[name] for key, name in scaling.items()}
+            sizes["rope_scaling"] = {"rope_type": kind} | factors
     sizes["masks_documents"] = arguments.get("attn_mask_type") == "block_causal"
     needed = [name for name, field in _Described.model_fields.items() if field.is_required()]
     needed += ["experts", "top_k"] if names != _ARGUMENTS else []

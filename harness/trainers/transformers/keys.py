@@ -130,8 +130,9 @@ def _optimizer_state(config: Config) -> str | None:
     """DeepSpeed's own config says what state it keeps."""
     if config[DEEPSPEED]:
         return None
-    is_fp32 = config["fp32_adapters"] if config["lora.r"] else config["dtype"] == "float32"
-    return "fp32" if is_fp32 else "bf16"
+    if config["lora.r"] or config.spec("train.dtype") == "fp32":
+        return "fp32" if config["fp32_adapters"] else "bf16"
+    return "fp32" if config["dtype"] == "float32" else "bf16"
 
 
 def _is_nf4(launch: Launch) -> bool:

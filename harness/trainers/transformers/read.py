@@ -7,7 +7,12 @@ from typing import Any
 from pydantic import JsonValue
 
 from harness.tabular.saved import SavedFile
-from harness.trainers.config_files import exported_job, exported_mesh, with_exported_mesh
+from harness.trainers.config_files import (
+    exported_job,
+    exported_mesh,
+    slurm_reading,
+    with_exported_mesh,
+)
 from harness.trainers.config_keys import Config, checked, flattened
 from harness.trainers.deepspeed.read import read_config
 from harness.trainers.hf_model import model_of_config
@@ -32,7 +37,7 @@ _DECIDED_BY_DEEPSPEED = {
 def read(file: SavedFile) -> Reading | None:
     if job := exported_job(file, "transformers"):
         return _read_script(file, job)
-    return read_state(file)
+    return read_state(file) or slurm_reading(file, "transformers", NAME)
 
 
 def _read_script(file: SavedFile, job: Mapping[str, Any]) -> Reading:
