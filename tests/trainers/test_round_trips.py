@@ -84,7 +84,7 @@ RECIPES = {
     ],
 }
 # How the spec is written, what its weights are called, and a limit that only warns.
-NOT_OF_THE_MODEL = ("given", "renamed", "max_positions")
+NOT_OF_THE_MODEL = ("given", "full_pattern", "renamed", "max_positions")
 
 
 def layout_from(random, spec, graph):
