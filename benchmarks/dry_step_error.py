@@ -18,11 +18,13 @@ import harness
 from harness.api.planning import planned_from, planning_of
 from harness.costs.table import CostTable
 from harness.simulate.dry_step import estimate_step
+from harness.simulate.step import Step
 from harness.verify.launching import launch_dry
 
 LLAMA = {"family": "llama", "hidden": 4096, "heads": 32}
 MODELS = {
     "llama3-8b": LLAMA | {"kv_heads": 8, "ffn": 14336, "vocab": 128256},
+    "mistral-7b": LLAMA | {"kv_heads": 8, "ffn": 14336, "vocab": 32000},
     "llama2-7b": LLAMA | {"kv_heads": 32, "ffn": 11008, "vocab": 32000},
 }
 PINS = {"tp": 1, "pp": 1, "cp": 1, "micro_batch": 2, "recompute": "none"}
@@ -37,11 +39,43 @@ JOBS = [
     ("transformers", "llama2-7b", "a100-80gb", 8, 2, {"zero": 0}, {"lora": {"rank": 16}}),
     ("torchtitan", "llama3-8b", "h100", 8, 1, {"zero": 3}, {}),
     ("torchtitan", "llama3-8b", "h100", 16, 2, {"zero": 3, "tp": 4, "recompute": "full"}, {}),
-    ("torchtitan", "llama2-7b", "a100-80gb", 8, 4, {"zero": 2, "pp": 2, "vpp": 1}, {}),
+    ("torchtitan", "llama2-7b", "a100-80gb", 8, 4, {"zero": 2, "pp": 2, "schedule": "1f1b"}, {}),
     ("deepspeed", "llama2-7b", "a100-80gb", 8, 2, {"zero": 2}, {}),
     ("deepspeed", "llama3-8b", "a100-80gb", 16, 2, {"zero": 3, "recompute": "full"}, {}),
-    ("megatron", "llama2-7b", "h100", 8, 4, {"zero": 1}, UNFUSED),
+    ("megatron", "llama2-7b", "h100", 8, 4, {"zero": 1, "micro_batch": 32}, UNFUSED | {"seq": 256}),
     ("megatron", "llama3-8b", "a100-80gb", 16, 4, {"zero": 1, "tp": 4}, UNFUSED),
+]
+# Whole models, with the seconds that a step took on real GPUs: IBM's fms-acceleration benchmarks,
+# torchtitan's and torchao's. They tell which of the two is wrong. The plan was fitted to them.
+MISTRAL = {"zero": 0, "micro_batch": 4, "recompute": "full"}
+TITAN, LONG = {"zero": 3, "recompute": "selective"}, {"seq": 8192}
+PUBLISHED = [
+    (5.350, ("transformers", "mistral-7b", "a100-80gb", 1, 1, MISTRAL, {})),
+    (
+        2.950,
+        (
+            "transformers",
+            "mistral-7b",
+            "a100-80gb",
+            2,
+            1,
+            MISTRAL | {"zero": 3, "micro_batch": 2},
+            {},
+        ),
+    ),
+    (2.843, ("torchtitan", "llama3-8b", "h100-sxm-96gb-500w", 8, 1, TITAN, LONG)),
+    (
+        1.332,
+        (
+            "torchtitan",
+            "llama3-8b",
+            "h100",
+            8,
+            1,
+            TITAN | {"micro_batch": 1},
+            LONG | {"compiled": True},
+        ),
+    ),
 ]
 
 
@@ -61,6 +95,12 @@ def planned(job, layers, folder):
     return next(iter(answers.exports(trainer))), answers.planner.cost_model
 
 
+def unfitted_s(plan):
+    """The plan's step without the constants that were fitted to stand for its trainer's habits."""
+    habits = {"pointwise": 1, "optimizer": 1, "step_us": 0}
+    return Step(plan.step.work, {**plan.step.constants, **habits}).total_us / 1e6
+
+
 def parts(parts_s):
     return ", ".join(f"{part} {time_s * 1e3:.0f}" for part, time_s in parts_s.items() if time_s)
 
@@ -68,19 +108,21 @@ def parts(parts_s):
 def main(scratch):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", nargs="+", default=[], metavar="TRAINER=PYTHON")
-    parser.add_argument("--only", type=int, nargs="+", default=range(len(JOBS)))
+    parser.add_argument("--only", type=int, nargs="+", default=range(len(JOBS + PUBLISHED)))
     parser.add_argument("--layers", type=int, default=8)
     parser.add_argument("--traces", type=Path, default=scratch)
     options = parser.parse_args()
     pythons, errors = dict(pair.split("=", 1) for pair in options.python), []
     logging.disable(logging.WARNING)
     for number in options.only:
-        trainer, model, device, devices, *_ = JOBS[number]
-        export, cost_model = planned(JOBS[number], options.layers, scratch)
+        real_s, job = [*((None, job) for job in JOBS), *PUBLISHED][number]
+        trainer, model, device, devices, *_ = job
+        layers = 32 if real_s else options.layers
+        export, cost_model = planned(job, layers, scratch)
         print(
             f"{number} {trainer}, {model} on {devices} {device}: {export.plan.layout}", flush=True
         )
-        kept = options.traces / f"{number}-{options.layers}.pickle"
+        kept = options.traces / f"{number}-{layers}.pickle"
         if kept.exists():
             run = pickle.loads(kept.read_bytes())
         elif (run := launch_dry(export, cost_model, 600, pythons.get(trainer, "")).run).trace:
@@ -92,7 +134,16 @@ def main(scratch):
         print(f"    plan    {export.plan.step_s * 1e3:5.0f} ms: {parts(export.plan.parts_s)}")
         print(f"    dry-run {step.step_s * 1e3:5.0f} ms: {parts(step.parts_s)}")
         untimed = parts({op.name: op.counted_s for op in step.untimed})
-        print(f"    {errors[-1]:+.1%}; not timed: {untimed or 'nothing'}", flush=True)
+        unfitted = (
+            f"{step.step_s / unfitted_s(export.plan) - 1:+.1%} without its trainer's constants"
+        )
+        print(
+            f"    {errors[-1]:+.1%} of the plan, {unfitted}; not timed: {untimed or 'nothing'}",
+            flush=True,
+        )
+        if real_s:
+            plan, dry = (time_s / real_s - 1 for time_s in (export.plan.step_s, step.step_s))
+            print(f"    against the real {real_s} s: plan {plan:+.1%}, dry-run {dry:+.1%}")
     within = sum(abs(error) <= 0.1 for error in errors)
     print(f"{within} of {len(options.only)} within 10 %. Median {median(map(abs, errors)):.1%}.")
 

@@ -9,6 +9,7 @@ from harness.costs.roofline import Cluster
 from harness.costs.table import CostTable
 from harness.dry.record import DryRun, DryStep
 from harness.dry.run import dry_run
+from harness.simulate.dry_step import estimate_step
 from harness.spec.schema import MeshSpec
 
 
@@ -24,10 +25,6 @@ def estimated_dry_run(
     card = shipped_device(device)
     _, rows = CostTable(costs).known(card.name)  # first, so that a bad table wastes no run
     run = dry_run(command, card, ranks, rank, steps, time_limit_s)
-    if not run.trace:
-        return run, DryStep(obstacle=run.usage.untraced)
-    from harness.simulate.dry_step import estimate_step  # which imports torch
-
     per_node = min(run.usage.node_size or card.host_size, run.usage.ranks)
     mesh = MeshSpec(
         device=card.name, nodes=-(-run.usage.ranks // per_node), devices_per_node=per_node

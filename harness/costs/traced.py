@@ -4,15 +4,20 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache
+from math import prod
 
 from harness.costs.cost_model import CostModel, Estimate
 from harness.costs.roofline import Group
-from harness.costs.traced_ops import WHOLE, Inputs, row_of, rule_of
+from harness.costs.traced_ops import UNVECTORIZED, WHOLE, Inputs, row_of, rule_of
 from harness.measure.record import COLLECTIVES, Measurement
 from harness.traces.trace import Collective, Kernel, Op
 
 # Only a kernel's name says that an fp32 matmul ran on the tensor cores.
 _TF32_KERNELS = re.compile(r"tf32|tensorop_s1688|nvjet_sss|xf32")
+# The values that one processor gets through in torch's unvectorized elementwise kernel, which is
+# bound by its loads' latency and not by their bytes. Liger-Kernel's benchmark of transformers'
+# RoPE, which is five such kernels, gives 1,800 on an A100 and 2,200 on a B200.
+_UNVECTORIZED_PER_US = 2000
 _HOST_COPIES = re.compile(r"Memcpy (HtoD|DtoH)")
 
 
@@ -33,11 +38,20 @@ def op_estimates(ops: Iterable[Op], cost_model: CostModel) -> dict[Op, Estimate]
 
 def estimates_of(rows: Mapping[Op, Measurement], cost_model: CostModel) -> dict[Op, Estimate]:
     """Each op's time in training. Ops that share a query are estimated once."""
-    distinct = {id(row): row for row in rows.values()}
-    queries = list(distinct.values())
+    queries = list({id(row): row for row in rows.values()}.values())
     in_training = map(cost_model._in_training, queries, cost_model.predict_all(queries))
-    estimates = dict(zip(distinct, in_training, strict=True))
+    estimates = {
+        id(row): estimate._replace(time_us=max(estimate.time_us, _least_us(row, cost_model)))
+        for row, estimate in zip(queries, in_training, strict=True)
+    }
     return {op: estimates[id(row)] for op, row in rows.items()}
+
+
+def _least_us(row: Measurement, cost_model: CostModel) -> float:
+    processors = cost_model.cluster.device.processors
+    if row.category != UNVECTORIZED or not processors:
+        return 0
+    return prod(row.shape.sizes) / (processors * _UNVECTORIZED_PER_US)
 
 
 def is_outermost(op: Op) -> bool:

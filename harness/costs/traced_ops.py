@@ -21,6 +21,7 @@ from harness.traces.trace import Input
 Inputs = tuple[Input, ...]
 
 _FLOATS = {"c10::BFloat16": "bf16", "c10::Half": "fp16", "float": "fp32", "double": "fp64"}
+UNVECTORIZED = "unvectorized"  # the category of an elementwise op that takes one value at a time
 _NOT_TENSORS = ("", "Scalar", "ScalarList", "GenericList")
 
 
@@ -147,7 +148,44 @@ def _elementwise(name: str, inputs: Inputs, operands: int, result_bytes: int = 0
     promoted = max(tensors, key=lambda one: (bool(one.dims), bool(one.dtype), one.item_bytes))
     item_bytes = tensors[0].item_bytes if name.endswith("_") else promoted.item_bytes
     moved = sum(tensor.bytes for tensor in tensors) + numel * (result_bytes or item_bytes)
-    return streaming_row(name, tensors, moved)
+    return streaming_row(name, tensors, moved, category=_category(name, inputs[:operands]))
+
+
+def _copy(name: str, inputs: Inputs) -> Measurement:
+    tensors = _tensors(inputs[:2])
+    moved = sum(tensor.bytes for tensor in tensors)
+    return streaming_row(name, tensors, moved, category=_category(name, inputs[:2]))
+
+
+def _concatenation(name: str, inputs: Inputs) -> Measurement:
+    parts = tensor_of(inputs[0])
+    return streaming_row(name, [parts], 2 * parts.bytes, category=_category(name, inputs[:1]))
+
+
+def _category(name: str, inputs: Inputs) -> str:
+    """Torch vectorizes a kernel only if its tensors are dense, in one order and of one dtype.
+
+    A mask may be of bools, and a cast from fp32 to 16 bits has a kernel of its own.
+    """
+    tensors = [given for given in inputs if given.dims and given.type not in _NOT_TENSORS]
+    if "_foreach_" in name or any(given.type == "TensorList" for given in tensors):
+        return ""
+    dtypes = [given.type for given in tensors if given.type != "bool"]
+    narrows = name == "aten::copy_" and dtypes[1:] == ["float"] and element_bytes(dtypes[0]) == 2
+    layouts = {
+        tuple((stride, size) for size, stride in zip_longest(given.dims, given.strides) if size > 1)
+        for given in tensors
+    }
+    is_alike = len(layouts) <= 1 and (len(set(dtypes)) <= 1 or narrows)
+    return "" if is_alike and all(map(_is_dense, layouts)) else UNVECTORIZED
+
+
+def _is_dense(layout: tuple[tuple[int | None, int], ...]) -> bool:
+    """Of a tensor's strides and sizes. An old trace has no strides."""
+    known = sorted((stride, size) for stride, size in layout if stride is not None)
+    return all(
+        stride == prod(size for _, size in known[:at]) for at, (stride, _) in enumerate(known)
+    )
 
 
 def _passes(name: str, inputs: Inputs, passes: tuple[float, ...]) -> Measurement:
@@ -213,10 +251,13 @@ _ATEN: dict[str, Rule] = {
     "where addcmul addcdiv lerp mse_loss_backward": partial(_elementwise, operands=3),
     "eq ne lt le gt ge logical_and logical_or": partial(_elementwise, operands=2, result_bytes=1),
     "logical_not": partial(_elementwise, operands=1, result_bytes=1),
-    "copy": partial(_passes, passes=(1, 1)),
+    "copy": _copy,
+    "cat": _concatenation,
+    "arange": lambda name, inputs: one_pass_row(inputs),
+    "_index_put_impl": partial(_passes, passes=(0, 0, 3)),
     "fill zero normal uniform bernoulli random sum mean amax amin max min argmax argmin all any "
     "prod var std var_mean norm linalg_vector_norm": partial(_passes, passes=(1,)),
-    "cat split_with_sizes_copy _softmax _log_softmax native_layer_norm native_group_norm "
+    "split_with_sizes_copy _softmax _log_softmax native_layer_norm native_group_norm "
     "_fused_rms_norm _amp_foreach_non_finite_check_and_unscale": partial(_passes, passes=(2,)),
     "_chunk_cat": partial(_passes, passes=(1, 0, 0, 1)),
     "native_dropout": partial(_passes, passes=(2.5,)),  # and a mask of bytes

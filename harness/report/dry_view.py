@@ -83,7 +83,8 @@ def _blocks(run: DryRun, step: DryStep) -> Iterator[str]:
 def _step_blocks(step: DryStep, step_s: float) -> Iterator[str]:
     parts = [(part, time_s) for part, time_s in step.parts_s.items() if time_s]
     rows = [(part, duration(time_s), percent(time_s / step_s)) for part, time_s in parts]
-    sources = (f"{percent(share)} {name}" for name, share in step.provenance.items() if share)
+    shares = step.provenance.items()
+    sources = (f"{percent(share)} {name}" for name, share in shares if share >= 0.001)
     yield (
         f"A step takes about {duration(step_s)}, without loading its data. "
         f"Its ops' and collectives' times are {', '.join(sources)}.\n\n"
@@ -103,7 +104,7 @@ def step_notes(step: DryStep) -> Iterator[str]:
             "take longer."
         )
     if step.parts_s.get("pipeline bubble"):
-        yield "The pipeline's other stages are taken to be as fast as this one."
+        yield "The pipeline bubble is that of a 1F1B schedule whose stages are all like this one."
 
 
 def _notes(run: DryRun) -> Iterator[str]:

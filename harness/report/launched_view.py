@@ -8,6 +8,11 @@ from harness.report.dry_view import GIB, dry_run_data, error_of, step_notes
 from harness.report.text import duration, plain_table, printable, size
 from harness.verify.launching import Launched
 
+_LOCAL_LAYERS = (
+    "It ran Megatron's local layers, whose attention, RoPE and gradient accumulation are not "
+    "fused. The plan's step is with Transformer Engine, and so is shorter."
+)
+
 
 def launched_data(launches: Sequence[Launched]) -> dict[str, Any]:
     plans = [
@@ -49,6 +54,8 @@ def launched_summary(launched: Launched) -> str:
     where = "inside" if low <= run.usage.reserved_bytes / GIB <= high else "outside"
     table = plain_table(("", "planned", "observed", "error"), rows)
     lines = [title, table, f"The peak is {where} the plan's range of {low:.1f} to {high:.1f} GiB."]
+    if launched.step.step_s and launched.export.framework == "megatron":
+        lines.append(_LOCAL_LAYERS)
     if untimed := ", ".join(op.name for op in launched.step.untimed):
         lines.append(printable(f"Ops that cannot be timed: {untimed}."))
     return "\n".join([*lines, *step_notes(launched.step)])

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import tomli
 
@@ -17,9 +17,11 @@ from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cost_model import CostModel
 from harness.costs.device import shipped
 from harness.costs.rows import CORRECTION
-from harness.graph.graph import Graph
 from harness.simulate.track_record import job_kind
 from harness.spec.schema import Spec
+
+if TYPE_CHECKING:  # `dry-run` needs the constants, and no torch
+    from harness.graph.graph import Graph
 
 FITTED = Path(__file__).with_name("fitted.toml")
 # A correction is a factor on the shipped fit that it was learnt over, so it is stored with that
@@ -171,7 +173,7 @@ def _known_factors(cost_model: CostModel) -> Factors:
 
 
 def conditions_of(
-    spec: Spec, graph: Graph | None, cost_model: CostModel, source: str = ""
+    spec: Spec, graph: "Graph | None", cost_model: CostModel, source: str = ""
 ) -> Conditions:
     """The conditions of a spec's run. A published run with no fabric ran on its `source`'s."""
     device, kernel, known = (

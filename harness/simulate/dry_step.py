@@ -18,7 +18,7 @@ from harness.dry.record import DryRun, DryStep, UntimedOp
 from harness.dry.streams import Command, RecordedStep, Span, play, recorded_step
 from harness.measure.record import Measurement
 from harness.simulate.constants import Constants, conditions_of
-from harness.simulate.estimate import communication_cost, communication_us
+from harness.simulate.cost import communication_cost, communication_us
 from harness.spec.schema import Attention, MeshSpec, Spec, TrainSpec
 from harness.traces.kineto import read_trace
 from harness.traces.trace import Kernel, Op

@@ -4,41 +4,28 @@ Nothing here knows what overlaps or waits. `passes.py` makes passes of these tim
 """
 
 from collections.abc import Iterable, Sequence
-from math import ceil, log2, nan
+from math import nan
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from harness.costs.cost_model import PROVENANCES, CannotRun, CostModel, Estimate
+from harness.costs.cost_model import PROVENANCES, CannotRun, Estimate
 from harness.costs.roofline import Group
 from harness.layout.stages import Array
 from harness.measure.job import Job
 from harness.program.work import Groups, Lane, Launches, LocalSizes, Message, Work, WorkList
 from harness.simulate.constants import TRITON_LAUNCHES, Constants
+from harness.simulate.cost import Cost, communication_cost, communication_us
 from harness.simulate.op_times import OpTimes
 
 Sized = Launches | Message
-_MOST_DOUBLINGS = 11  # of one node, beyond which a collective gets no slower
 _CONSTANT_OF = {
     Lane.MATMUL: "matmul",
     Lane.ATTENTION: "attention",
     Lane.OTHER: "pointwise",
     Lane.OPTIMIZER: "optimizer",
 }
-
-
-class Cost(NamedTuple):
-    """Of one op or collective, as a benchmark would time it."""
-
-    time_us: float
-    provenance: float = 0  # its index in PROVENANCES
-    uncertainty: float = 0  # the standard deviation of the time's logarithm
-    launches: float = 0  # the host's time, in eager ops
-    nodes: float = 1  # that a collective spans, rounded up to a power of two
-    ranks: float = 0  # of a collective
-    hops: float = 0  # between nodes, one after another
-    groups: float = 0  # of a grouped GEMM
 
 
 class Estimates(NamedTuple):
@@ -95,32 +82,6 @@ def op_factors(constants: Constants) -> Array:
     factors[list(_CONSTANT_OF)] = [constants[name] for name in _CONSTANT_OF.values()]
     factors[Lane.ATTENTION] *= constants["matmul"]  # it runs under the same sustained load
     return factors * constants["pace"]
-
-
-def communication_us(cost: Cost | Estimates, constants: Constants) -> Array:
-    """A collective's time in training: its fabric's curve, its wait for the last rank, its hops."""
-    network = constants["network"] * (1 + cost.nodes / constants["network_knee"])
-    link = constants["link"] * constants["pcie"]
-    transfer_us = cost.time_us * np.where(cost.nodes > 1, network, link)
-    waits_us = cost.launches * constants["sync_us"] + cost.hops * constants["hop_us"]
-    return constants["pace"] * (transfer_us + waits_us)
-
-
-def communication_cost(cost_model: CostModel, kind: str, group: Group, estimate: Estimate) -> Cost:
-    time_us, provenance, uncertainty = estimate
-    nodes = group.ranks / cost_model.cluster.in_node(group)
-    doublings = min(ceil(log2(nodes)), 1 if kind == "send_recv" else _MOST_DOUBLINGS)
-    ring = group.ranks - 1
-    hops = {"all_gather": ring, "reduce_scatter": ring, "all_reduce": 2 * log2(group.ranks)}
-    return Cost(
-        time_us,
-        PROVENANCES.index(provenance),
-        uncertainty,
-        launches=group.ranks > 1,
-        nodes=2**doublings,
-        ranks=group.ranks if group.ranks > 1 else 0,
-        hops=hops.get(kind, 1) if doublings else 0,
-    )
 
 
 class Estimator:

@@ -2,13 +2,15 @@
 
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import tomli
 
 from harness.costs.device import Device
-from harness.graph.graph import Graph
 from harness.spec.schema import Spec
+
+if TYPE_CHECKING:  # `dry-run` needs the constants, and no torch
+    from harness.graph.graph import Graph
 
 RECORD = Path(__file__).with_name("track_record.toml")
 _DESCRIBED = {
@@ -26,7 +28,7 @@ class TrackRecord(NamedTuple):
     architectures: list[str]  # of the GPUs that the runs had
 
 
-def job_kind(spec: Spec, graph: Graph) -> str | None:
+def job_kind(spec: Spec, graph: "Graph") -> str | None:
     """None for a job that is unlike every published run."""
     is_language_model = bool(spec.model and (spec.model.family or spec.model.hf_config))
     mixers = {node.instance.call.op.category for node in graph.nodes if node.role == "mixer"}
@@ -39,12 +41,12 @@ def job_kind(spec: Spec, graph: Graph) -> str | None:
     return "experts" if graph.experts else "fp8" if spec.train.matmul_dtype else "dense"
 
 
-def track_record(spec: Spec, graph: Graph, device: Device) -> TrackRecord | None:
+def track_record(spec: Spec, graph: "Graph", device: Device) -> TrackRecord | None:
     record = _records().get(job_kind(spec, graph) or "")
     return record if record and device.architecture in record.architectures else None
 
 
-def track_record_sentence(spec: Spec, graph: Graph, device: Device) -> str:
+def track_record_sentence(spec: Spec, graph: "Graph", device: Device) -> str:
     kind = job_kind(spec, graph)
     if not (kind and (record := track_record(spec, graph, device))):
         jobs = (

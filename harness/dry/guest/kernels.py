@@ -45,9 +45,8 @@ def replace_cudnn(findings: Findings) -> None:
     def setter(name: str) -> Callable[[bool], None]:
         def ask(enabled: bool) -> None:
             asked[name] = enabled
-            if name == "cudnn":  # `sdpa_kernel` also turns it off, to restore what it found
-                findings.cudnn_attention = enabled or None
             if asked["cudnn"]:
+                findings.cudnn_attention = True
                 findings.note(_ATTENTION)
             for other, enable in stand_ins.items():
                 enable(asked[other] or asked["cudnn"])
@@ -60,6 +59,7 @@ def replace_cudnn(findings: Findings) -> None:
     enable_cudnn_sdp = torch.backends.cuda.enable_cudnn_sdp
 
     def choose_cudnn(enabled: bool) -> None:
+        """Only this rules it out: `sdpa_kernel` turns it off to restore what it found."""
         enable_cudnn_sdp(enabled)
         findings.cudnn_attention = enabled
 

@@ -158,7 +158,8 @@ def _show_lists(library: torch.library.Library) -> None:
         if not (isinstance(value, list) and value and isinstance(value[0], torch.Tensor)):
             return value if isinstance(value, torch.Tensor) else 0
         elements = sum(tensor.nbytes for tensor in value) // value[0].itemsize
-        return torch.empty(elements, dtype=value[0].dtype, device="meta")
+        stride = 1 if all(tensor.is_contiguous() for tensor in value) else 2
+        return torch.empty_strided([elements], [stride], dtype=value[0].dtype, device="meta")
 
     def run(name: str, kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
         with torch._C.DisableTorchFunction():
@@ -180,11 +181,9 @@ def _show_cudnn(library: torch.library.Library, findings: Findings) -> None:
 
     def run(keys: Any, *args: Any, **kwargs: Any) -> Any:
         order = torch._C._get_sdp_priority_order()
-        comes_first = order.index(_CUDNN) < order.index(_FLASH)
         # A script that has narrowed the kernels has the math back end off.
-        by_default = findings.cudnn_attention is None and torch.backends.cuda.math_sdp_enabled()
-        alone = findings.cudnn_attention and not torch.backends.cuda.math_sdp_enabled()
-        if alone or (comes_first and (by_default or findings.cudnn_attention)):
+        by_default = order.index(_CUDNN) < order.index(_FLASH) and torch._C._get_math_sdp_enabled()
+        if by_default if findings.cudnn_attention is None else findings.cudnn_attention:
             _mark("dry::uses cudnn")
         return kernel.call_boxed(keys, *args, **kwargs)
 

@@ -41,7 +41,8 @@ from harness.search.per_op.integer_program import (
 from harness.shard.local import inner_collectives
 from harness.shard.options import Options, Strategies, demand_of, local_units, shared_memory
 from harness.shard.placement import Collective, Mesh, Placement, collectives, gradient_of
-from harness.simulate.estimate import communication_us, op_factors
+from harness.simulate.cost import communication_us
+from harness.simulate.estimate import op_factors
 from harness.simulate.simulator import Simulator
 
 Demand = tuple[Placement, Placement]  # how a reader needs a tensor, and leaves its gradient
