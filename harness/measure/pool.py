@@ -62,8 +62,8 @@ class Pool:
         for job in sorted(
             jobs,
             key=lambda job: (
-                job.impl == "compile",
-                job.impl != "eager",
+                job.key.impl_name == "compile",
+                job.key.impl_name != "eager",
                 job.compiles(self.gpu),
                 job.work,
             ),

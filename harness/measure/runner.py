@@ -17,7 +17,7 @@ from harness.measure.host import Eviction
 from harness.measure.job import Function, Job, NoBackward
 from harness.measure.ladder import growth, ladder, scale
 from harness.measure.machine import free_bytes
-from harness.measure.obstacles import missing_kernel, obstacle
+from harness.measure.obstacles import missing_kernel, obstacle, refusal
 from harness.measure.peak import peak_bytes
 from harness.measure.record import DIFFERS, LEAST_SAMPLES, THIN, Machine, Measurement
 from harness.measure.timers import (
@@ -119,8 +119,8 @@ class Runner:
         except NoBackward:
             return job.record(note="it has no backward")
         except Exception as error:  # one op's failure must not cost the others
-            if job.load and isinstance(error, NotImplementedError):
-                return job.record(note=f"it declines this call: {first_line(error)}")
+            if job.load and (cause := refusal(error, self.machine)):
+                return job.record(note=cause)
             if job.instance.call.op.stands_in and not job.load:
                 return job.record(note=f"torch cannot run it here: {first_line(error)}")
             return job.record("failed", note=describe(error) if job.load else first_line(error))

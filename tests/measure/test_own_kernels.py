@@ -137,6 +137,27 @@ def test_kernels_are_checked_against_a_reference_and_again_when_that_is_edited()
     assert (measured["new"], measured["reused"]) == (4, 4)
 
 
+TRITON = """
+import torch, triton
+@triton.jit
+def kernel(x): pass
+def reference(x): return x * 1
+class Mine(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: (kernel[(1,)](x), x * 1)[1])
+"""
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="is about a machine without a GPU")
+@pytest.mark.parametrize(("interpret", "note"), [("1", "interpreter"), ("0", "needs a GPU")])
+def test_triton_within_an_autograd_function_is_skipped_on_a_cpu(interpret, note, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    Path("own.py").write_text(TRITON)
+    sweep = {"reference": "own.py:reference", "inputs": [[4]], "impls": {"f": "own.py:Mine.apply"}}
+    rows = command("calibrate", write_spec(sweeps=[sweep]), "--trust-code", "--json").json["sweeps"]
+    assert [row["status"] for row in rows] == ["measured", "skipped"] * 2
+    assert note in rows[1]["note"]
+
+
 def test_a_kernels_hash_covers_the_cuda_that_it_names():
     Path("own.py").write_text(KERNELS + "SOURCES = ['kernel.cu']")
     Path("kernel.cu").write_text('#include "tile.cuh"')
