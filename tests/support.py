@@ -48,6 +48,17 @@ def op(name, function, *inputs, **args):
     return {"name": name, "op": function, "inputs": list(inputs), "args": args}
 
 
+# Three ops that fuse into one region.
+CHAIN = {
+    "inputs": {"x": tensor(8, 64), "b": tensor(64)},
+    "ops": [
+        op("y", "torch.add", "x", "b"),
+        op("t", "torch.tanh", "y"),
+        op("z", "torch.mul", "t", "x"),
+    ],
+}
+
+
 def graph_of(inputs, *ops, **tables):
     return harness.build_graph(spec_of(model={"inputs": inputs, "ops": list(ops)}, **tables))
 

@@ -63,5 +63,5 @@ def _obstacle(change: Change, job: Job | None, machine: Machine) -> str:
     if (change.new.device, change.new.software) != (device_of(machine).name, machine.software):
         return "NEW is of another device or other software than this machine's"
     if job is None:
-        return "the table cannot rebuild the op, so name its spec with --spec"
+        return "the table alone cannot rebuild the op. If a spec has its code, give --spec"
     return "" if job.key == change.new.row.key else "its source has changed since NEW was measured"

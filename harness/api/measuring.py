@@ -5,18 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from harness.api.deciding import measure_deciding
+from harness.api.grids import Grids, point_jobs
 from harness.api.meshes import over_meshes
 from harness.api.planning import File, log, planned_from, planning_of, sweeps_of, with_sweeps
 from harness.costs.calibration import Calibration, Progress
 from harness.costs.device import LOCAL, device_of
 from harness.costs.table import CostTable
 from harness.graph.fusion import check_calls_interpreted
-from harness.graph.sweeps import Point, in_order, point_batches, point_count, sweep_points
-from harness.graph.swept_ops import SweptOp
+from harness.graph.sweeps import in_order, sweep_points
 from harness.layout.layout import Layout
 from harness.measure.job import Job
 from harness.measure.machine import machines
-from harness.measure.own_kernels import OwnKernel, own_kernels, sweep_jobs
+from harness.measure.own_kernels import own_kernels
 from harness.measure.record import Machine
 from harness.report.result import Result
 from harness.search.answers import Questions
@@ -96,42 +96,8 @@ def benchmark_jobs(spec: Spec) -> list[Job]:
     """
     planning = with_sweeps(planning_of(spec)) if spec.model else None
     swept = planning.swept if planning else sweeps_of(spec)
-    jobs = list(_point_jobs(spec, sweep_points(spec, swept), list(own_kernels(spec, swept))))
+    jobs = list(point_jobs(spec, sweep_points(spec, swept), list(own_kernels(spec, swept))))
     return jobs + (planning.jobs(planning.rank({}, 1).plans[0].layout) if planning else [])
-
-
-def _point_jobs(spec: Spec, points: Iterable[Point], kernels: Sequence[OwnKernel]) -> Iterator[Job]:
-    for point in points:
-        yield from sweep_jobs(spec, point.sweep, point.node.instance, kernels)
-
-
-class _Grids:
-    """The sweeps' grids. Their points are made as the budget reaches them."""
-
-    def __init__(self, spec: Spec, swept: Sequence[SweptOp], kernels: Sequence[OwnKernel]) -> None:
-        self.spec, self.kernels, self.count = spec, kernels, point_count(spec, swept)
-        self._batches = point_batches(spec, swept)
-        self.points = next(self._batches, [])  # so that a wrong sweep is refused before measuring
-
-    def measure(self, calibration: Calibration, share: float, beside: Iterable[Job] = ()) -> None:
-        """Measure within this share of the time left. The jobs `beside` join the first batch."""
-        spared_s, batch = calibration.left_s * (1 - share), self.points
-        while True:
-            jobs = [*beside, *_point_jobs(self.spec, batch, self.kernels)]
-            to_come = (self.count - len(self.points)) / max(len(batch), 1)
-            calibration.ensure(jobs, share, to_come)
-            if calibration.left_s <= spared_s or not (batch := next(self._batches, [])):
-                return
-            self.points, beside = self.points + batch, ()
-            share = 1 - spared_s / max(calibration.left_s, spared_s, 1e-9)
-
-    def notes(self) -> tuple[str, ...]:
-        note = (
-            f"The budget ran out, so {self.count - len(self.points):,} of the sweeps' "
-            f"{self.count:,} points are neither tried nor listed. Another run goes on from the "
-            "rows that this one stored."
-        )
-        return _logged([note] if len(self.points) < self.count else [])
 
 
 def _measure_sweeps(
@@ -142,7 +108,7 @@ def _measure_sweeps(
     tag: str = "",
 ) -> Result:
     swept = sweeps_of(spec)
-    grids = _Grids(spec, swept, list(own_kernels(spec, swept)))
+    grids = Grids(spec, swept, list(own_kernels(spec, swept)))
     notes = _logged(_notes(spec, local_machines[0], None))
     with Calibration(spec, table, local_machines, tag, progress) as calibration:
         if spec.source.path == SURVEY:
@@ -150,7 +116,7 @@ def _measure_sweeps(
         grids.measure(calibration, 1.0)
         measured = calibration.summary()
     points = tuple(in_order(grids.points))
-    return Result(spec, table.path, None, measured, points, notes=notes + grids.notes())
+    return Result(spec, table.path, None, measured, points, notes=notes + _logged(grids.notes()))
 
 
 def _measure_model(
@@ -168,7 +134,7 @@ def _measure_model(
     """
     spec, target = planning.spec, planning.cluster.device.name
     is_local = target == device_of(local_machines[0]).name
-    grids = _Grids(spec, planning.swept, planning.own_kernels)
+    grids = Grids(spec, planning.swept, planning.own_kernels)
     _, known = table.known(target, None, spec.mesh.fabric)
     # Before any time is spent: this raises if nothing fits.
     ranking = planning.rank({} if is_local else known, 1)
@@ -193,7 +159,7 @@ def _measure_model(
         if every_layout:
             calibration.ensure(_jobs_of_every_layout(planning))
         measured = calibration.summary()
-    notes += grids.notes() + planning.graph.warnings
+    notes += _logged(grids.notes()) + planning.graph.warnings
     of_model = (point for layout in layouts for point in planning.swept_points(layout))
     distinct = {(point.sweep, point.node.instance.call): point for point in of_model}
     points = tuple(in_order([*grids.points, *distinct.values()]))

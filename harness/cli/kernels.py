@@ -97,4 +97,6 @@ def _load(file: Path | None, overrides: list[str] | None, trust_code: bool) -> "
 
     if overrides and not file:
         raise InputError("--set changes a spec, and there is none.\n  Name one, or leave it out.")
-    return file and planning_of(harness.load_spec(file, overrides or (), trust_code=trust_code))
+    if file is None:
+        return None
+    return planning_of(harness.load_spec(file, overrides or (), trust_code=trust_code))

@@ -32,8 +32,8 @@ def _sentences(kernel: KernelOutcome, without_s: float) -> Iterator[str]:
         if "checked and timed" in kernel.refusal:
             yield "`harness run` on that device does both, for a sweep that has no `inputs`."
         return
-    used = sum(call.count for call in kernel.calls if not call.refusal)
-    calls = sum(call.count for call in kernel.calls)
+    used = sum(call.repeats for call in kernel.calls if not call.refusal)
+    calls = sum(call.repeats for call in kernel.calls)
     where = f" in {used:,} of its {calls:,} calls" if used < calls else ""
     change = abs(kernel.gain_s)
     yield (
@@ -56,7 +56,7 @@ def own_kernels_section(gains: KernelGains | None, plan: Plan) -> Iterator[str]:
     yield from ("## Your kernels", escape(" ".join(own_kernel_lines(gains, plan))))
     rows = [
         (
-            *(kernel.name, kernel.op, call.inputs, call.count),
+            *(kernel.name, kernel.op, call.inputs, call.repeats),
             f"{call.speedup:.2f}×" if call.speedup else "",
             f"no: {call.refusal}" if call.refusal else "yes",
         )

@@ -16,7 +16,7 @@ class CallOutcome(NamedTuple):
     """One kernel at one of the plan's calls."""
 
     inputs: str  # the operands' dtypes and shapes
-    count: int  # in a micro-batch's pass through the whole model
+    repeats: int  # in a micro-batch's pass through the whole model
     speedup: float | None  # over what the plan would run without it, forward and backward
     refusal: str  # why it does not stand in there; empty if it does
 
@@ -87,7 +87,7 @@ def _calls(offers: Sequence[Offer], plan: Plan) -> Iterator[CallOutcome]:
         for compute, instance in offer.place.ops.instances():
             inputs = " ".join(map(str, instance.call.operands))
             counts[CallOutcome(inputs, 0, speedup, _refusal(offer, plan))] += compute.node.count
-    return (call._replace(count=count) for call, count in counts.items())
+    return (call._replace(repeats=count) for call, count in counts.items())
 
 
 def _refusal(offer: Offer, plan: Plan) -> str:

@@ -4,7 +4,7 @@ A kernel stands in only for a call at which it has been checked and timed, in ev
 call has. Nothing is interpolated: a kernel that is right at one shape may be wrong at another.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import exp, hypot, inf
 from typing import NamedTuple
 
@@ -146,7 +146,7 @@ class OwnChoices:
         )
 
 
-def _fastest(offers: Iterable[Offer]) -> Mapping[str, str]:
+def _fastest(offers: Iterable[Offer]) -> dict[str, str]:
     """For each place, the fastest of the kernels that beat what they would replace."""
     faster = (offer for offer in offers if offer.wins)
     slowest_first = sorted(faster, key=lambda offer: -offer.time_us)

@@ -20,18 +20,19 @@ from harness.measure.timers import CpuTimer
 from harness.ops.registry import builtin
 from harness.report.kernels_view import bench_data, bench_markdown
 from harness.search.search import grids_of
-from support import LLAMA_7B, ROOT, command, instance_of, op, small_llama, spec_of, write_spec
+from support import (
+    CHAIN,
+    LLAMA_7B,
+    ROOT,
+    command,
+    instance_of,
+    small_llama,
+    spec_of,
+    write_spec,
+)
 from support import tensor as T
 
 pytestmark = pytest.mark.usefixtures("quick")
-CHAIN = {
-    "inputs": {"x": T(8, 64), "b": T(64)},
-    "ops": [
-        op("y", "torch.add", "x", "b"),
-        op("t", "torch.tanh", "y"),
-        op("z", "torch.mul", "t", "x"),
-    ],
-}
 
 
 class WrongBackward(torch.autograd.Function):

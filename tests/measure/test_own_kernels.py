@@ -17,9 +17,10 @@ from harness.graph.fusion.names import shown_name
 from harness.graph.sweeps import sweep_points
 from harness.measure.record import DIFFERS
 from harness.ops.samples import sample_operands
+from harness.report.own_kernels_view import own_kernel_lines
 from harness.search.kernel_gains import kernel_gains
 from harness.search.search import grids_of
-from support import command, graph_of, op, small_llama, spec_of, write_spec
+from support import CHAIN, command, graph_of, op, small_llama, spec_of, write_spec
 from support import tensor as T
 
 pytestmark = pytest.mark.usefixtures("quick")
@@ -32,14 +33,6 @@ def declines(x, b): raise NotImplementedError("too small")
 def dropped(x, p): return x * (torch.rand_like(x) > p) / (1 - p)
 def reads_values(x): return x * x.sum().item()
 """
-CHAIN = {
-    "inputs": {"x": T(8, 64), "b": T(64)},
-    "ops": [
-        op("y", "torch.add", "x", "b"),
-        op("t", "torch.tanh", "y"),
-        op("z", "torch.mul", "t", "x"),
-    ],
-}
 ON_H100 = {"model": CHAIN, "mesh": {"device": "h100"}, "plan": {"micro_batch": 8}}
 MINE = {"mine": "own.py:chain"}
 
@@ -288,6 +281,24 @@ def test_the_search_stays_exact(framework):
     used = [planner.program(grid).impls.items() for grid in space.grids]
     own = {key.split()[0] for impls in used for key, impl in impls if "@" in impl}
     assert own == {"F.linear", "add_rms_norm", "swiglu"}
+
+
+def test_a_kernel_can_bring_another_layout_to_the_lead():
+    planning = llama("megatron", ["F.linear"], cuda_graphs="full")
+    plans = planning.rank({}, 40).plans
+    other = next(p.layout for p in plans if p.layout.micro_batch != plans[0].layout.micro_batch)
+    rows = {
+        job.key: job.record("measured", time_us=0.5, peak_bytes=job.instance.new_bytes + 2**30)
+        for _, job in planning.swept_jobs(other)
+        if job.load
+    }
+    [first] = planning.rank(rows, 1).plans
+    gains = kernel_gains(planning.planner(rows), planning.space, first, first)
+    assert first.layout.micro_batch == other.micro_batch
+    assert gains.fastest_without.step_s == pytest.approx(plans[0].step_s)
+    text = " ".join(own_kernel_lines(gains, first))
+    assert f"The fastest without them is {gains.fastest_without.layout}" in text
+    assert "allocates up to 1.0 GiB a call" in text
 
 
 @pytest.mark.parametrize("name", ["swiglu", "F.scaled_dot_product_attention"])
