@@ -15,8 +15,11 @@ import pytest
 import harness
 from harness.layout.layout import Layout
 from harness.layout.rules import has_equal_rounds
+from harness.tabular.saved import SavedFile
+from harness.trainers.config_keys import flattened
 from harness.trainers.launch import Launch
-from harness.trainers.torchtitan import config, model
+from harness.trainers.readers import reading_of
+from harness.trainers.torchtitan import config, keys, model, parallelism
 from support import command, needs_dry_gpu, small_llama, spec_of, write_spec
 
 MOE = {"family": "moe", "experts": 4}
@@ -39,6 +42,7 @@ DEEPSEEK = QWEN2 | {
     "topk_group": 2,
     "first_k_dense_replace": 1,
 }
+MESH_LINE = "Building device mesh with parallelism: pp=1, dp_shard=4, ep=1"
 PYTHONS = list(filter(None, os.environ.get("TORCHTITAN_PYTHONS", "").split(os.pathsep)))
 
 
@@ -54,6 +58,13 @@ def tables(pins=None, sizes=None, train=None):
 def exported(*case):
     path = write_spec(**tables(*case))
     return command("plan", path, "--export", "torchtitan", "--no-report", "--top", 1, "--json")
+
+
+def weights_of(graph):
+    return sum(
+        prod(weight.type.shape) * (weight.block.count if weight.block else 1)
+        for weight in graph.parameters
+    )
 
 
 def jobs_of(export):
@@ -135,12 +146,42 @@ def test_the_trainer_launches_the_model_that_was_described(pins, sizes):
     for name, text in {"job.toml": export.text, **export.files("job")}.items():
         Path(name).write_text(text)
     words = config.dry_command(export.launch, Path("job.toml"), Path.cwd())
-    weights = sum(
-        prod(weight.type.shape) * (weight.block.count if weight.block else 1)
-        for weight in export.launch.graph.parameters
-    )
+    weights = weights_of(export.launch.graph)
     for python in PYTHONS:
         dry_run = [sys.executable, "-m", "harness", "dry-run", "--ranks", "4", "--", python]
         done = subprocess.run([*dry_run, *words], capture_output=True, text=True)
         assert done.returncode == 0, done.stderr[-3000:]
-        assert f"{weights:,} total parameters" in done.stderr
+        logged = reading_of(SavedFile(Path("log"), done.stderr.encode()))
+        assert (logged.observed.params, logged.devices) == (weights, 4)
+        assert logged.tables["plan"]["tp"] == pins["tp"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not PYTHONS, reason="TORCHTITAN_PYTHONS is not set")
+def test_its_defaults_flavors_and_stages_are_those_of_0_2():
+    is_0_2 = "from torchtitan.config import JobConfig"
+    pythons = (p for p in PYTHONS if not subprocess.run([p, "-c", is_0_2]).returncode)
+    python = next(pythons, None) or pytest.skip("no Python has torchtitan 0.2")
+    printed = subprocess.check_output([python, Path(__file__).with_name("torchtitan_facts.py")])
+    facts = json.loads(printed.splitlines()[-1])
+
+    def read(text):
+        return reading_of(SavedFile(Path("file"), text.encode()))
+
+    def as_logged(message, tables):
+        return read(f"[titan] {message}{json.dumps(tables, indent=2)}\n{MESH_LINE}\n")
+
+    defaults = flattened(facts["defaults"]) | {keys.OPTION: 2}
+    ours = {key.name: key.default for key in keys.KEYS if key.name != "job.description"}
+    assert ours == {name: defaults.get(name) for name in ours}
+    unmodelled = as_logged("Running with configs: ", facts["defaults"]).unmodelled
+    assert unmodelled == ("activation_checkpoint.early_stop = false",)
+    for arguments, layers in facts["stages"]:
+        assert parallelism.default_stages(*arguments) == layers
+    for name, flavor, arguments, weights in facts["flavors"]:
+        table = read(f'[model]\nname = "{name}"\nflavor = "{flavor}"').tables["model"]
+        assert as_logged(f"Building {name} otherwith ", arguments).tables["model"] == table
+        graph = harness.build_graph(harness.load_spec({"model": table}))
+        # It ties the head only once the model is sharded.
+        head = table["vocab"] * table["hidden"] if table.get("tied_embeddings") else 0
+        assert weights_of(graph) + head == weights, (name, flavor)

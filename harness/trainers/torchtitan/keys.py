@@ -60,11 +60,6 @@ def _global_batch(config: Config) -> int:
     )
 
 
-def _flushes_once(config: Config) -> bool:
-    """Under accumulation, a pipeline fills and drains for each local batch."""
-    return not has_pipeline(config) or _global_batch(config) == config[LOCAL_BATCH] * config.dp
-
-
 def _compiled(launch: Launch) -> bool:
     train = launch.train
     asked = train.compiled or train.kernels == "compile"
@@ -158,7 +153,6 @@ KEYS = (
                 PP_MICRO_BATCH if has_pipeline(config) else LOCAL_BATCH
             ]
         },
-        _flushes_once,
     ),
     *TRAINING,
     *parallelism.DEGREES,
