@@ -117,6 +117,7 @@ def test_both_versions_get_qwen2s_bias_and_the_whole_batch():
     training = jobs["0.4"]["training"]
     assert training["num_tokens_per_microbatch_per_dp_rank"] == 2 * 32
     assert (training["num_tokens_per_train_step"], training["dtype"]) == (8 * 32, "bfloat16")
+    assert training["enable_cpu_offload"] is False  # which the script looks up
 
 
 def test_fp8_is_compiled_and_has_no_recipe():

@@ -13,9 +13,11 @@ def flavors():
     for name in ("llama3", "qwen3", "deepseek_v3"):
         spec = get_train_spec(name)
         for flavor, arguments in spec.model_args.items():
+            printed = asdict(arguments)
+            arguments.update_from_config(JobConfig())
             with torch.device("meta"):
                 weights = sum(weight.numel() for weight in spec.model_cls(arguments).parameters())
-            yield name, flavor, asdict(arguments), weights
+            yield name, flavor, printed, weights
 
 
 def stages():

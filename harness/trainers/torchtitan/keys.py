@@ -12,7 +12,7 @@ from harness.trainers.torchtitan.parallelism import has_pipeline
 
 RECOMPUTE = ("none", "selective", "full")
 LOCAL_BATCH, GLOBAL_BATCH = "training.local_batch_size", "training.global_batch_size"
-SEQ = "training.seq_len"
+SEQ, REDUCE_DTYPE = "training.seq_len", "training.mixed_precision_reduce"
 PP_MICRO_BATCH = "parallelism.pipeline_parallel_microbatch_size"
 MODE, OPTION = "activation_checkpoint.mode", "activation_checkpoint.selective_ac_option"
 ASYNC_TP = "parallelism.enable_async_tensor_parallel"
@@ -105,7 +105,6 @@ TRAINING = (
         lambda launch: launch.train.offload != "none" or None,
         {"train.offload": lambda config: "weights" if config[OFFLOAD] else "none"},
     ),
-    only_at("training.mixed_precision_reduce", "float32"),
 )
 
 KEYS = (
@@ -155,6 +154,7 @@ KEYS = (
         },
     ),
     *TRAINING,
+    only_at(REDUCE_DTYPE, "float32"),
     *parallelism.DEGREES,
     Key(
         ASYNC_TP,

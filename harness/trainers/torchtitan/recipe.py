@@ -1,6 +1,7 @@
 """The Python recipe of torchtitan 0.4: `script_0_4.py`, filled in with a job."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from harness.spec.fields import Size
@@ -25,6 +26,11 @@ def write(launch: Launch, header: Sequence[str]) -> str:
     return filled_script(Path(__file__).with_name("script_0_4.py"), job, header)
 
 
+def _always_written(key: Key) -> Key:
+    """The script looks some keys up, so none is left to its default."""
+    return replace(key, write=lambda launch: key.write(launch) or key.default)
+
+
 def _tokens_key(name: str, spec_key: str) -> Key:
     """0.4 counts a batch in tokens."""
 
@@ -44,7 +50,8 @@ KEYS = (
     same_as("training.max_context_length", "train.seq", Size),
     _tokens_key("training.num_tokens_per_microbatch_per_dp_rank", "plan.micro_batch"),
     _tokens_key("training.num_tokens_per_train_step", "train.global_batch"),
-    *keys.TRAINING,
+    *map(_always_written, keys.TRAINING),
+    only_at(keys.REDUCE_DTYPE, "float32"),
     # The plan has no memory for their pool.
     Key(
         "training.disable_cuda_graphs",
