@@ -23,7 +23,7 @@ def own_kernel_lines(gains: KernelGains | None, plan: Plan) -> Iterator[str]:
         )
         if other := gains.fastest_without:
             sentence += f" The fastest without them is {other.layout}, at {duration(other.step_s)}."
-        yield f"{sentence} No export calls them: that takes your own code."
+        yield f"{sentence} An export does not call them, so add them to the model yourself."
 
 
 def _sentences(kernel: KernelOutcome, without_s: float) -> Iterator[str]:
