@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from harness.errors import HarnessError, InputError, NoFitError
 
 if TYPE_CHECKING:
+    from harness.api.diagnosing import diagnose_run
     from harness.api.measuring import calibrate, run
     from harness.api.planning import plan_layouts
     from harness.api.predicting import predict_runs
@@ -36,6 +37,7 @@ __all__ = [
     "Spec",
     "build_graph",
     "calibrate",
+    "diagnose_run",
     "load_spec",
     "parallelize",
     "plan_layouts",
@@ -54,6 +56,7 @@ _MODULE_OF = {
     "load_spec": "spec.load",
     "build_graph": "graph.build",
     "calibrate": "api.measuring",
+    "diagnose_run": "api.diagnosing",
     "parallelize": "parallel.apply",
     "plan_layouts": "api.planning",
     "predict_runs": "api.predicting",

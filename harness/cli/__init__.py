@@ -8,7 +8,18 @@ from typing import Annotated
 import typer
 
 import harness
-from harness.cli import commands, compare, costs, dry, kernels, predict, selftest, starting, verify
+from harness.cli import (
+    commands,
+    compare,
+    costs,
+    diagnose,
+    dry,
+    kernels,
+    predict,
+    selftest,
+    starting,
+    verify,
+)
 from harness.cli.options import STYLE
 from harness.cli.output import checking_destinations, guarded_streams
 from harness.errors import HarnessError
@@ -19,6 +30,7 @@ app.add_typer(starting.app)
 app.add_typer(commands.app)
 app.add_typer(verify.app)
 app.add_typer(dry.app)
+app.add_typer(diagnose.app)
 app.add_typer(predict.app)
 app.add_typer(selftest.app)
 costs.app.command("compare")(compare.compare_costs)

@@ -1,0 +1,226 @@
+"""Join what a run's files say with what the user adds, and name what is still missing."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from harness.costs.device import is_local, shipped
+from harness.costs.names import device_name
+from harness.errors import InputError, suggest
+from harness.spec.load import apply_override, spec_from
+from harness.spec.schema import MeshSpec, Spec
+from harness.spec.source import Source
+from harness.spec.syntax import parse_toml, toml_of
+from harness.spec.text import read_text
+from harness.trainers.reading import Observed, Reading, Tables
+
+TABLES = ("model", "train", "mesh", "plan")
+_DEFINITIONS = {"family", "preset", "hf_config", "exported", "module", "ops", "blocks"}
+_SIZE_OF_MESH = {"nodes", "axes"}
+
+
+class Missing(NamedTuple):
+    key: str  # of the spec, dotted
+    what: str
+    option: str  # that supplies it
+
+
+@dataclass(frozen=True)
+class Job:
+    """A run, as far as it is known."""
+
+    files: Mapping[Path, str]  # each with its kind
+    tables: Tables
+    devices: int | None
+    observed: Observed
+    missing: tuple[Missing, ...]
+    unmodelled: tuple[str, ...]
+    notes: tuple[str, ...]
+    source: Source
+
+    @property
+    def has_layout(self) -> bool:
+        return not any(missing.key.startswith("plan") for missing in self.missing)
+
+    def spec(self) -> Spec | None:
+        """None while anything is missing but the layout."""
+        if not all(missing.key.startswith("plan") for missing in self.missing):
+            return None
+        text = toml_of(self.tables)
+        return spec_from(parse_toml(self.source.path, text), replace(self.source, text=text))
+
+
+def job_of(
+    readings: Mapping[Path, Reading],
+    spec: Path | None,
+    device: str | None,
+    overrides: Sequence[str],
+    trust_code: bool,
+) -> Job:
+    """`--set` and `--device` hold over the files, and the files over `--spec`."""
+    said, notes = _joined(readings)
+    typed: Tables = {"mesh": {"device": device}} if device else {}
+    keys = {apply_override(typed, override): override for override in overrides}
+    given = {name: {} for name in TABLES} | (_spec_tables(spec) if spec else {})
+    tables = _layered((given, said, typed), overrides)
+    _check_device(tables, typed=bool(device))
+    mesh, ranks = tables["mesh"], next(filter(None, (r.devices for r in readings.values())), None)
+    if ranks and not any(_SIZE_OF_MESH & own.get("mesh", {}).keys() for own in (said, typed)):
+        notes += _spread(mesh, ranks)
+    if devices := _devices(mesh) or ranks:
+        derived = (reading.given_devices(devices) for reading in readings.values())
+        tables = _layered((given, *derived, said, typed), overrides) | {"mesh": mesh}
+    unknown = {key: why for reading in readings.values() for key, why in reading.unknown.items()}
+    return Job(
+        {path: reading.kind for path, reading in readings.items()},
+        tables,
+        devices,
+        _observed(list(readings.values()), tables["train"], devices),
+        tuple(_missing(tables, devices, unknown, "preset" in given["model"])),
+        tuple(dict.fromkeys(flag for one in readings.values() for flag in one.unmodelled)),
+        tuple(dict.fromkeys((*notes, *(note for one in readings.values() for note in one.notes)))),
+        Source(overrides=keys, trust_code=trust_code, is_file=False),
+    )
+
+
+def _joined(readings: Mapping[Path, Reading]) -> tuple[Tables, list[str]]:
+    """A log says what really ran, so it holds over a config. DeepSpeed's serves another trainer."""
+
+    def authority(path: Path) -> tuple[bool, bool]:
+        reading = readings[path]
+        return _framework(reading) != "deepspeed", reading.observed != Observed()
+
+    tables: Tables = {}
+    origins, notes = dict[tuple[str, str], Path](), []
+    for path in sorted(readings, key=authority):
+        for name, table in readings[path].tables.items():
+            for key, value in table.items():
+                if (earlier := tables.setdefault(name, {}).get(key, value)) != value:
+                    notes.append(
+                        f"{name}.{key} is {earlier} in {origins[name, key]} but {value} in {path}, "
+                        "which is used."
+                    )
+                tables[name][key], origins[name, key] = value, path
+    if {"deepspeed", "transformers"} <= set(map(_framework, readings.values())):
+        tables["train"]["zero_engine"] = "deepspeed"
+        notes = [note for note in notes if not note.startswith("train.framework ")]
+    return tables, notes
+
+
+def _framework(reading: Reading) -> str | None:
+    return reading.tables.get("train", {}).get("framework")
+
+
+def _spec_tables(path: Path) -> Tables:
+    """A spec's tables, with its paths made absolute. A choice of pins says nothing of a run."""
+    tables = parse_toml(path, read_text(path))
+    if wrong := [name for name in TABLES if not isinstance(tables.get(name, {}), dict)]:
+        raise InputError(
+            f"{path}: a run has one [{wrong[0]}] table.\n  Keep the one that it ran on."
+        )
+    model, plan = tables.get("model", {}), tables.get("plan", {})
+    for key in {"hf_config", "exported", "module"} & model.keys():
+        if (path.parent / str(model[key]).partition(":")[0]).exists():
+            model[key] = str(path.absolute().parent / model[key])
+    for key in plan.keys() - {"stage_layers", "recompute_modules"}:
+        if isinstance(plan[key], list) and len(plan[key]) > 1:
+            del plan[key]
+    return tables
+
+
+def _layered(layers: Sequence[Tables], overrides: Sequence[str]) -> Tables:
+    tables = reduce(_over, layers)
+    for override in overrides:  # again, for those that remove a key
+        apply_override(tables, override)
+    return tables
+
+
+def _over(lower: Tables, upper: Tables) -> Tables:
+    """A model that `upper` defines in another way replaces the whole of `lower`'s."""
+    tables = deepcopy(lower)
+    for name, table in upper.items():
+        old = tables.get(name, {})
+        is_another = name == "model" and any(
+            old.get(key) != table[key] for key in _DEFINITIONS & table.keys()
+        )
+        if not (isinstance(old, dict) and isinstance(table, dict)):
+            raise InputError(f"--set {name}: it is a table.\n  Write it like --set plan.tp=2.")
+        tables[name] = ({} if is_another and _DEFINITIONS & old.keys() else old) | table
+    return tables
+
+
+def _check_device(tables: Tables, typed: bool) -> None:
+    """Give a shipped device its own name. The spec's checks come only once there is a model."""
+    if not isinstance(name := tables["mesh"].get("device"), str) or tables.get("devices"):
+        return
+    if device_name(name) in shipped():
+        tables["mesh"]["device"] = device_name(name)
+    elif typed and not is_local(name):
+        raise InputError(f"--device: no device {name!r}.\n  {suggest(name, shipped())}")
+
+
+def _spread(mesh: dict[str, Any], ranks: int) -> list[str]:
+    """Put a job's ranks on nodes, as many to each as the mesh says or the device's hosts have."""
+    for key in _SIZE_OF_MESH:
+        mesh.pop(key, None)
+    device = shipped().get(str(mesh.get("device")))
+    stated = mesh.get("devices_per_node")
+    usual = device.host_size if device else "device" in mesh and MeshSpec().node_size
+    if not isinstance(size := stated or usual, int) or size < 1 or ranks % min(size, ranks):
+        return []
+    mesh |= {"nodes": -(-ranks // size), "devices_per_node": min(size, ranks)}
+    if stated or ranks == 1:
+        return []
+    return [f"A node is taken to have {min(size, ranks)} devices: --set mesh.devices_per_node=N."]
+
+
+def _devices(mesh: Mapping[str, Any]) -> int | None:
+    size = {key: mesh[key] for key in (*_SIZE_OF_MESH, "devices_per_node") if key in mesh}
+    try:
+        return MeshSpec(**size).devices if _SIZE_OF_MESH & size.keys() else None
+    except ValueError:  # which the spec's own checks then explain
+        return None
+
+
+def _observed(
+    readings: Sequence[Reading], train: Mapping[str, Any], devices: int | None
+) -> Observed:
+    """The first figure of each kind, but the largest peak: several logs may be of several ranks."""
+    seen = [reading.observed for reading in readings]
+    step_s, rate, params = (
+        next(filter(None, (getattr(one, name) for one in seen)), None)
+        for name in ("step_s", "tokens_per_s_per_device", "params")
+    )
+    batch, seq = train.get("global_batch"), train.get("seq")
+    if devices and isinstance(batch, int) and isinstance(seq, int):
+        step_s = step_s or (rate and batch * seq / devices / rate)
+        rate = rate or (step_s and batch * seq / devices / step_s)
+    fullest = max(seen, key=lambda one: one.peak_gib or 0)
+    return Observed(step_s, rate, fullest.peak_gib, fullest.peak_kind, params)
+
+
+def _missing(
+    tables: Tables, devices: int | None, unknown: Mapping[str, str], has_preset: bool
+) -> Iterator[Missing]:
+    model, mesh, plan = tables["model"], tables["mesh"], tables["plan"]
+    needed = {}
+    if not _DEFINITIONS & model.keys():
+        needed["model"] = "the model", "--spec FILE, or --set model.hf_config=config.json"
+    if not (has_preset or model.keys() & {"exported", "module", "ops", "blocks"}):
+        needed["train.seq"] = "the sequence length", "--set train.seq=N"
+        needed["train.global_batch"] = "the global batch", "--set train.global_batch=N"
+    needed["mesh.device"] = "the GPU", "--device NAME"
+    if not _SIZE_OF_MESH & mesh.keys() and (not devices or "device" in mesh):
+        what = f"how its {devices} devices lie on nodes" if devices else "the number of GPUs"
+        needed["mesh.nodes"] = what, "--set mesh.nodes=N --set mesh.devices_per_node=N"
+    pins = "--set plan.micro_batch=N, and likewise tp, pp, zero and recompute"
+    needed["plan.micro_batch"] = "the micro-batch" if plan else "the layout", pins
+    for key in needed | unknown:
+        name, _, inner = key.partition(".")
+        is_given = inner in tables.get(name, {}) if inner else key not in needed
+        if not is_given and (key in needed or not (name == "mesh" and _devices(mesh))):
+            what, option = needed.get(key, (key, f"--set {key}=VALUE"))
+            yield Missing(key, f"{what} ({unknown[key]})" if key in unknown else what, option)
