@@ -2,8 +2,8 @@
 
     python benchmarks/trace_speed.py [--megabytes N]
 
-The trace is of a simulated job, and all of its events are of kinds that are read. It exits with 1 if
-a command takes over 60 s, over 2 GiB, or over 12 times as long as on the tenth.
+The trace is of a simulated job, and all of its events are of kinds that are read. It exits with 1
+if a command takes over 60 s, over 2 GiB, or over 12 times as long as on the tenth.
 """
 
 import argparse

@@ -19,7 +19,7 @@ class SlowOp(NamedTuple):
     lost_us: float  # over the whole trace
     took_us: float  # a slow call, on average
     usual_us: float
-    source: str  # of `usual_us`: a provenance of the cost model, or the op's own other calls
+    source: str  # of `usual_us`: an estimate, or the op's own other calls
 
 
 def slow_ops(trace: Trace, estimates: Mapping[Op, Estimate], slowdown: float) -> list[SlowOp]:
@@ -40,9 +40,11 @@ def slow_ops(trace: Trace, estimates: Mapping[Op, Estimate], slowdown: float) ->
         times_us = [took[op] for op in calls]
         usual_us, source = median(times_us), "its other calls"
         if estimate := estimates.get(calls[0]):
-            expected_us = slowdown * estimate.time_us
-            if usual_us > _SLOW * exp(Z90 * estimate.uncertainty) * expected_us:
-                usual_us, source = expected_us, estimate.provenance
+            expected_us, margin = slowdown * estimate.time_us, exp(Z90 * estimate.uncertainty)
+            if usual_us > _SLOW * margin * expected_us:
+                is_ideal = estimate.provenance == "datasheet"  # which no kernel reaches
+                usual_us = expected_us * margin if is_ideal else expected_us
+                source = f"an estimate, {'from the datasheet' if is_ideal else estimate.provenance}"
         if slow := [time_us for time_us in times_us if time_us > _SLOW * usual_us]:
             lost_us = sum(slow) - len(slow) * usual_us
             found.append(SlowOp(_name(calls[0]), lost_us, sum(slow) / len(slow), usual_us, source))

@@ -32,25 +32,24 @@ class Breakdown(NamedTuple):
 def breakdowns(timelines: Sequence[Timeline], expected_us: Expected) -> list[Breakdown]:
     """The last rank to join a collective waits for nobody, so its duration is the transfer's.
 
-    Durations are compared, and not starts, since the clocks of two hosts differ. Where no other
-    rank's trace has the collective, its transfer is the quickest of its size, or its estimate.
+    Durations are compared, and not starts, since the clocks of two hosts differ. If some ranks'
+    traces are missing, the last may be among those. Then a transfer that is far longer than the
+    quickest of its size, or than its estimate, is taken to have waited too.
     """
-    by_key, by_size = defaultdict(list), defaultdict(list)
+    by_key, by_size = defaultdict[object, dict[int | None, float]](dict), defaultdict(list)
     for timeline in timelines:
-        for issued in timeline.collectives:
-            by_key[issued.key].append((timeline.rank, issued.end_us - issued.start_us))
-            by_size[issued.collective].append(issued.end_us - issued.start_us)
-    matched = {
-        key: min(duration_us for _, duration_us in found)
-        for key, found in by_key.items()
-        if key and len({rank for rank, _ in found}) > 1
-    }
+        for collective, start_us, end_us, key in timeline.collectives:
+            by_key[key][timeline.rank] = end_us - start_us
+            by_size[collective].append(end_us - start_us)
     usual = {size: _usual_us(min(found), expected_us(size)) for size, found in by_size.items()}
 
     def transfer_us(issued: Issued) -> float:
-        duration_us, usual_us = issued.end_us - issued.start_us, usual[issued.collective]
-        is_late = issued.collective.bytes is not None and duration_us > _JITTER * usual_us
-        return matched.get(issued.key, usual_us if is_late else duration_us)
+        collective, start_us, end_us, key = issued
+        by_rank = by_key[key] if key else {None: end_us - start_us}
+        least_us = min(by_rank.values())
+        if collective.bytes is None or len(by_rank) >= (collective.ranks or 2):
+            return least_us
+        return usual[collective] if least_us > _JITTER * usual[collective] else least_us
 
     return [_breakdown(timeline, transfer_us) for timeline in timelines]
 

@@ -21,7 +21,7 @@ def test_the_only_finding_is_the_planted_one(fault, given_ranks):
     planted, cause = FAULTS[fault]
     _, healthy_s = write_traces(Job())
     paths, step_s = write_traces(Job(**planted))
-    if "loading_ranks" in planted and given_ranks < 4:  # whose trace is then not among them
+    if "loading_ranks" in planted and given_ranks < 4:  # that rank's trace is not among them
         cause = "waiting for other ranks"
     found = harness.diagnose_run(paths[:given_ranks])
     assert [finding.cause for finding in found.findings] == [cause]

@@ -83,7 +83,9 @@ def test_what_torchs_own_profiler_writes():
     layer, batch = torch.nn.Linear(16, 8), torch.ones(4, 16, requires_grad=True)
     schedule = torch.profiler.schedule(wait=0, warmup=1, active=5)
     activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, schedule=schedule, record_shapes=True) as one:
+    with torch.profiler.profile(
+        activities=activities, schedule=schedule, record_shapes=True
+    ) as one:
         for _ in range(3):
             layer(batch).sum().backward()
             one.step()
@@ -91,7 +93,9 @@ def test_what_torchs_own_profiler_writes():
     matmuls = [own for own in one.key_averages() if own.key in ("aten::mm", "aten::addmm")]
     found = totals("real.json")
     assert (found["steps"], found["matmul_calls"]) == (2, 6)
-    assert found["matmul_s"] * 1e6 == pytest.approx(sum(m.cpu_time_total for m in matmuls), rel=0.01)
+    assert found["matmul_s"] * 1e6 == pytest.approx(
+        sum(m.cpu_time_total for m in matmuls), rel=0.01
+    )
 
 
 @pytest.mark.parametrize(
