@@ -31,8 +31,9 @@ SAMPLES = ROOT / "tests" / "costs" / "samples"
 CONFIG = {"model_type": "llama", "num_hidden_layers": 4, "hidden_size": 1024, "vocab_size": 1024}
 CONFIG |= {"num_attention_heads": 8, "intermediate_size": 2048}
 RUNS = "id,preset,device,nodes,dp,micro_batch,step_s\na,bert_base,a100,1,8,64,0.2\n"
-# These start ranks or compilers, or need a GPU. Their own tests run them; here they are parsed.
-HEAVY = ("verify", "kernels", "--collectives", "dry-run", "selftest")
+# These start ranks or compilers, or need a GPU or a run's files. Their own tests run them; here
+# they are parsed.
+HEAVY = ("verify", "kernels", "--collectives", "dry-run", "selftest", "diagnose")
 SMALLER = {"ViTConfig(": "ViTConfig(num_hidden_layers=1, "}
 
 

@@ -48,14 +48,16 @@ def diagnose_run(
     paths = [files] if isinstance(files, str | os.PathLike) else files
     readings = {path: _read(path, traces) for path in dict.fromkeys(map(Path, paths))}
     job = job_of(readings, Path(spec) if spec else None, device, overrides, trust_code)
-    own, best, findings, notes = _planned(job, table)
+    own, best, gains, notes = _planned(job, table)
     plan, ranks = own and own.plan, traces.ranks(job)
     losses = trace_findings(ranks, plan) if ranks else []
     if ranks and not job.observed.step_s:  # a log's is better, since profiling slows a step
         job = replace(job, observed=replace(job.observed, step_s=typical(ranks).timeline.step_s))
     if plan and job.observed.step_s:
         losses += slower_than_planned(job.observed.step_s, plan, tuple(losses))
-    ranked = sorted((*losses, *findings), key=lambda finding: -finding.seconds)
+        # A change that is predicted to be slower than the run already is cannot be trusted to gain.
+        gains = [gain for gain in gains if plan.step_s - gain.seconds < job.observed.step_s]
+    ranked = sorted((*losses, *gains), key=lambda finding: -finding.seconds)
     return Diagnosis(job, ranks, own, best, tuple(ranked), (*job.notes, *notes))
 
 

@@ -1,5 +1,6 @@
 """What a better layout or setting would gain, and the trainer's flags that it changes."""
 
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -74,7 +75,10 @@ class Setup(NamedTuple):
                 f"{params:,}. Correct it with --set model.KEY=VALUE."
             )
         if observed.step_s and observed.step_s < plan.step_s_range[0]:
-            yield "The run is faster than the plan's range. Check its batch, its seq and its GPU."
+            yield (
+                "The run is faster than the plan's range. Check its batch, its seq and its GPU. If "
+                "they are right, `harness predict --fit` learns your cluster from it."
+            )
         if plan.memory.allocated > self.planning.cluster.device.memory_bytes:
             yield "As it was read, this layout does not fit. Check its recompute, ZeRO and GPU."
 
@@ -121,13 +125,15 @@ def _gain(cause: str, own: Setup, other: Setup, evidence: str) -> Iterator[Findi
     changes = {flag: value for flag, value in changes.items() if value != before.get(flag)}
     written = [_written(flag, value) for flag, value in changes.items() if value is not None]
     removed = [flag for flag, value in changes.items() if value is None]
+    comma = " " if all(flag.startswith("--") for flag in changes) else ", "
     steps = (("Set", written), ("Remove", removed))
-    if remedy := " ".join(f"{verb} {', '.join(flags)}." for verb, flags in steps if flags):
+    if remedy := "; ".join(f"{verb}: {comma.join(flags)}" for verb, flags in steps if flags):
         yield Finding(cause, seconds, evidence, remedy, changes)
 
 
 def _written(flag: str, value: str) -> str:
-    return f"{flag} {value}".strip() if flag.startswith("--") else f"{flag} = {value}"
+    """As it is pasted into a command line or a config."""
+    return shlex.join([flag, *value.split()]) if flag.startswith("--") else f"{flag} = {value}"
 
 
 def _as_text(value: object) -> str:

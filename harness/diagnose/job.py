@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import reduce
+from math import inf, prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,10 +70,13 @@ def job_of(
     _check_device(tables, typed=bool(device))
     mesh, ranks = tables["mesh"], next(filter(None, (r.devices for r in readings.values())), None)
     if ranks and not any(_SIZE_OF_MESH & own.get("mesh", {}).keys() for own in (said, typed)):
-        notes += _spread(mesh, ranks)
+        for key in _SIZE_OF_MESH:  # the size of another job, from `--spec`
+            mesh.pop(key, None)
+    notes += _place_on_nodes(mesh, ranks)
     if devices := _devices(mesh) or ranks:
         derived = (reading.given_devices(devices) for reading in readings.values())
         tables = _layered((given, *derived, said, typed), overrides) | {"mesh": mesh}
+        _fill_dp(tables["plan"], devices)
     unknown = {key: why for reading in readings.values() for key, why in reading.unknown.items()}
     return Job(
         {path: reading.kind for path, reading in readings.items()},
@@ -162,19 +166,32 @@ def _check_device(tables: Tables, typed: bool) -> None:
         raise InputError(f"--device: no device {name!r}.\n  {suggest(name, shipped())}")
 
 
-def _spread(mesh: dict[str, Any], ranks: int) -> list[str]:
-    """Put a job's ranks on nodes, as many to each as the mesh says or the device's hosts have."""
-    for key in _SIZE_OF_MESH:
-        mesh.pop(key, None)
-    device = shipped().get(str(mesh.get("device")))
-    stated = mesh.get("devices_per_node")
-    usual = device.host_size if device else "device" in mesh and MeshSpec().node_size
-    if not isinstance(size := stated or usual, int) or size < 1 or ranks % min(size, ranks):
+def _place_on_nodes(mesh: dict[str, Any], ranks: int | None) -> list[str]:
+    """Fill in `nodes` and `devices_per_node` from the ranks and, failing that, a usual host."""
+    nodes, size, notes = mesh.get("nodes"), mesh.get("devices_per_node"), []
+    if "axes" in mesh or not all(count is None or _is_count(count) for count in (nodes, size)):
         return []
-    mesh |= {"nodes": -(-ranks // size), "devices_per_node": min(size, ranks)}
-    if stated or ranks == 1:
-        return []
-    return [f"A node is taken to have {min(size, ranks)} devices: --set mesh.devices_per_node=N."]
+    if not size and nodes and ranks and ranks % nodes == 0:
+        size = ranks // nodes
+    elif not size and "device" in mesh and (nodes or ranks):
+        device = shipped().get(str(mesh["device"]))
+        size = min(device.host_size if device else MeshSpec().node_size, ranks or inf)
+        if ranks != 1:
+            notes.append(f"A node is taken to have {size} devices: --set mesh.devices_per_node=N.")
+    if size and not nodes and ranks and ranks % (size := min(size, ranks)) == 0:
+        nodes = ranks // size
+    mesh |= {"nodes": nodes, "devices_per_node": size} if nodes and size else {}
+    return notes if nodes else []
+
+
+def _fill_dp(plan: dict[str, Any], devices: int) -> None:
+    degrees = [plan.get(key, 1) for key in ("tp", "pp", "cp")]
+    if "micro_batch" in plan and all(map(_is_count, degrees)) and devices % prod(degrees) == 0:
+        plan.setdefault("dp", devices // prod(degrees))
+
+
+def _is_count(value: object) -> bool:
+    return isinstance(value, int) and value > 0
 
 
 def _devices(mesh: Mapping[str, Any]) -> int | None:

@@ -10,8 +10,8 @@ from harness.diagnose.findings import NOTABLE, Finding, typical
 from harness.diagnose.improvements import Setup
 from harness.diagnose.job import TABLES, Job
 from harness.report.data import plan_data
+from harness.report.figures import headline, sources
 from harness.report.files import Attachments, safe_name, write_file
-from harness.report.summary import headline, sources
 from harness.report.text import (
     duration,
     escape,
@@ -118,9 +118,16 @@ def _steps(found: Diagnosis, indent: str = "  ") -> Iterator[str]:
     for label, setup in (("This layout", found.own), ("Best", found.winner)):
         if setup:
             yield f"{label}: {setup.plan.layout}"
-            yield f"{indent}predicted: {headline(setup.plan)}; {sources(setup.plan)}"
+            predicted = headline(setup.plan) + _allocated(found, setup)
+            yield f"{indent}predicted: {predicted}; {sources(setup.plan)}"
     if found.own and found.observed.step_s:
         yield _gap(found.observed.step_s, found.own)
+
+
+def _allocated(found: Diagnosis, setup: Setup) -> str:
+    """A plan's peak is what is reserved, and some logs give only what is allocated."""
+    allocated_gib = setup.plan.memory.allocated / 2**30
+    return f" ({allocated_gib:,.1f} allocated)" if found.observed.peak_kind == "allocated" else ""
 
 
 def _observed(found: Diagnosis) -> str:
