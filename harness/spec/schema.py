@@ -101,7 +101,7 @@ class Sizes(Table):
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     max_positions: Size | None = None
     qk_norm: bool | None = None
-    eps: Rate | None = None
+    eps: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     rope_base: Rate | None = None
     rope_scaling: dict[str, str | bool | int | float | list[float]] | None = None
     aux_loss_coeff: Annotated[float, Field(ge=0, le=1)] | None = None

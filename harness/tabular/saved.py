@@ -57,15 +57,11 @@ class SavedFile:
     def has(self, *phrases: str) -> bool:
         return any(phrase.encode() in self._utf8 for phrase in phrases)
 
-    def offsets(self, phrase: str, start: int = 0) -> Iterator[int]:
-        """Where each line that has the phrase begins. The other lines are never decoded."""
-        return (first for first, _ in self._spans(phrase, start))
-
     def matches(
         self, phrase: str, pattern: re.Pattern[str], start: int = 0
     ) -> Iterator[re.Match[str]]:
         """The pattern's matches in the lines that have the phrase, less their colours."""
-        for first, end in self._spans(phrase, start):
+        for first, end in self.spans(phrase, start):
             line = self._utf8[first:end].decode(errors="replace")
             yield from pattern.finditer(uncoloured(line) if "\x1b" in line else line)
 
@@ -77,8 +73,11 @@ class SavedFile:
         """The number of the line at an offset, counted from the line at `start`."""
         return self._utf8.count(b"\n", start, offset) + 1
 
-    def _spans(self, phrase: str, start: int) -> Iterator[tuple[int, int]]:
-        """A carriage return ends a line too, as a progress bar's do."""
+    def spans(self, phrase: str, start: int = 0) -> Iterator[tuple[int, int]]:
+        """The offsets at which each line that has the phrase begins and ends.
+
+        The other lines are never decoded. A progress bar's carriage return ends a line too.
+        """
         data, wanted = self._utf8, phrase.encode()
         while (place := data.find(wanted, start)) >= 0:
             first = max(data.rfind(b"\n", start, place) + 1, start)

@@ -2,8 +2,10 @@
 
 It runs in the trainer's Python, with no GPU. Its input is a JSON list of cases, each with
 `devices`, `argv` and `env`. The names in its output are those of harness's sizes and knobs.
+With `--logs`, it gives for each case the text that Megatron logs instead.
 """
 
+import io
 import json
 import os
 import sys
@@ -180,7 +182,13 @@ def read(case):
     return found | (experts_of(layer) if layer.num_moe_experts else {})
 
 
+def logged(case):
+    with redirect_stdout(io.StringIO()) as log:
+        outcome = read(case)
+    return outcome.get("error") or log.getvalue()
+
+
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
-        results = [read(case) for case in json.load(sys.stdin)]
+        results = list(map(logged if "--logs" in sys.argv else read, json.load(sys.stdin)))
     print("\n" + json.dumps(results))

@@ -94,7 +94,7 @@ def from_attributes(attributes: Iterable[tuple[str, Given]]) -> dict[str, Given]
     for name, value in dict(attributes).items():
         if value.text.lower() == "false":
             given[flag_name(f"no-{name}")] = value._replace(text="")
-        elif value.doubt or value.text.lower() not in ("", "none", "null", "~", "[]"):
+        elif value.doubt or value.text not in ("", "None", "null", "~", "[]"):
             given[flag_name(name)] = value
     return given
 

@@ -65,7 +65,7 @@ LAYOUT: Flags = {
         positive,
         lambda job: job.graph.batch,
         "train.global_batch",
-        lambda batch, args: batch or args["--micro-batch-size"] * stated_dp(args),
+        lambda _, args: _batch(args),
     ),
     "--micro-batch-size": _knob("micro_batch", default=NEEDED),
     "--tensor-model-parallel-size": _knob("tp", default=1),
@@ -450,6 +450,10 @@ def is_at_capacity(args: Arguments) -> bool:
     return args["--moe-pad-expert-input-to-capacity"] and args["--moe-expert-capacity-factor"] == 1
 
 
+def _batch(args: Arguments) -> int:
+    return args["--global-batch-size"] or args["--micro-batch-size"] * stated_dp(args)
+
+
 def _data_ranks(args: Arguments) -> int:
     return stated_dp(args) * args["--context-parallel-size"]
 
@@ -526,7 +530,6 @@ def _optimizer(args: Arguments) -> str:
 
 def _tokens(args: Arguments) -> int | None:
     """An export has DEFAULT_STEPS where its spec gave no tokens."""
-    steps, batch = args["--train-iters"], args["--global-batch-size"]
-    if steps and batch and steps != DEFAULT_STEPS:
-        return steps * batch * args["--seq-length"]
+    if (steps := args["--train-iters"]) and steps != DEFAULT_STEPS:
+        return steps * _batch(args) * args["--seq-length"]
     return (args["--train-samples"] or 0) * args["--seq-length"] or None

@@ -11,7 +11,8 @@ from harness.tabular.saved import SavedFile
 from harness.trainers.megatron.arguments import Arguments, Given, flag_name, switch
 from harness.trainers.megatron.flags import FLAGS
 from harness.trainers.megatron.script import commented
-from harness.trainers.megatron.shell import Shell, unmarked
+from harness.trainers.megatron.shell import Shell
+from harness.trainers.megatron.shell_words import unmarked
 from harness.trainers.megatron.stated import stated
 from harness.trainers.reading import Reading
 
@@ -50,6 +51,8 @@ def read_launch_script(file: SavedFile) -> Reading:
     )
     runs, notes = _runs(file, text, shell)
     mesh, devices, unknown = _mesh(runs, batch, shell)
+    if text.rstrip().endswith("\\"):
+        notes.append("The script ends with a backslash. If it is cut short, flags are missing.")
     opaque = list(dict.fromkeys(word for run in runs for word in run.opaque))
     # An unset variable is taken to hold no flags, unless another file may set it.
     unseen = [shell.doubt(word) for word in opaque if shell.sourced or not shell.is_unset(word)]
@@ -106,7 +109,7 @@ def _command(words: Sequence[str], shell: Shell) -> _Command | None:
                 break
             opaque.append(values.pop())
         text = " ".join(values)
-        given[name] = Given(text, doubt=shell.doubt(head + text).strip())
+        given[name] = Given(text, doubt=shell.doubt(head + text))
     return _Command(list(words[:start]), given, opaque)
 
 
@@ -151,7 +154,7 @@ def _mesh(
     if nodes and node_size:
         return {"mesh.nodes": nodes, "mesh.devices_per_node": node_size}, nodes * node_size, {}
     doubts = (shell.doubt(options[0].get(name, "")) for name in f"{_NODES} {_NODE_SIZE}".split())
-    unknown = {"mesh.nodes": why.strip()} if (why := next(filter(None, doubts), "")) else {}
+    unknown = {"mesh.nodes": why} if (why := next(filter(None, doubts), "")) else {}
     is_bare = not (nodes or node_size or unknown)
     # The nodes alone would be taken for nodes of the usual size.
     return (

@@ -24,10 +24,10 @@ _ARGUMENT = re.compile(
 )
 _ITERATION = re.compile(
     rf"iteration +(\d{{1,12}})/ *\d+ \|.*?{_TIME} \(ms\): ({_NUMBER})[/ ]"
-    r"(?=((?:[^|]*\|){1,40}?(?= *number of nan)|.*))"
+    r"(?=(.{0,2000}))"
 )
 _BATCH = re.compile(r"global batch size: +(\d{1,12}) \|")
-_SKIPPED = re.compile(r"skipped iterations: +0*[1-9]")
+_SKIPPED = re.compile(r"skipped iterations: +(\d+)")
 _MEMORY = re.compile(
     rf"(?:\[Rank (\d+)\] )?\(after \d+ iterations\) memory \(MB\).*?max allocated: ({_NUMBER}) \|"
 )
@@ -74,7 +74,7 @@ def logged_device(file: SavedFile) -> str | None:
 
 def _dumps(file: SavedFile) -> list[_Dump]:
     """Each table of arguments. The tables of ranks that print at once count as one."""
-    starts, ends = list(file.offsets(_START)), list(file.offsets(_END))
+    starts, ends = [at for at, _ in file.spans(_START)], [at for _, at in file.spans(_END)]
     spans: list[tuple[int, int]] = []
     first, depth = 0, 0
     for offset, step in sorted([(at, 1) for at in starts] + [(at, -1) for at in ends]):
@@ -82,7 +82,8 @@ def _dumps(file: SavedFile) -> list[_Dump]:
         if step < 0 and depth:
             spans = [span for span in spans if span[0] != first] + [(first, offset)]
         depth = max(depth + step, 0)
-    if not spans and (cut := starts or ends or list(file.offsets("model_parallel_size ...."))):
+    rows = (at for at, _ in file.spans("model_parallel_size ...."))
+    if not spans and (cut := starts or ends or list(rows)):
         cause = f"the log {'ends' if starts else 'begins'} within Megatron's arguments"
         remedy = "Give the whole log, or the launch script."
         raise Refusal(cause, remedy).at(file.path, file.line_at(cut[0]))
@@ -115,8 +116,8 @@ def _iterations(file: SavedFile, start: int) -> tuple[list[float], int | None]:
     """The times at the last global batch, in ms, without the first or any that skipped a step."""
     logged: dict[int, tuple[float, int | None]] = {}
     for found in file.matches(_TIME, _ITERATION, start):
-        batch = _BATCH.search(found[3])
-        time = 0.0 if _SKIPPED.search(found[3]) else float(found[2])
+        batch, skipped = _BATCH.search(found[3]), _SKIPPED.search(found[3])
+        time = 0.0 if skipped and skipped[1] != "0" else float(found[2])
         logged.setdefault(int(found[1]), (time, int(batch[1]) if batch else None))
     steps = [logged[iteration] for iteration in sorted(logged)]
     last = next((batch for _, batch in reversed(steps) if batch), None)

@@ -40,13 +40,13 @@ _RENAMED = {
 }
 _IDLE = {"model.fp8_hybrid", "model.fp8_e4m3"}  # only `fp8` switches it on
 _STEP = re.compile(
-    rf"global_step ?[:=] ?(\d[\d.e+]*)(?:(?!global_step).)*?{_TIME} ?[:=] ?(\d+(?:\.\d*)?)[] ,]"
+    rf"global_step ?[:=] ?(\d[\d.e+]*)(?:(?!global_step).)*?{_TIME} ?[:=] ?(\d+(?:\.\d*)?)"
 )
 
 
 def read_nemo_log(file: SavedFile) -> Reading | None:
-    start = next(file.offsets(_START), None)
-    config = {} if start is None else _logged_config(file, start)
+    title = next(file.spans(_START), None)
+    config = _logged_config(file, title[0]) if title else {}
     if not ("model.hidden_size" in config or file.has(_TIME)):
         return None
     reading = Reading("", {"train": {"framework": "megatron"}})

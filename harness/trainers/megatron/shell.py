@@ -1,8 +1,6 @@
 """The commands that a bash script would run, with their words expanded. Nothing is run.
 
-What only running it could tell stands in a word as a mark: one private character, for which
-`Shell.doubt` gives the reason. After a condition that cannot be decided, the words in which its
-branches differ each carry such a mark.
+After a condition that cannot be decided, the words in which its branches differ each carry a mark.
 """
 
 import re
@@ -14,21 +12,15 @@ from itertools import pairwise, takewhile
 from operator import eq, ge, gt, le, lt, ne
 
 import tree_sitter_bash
-from simpleeval import InvalidExpression, simple_eval
 from tree_sitter import Language, Node, Parser
 
-from harness.tabular.files import Refusal
+from harness.trainers.megatron.shell_words import BREAK, Expander, shown, text_of
 
 Status = bool | None  # whether a command succeeds; None if that cannot be told
-Variables = dict[str, list[str]]  # a plain variable is an array of one
 
-_FIRST_MARK = 0xF0000
-_MARK = re.compile("[\U000f0000-\U000ffffd]")
-_BREAK = "\0"  # between the words that an expansion gives
-_MAX_WORK = 20_000_000  # characters expanded, and 100 for each statement
+
 _COMPARISONS = {"-eq": eq, "-ne": ne, "-lt": lt, "-le": le, "-gt": gt, "-ge": ge}
 _SUCCEEDS = {":", "true", "cd", "mkdir", "echo", "printf", "set", "source", "."}
-_EXPANSIONS = {"expansion", "simple_expansion", "command_substitution", "arithmetic_expansion"}
 _ACTIVATES = re.compile(r"activate|conda|bashrc|profile|^/etc/")  # such a file sets no flags
 
 
@@ -36,45 +28,24 @@ class _Jump(Exception):
     """An `exit`, `return`, `break` or `continue`, which is its message."""
 
 
-class Shell:
+class Shell(Expander):
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.variables: Variables = {name: [value] for name, value in environment.items()}
+        super().__init__(environment)
         self.commands: list[list[str]] = []
         self.sourced: list[str] = []
-        self._marks: dict[str, str] = {}  # by reason
-        self._unset: set[str] = set()  # the marks of variables that are not set
         self._functions: dict[str, Node] = {}
         self._launcher: list[str] = []  # the words before the `bash -c` that is being read
-        self._work = 0
 
     def read(self, script: str) -> int | None:
-        """Follow a script. Gives the line of its first error of syntax, if it has one."""
-        root = _parsed(script)
+        """Follow a script, or give the line of its first error of syntax."""
+        node = _parsed(script)
+        if node.has_error:
+            while faulty := [child for child in node.children if child.has_error]:
+                node = faulty[0]
+            return node.start_point.row + 1
         with suppress(_Jump):
-            self._run(root)
-        if not root.has_error:
-            return None
-        while faulty := [child for child in root.children if child.has_error]:
-            root = faulty[0]
-        return script.encode().count(b"\n", 0, root.start_byte) + 1
-
-    def doubt(self, text: str) -> str:
-        """Why a word is not known, or "" if it is."""
-        mark = _MARK.search(text)
-        return next((why for why, own in self._marks.items() if mark and own == mark[0]), "")
-
-    def is_unset(self, text: str) -> bool:
-        return text in self._unset
-
-    def _mark(self, reason: str) -> str:
-        return self._marks.setdefault(reason, chr(_FIRST_MARK + len(self._marks) % 0xFFFE))
-
-    def _spend(self, work: int) -> None:
-        self._work += work
-        if self._work > _MAX_WORK:
-            raise Refusal("the script is too long to follow", "Give the run's log instead.")
-
-    # Statements.
+            self._run(node)
+        return None
 
     def _run(self, node: Node) -> Status:
         self._spend(100)
@@ -88,9 +59,9 @@ class Shell:
                 self._assign(node)
             case "unset_command":
                 for name in parts:
-                    self.variables[_text(name)] = []
+                    self.variables[text_of(name)] = []
             case "function_definition":
-                self._functions[_text(parts[0])] = parts[-1]
+                self._functions[text_of(parts[0])] = parts[-1]
             case "test_command":
                 return self._test(node)
             case "negated_command":
@@ -174,7 +145,7 @@ class Shell:
 
     def _assign(self, node: Node) -> None:
         target, operator, *given = node.children
-        name = _text(target).partition("[")[0]
+        name = text_of(target).partition("[")[0]
         appends = operator.type == "+="
         if target.type == "subscript":
             value = [self._mark(f"${name} is set item by item")]
@@ -182,7 +153,7 @@ class Shell:
             value = self._split(given[0].named_children)
             value = self._value(name) + value if appends and name in self.variables else value
         else:
-            text = "".join(map(self._expanded, given)).replace(_BREAK, " ")
+            text = "".join(map(self._expanded, given)).replace(BREAK, " ")
             first, *rest = (self.variables.get(name) if appends else None) or [""]
             value = [first + text, *rest]
         self.variables[name] = value
@@ -227,7 +198,7 @@ class Shell:
     def _for(self, node: Node) -> None:
         name, *_, body = node.named_children
         for value in self._split(node.children_by_field_name("value")):
-            self.variables[_text(name)] = [value]
+            self.variables[text_of(name)] = [value]
             if not self._repeat(body):
                 break
 
@@ -255,7 +226,7 @@ class Shell:
             outcomes.append(self.variables)
         if not outcomes:
             raise _Jump("exit")
-        mark = self._mark(f"it depends on `{_shown(condition)}`")
+        mark = self._mark(f"it depends on `{shown(condition)}`")
         first, second = outcomes[0], outcomes[-1]
         self.variables = first | second
         for name in self.variables:
@@ -266,21 +237,19 @@ class Shell:
                 else:
                     self.variables[name] = _merged(one, other, mark)
 
-    # Conditions and arithmetic.
-
     def _test(self, node: Node) -> Status:
         def tokens(node: Node) -> Iterator[str]:
             if node.type.endswith("_expression"):
                 yield from (token for child in node.children for token in tokens(child))
             else:
-                yield self._expanded(node).replace(_BREAK, " ")
+                yield self._expanded(node).replace(BREAK, " ")
 
         if node.children[0].type == "((":
             return self._computed(node)
         words = [token for child in node.children[1:-1] for token in tokens(child)]
         # `if [ -z "$TP" ]; then TP=2; fi` gives a default, as ${TP:-2} does.
-        tested = re.search(r"-z\W+(\w+)", _text(node))
-        is_default = tested and re.search(rf"\b{tested[1]}=", _text(node.parent or node))
+        tested = re.search(r"-z\W+(\w+)", text_of(node))
+        is_default = tested and re.search(rf"\b{tested[1]}=", text_of(node.parent or node))
         return (
             True
             if is_default and len(words) == 2 and self.is_unset(words[1])
@@ -318,130 +287,13 @@ class Shell:
             return None
         if re.search(r"\+\+|--|[^=!<>]=(?!=)", text):
             for name in re.findall(r"[A-Za-z_]\w*", text):
-                self.variables[name] = [self._mark(f"it needs `{_shown(node)}`")]
+                self.variables[name] = [self._mark(f"it needs `{shown(node)}`")]
         return None if self.doubt(result := self._arithmetic(text, node)) else result != "0"
-
-    def _arithmetic(self, formula: str, node: Node) -> str:
-        formula = re.sub(r"\b[A-Za-z_]\w*", lambda name: "".join(self._value(name[0])[:1]), formula)
-        if mark := _MARK.search(formula):
-            return self._mark(self.doubt(mark[0]) + " ")  # a mark of its own, which is not unset
-        for operator, in_python in {"/": "//", "&&": " and ", "||": " or ", "\n": " "}.items():
-            formula = formula.replace(operator, in_python)
-        with suppress(InvalidExpression, SyntaxError, ArithmeticError, TypeError, ValueError):
-            if re.fullmatch(r"([-+*/%()<>=!\d\s]|and|or)+", formula):
-                return str(int(simple_eval(formula.strip())))
-        return self._mark(f"`{_shown(node)}` cannot be worked out")
-
-    # Words.
-
-    def _words(self, command: Node) -> list[str]:
-        fields = command.children_by_field_name
-        return self._split([*fields("name"), *fields("argument")])
-
-    def _split(self, nodes: Sequence[Node]) -> list[str]:
-        texts = (self._expanded(node, splits=True) for node in nodes if node.type != "comment")
-        return [word for text in texts for word in text.split(_BREAK) if word]
-
-    def _expanded(self, node: Node, splits: bool = False) -> str:
-        text = _text(node)
-        match node.type:
-            case "concatenation" | "command_name":
-                return "".join(self._expanded(child, splits) for child in node.children)
-            case "string":
-                return self._quoted(node, 1)
-            case "raw_string" | "ansi_c_string":
-                return text.removeprefix("$")[1:-1]
-            case "brace_expression":
-                return self._mark(f"`{text}` is not expanded")
-            case kind if kind in _EXPANSIONS:
-                self._spend(len(value := self._expansion(node)))
-                return re.sub(r"\s+", _BREAK, value) if splits else value
-        return re.sub(r"\\(.)", r"\1", text)
-
-    def _quoted(self, node: Node, quotes: int) -> str:
-        """The text within a node's quotes, with its expansions made."""
-
-        def expansions(node: Node) -> Iterator[Node]:
-            for child in node.children:
-                yield from [child] if child.type in _EXPANSIONS else expansions(child)
-
-        def literal(start: int, end: int) -> str:
-            text = (node.text or b"")[start - node.start_byte : end - node.start_byte].decode()
-            return re.sub(r'\\(?:\n|([$`"\\]))', lambda found: found[1] or "", text)
-
-        pieces, start = [], node.start_byte + quotes
-        for inner in expansions(node):
-            # The grammar may count the space before an expansion as a part of it.
-            blanks = len(text := inner.text or b"") - len(text.lstrip())
-            pieces += [literal(start, inner.start_byte + blanks), self._expanded(inner)]
-            start = inner.end_byte
-        return "".join(pieces) + literal(start, node.end_byte - quotes)
-
-    def _expansion(self, node: Node) -> str:
-        text = _text(node).strip()
-        if node.type == "arithmetic_expansion":
-            inside = self._quoted(node, 0).strip().removeprefix("$")[1:-1]
-            return self._arithmetic(inside.replace('"', ""), node)
-        if node.type == "command_substitution":
-            is_comment = re.match(r"`\s*#", text)
-            return "" if is_comment else self._mark(f"it needs the output of `{_shown(node)}`")
-        form = r"\$\{?(#(?=\w))?(\w+|[@*])(?:\[([^]]+)\])?(:?[-=+?]|,,|\^\^|\}$|$)"
-        if not (found := re.match(form, text)):
-            return self._mark(f"`{_shown(node)}` is not expanded")
-        counts, name, index, operator = found.groups()
-        items = self._value(name)
-        if index not in ("@", "*") and name not in "@*":
-            place = self._arithmetic(index.replace("$", ""), node) if index else "0"
-            if self.doubt(place) or (index and self.doubt("".join(items))):
-                return self._mark(f"`{_shown(node)}` is not known")
-            items = items[int(place) :][:1]
-        value = (_BREAK if "@" in (name, index) else " ").join(items)
-        if counts:
-            return value if self.doubt(value) else str(len(items if index else value))
-        is_missing = self.is_unset(value) or (not value and (":" in operator or not items))
-        operands = node.children[3:-1]
-        match operator.removeprefix(":"):
-            case "-" | "=" if is_missing:
-                value = "".join(map(self._expanded, operands))
-                self.variables |= {name: [value]} if "=" in operator else {}
-            case "+" if not is_missing or self.is_unset(value):
-                other = "".join(map(self._expanded, operands))
-                mark = self.doubt(value) and self._mark(f"it depends on ${name}")
-                return " ".join(word + mark for word in other.split())
-            case ",,":
-                return value.lower()
-            case "^^":
-                return value.upper()
-        return value
-
-    def _value(self, name: str) -> list[str]:
-        """Outside a function, `$@` is empty, and `$1` is not set."""
-        arguments = self.variables.get("@")
-        if name in "@*":
-            return arguments or []
-        if name.isdigit() and arguments is not None and int(name):
-            return arguments[int(name) - 1 :][:1]
-        if name not in self.variables:
-            self._unset.add(mark := self._mark(f"${name} is not set"))
-            return [mark]
-        return self.variables[name]
-
-
-def unmarked(word: str) -> str:
-    return _MARK.sub("", word)
 
 
 def _parsed(script: str) -> Node:
-    return Parser(Language(tree_sitter_bash.language())).parse(script.encode()).root_node
-
-
-def _text(node: Node) -> str:
-    return (node.text or b"").decode(errors="replace")
-
-
-def _shown(node: Node) -> str:
-    """The start of a node's first line, for a message."""
-    return unmarked(_text(node)).strip().partition("\n")[0].strip("`")[:60]
+    script = re.sub(r"`\s*#[^`\n]*`", "", script)  # a comment within a command
+    return Parser(Language(tree_sitter_bash.language())).parse(f"{script}\n\n".encode()).root_node
 
 
 def _is_statement(node: Node) -> bool:
