@@ -76,7 +76,7 @@ def _planned(
     """The run's own plan, the search's winner, what they show, and why either is missing."""
     if not (spec := job.spec()):
         return None, None, [], []
-    own, best, findings, notes = None, None, [], []
+    own, best, findings, notes = None, None, list[Finding](), list[str]()
     if job.has_layout:
         try:
             own, planner = _own(spec, table)

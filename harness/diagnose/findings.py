@@ -79,7 +79,8 @@ def slower_than_planned(step_s: float, plan: Plan, found: Sequence[Finding]) -> 
             f"The step is {step_s / plan.step_s:.2f} times the predicted one"
             + (", and the other findings explain only a part." if found else "."),
             "Give profiler traces of a few ranks, with record_shapes, to see where. Check too that "
-            "the GPU, the network (mesh.inter_node_gbps) and the batch were read rightly.",
+            "the GPU, the network (mesh.inter_node_gbps) and the batch were read rightly, and any "
+            "flags that are not modelled.",
         )
 
 

@@ -65,7 +65,8 @@ def job_of(
     said, notes = _joined(readings)
     typed: Tables = {"mesh": {"device": device}} if device else {}
     keys = {apply_override(typed, override): override for override in overrides}
-    given = {name: {} for name in TABLES} | (_spec_tables(spec) if spec else {})
+    given: Tables = {name: {} for name in TABLES}
+    given |= _spec_tables(spec) if spec else {}
     tables = _layered((given, said, typed), overrides)
     _check_device(tables, typed=bool(device))
     mesh, ranks = tables["mesh"], next(filter(None, (r.devices for r in readings.values())), None)
@@ -235,7 +236,7 @@ def _missing(
         needed["mesh.nodes"] = what, "--set mesh.nodes=N --set mesh.devices_per_node=N"
     pins = "--set plan.micro_batch=N, and likewise tp, pp, zero and recompute"
     needed["plan.micro_batch"] = "the micro-batch" if plan else "the layout", pins
-    for key in needed | unknown:
+    for key in {**needed, **unknown}:
         name, _, inner = key.partition(".")
         is_given = inner in tables.get(name, {}) if inner else key not in needed
         if not is_given and (key in needed or not (name == "mesh" and _devices(mesh))):

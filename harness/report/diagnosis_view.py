@@ -77,7 +77,7 @@ def write_diagnosis(found: Diagnosis, out: Path) -> Path:
     job, first = found.job, next(iter(found.job.files))
     path = out / f"{safe_name(first.name.partition('.')[0] or 'run', 80)}-diagnosis.md"
     attachments = Attachments(path)
-    blocks = [f"# Diagnosis of {escape(first.name)}", _bullets(_steps(found, indent=""))]
+    blocks = [f"# Diagnosis of {escape(first.name)}", _bullets(_steps(found))]
     if steps := steps_of(found):
         blocks.append(attachments.picture("The steps, side by side", "steps", steps_plot(steps)))
     blocks += ["## Findings"] if found.findings else _nothing_found(found)
@@ -107,7 +107,7 @@ def _read(job: Job) -> str:
     return f"Read {', '.join(named[:_MOST_FILES])}{more}."
 
 
-def _steps(found: Diagnosis, indent: str = "  ") -> Iterator[str]:
+def _steps(found: Diagnosis) -> Iterator[str]:
     if setup := found.own or found.winner:
         cluster, graph = setup.planning.cluster, setup.planning.graph
         yield (
@@ -119,7 +119,7 @@ def _steps(found: Diagnosis, indent: str = "  ") -> Iterator[str]:
         if setup:
             yield f"{label}: {setup.plan.layout}"
             predicted = headline(setup.plan) + _allocated(found, setup)
-            yield f"{indent}predicted: {predicted}; {sources(setup.plan)}"
+            yield f"  predicted: {predicted}; {sources(setup.plan)}"
     if found.own and found.observed.step_s:
         yield _gap(found.observed.step_s, found.own)
 
@@ -140,7 +140,7 @@ def _observed(found: Diagnosis) -> str:
         parts.append(f"{percent(mfu)} MFU (attention counted unmasked)")
     if observed.peak_gib:
         parts.append(f"{observed.peak_gib:,.1f} GiB {observed.peak_kind or 'at the peak'}")
-    return ", ".join(parts) + ("" if observed.step_s else "; a log or a trace with steps has one")
+    return ", ".join(parts)
 
 
 def _gap(step_s: float, own: Setup) -> str:
@@ -186,4 +186,5 @@ def _remarks(found: Diagnosis) -> Iterator[str]:
 
 
 def _bullets(lines: Iterable[str]) -> str:
-    return "\n".join(f"- {escape(line)}" for line in lines)
+    """An indented line becomes a bullet within the one before."""
+    return "\n".join(f"{'  ' * line.startswith(' ')}- {escape(line.strip())}" for line in lines)

@@ -6,6 +6,7 @@ Events are decoded one at a time, and only their fields that are used: a trace h
 import re
 from collections import defaultdict
 from functools import lru_cache
+from itertools import chain, repeat
 from operator import attrgetter
 from sys import intern
 from typing import Any
@@ -162,12 +163,10 @@ def _stated(given: _Arguments) -> Collective | None:
 
 @lru_cache(maxsize=2**16)
 def _inputs(*columns: bytes) -> tuple[Input, ...]:
-    dims, *others = (_frozen(msgspec.json.decode(column)) for column in columns)
-    types, strides, values = (
-        column if len(column) == len(dims) else [blank] * len(dims)
-        for column, blank in zip(others, ("", (), ""), strict=True)
-    )
-    return tuple(map(Input, dims, types, strides, values))
+    """A column that an older trace lacks is left at its default."""
+    dims, types, strides, values = (_frozen(msgspec.json.decode(column)) for column in columns)
+    rest = chain(types, repeat("")), chain(strides, repeat(())), chain(values, repeat(""))
+    return tuple(map(Input, dims, *rest))
 
 
 def _frozen(value: Any) -> Any:
