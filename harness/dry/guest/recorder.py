@@ -17,7 +17,7 @@ from torch.autograd import profiler
 
 from .findings import SETTINGS, TORCH, Findings
 
-_MOST_LAUNCHES = 150_000  # whose trace takes about 1 GB
+_MOST_LAUNCHES, _MOST_BYTES = 150_000, 2**31  # of a trace, which has about 5 kB for each launch
 _ON_LISTS = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_fused_adagrad")
 _ON_LISTS += ("aten::_amp_foreach_", "aten::_chunk_cat")
 _FLASH, _CUDNN = 1, 3  # as `SDPBackend` numbers them
@@ -25,10 +25,8 @@ _OWN_PROFILER = (
     "the script's own profiler ran in every step after the first, and only one can run at a "
     "time. Turn it off, or raise --steps past its last"
 )
-_TOO_LONG = (
-    f"a step launches over {_MOST_LAUNCHES:,} kernels, which is too many to record. Accumulate "
-    "fewer micro-batches"
-)
+_COMPILING = "torch.compile was still compiling in the last step. Raise --steps"
+_TOO_LONG = "a step launches too many kernels to record. Accumulate fewer micro-batches"
 
 
 class Recorder:
@@ -112,9 +110,16 @@ class Recorder:
     def _save(self) -> None:
         if torch.backends.cuda.matmul.fp32_precision == "tf32":
             _mark("dry::uses tf32")
+        profile = self.stop()
+        if self.graphs != _compiled_graphs():  # whose autotuning launches kernels too
+            self.obstacle = _COMPILING
+            return
         path = os.path.join(SETTINGS["folder"], f"{os.getpid()}.trace")
-        self.stop().kineto_results.save(path)
-        self.saved, self.done = path, self.graphs == _compiled_graphs()
+        profile.kineto_results.save(path)
+        fits = os.path.getsize(path) < _MOST_BYTES
+        self.done, self.saved, self.obstacle = (
+            (True, path, None) if fits else (True, None, _TOO_LONG)
+        )
 
     def _point(self, name: str, function: Any) -> None:
         address = ctypes.cast(function, ctypes.c_void_p).value
