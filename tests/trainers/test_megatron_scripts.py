@@ -186,6 +186,7 @@ def test_what_does_not_matter_leaves_no_doubt(script):
             32,
         ),
         ("#SBATCH --nodes=4\nsrun torchrun --nnodes $SLURM_NNODES --nproc-per-node 2", (4, 2), 8),
+        ("#SBATCH -N 4 --gpus-per-node 8\nsrun torchrun $DISTRIBUTED", (4, 8), 32),
         ("mpirun -np 16 python", (None, None), 16),
         ("torchrun --nnodes $NODES --nproc-per-node 8", (None, 8), None),
         ("#SBATCH --nodes=4\nsrun python", (None, None), None),

@@ -22,6 +22,8 @@ _NODES = "--nnodes --num-nodes --num-machines --nodes -N"
 _NODE_SIZE = "--nproc-per-node --num-gpus --ntasks-per-node --npernode --gpus-per-node --gres"
 _RANKS = "--num-processes -np --np --ntasks -n --gpus"
 _TASKS = ("--ntasks-per-node", "--npernode")
+_TORCHRUN = re.compile(r"torchrun$|torch.distributed.(run|launch)")
+_DIFFERS = "it differs between the runs that the script may start"
 _SLURM_VARIABLES = {
     "--nodes": "SLURM_NNODES SLURM_JOB_NUM_NODES",
     "-N": "SLURM_NNODES SLURM_JOB_NUM_NODES",
@@ -125,7 +127,7 @@ def _common(runs: Sequence[_Command], text: str) -> dict[str, Given]:
         for name in re.findall(r"--\w[\w-]*", line.partition(" #")[0])
         if not line.startswith("#")
     }
-    differs = Given(doubt="it differs between the runs that the script may start")
+    differs = Given(doubt=_DIFFERS)
     return {
         name: given._replace(line=lines.get(name))
         if all(other.given.get(name) == given for other in runs)
@@ -141,27 +143,22 @@ def _mesh(
     """The keys of the mesh, the number of ranks, and why a key is unknown."""
     options = [batch | _options(run.launcher) for run in runs]
     for run, own in zip(runs, options, strict=True):
-        if any(re.search(r"torchrun$|torch.distributed.(run|launch)", w) for w in run.launcher):
+        if "--nproc-per-node" in own and any(map(_TORCHRUN.search, run.launcher)):
             own.setdefault("--nnodes", "1")
-    found = {_sizes(own) for own in options}
-    if len(found) > 1:
-        return {}, None, {"mesh.nodes": "it differs between the runs that the script may start"}
+    if len(found := {_sizes(own) for own in options}) > 1:
+        return {}, None, {"mesh.nodes": _DIFFERS}
     [(nodes, node_size, ranks)] = found
     if nodes and ranks and not node_size and ranks > nodes and ranks % nodes == 0:
         node_size = ranks // nodes
-    if node_size and ranks and not nodes and ranks % node_size == 0:
-        nodes = ranks // node_size if "--nnodes" not in options[0] else None
     if nodes and node_size:
         return {"mesh.nodes": nodes, "mesh.devices_per_node": node_size}, nodes * node_size, {}
-    doubts = (shell.doubt(options[0].get(name, "")) for name in f"{_NODES} {_NODE_SIZE}".split())
-    unknown = {"mesh.nodes": why} if (why := next(filter(None, doubts), "")) else {}
-    is_bare = not (nodes or node_size or unknown)
-    # The nodes alone would be taken for nodes of the usual size.
-    return (
-        {"mesh.devices_per_node": node_size} if node_size else {},
-        ranks if is_bare else None,
-        unknown,
-    )
+    # The nodes are left out, since alone they would be taken for nodes of the usual size.
+    mesh = {"mesh.devices_per_node": node_size} if node_size else {}
+    doubts = [shell.doubt(options[0].get(name, "")) for name in f"{_NODES} {_NODE_SIZE}".split()]
+    doubts += [f"the script has {nodes} nodes, but not how many GPUs each has"] if nodes else []
+    if why := next(filter(None, doubts), ""):
+        return mesh, None, {"mesh.nodes": why}
+    return mesh, ranks, {}
 
 
 def _sizes(options: dict[str, str]) -> tuple[int | None, ...]:

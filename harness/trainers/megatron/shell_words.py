@@ -128,7 +128,7 @@ class Expander:
         arguments = self.variables.get("@")
         if name in "@*":
             return arguments or []
-        if name.isdigit() and arguments is not None and int(name):
+        if re.fullmatch(r"[1-9]\d?", name) and arguments is not None:
             return arguments[int(name) - 1 :][:1]
         if name not in self.variables:
             self._unset.add(mark := self._mark(f"${name} is not set"))
