@@ -304,6 +304,8 @@ def test_golden_values_give_the_step_and_the_peak():
         "[training]\nseq_len = 8\n[parallelism]\ntensor_parallel_degree = 2\n",
         'import argparse\nadd("--num-layers")\nadd("--hidden-size")\n',
         "num_layers: 2\nhidden_size: 8\ntrain_micro_batch_size_per_gpu: 1\n",
+        "----- arguments -----\n  train_batch_size ............. 8\n",
+        "grep 'train_step_timing in s' log",
         "torchrun train.py --model_name_or_path x --per_device_train_batch_size 1",
     ],
 )

@@ -164,6 +164,7 @@ def test_what_needs_running_is_unknown(before, flags, unknown):
         f"#!/bin/bash\r\nTP=2\r\n{RUN} \\ \r\n  {TP} $TP\r\n".encode("utf-8-sig"),
         f"TP=2\n{RUN} {TP} $TP".encode("utf-16"),
         f"{MODEL}\n{TP} 2\n",
+        f'echo "----- arguments -----"\n{RUN} {TP} 2',
         f"{RUN} \\\n {TP} 2 \\\n",
     ],
 )

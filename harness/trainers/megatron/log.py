@@ -16,6 +16,7 @@ from harness.trainers.reading import Observed, Reading
 
 _KIND = "a Megatron log"
 _START, _END, _TIME = "- arguments -", "- end of arguments -", "elapsed time per iteration"
+_WIDTH = 48  # of an argument's name with its dots
 _NUMBER = r"\d{1,12}(?:\.\d+)?"
 # Another rank's text may follow a value on its line, with no space between.
 _ARGUMENT = re.compile(
@@ -82,11 +83,10 @@ def _dumps(file: SavedFile) -> list[_Dump]:
         if step < 0 and depth:
             spans = [span for span in spans if span[0] != first] + [(first, offset)]
         depth = max(depth + step, 0)
-    rows = (at for at, _ in file.spans("model_parallel_size ...."))
-    if not spans and (cut := starts or ends or list(rows)):
+    if not spans and _has_arguments(file):
         cause = f"the log {'ends' if starts else 'begins'} within Megatron's arguments"
         remedy = "Give the whole log, or the launch script."
-        raise Refusal(cause, remedy).at(file.path, file.line_at(cut[0]))
+        raise Refusal(cause, remedy).at(file.path, file.line_at(starts[0]) if starts else None)
     dumps, line, before = [], 0, 0
     for first, end in spans:
         line, before = line + file.line_at(first, before) - 1, first
@@ -101,6 +101,12 @@ def _dumps(file: SavedFile) -> list[_Dump]:
         if {"--num-layers", "--encoder-num-layers", "--hidden-size"} & given.keys():
             dumps.append(_Dump(first, given))
     return dumps
+
+
+def _has_arguments(file: SavedFile) -> bool:
+    """Other programs' tables have dots too, but in other widths."""
+    rows = file.matches(" .....", re.compile(r"  (\w+) (\.+) "))
+    return any(len(row[1] + row[2]) == _WIDTH for row in rows)
 
 
 def _stated(file: SavedFile, dump: _Dump) -> Reading:

@@ -47,7 +47,7 @@ _STEP = re.compile(
 def read_nemo_log(file: SavedFile) -> Reading | None:
     title = next(file.spans(_START), None)
     config = _logged_config(file, title[0]) if title else {}
-    if not ("model.hidden_size" in config or file.has(_TIME)):
+    if not ((times := _times(file)) or "model.hidden_size" in config):
         return None
     reading = Reading("", {"train": {"framework": "megatron"}})
     if "model.hidden_size" in config:
@@ -59,7 +59,7 @@ def read_nemo_log(file: SavedFile) -> Reading | None:
     counted = re.compile(r"precise model parameters on device: (\d{1,18})")
     found = next(file.matches("precise model parameters", counted), None)
     is_whole = plan.get("tp") == plan.get("ep", 1) == 1 and plan.get("zero", 0) < 2
-    times = _times(file)[_WARM_UP:]
+    times = times[_WARM_UP:]
     observed = Observed(
         step_s=median(times) if times else None,
         params=int(found[1]) if found and is_whole else None,  # tp's ranks repeat some

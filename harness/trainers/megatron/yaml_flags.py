@@ -22,7 +22,8 @@ _VARIABLE = re.compile(r"\$\{(\w+)(?::?-([^}]*))?\}|\$(\w+)|\$\{[^}]*\}")
 
 def read_yaml(file: SavedFile) -> Reading:
     try:
-        leaves = dict(_leaves(yaml.compose(file.text, yaml.SafeLoader), (), set()))
+        root = yaml.compose(file.text.replace("\xa0", " "), yaml.SafeLoader)
+        leaves = dict(_leaves(root, (), set()))
     except (yaml.YAMLError, RecursionError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
         refusal = Refusal(f"this is not valid YAML: {problem or 'it is unreadable'}", "Correct it.")
