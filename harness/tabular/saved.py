@@ -54,6 +54,10 @@ class SavedFile:
         for number, line in enumerate(self._as_text(), 1):
             yield number, _PREFIXES.sub("", uncoloured(line), 1).rstrip()
 
+    def has(self, *phrases: str) -> bool:
+        """Whether any of the phrases is in it."""
+        return any(phrase.encode() in self._utf8 for phrase in phrases)
+
     def matches(
         self, phrase: str, pattern: re.Pattern[str], start: int = 0
     ) -> Iterator[re.Match[str]]:
