@@ -173,7 +173,8 @@ def test_its_defaults_flavors_and_stages_are_those_of_0_2():
         return read(f"[titan] {message}{json.dumps(tables, indent=2)}\n{MESH_LINE}\n")
 
     defaults = flattened(facts["defaults"]) | {keys.OPTION: 2}
-    ours = {key.name: key.default for key in keys.KEYS if key.name != "job.description"}
+    unstated = ("job.description", "training.steps")  # whose defaults say nothing of a job
+    ours = {key.name: key.default for key in keys.KEYS if key.name not in unstated}
     assert ours == {name: defaults.get(name) for name in ours}
     unmodelled = as_logged("Running with configs: ", facts["defaults"]).unmodelled
     assert unmodelled == ("activation_checkpoint.early_stop = false",)
@@ -183,6 +184,4 @@ def test_its_defaults_flavors_and_stages_are_those_of_0_2():
         table = read(f'[model]\nname = "{name}"\nflavor = "{flavor}"').tables["model"]
         assert as_logged(f"Building {name} otherwith ", arguments).tables["model"] == table
         graph = harness.build_graph(harness.load_spec({"model": table}))
-        # It ties the head only once the model is sharded.
-        head = table["vocab"] * table["hidden"] if table.get("tied_embeddings") else 0
-        assert weights_of(graph) + head == weights, (name, flavor)
+        assert weights_of(graph) == weights, (name, flavor)

@@ -125,7 +125,7 @@ def _offload_keys(part: str, *offloads: str) -> tuple[Key, Key]:
     reads = {"train.offload": _offload}
     return (
         Key(device, devices, "none", on_host("cpu"), reads, is_modelled(device, "cpu")),
-        Key(pinned, bool, False, on_host(True), is_modelled=is_modelled(pinned, True)),
+        Key(pinned, bool, True, on_host(True), is_modelled=is_modelled(pinned, True)),
     )
 
 
