@@ -24,10 +24,10 @@ def read_text(path: Path) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}:{line}: this is not UTF-8 text.\n  Save it as UTF-8.") from None
-    return _unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
+    return unfenced(text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
-def _unfenced(text: str) -> str:
+def unfenced(text: str) -> str:
     """The text without a markdown code fence around it. The lines keep their numbers."""
     if (fence := re.match(r"(\s*)```\w* *\n", text)) and text.rstrip().endswith("\n```"):
         return fence[1] + text.rstrip()[fence.end() - 1 : -3]

@@ -8,6 +8,7 @@ from typing import Any
 
 from harness.costs.device import shipped
 from harness.costs.names import device_name
+from harness.spec.text import unfenced
 from harness.tabular.files import Refusal
 from harness.tabular.saved import SavedFile
 from harness.trainers.reading import Reading
@@ -20,17 +21,17 @@ _COPY_AGAIN = "If the file was cut short, copy it again, whole."
 
 def config_text(file: SavedFile) -> str:
     """A file's text, or nothing if it is too large for a config."""
-    return file.text if len(file.data) <= _MAX_CONFIG_BYTES else ""
+    return unfenced(file.text) if len(file.data) <= _MAX_CONFIG_BYTES else ""
 
 
 def is_json_object(file: SavedFile) -> bool:
     start = file.data[:4096].decode(file.encoding, errors="replace")
-    return bool(re.match(rf'(?:\s|{_COMMENT})*+\{{(?:\s|{_COMMENT})*+"', start))
+    return bool(re.match(rf'(?:\s|```\w*|{_COMMENT})*+\{{(?:\s|{_COMMENT})*+"', start))
 
 
 def parsed_json(file: SavedFile) -> dict[str, Any]:
     """It may have comments and trailing commas, since DeepSpeed reads its JSON as Hjson."""
-    text = file.text
+    text = unfenced(file.text)
     for ignored in (_COMMENT, r",(?=\s*+[}\]])"):
         text = re.sub(f"{_STRING}|{ignored}", lambda m: m[1] or re.sub(r"\S", " ", m[0]), text)
     try:

@@ -107,6 +107,16 @@ def test_absent_keys_have_torchtitans_defaults():
     assert reading.unmodelled == ("activation_checkpoint.early_stop = false",)
 
 
+def test_recompute_of_every_third_layer_is_shown_as_the_keys_that_gave_it():
+    reading = read('[activation_checkpoint]\nselective_ac_option = "3"\n')
+    spec = harness.load_spec(reading.tables | {"mesh": {"device": "h100"}})
+    launch = Launch(spec, harness.build_graph(spec), stated_layout(spec))
+    settings = TRAINERS["torchtitan"].settings(launch)
+    assert launch.layout.recompute_layers == 2
+    assert settings["activation_checkpoint.mode"] == "selective"
+    assert settings["activation_checkpoint.selective_ac_option"] == "3"
+
+
 @pytest.mark.parametrize(
     ("keys", "wanted"),
     [
@@ -332,7 +342,8 @@ def test_a_script_is_never_run():
 
 @pytest.mark.parametrize("text", [TOML, JSON, json.dumps(state([closing(250, 3200, 100)]))])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_a_file_from_windows_reads_the_same(text, encoding):
+def test_a_file_from_windows_or_a_chat_reads_the_same(text, encoding):
+    assert stated(read(f"```text\n{text}\n```\n", encoding), 8) == stated(read(text), 8)
     assert stated(read(text.replace("\n", "\r\n"), encoding), 8) == stated(read(text), 8)
 
 

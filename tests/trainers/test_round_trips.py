@@ -19,6 +19,7 @@ from harness.layout.stated import stated_layout
 from harness.tabular.saved import SavedFile
 from harness.trainers import TRAINERS
 from harness.trainers.deepspeed.zero import zero_stage
+from harness.trainers.hf_model import model_of_config, transformers_config
 from harness.trainers.launch import Launch
 from harness.trainers.readers import reading_of
 
@@ -277,6 +278,15 @@ def test_transformers(seed):
     assert spec.model.family == launch.spec.model.family
     if train.optimizer == "adamw":
         assert spec.train.fused_optimizer == (train.fused_optimizer is not False)
+
+
+@pytest.mark.parametrize("sizes", [{}, {"qk_norm": True}, {"qkv_bias": True}])
+def test_transformers_config_keeps_a_window(sizes):
+    spec = harness.load_spec({"model": LLAMA | sizes | {"window": 16}})
+    config = transformers_config(Launch(spec, harness.build_graph(spec), Layout()))
+    built = harness.build_graph(harness.load_spec({"model": {"hf_config": json.dumps(config)}}))
+    assert (built.sizes["window"], built.sizes["full_layers"]) == (16, 0)
+    assert model_of_config(config).items() >= spec.model.sizes.items()
 
 
 @pytest.mark.parametrize("name", RECIPES)

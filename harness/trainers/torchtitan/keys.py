@@ -66,6 +66,21 @@ def _compiled(launch: Launch) -> bool:
     return asked or bool(train.matmul_dtype) or parallelism.async_tp(launch)
 
 
+def _period(launch: Launch) -> int:
+    """One layer in how many is recomputed. It is above 1 only for a run that was read."""
+    layout = launch.layout
+    if layout.recompute != "full" or not layout.recompute_layers:
+        return 1
+    layers = max(launch.stage_layers or [len(launch.graph.layers)])
+    return max(layers // layout.recompute_layers, 1)
+
+
+def _written_option(launch: Launch) -> str | None:
+    if _period(launch) > 1:
+        return str(_period(launch))
+    return "op" if launch.layout.recompute == "selective" else None
+
+
 def _recompute(config: Config) -> str | None:
     """Its "selective" with a number is full recompute of one layer in so many."""
     if config[MODE] == "selective" and config[OPTION] != "op":
@@ -197,7 +212,7 @@ KEYS = (
         MODE,
         Literal["selective", "full", "memory_budget", "none"],
         "selective",
-        lambda launch: launch.layout.recompute,
+        lambda launch: "selective" if _written_option(launch) else launch.layout.recompute,
         {"plan.recompute": _recompute},
         _recompute,
     ),
@@ -215,7 +230,7 @@ KEYS = (
         OPTION,
         Literal["op"] | Annotated[int, Field(ge=0)],
         2,
-        lambda launch: "op" if launch.layout.recompute == "selective" else None,
+        _written_option,
         {"plan.recompute_layers": _recompute_layers},
     ),
     only_at(

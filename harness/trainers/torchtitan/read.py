@@ -61,7 +61,7 @@ def _read_script(file: SavedFile, job: Mapping[str, Any]) -> Reading:
 
 
 def _read_toml(file: SavedFile) -> Reading:
-    written = flattened(parse_toml(file.path, file.text))
+    written = flattened(parse_toml(file.path, config_text(file)))
     values = {keys.RENAMED.get(name, name): value for name, value in written.items()}
     config = Config(file, "torchtitan", keys.KEYS, values)
     name, flavor = config["model.name"], config["model.flavor"]

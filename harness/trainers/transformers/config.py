@@ -83,7 +83,7 @@ def notes(launch: Launch) -> Iterator[str]:
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:
-    job = dict.fromkeys(_PARTS_OF_JOB) | written(keys.KEYS, launch)
+    job: dict[str, Any] = dict.fromkeys(_PARTS_OF_JOB) | written(keys.KEYS, launch)
     job["sft"] = _sft_changes(launch, job["arguments"])
     job["config"] = transformers_config(launch)
     return filled_script(Path(__file__).with_name("script.py"), job, header)

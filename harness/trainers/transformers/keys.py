@@ -59,7 +59,8 @@ def _deepspeed_config(launch: Launch) -> dict[str, Any] | None:
     """With Trainer's optimizer, since DeepSpeed's own must be compiled when the job starts."""
     if not on_deepspeed(launch):
         return None
-    config = written(deepspeed.KEYS, launch) | deepspeed.FOR_A_CLIENTS_OPTIMIZER
+    config = written(deepspeed.KEYS, launch)
+    config |= deepspeed.FOR_A_CLIENTS_OPTIMIZER
     config.pop("optimizer", None)
     config["gradient_clipping"] = "auto"  # Trainer's max_grad_norm
     if zero_stage(launch.train, launch.layout) == 3:
