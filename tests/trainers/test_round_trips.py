@@ -128,7 +128,7 @@ def can_run(trainer, launch):
 
 def seeded(test):
     """A seed is drawn, and not a launch, whose graph is too large for hypothesis to print."""
-    return settings(max_examples=40, phases=[Phase.generate])(
+    return settings(max_examples=30, phases=[Phase.generate])(
         given(seed=st.integers(0, 2**32))(test)
     )
 

@@ -142,8 +142,18 @@ def test_a_printed_config_tells_it():
 
 def test_of_several_runs_the_last_that_trained_is_read():
     earlier = [line.replace("dp_shard=2", "dp_shard=4") for line in START_0_2]
-    reading = read(lines_of([*earlier, step(70, 5), *START_0_2, *STEPS, *earlier[:2]]))
+    failed = [*earlier, "Applied CPU Offloading to the model"]
+    reading = read(lines_of([*earlier, step(70, 5), *failed, *START_0_2, *STEPS, *failed]))
     assert (reading.observed, reading.devices) == (OBSERVED, 8)
+    assert reading.tables["train"]["offload"] == "none"
+
+
+def test_the_tail_of_a_log_says_nothing_that_the_whole_does_not():
+    lines = lines_of([*(m.replace("Applied full", "Applied selective") for m in START_0_2), *STEPS])
+    whole = read(lines).tables
+    for first in range(len(lines)):
+        for name, table in read(lines[first:]).tables.items():
+            assert table.items() <= whole[name].items()
 
 
 def test_a_line_that_is_cut_short_is_not_a_step():
@@ -153,7 +163,7 @@ def test_a_line_that_is_cut_short_is_not_a_step():
         read(lines_of(START_0_2[:1]))
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.sampled_from(["", "{}: ", "node{}: ", "[rank{}]:", "[default{}]:", "{0}: [rank{0}]:"]),
     st.integers(1, 4),

@@ -61,6 +61,10 @@ def _has_modelled_converters(config: Config) -> bool:
     )
 
 
+def _modules(names: list[str]) -> set[str]:
+    return {name.removeprefix("moe.") for name in names}
+
+
 def _key(name: str, default: object, value: object, *recipes: str, of_experts: bool = False) -> Key:
     """A key that has this value under these recipes, both in an export and in the estimate."""
 
@@ -74,9 +78,7 @@ def _key(name: str, default: object, value: object, *recipes: str, of_experts: b
         if not isinstance(value, list):
             return bool(config[name] == value)
         given = config[name].split(",") if isinstance(config[name], str) else config[name]
-        differing = {part.removeprefix("moe.") for part in given} ^ {
-            part.removeprefix("moe.") for part in value
-        }
+        differing = _modules(given) ^ _modules(value)
         return differing <= (set() if config.sizes.get("experts") else {"router.gate", "experts"})
 
     kind = list[str] | str if isinstance(value, list) else type(value)

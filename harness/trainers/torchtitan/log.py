@@ -16,7 +16,7 @@ from harness.tabular.files import Refusal
 from harness.tabular.saved import SavedFile
 from harness.trainers.config_files import is_json_object, shipped_device
 from harness.trainers.config_keys import Config, flattened
-from harness.trainers.reading import Observed, Reading, Tables
+from harness.trainers.reading import Observed, Reading
 from harness.trainers.torchtitan import keys, model, parallelism
 from harness.trainers.torchtitan.job import job_reading, shipped_flavor
 from harness.trainers.torchtitan.sizes import described_by
@@ -60,6 +60,7 @@ _DEGREES = {
     "ep": "parallelism.expert_parallel_degree",
     "etp": "parallelism.expert_tensor_parallel_degree",
 }
+_SWITCHES = {"compile": "compile.enable", "offload": keys.OFFLOAD, "async_tp": keys.ASYNC_TP}
 # What a log does not tell unless it prints the config. Any file that does tell holds over these.
 _ASSUMED = {parallelism.RESHARD: "default", keys.OPTION: "op"}
 _ASSUMPTIONS = {
@@ -97,14 +98,14 @@ def read_log(file: SavedFile) -> Reading | None:
     config = Config(file, "torchtitan", keys.KEYS, values, has_defaults=bool(run.config))
     reading = job_reading("a torchtitan log", config, described := _model(run))
     tables, notes = reading.tables, list(reading.notes)
-    assumed: Tables = {}
+    assumed = {}
     if not run.config:
+        stated = tables.get("plan", {})
         usual = job_reading("", replace(config, values=_ASSUMED | values), described).tables
-        plan = {key: usual["plan"][key] for key in _ASSUMPTIONS if key in usual.get("plan", {})}
-        assumed = {"plan": {key: plan[key] for key in plan if key not in tables["plan"]}}
-        notes += (_ASSUMPTIONS[key] for key in assumed["plan"])
-        if stages := dict(_stages(run, values, described)):
-            tables["plan"] |= stages
+        assumed = {key: value for key, value in usual.get("plan", {}).items() if key not in stated}
+        notes += (_ASSUMPTIONS[key] for key in assumed)
+        if "pp" in stated:
+            stated |= _stages(run, stated["pp"], tables.get("model", {}).get("layers"))
     if "fp32" in run.lines:
         tables["train"]["dtype"] = "fp32"
     if name := run.lines.get("device", [None])[0]:
@@ -120,7 +121,7 @@ def read_log(file: SavedFile) -> Reading | None:
         observed=observed,
         unmodelled=reading.unmodelled if run.config else (),
         notes=tuple(notes),
-        given_devices=lambda devices: assumed,
+        given_devices=lambda devices: {"plan": assumed},
     )
 
 
@@ -128,8 +129,9 @@ def _last_run(file: SavedFile) -> _Run:
     """A requeued job's log holds several runs. The last one that made steps is read."""
     earlier, run, printed = None, _Run(), list[str]()
     for _, line in file.log_lines():
-        if run.steps and ("Starting job: " in line or " device mesh with " in line):
-            earlier, run = run, _Run()
+        has_started = run.steps or "start" in run.lines
+        if has_started and ("Starting job: " in line or " device mesh with " in line):
+            earlier, run = run if run.steps else earlier, _Run()
         if "step:" in line:
             for step, memory, rate in _STEP.findall(line):
                 run.steps[int(step)].add((float(memory), int(rate.replace(",", ""))))
@@ -162,10 +164,8 @@ def _printed_config(lines: list[str]) -> dict[str, Any]:
 
 
 def _model(run: _Run) -> dict[str, Any] | str:
-    name, flavor, printed = run.lines.get("model") or (
-        *run.lines.get("params", (None,) * 2)[:2],
-        None,
-    )
+    name, flavor, _ = run.lines.get("model") or run.lines.get("params") or (None, None, None)
+    printed = run.lines["model"][2] if "model" in run.lines else None
     arguments = dict(run.arguments)
     for key, text in re.findall(r"(\w+)=('\w*'|[\w.+-]{1,30})", printed or ""):  # as in older logs
         with suppress(ValueError, SyntaxError):
@@ -216,11 +216,7 @@ def _values(run: _Run) -> Iterator[tuple[str, Any]]:
         yield keys.OPTION, "op"
     elif "recompute" in lines or is_whole:
         yield keys.MODE, lines.get("recompute", ["none"])[0]
-    for name, key in {
-        "compile": "compile.enable",
-        "offload": keys.OFFLOAD,
-        "async_tp": keys.ASYNC_TP,
-    }.items():
+    for name, key in _SWITCHES.items():
         if name in lines or is_whole:
             yield key, name in lines
     yield "compile.components", ["model", "loss"]
@@ -231,24 +227,20 @@ def _values(run: _Run) -> Iterator[tuple[str, Any]]:
         yield "quantize.linear.float8.recipe_name", lines.get("float8", [None])[0] or "tensorwise"
 
 
-def _stages(
-    run: _Run, values: dict[str, Any], described: dict[str, Any] | str
-) -> Iterator[tuple[str, Any]]:
+def _stages(run: _Run, pp: int, layers: int | None) -> dict[str, Any]:
     """vpp and the stages' layers. Only the ranks that log say what theirs hold."""
-    count, pp = int(run.lines.get("schedule", [0] * 3)[2] or 0), values.get(_DEGREES["pp"])
-    if not (pp and 0 < count <= MAX_LAYERS) or count % pp:
-        return
-    yield "vpp", count // pp
-    logged = [run.stage_layers.get(index) for index in range(count)]
-    if None not in logged:
-        yield "stage_layers", logged
-    elif isinstance(described, dict):
-        usual = parallelism.default_stages(described["layers"], count) or []
-        left = described["layers"] - sum(filter(None, logged))
-        if logged.count(None) == 1 and left >= 0:
-            yield "stage_layers", [left if layers is None else layers for layers in logged]
-        elif usual and all(own in (None, other) for own, other in zip(logged, usual, strict=True)):
-            yield "stage_layers", usual
+    count = int(run.lines.get("schedule", [0] * 3)[2] or 0)
+    if not 0 < count <= MAX_LAYERS or count % pp:
+        return {}
+    stages = [run.stage_layers.get(index) for index in range(count)]
+    if layers and None in stages:
+        left = layers - sum(filter(None, stages))
+        usual = parallelism.default_stages(layers, count) or []
+        if stages.count(None) == 1 and left >= 0:
+            stages[stages.index(None)] = left
+        elif usual and all(own in (None, other) for own, other in zip(stages, usual, strict=True)):
+            stages = [*usual]
+    return {"vpp": count // pp} | ({} if None in stages else {"stage_layers": stages})
 
 
 def _observed(run: _Run, train: dict[str, Any], devices: int | None) -> Observed:
