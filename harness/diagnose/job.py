@@ -62,22 +62,30 @@ def job_of(
     trust_code: bool,
 ) -> Job:
     """`--set` and `--device` hold over the files, and the files over `--spec`."""
-    said, notes = _joined(readings)
+    by_authority = dict(sorted(readings.items(), key=lambda item: _authority(item[1])))
+    said, notes = _joined(by_authority)
+    sizes = (reading.devices for reading in reversed(by_authority.values()))
     typed: Tables = {"mesh": {"device": device}} if device else {}
     keys = {apply_override(typed, override): override for override in overrides}
     given: Tables = {name: {} for name in TABLES}
     given |= _spec_tables(spec) if spec else {}
     tables = _layered((given, said, typed), overrides)
     _check_device(tables, typed=bool(device))
-    mesh, ranks = tables["mesh"], next(filter(None, (r.devices for r in readings.values())), None)
+    mesh, ranks = tables["mesh"], next(filter(None, sizes), None)
     if ranks and not any(_SIZE_OF_MESH & own.get("mesh", {}).keys() for own in (said, typed)):
         for key in _SIZE_OF_MESH:  # the size of another job, from `--spec`
             mesh.pop(key, None)
     notes += _place_on_nodes(mesh, ranks)
     if devices := _devices(mesh) or ranks:
-        derived = (reading.given_devices(devices) for reading in readings.values())
+        derived = (reading.given_devices(devices) for reading in by_authority.values())
         tables = _layered((given, *derived, said, typed), overrides) | {"mesh": mesh}
         _fill_dp(tables["plan"], devices)
+    for reading in readings.values():
+        for key, (value, note) in reading.assumed.items():
+            table, name = key.split(".")
+            if name not in tables[table]:
+                tables[table][name] = value
+                notes.append(note)
     unknown = {key: why for reading in readings.values() for key, why in reading.unknown.items()}
     return Job(
         {path: reading.kind for path, reading in readings.items()},
@@ -91,16 +99,16 @@ def job_of(
     )
 
 
-def _joined(readings: Mapping[Path, Reading]) -> tuple[Tables, list[str]]:
+def _authority(reading: Reading) -> tuple[bool, bool]:
     """A log says what really ran, so it holds over a config. DeepSpeed's serves another trainer."""
+    return _framework(reading) != "deepspeed", reading.observed != Observed()
 
-    def authority(path: Path) -> tuple[bool, bool]:
-        reading = readings[path]
-        return _framework(reading) != "deepspeed", reading.observed != Observed()
 
+def _joined(readings: Mapping[Path, Reading]) -> tuple[Tables, list[str]]:
+    """Each holds over those before it. Also gives a note for each disagreement."""
     tables: Tables = {}
     origins, notes = dict[tuple[str, str], Path](), []
-    for path in sorted(readings, key=authority):
+    for path in readings:
         for name, table in readings[path].tables.items():
             for key, value in table.items():
                 if (earlier := tables.setdefault(name, {}).get(key, value)) != value:

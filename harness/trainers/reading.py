@@ -28,6 +28,8 @@ class Reading:
     unmodelled: tuple[str, ...] = ()  # its flags or keys that harness does not model
     # By dotted key, why a value that the file should give is unknown, as in "$TP is not set".
     unknown: Mapping[str, str] = field(default_factory=dict)
+    # By dotted key, a value to take if nothing else gives one, and a note that says so.
+    assumed: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     # The keys that follow once the number of devices is known, such as a global batch.
     given_devices: Callable[[int], Tables] = lambda devices: {}

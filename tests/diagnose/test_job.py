@@ -142,6 +142,13 @@ def test_set_holds_over_a_log_over_a_config_over_the_spec():
     assert "plan.pp is 4 in file1 but 2 in file0, which is used." in job.notes
 
 
+def test_an_assumption_gives_way_to_anything_that_is_stated():
+    log = Reading("a log", assumed={"plan.zero": (3, "It is taken to be 3.")})
+    alone, told = joined(log), joined(log, spec={"plan": {"zero": 2}})
+    assert (alone.tables["plan"], alone.notes) == ({"zero": 3}, ("It is taken to be 3.",))
+    assert (told.tables["plan"], told.notes) == ({"zero": 2}, ())
+
+
 def test_a_model_that_is_defined_otherwise_replaces_the_whole_of_another():
     reading = Reading("a log", {"model": MODEL})
     assert joined(reading, spec={"model": {"preset": "llama2_7b"}}).tables["model"] == MODEL

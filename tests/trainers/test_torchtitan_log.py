@@ -123,9 +123,10 @@ def test_steps_alone_state_no_layout():
 def test_what_the_log_cannot_tell_is_left_for_a_toml_to_override():
     start = [line.replace("Applied full", "Applied selective") for line in START_0_2]
     reading = read(lines_of(start))
-    assert reading.given_devices(8) == {"plan": {"zero": 2, "recompute": "selective"}}
+    assumed = {key: value for key, (value, _) in reading.assumed.items()}
+    assert assumed == {"plan.zero": 2, "plan.recompute": "selective"}
     assert not {"zero", "recompute"} & reading.tables["plan"].keys()
-    assert (reading.observed.step_s, len(reading.notes)) == (None, 3)
+    assert (reading.observed.step_s, len(reading.notes)) == (None, 1)
 
 
 def test_a_printed_config_tells_it():

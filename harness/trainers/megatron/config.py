@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from math import gcd
 
 from harness.trainers.launch import Launch, comments, lacked_settings
-from harness.trainers.megatron import flags, rules
+from harness.trainers.megatron import combined, flags, rules
 from harness.trainers.megatron.dry import dry_command as dry_command
 from harness.trainers.megatron.rope import dropped_scaling
 from harness.trainers.megatron.script import planned_with
@@ -112,7 +112,7 @@ def notes(launch: Launch) -> Iterator[str]:
     train = launch.train
     yield "Add your data, tokenizer and learning rate as arguments of the script."
     if not launch.steps:
-        yield f"It stops after {flags.DEFAULT_STEPS:,} steps: set train.tokens or --train-iters."
+        yield f"It stops after {combined.DEFAULT_STEPS:,} steps: set train.tokens or --train-iters."
     yield from (f"Not quite the same model: {what}." for what in _differences(launch))
     if launch.graph.experts and not launch.sizes["aux_loss_coeff"]:
         yield "The model gives no load-balancing loss. For one, add --moe-aux-loss-coeff."

@@ -3,22 +3,17 @@
 Read from megatron/training/arguments.py of core 0.21. `model_flags.py` has those of the model.
 """
 
-from math import prod
-from typing import Any, get_args
+from typing import Any
 
 from harness.layout.modules import modules_in
 from harness.spec.fields import dtype_name
-from harness.spec.framework import Module
 from harness.trainers.launch import Launch
+from harness.trainers.megatron import combined, rope, stages
 from harness.trainers.megatron import model_flags as model
-from harness.trainers.megatron import rope, stages
 from harness.trainers.megatron.arguments import (
     NEEDED,
-    Arguments,
     Flag,
     Flags,
-    NeedsDevices,
-    Undecided,
     count,
     number,
     positive,
@@ -28,12 +23,10 @@ from harness.trainers.megatron.arguments import (
 )
 from harness.trainers.megatron.model_flags import windowed
 
-DEFAULT_STEPS = 1000  # Megatron does not start without a number of steps
 RANK_CAPACITY = 1.5  # times the mean load: the rows that a full CUDA graph gives an expert rank
 
 _BACKENDS = {"cudnn": "fused", "unfused": "unfused"}  # and "flash"
 _FLASH_VERSIONS = {"flash2": 2, "flash3": 3}
-_FSDP_STRATEGIES = ("no_shard", "optim", "optim_grads", "optim_grads_params")  # by ZeRO stage
 _GRAPH_IMPLS = {"partial": "transformer_engine", "full": "full_iteration"}
 # Under one scale for a whole tensor, gradients need E5M2's range. Under one for a block they don't.
 _FP8_FORMATS = {"delayed": "hybrid", "tensorwise": "hybrid", "blockwise": "e4m3", "mxfp8": "e4m3"}
@@ -65,12 +58,12 @@ LAYOUT: Flags = {
         positive,
         lambda job: job.graph.batch,
         "train.global_batch",
-        lambda _, args: _batch(args),
+        lambda _, args: combined.stated_batch(args),
     ),
     "--micro-batch-size": _knob("micro_batch", default=NEEDED),
     "--tensor-model-parallel-size": _knob("tp", default=1),
     "--sequence-parallel": Flag(
-        switch, lambda job: has_sp(job), "plan.sp", lambda _, args: _stated_sp(args)
+        switch, lambda job: has_sp(job), "plan.sp", lambda _, args: combined.stated_sp(args)
     ),
     "--tp-comm-overlap": Flag(switch, lambda job: has_sp(job) and job.train.overlap == "all"),
     "--context-parallel-size": _knob("cp", default=1),
@@ -99,7 +92,7 @@ LAYOUT: Flags = {
         switch,
         lambda job: job.layout.zero > 0 or is_precision_aware(job) or bool(job.train.matmul_dtype),
         "plan.zero",
-        lambda _, args: _stated_zero(args),
+        lambda _, args: combined.stated_zero(args),
         also="--use-layer-wise-distributed-optimizer",
     ),
     "--use-torch-fsdp2": Flag(switch),
@@ -112,18 +105,23 @@ LAYOUT: Flags = {
         positive,
         lambda job: optimizer_instances(job) > 1 and optimizer_instances(job),
         "plan.zero_group",
-        lambda instances, args: _data_ranks(args) // instances if instances > 1 else None,
+        lambda instances, args: (
+            combined.stated_data_ranks(args) // instances if instances > 1 else None
+        ),
         default=1,
     ),
     "--overlap-grad-reduce": Flag(
-        switch, lambda job: _overlaps_dp(job), "train.overlap", lambda _, args: _overlap(args)
+        switch,
+        lambda job: _overlaps_dp(job),
+        "train.overlap",
+        lambda _, args: combined.stated_overlap(args),
     ),
     "--overlap-param-gather": Flag(switch, lambda job: _overlaps_dp(job) and job.layout.zero > 0),
     "--recompute-granularity": Flag(
         word,
         lambda job: job.layout.recompute != "none" and job.layout.recompute,
         "plan.recompute",
-        lambda _, args: stated_recompute(args),
+        lambda _, args: combined.stated_recompute(args),
     ),
     "--recompute-activations": Flag(switch),
     "--moe-layer-recompute": Flag(switch),
@@ -132,7 +130,7 @@ LAYOUT: Flags = {
         words,
         lambda job: recompute_modules(job) or None,
         "plan.recompute_modules",
-        lambda _, args: _stated_modules(args),
+        lambda _, args: combined.stated_modules(args),
     ),
 }
 DISPATCH: Flags = {
@@ -172,7 +170,7 @@ DISPATCH: Flags = {
         lambda job: job.train.routing == "balanced",
         "train.routing",
         lambda is_forced, args: (
-            "capacity" if is_at_capacity(args) else "balanced" if is_forced else "real"
+            "capacity" if combined.is_at_capacity(args) else "balanced" if is_forced else "real"
         ),
     ),
     "--moe-expert-capacity-factor": Flag(number, lambda job: job.train.routing == "capacity" and 1),
@@ -196,7 +194,7 @@ FULL_RECOMPUTE: Flags = {
         "plan.recompute_layers",
         lambda layers, args: (
             layers
-            if args["--recompute-method"] == "block" and stated_recompute(args) == "full"
+            if args["--recompute-method"] == "block" and combined.stated_recompute(args) == "full"
             else None
         ),
         also="--activations-checkpoint-num-layers",
@@ -205,7 +203,7 @@ FULL_RECOMPUTE: Flags = {
 FSDP: Flags = {
     "--use-megatron-fsdp": Flag(switch, lambda job: True, also="--use-custom-fsdp"),
     "--data-parallel-sharding-strategy": Flag(
-        word, lambda job: _FSDP_STRATEGIES[job.layout.zero], default="optim_grads_params"
+        word, lambda job: combined.FSDP_STRATEGIES[job.layout.zero], default="optim_grads_params"
     ),
     "--megatron-fsdp-main-grads-dtype": Flag(
         _dtype, lambda job: job.train.grad_dtype or "fp32", default="auto"
@@ -216,14 +214,17 @@ FSDP: Flags = {
 }
 RECIPE: Flags = {
     "--bf16": Flag(
-        switch, lambda job: job.train.dtype == "bf16", "train.dtype", lambda _, args: _weights(args)
+        switch,
+        lambda job: job.train.dtype == "bf16",
+        "train.dtype",
+        lambda _, args: combined.stated_weights(args),
     ),
     "--fp16": Flag(switch, lambda job: job.train.dtype == "fp16"),
     "--grad-reduce-in-bf16": Flag(
         switch,
         lambda job: job.train.dtype == job.train.grad_dtype == "bf16",
         "train.grad_dtype",
-        lambda _, args: _gradients(args),
+        lambda _, args: combined.stated_gradients(args),
     ),
     "--accumulate-allreduce-grads-in-fp32": Flag(
         switch, lambda job: job.train.dtype == "fp16" and job.train.grad_dtype == "fp32"
@@ -233,14 +234,14 @@ RECIPE: Flags = {
         str,
         lambda job: job.train.matmul_dtype and _FP8_FORMATS[job.train.fp8_recipe],
         "train.matmul_dtype",
-        lambda _, args: "fp8" if has_fp8(args) else None,
+        lambda _, args: "fp8" if combined.has_fp8(args) else None,
         also="--fp8 --fp8-hybrid --fp8-e4m3",
     ),
     "--fp8-recipe": Flag(
         word,
         lambda job: job.train.matmul_dtype and job.train.fp8_recipe,
         "train.fp8_recipe",
-        lambda recipe, args: recipe if has_fp8(args) else None,
+        lambda recipe, args: recipe if combined.has_fp8(args) else None,
         default="delayed",
     ),
     "--fp8-param-gather": Flag(switch, lambda job: bool(job.train.matmul_dtype)),
@@ -248,7 +249,7 @@ RECIPE: Flags = {
         word,
         lambda job: _GRAPH_IMPLS.get(job.train.cuda_graphs),
         "train.cuda_graphs",
-        lambda _, args: _cuda_graphs(args),
+        lambda _, args: combined.stated_cuda_graphs(args),
         default="none",
     ),
     "--enable-cuda-graph": Flag(switch, also="--external-cuda-graph"),
@@ -263,7 +264,7 @@ RECIPE: Flags = {
         word,
         lambda job: job.train.attention and _BACKENDS.get(job.train.attention, "flash"),
         "train.attention",
-        lambda _, args: _attention(args),
+        lambda _, args: combined.stated_attention(args),
         default="auto",
     ),
     "--flash-attention-version": Flag(count, lambda job: _FLASH_VERSIONS.get(job.train.attention)),
@@ -275,7 +276,7 @@ RECIPE: Flags = {
         word,
         lambda job: "adam" if "adam" in job.train.optimizer else job.train.optimizer,
         "train.optimizer",
-        lambda _, args: _optimizer(args),
+        lambda _, args: combined.stated_optimizer(args),
         default="adam",
     ),
     "--sgd-momentum": Flag(
@@ -305,9 +306,9 @@ RECIPE: Flags = {
     "--no-create-attention-mask-in-dataloader": Flag(switch, lambda job: True),
     "--train-iters": Flag(
         count,
-        lambda job: job.steps or DEFAULT_STEPS,
+        lambda job: job.steps or combined.DEFAULT_STEPS,
         "train.tokens",
-        lambda _, args: _tokens(args),
+        lambda _, args: combined.stated_tokens(args),
     ),
     "--train-samples": Flag(count),
 }
@@ -421,115 +422,3 @@ def _cp_comm_type(launch: Launch) -> list[str] | None:
     if launch.layout.cp == 1 or not any(layers):
         return None
     return ["all_gather"] if all(layers) else ["all_gather" if local else "p2p" for local in layers]
-
-
-# What is read from several flags.
-
-
-def stated_dp(args: Arguments) -> int:
-    if not args.devices:
-        raise NeedsDevices
-    degrees = ("tensor-model", "pipeline-model", "context")
-    return max(args.devices // prod(args[f"--{name}-parallel-size"] for name in degrees), 1)
-
-
-def stated_recompute(args: Arguments) -> str:
-    if args["--recompute-activations"] or args["--moe-layer-recompute"]:
-        return "selective"
-    if granularity := args["--recompute-granularity"]:
-        return granularity
-    is_older = args["--checkpoint-activations"] or "--activations-checkpoint-method" in args.given
-    return "full" if is_older else "none"
-
-
-def has_fp8(args: Arguments) -> bool:
-    return args["--fp8-format"] is not None
-
-
-def is_at_capacity(args: Arguments) -> bool:
-    return args["--moe-pad-expert-input-to-capacity"] and args["--moe-expert-capacity-factor"] == 1
-
-
-def _batch(args: Arguments) -> int:
-    return args["--global-batch-size"] or args["--micro-batch-size"] * stated_dp(args)
-
-
-def _data_ranks(args: Arguments) -> int:
-    return stated_dp(args) * args["--context-parallel-size"]
-
-
-def _stated_sp(args: Arguments) -> bool:
-    return args["--sequence-parallel"] and args["--tensor-model-parallel-size"] > 1
-
-
-def _stated_zero(args: Arguments) -> int:
-    if args["--deepspeed"]:
-        if args["--zero-stage"] is None:
-            raise Undecided("its DeepSpeed config gives the ZeRO stage")
-        return args["--zero-stage"]
-    if args["--use-megatron-fsdp"]:
-        if (strategy := args[flag := "--data-parallel-sharding-strategy"]) not in _FSDP_STRATEGIES:
-            raise args.error(flag, f"is {strategy!r}, not one of {', '.join(_FSDP_STRATEGIES)}")
-        return _FSDP_STRATEGIES.index(strategy)
-    if args["--use-torch-fsdp2"]:
-        return 2 if args["--torch-fsdp2-no-reshard-after-forward"] else 3
-    return int(args["--use-distributed-optimizer"] or args["--optimizer"] == "dist_muon")
-
-
-def _stated_modules(args: Arguments) -> list[str] | None:
-    named = (args["--recompute-modules"] or []) + ["moe"] * args["--moe-layer-recompute"]
-    known = [module for module in get_args(Module) if module in named]
-    return known if known and stated_recompute(args) == "selective" else None
-
-
-def _overlap(args: Arguments) -> str:
-    if args["--tp-comm-overlap"] and _stated_sp(args):
-        return "all"
-    has_nothing_to_hide = args.devices and _data_ranks(args) == 1
-    overlaps = args["--overlap-grad-reduce"] or args["--use-torch-fsdp2"]
-    return "dp" if overlaps or has_nothing_to_hide else "none"
-
-
-def _weights(args: Arguments) -> str:
-    return "bf16" if args["--bf16"] else "fp16" if args["--fp16"] else "fp32"
-
-
-def _gradients(args: Arguments) -> str:
-    of_fsdp = args["--use-megatron-fsdp"] and args["--megatron-fsdp-main-grads-dtype"]
-    if of_fsdp and of_fsdp != "auto":
-        return of_fsdp
-    if args["--bf16"]:
-        return "bf16" if args["--grad-reduce-in-bf16"] else args["--main-grads-dtype"]
-    return "fp32" if args["--accumulate-allreduce-grads-in-fp32"] else _weights(args)
-
-
-def _cuda_graphs(args: Arguments) -> str:
-    if (impl := args["--cuda-graph-impl"]) == "none" and not args["--enable-cuda-graph"]:
-        return "none"
-    return "full" if "full_iteration" in (impl, *args["--cuda-graph-modules"]) else "partial"
-
-
-def _attention(args: Arguments) -> str | None:
-    """None where Transformer Engine chooses. Megatron-DeepSpeed's layers are local by default."""
-    is_local = args["--deepspeed"] and not args.found("--transformer-impl")
-    if is_local or args["--transformer-impl"] == "local":
-        is_older = args["--use-flash-attn-v1"]
-        return "flash1" if is_older else "flash2" if args["--use-flash-attn"] else "unfused"
-    if (backend := args["--attention-backend"]) == "flash":
-        return "flash3" if (args["--flash-attention-version"] or 2) > 2 else "flash2"
-    return {"fused": "cudnn", "unfused": "unfused", "local": "unfused"}.get(backend)
-
-
-def _optimizer(args: Arguments) -> str:
-    if (name := args["--optimizer"].removeprefix("dist_")) in ("adam", "adamw"):
-        return "adamw_8bit" if args["--exp-avg-sq-dtype"] == "fp8" else "adamw"
-    if name not in ("muon", "sgd"):
-        raise Undecided(f"harness has no optimizer {name!r}")
-    return name
-
-
-def _tokens(args: Arguments) -> int | None:
-    """An export has DEFAULT_STEPS where its spec gave no tokens."""
-    if (steps := args["--train-iters"]) and steps != DEFAULT_STEPS:
-        return steps * _batch(args) * args["--seq-length"]
-    return (args["--train-samples"] or 0) * args["--seq-length"] or None

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from harness.trainers.megatron import flags, model_flags
+from harness.trainers.megatron import combined, flags, model_flags
 from harness.trainers.megatron.arguments import Arguments, Flag, Flags, NeedsDevices, Undecided
 from harness.trainers.megatron.unmodelled import lacked_parts, unmodelled
 from harness.trainers.reading import Reading, Tables
@@ -68,7 +68,7 @@ def _readers(args: Arguments, is_typed: bool) -> dict[str, Callable[[Arguments],
 
     readers: dict[str, Callable[[Arguments], Any]] = {"model.family": _family}
     readers |= {f.key: partial(read, name, f) for name, f in _applying(args).items() if f.key}
-    return readers if is_typed else readers | {"plan.dp": flags.stated_dp}
+    return readers if is_typed else readers | {"plan.dp": combined.stated_dp}
 
 
 def _applying(args: Arguments) -> Flags:
@@ -103,7 +103,7 @@ def _notes(args: Arguments, values: Mapping[str, Any]) -> Iterator[str]:
     with suppress(Undecided):
         has_dp_overlap = args["--overlap-grad-reduce"]
         expected = {
-            "--fp8-param-gather": flags.has_fp8(args),
+            "--fp8-param-gather": combined.has_fp8(args),
             "--overlap-grad-reduce": values.get("train.overlap") == "all",
             "--overlap-param-gather": has_dp_overlap and values.get("plan.zero") == 1,
         }

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import get_args
 
 from harness.spec.framework import Module
-from harness.trainers.megatron import flags, model_flags, rope
+from harness.trainers.megatron import combined, model_flags, rope
 from harness.trainers.megatron.arguments import Arguments, Undecided
 
 # Each changes the time or the memory, unless it has the value after its `=`.
@@ -45,14 +45,14 @@ _WHEN: dict[str, Callable[[Arguments], object]] = {
     "--no-bias-swiglu-fusion": lambda args: args["--swiglu"],
     "--no-overlap-p2p-communication": lambda args: args["--pipeline-model-parallel-size"] > 1,
     "--recompute-num-layers": lambda args: (
-        flags.stated_recompute(args) == "full"
+        combined.stated_recompute(args) == "full"
         and args["--recompute-method"] == "uniform"
         and args["--recompute-num-layers"] > 1
     ),
     "--recompute-modules": lambda args: set(args["--recompute-modules"]) - {*get_args(Module)},
     "--sgd-momentum": lambda args: args["--optimizer"] == "sgd" and args["--sgd-momentum"],
     "--exp-avg-dtype": lambda args: args["--exp-avg-dtype"] != args["--exp-avg-sq-dtype"],
-    "--moe-expert-capacity-factor": lambda args: not flags.is_at_capacity(args),
+    "--moe-expert-capacity-factor": lambda args: not combined.is_at_capacity(args),
     "--moe-token-dispatcher-type": lambda args: (
         model_flags.has_experts(args) and args["--moe-token-dispatcher-type"] == "allgather"
     ),

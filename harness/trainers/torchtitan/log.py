@@ -102,8 +102,8 @@ def read_log(file: SavedFile) -> Reading | None:
     if not run.config:
         stated = tables.get("plan", {})
         usual = job_reading("", replace(config, values=_ASSUMED | values), described).tables
-        assumed = {key: value for key, value in usual.get("plan", {}).items() if key not in stated}
-        notes += (_ASSUMPTIONS[key] for key in assumed)
+        for key in usual.get("plan", {}).keys() - stated.keys():
+            assumed[f"plan.{key}"] = usual["plan"][key], _ASSUMPTIONS[key]
         if "pp" in stated:
             stated |= _stages(run, stated["pp"], tables.get("model", {}).get("layers"))
     if "fp32" in run.lines:
@@ -121,7 +121,7 @@ def read_log(file: SavedFile) -> Reading | None:
         observed=observed,
         unmodelled=reading.unmodelled if run.config else (),
         notes=tuple(notes),
-        given_devices=lambda devices: {"plan": assumed},
+        assumed=dict(sorted(assumed.items())),
     )
 
 
