@@ -46,7 +46,7 @@ JOBS = [
     ("megatron", "llama3-8b", "a100-80gb", 16, 4, {"zero": 1, "tp": 4}, UNFUSED),
 ]
 # Whole models, with the seconds that a step took on real GPUs: IBM's fms-acceleration benchmarks,
-# torchtitan's and torchao's. They tell which of the two is wrong. The plan was fitted to them.
+# torchtitan's and torchao's. They tell which of the two is wrong.
 MISTRAL = {"zero": 0, "micro_batch": 4, "recompute": "full"}
 TITAN, LONG = {"zero": 3, "recompute": "selective"}, {"seq": 8192}
 PUBLISHED = [
@@ -144,6 +144,8 @@ def main(scratch):
         if real_s:
             plan, dry = (time_s / real_s - 1 for time_s in (export.plan.step_s, step.step_s))
             print(f"    against the real {real_s} s: plan {plan:+.1%}, dry-run {dry:+.1%}")
+    if not errors:
+        raise SystemExit("No job gave a step.")
     within = sum(abs(error) <= 0.1 for error in errors)
     print(f"{within} of {len(options.only)} within 10 %. Median {median(map(abs, errors)):.1%}.")
 

@@ -215,6 +215,14 @@ def _compiled(name: str, inputs: Inputs) -> Measurement:
     return streaming_row("region", tensors, sum(tensor.bytes for tensor in tensors), "compile")
 
 
+@lru_cache(maxsize=4096)
+def one_pass_row(inputs: Inputs) -> Measurement:
+    """The least that an op with no rule takes: it touches each of its tensors once."""
+    tensors = _tensors(tuple(given for given in inputs if given.type != "TensorList"))
+    moved = sum(tensor.bytes for tensor in tensors)
+    return streaming_row("unknown", tensors or [Tensor((), "", 1, 1)], max(moved, 1))
+
+
 Rule = Callable[[str, Inputs], Measurement]
 # Ops that are timed as a whole, whichever ops within them launch their kernels.
 WHOLE: dict[str, Rule] = {
@@ -298,11 +306,3 @@ def row_of(name: str, inputs: Inputs) -> Measurement | None:
     except (ValueError, TypeError, LookupError, ArithmeticError):
         return None
     return row
-
-
-@lru_cache(maxsize=4096)
-def one_pass_row(inputs: Inputs) -> Measurement:
-    """The least that an op with no rule takes: it touches each of its tensors once."""
-    tensors = _tensors(tuple(given for given in inputs if given.type != "TensorList"))
-    moved = sum(tensor.bytes for tensor in tensors)
-    return streaming_row("unknown", tensors or [Tensor((), "", 1, 1)], max(moved, 1))

@@ -185,7 +185,8 @@ def _parts_us(
 ) -> dict[str, float]:
     """A played step's parts. Kernels on two streams share the device, so each counts whole."""
     parts = dict.fromkeys((*COMPUTE, COMMUNICATION), 0.0)
-    computing, sending = [], []
+    computing: list[Span] = []
+    sending: list[Span] = []
     for span in spans:
         assert span.command.kernel
         part, _ = timed[span.command.kernel]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import sys
 import threading
 import warnings
@@ -18,8 +19,7 @@ from torch.autograd import profiler
 from .findings import SETTINGS, TORCH, Findings
 
 _MOST_LAUNCHES, _MOST_BYTES = 150_000, 2**31  # of a trace, which has about 5 kB for each launch
-_ON_LISTS = ("aten::_foreach_", "aten::_fused_adam", "aten::_fused_sgd", "aten::_fused_adagrad")
-_ON_LISTS += ("aten::_amp_foreach_", "aten::_chunk_cat")
+_ON_LISTS = re.compile(r"aten::(cat$|_chunk_cat|_(amp_)?foreach_|_fused_(adam|sgd|adagrad))")
 _FLASH, _CUDNN = 1, 3  # as `SDPBackend` numbers them
 _OWN_PROFILER = (
     "the script's own profiler ran in every step after the first, and only one can run at a "
@@ -174,7 +174,7 @@ def _show_lists(library: torch.library.Library) -> None:
 
     for overload in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
         name = overload.partition(".")[0]
-        if name == "aten::cat" or name.startswith(_ON_LISTS):
+        if _ON_LISTS.match(name):
             shown = partial(run, name, torch.library.get_kernel(overload, "CUDA"))
             library.impl(overload, shown, "CUDA", with_keyset=True)
 
