@@ -243,7 +243,7 @@ WHOLE: dict[str, Rule] = {
 }
 # By aten's names, less the underscore of an op in place and the `_foreach_` of one on lists.
 _ATEN: dict[str, Rule] = {
-    "mm bmm mv _scaled_mm _int_mm": _matmul,
+    "mm bmm mv _scaled_mm _scaled_mm_v2 _int_mm": _matmul,
     "addmm baddbmm addmv _addmm_activation": partial(_matmul, first=1),
     "_grouped_mm": partial(_grouped_matmul, offsets=2),
     "_scaled_grouped_mm": partial(_grouped_matmul, offsets=4),

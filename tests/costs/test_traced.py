@@ -72,6 +72,18 @@ def test_attention_is_one_op_each_way(causal):
     assert rows == [(way, (2, 4, 2, 32, 16, causal)) for way in ("forward", "backward")]
 
 
+@pytest.mark.parametrize("suffix", ["", "_backward"])
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_a_gpus_attention_is_read_by_torchs_own_schema(kernel, suffix):
+    name = f"_scaled_dot_product_{kernel}_attention{suffix}"
+    known = dict.fromkeys(("key", "value"), Input((2, 2, 32, 16), BF16))
+    known |= {"query": Input((2, 4, 32, 16), BF16), "is_causal": Input((), "Scalar", (), "True")}
+    arguments = getattr(torch.ops.aten, name).default._schema.arguments
+    inputs = tuple(known.get(argument.name, Input((), "")) for argument in arguments)
+    row = op_row(Op(f"aten::{name}", 0, 1, False, inputs, None), ())
+    assert row.shape.sizes == (2, 4, 2, 32, 16, 1)
+
+
 X, ROW, INDEX = torch.ones(64, 32), torch.ones(32), torch.zeros(8, dtype=torch.long)
 HALF = X.bfloat16()
 

@@ -92,6 +92,13 @@ def test_a_pipeline_adds_the_bubble_of_1f1b_and_a_ring_none():
     assert estimated(*micro_batch, (*backward, send)).parts_s["pipeline bubble"] == 0
 
 
+@pytest.mark.parametrize("kind", ["all_to_all", "broadcast", "reduce", "gather"])
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_each_collective_that_nccl_counts_has_a_time(kind, ranks):
+    step = estimated(MATMUL, ("c10d::op", [], f"dry::launch main {kind} comm {ranks} {2**28}"))
+    assert (step.parts_s["exposed communication"] > 1e-4) == (ranks > 1)
+
+
 def test_what_cannot_be_seen_is_said():
     assert "CUDA graph" in estimated(MATMUL, ("replay", [], "dry::launch main graph")).obstacle
     assert estimated(("aten::mm", [[4, 4]] * 2)).step_s is None
