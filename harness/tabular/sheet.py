@@ -82,7 +82,7 @@ class Sheet:
         """Name each column that is not among the `used`, since it may hold a setting."""
         read = {index: name for name, index in self.columns.items() if name in used}
         absent = {squeezed(name): name for name in used if name not in self.columns}
-        place, renamed, others = f"{self.path}:{self.line}", [], []
+        place, renamed, others = f"{self.path}:{self.line}", [], list[str]()
         for index, cell in enumerate(cell.strip()[:100] for cell in self._header):
             if index in read and not self._column(cell):
                 renamed.append(f"{cell!r} as {read[index]}")

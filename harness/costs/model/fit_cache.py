@@ -26,7 +26,7 @@ from harness.costs.roofline import Cluster
 from harness.measure.record import Measurement
 
 LEAST_ROWS = 500  # fewer are fitted in a moment
-MOST_FILES = 100  # each of at most 300 KB
+MOST_FILES = 100
 
 
 def cache_folder() -> Path:
@@ -89,11 +89,12 @@ def _dumps(fit: Fit) -> bytes:
 
 def _loads(text: bytes, law: Law, under: Fit | None) -> Fit:
     data = json.loads(text)
-    covariance = Covariance(**_with_arrays(data["residual"]["covariance"]))
+    residual = _with_arrays(data["residual"])
+    residual["covariance"] = Covariance(**_with_arrays(residual["covariance"]))
     return Fit(
         law,
         Constants(**data["constants"]),
-        Residual(**_with_arrays(data["residual"]) | {"covariance": covariance}),
+        Residual(**residual),
         tuple(data["groups"]),
         frozenset(data["families"]),
         np.array(data["box"]),
