@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from harness.costs.attention_kernels import kernel_ratio
 from harness.costs.cost_model import CannotRun
 from harness.diagnose.findings import NOTABLE, Finding
 from harness.errors import InputError
@@ -113,7 +114,10 @@ def _bears_on(own: Setup, key: str) -> bool:
         return own.plan.layout.ep > 1
     if key == "cuda_graphs":
         return spec.train.cuda_graphs == "none" and spec.framework.name in TRAINERS
-    return key != "attention" or spec.train.attention is not None
+    if key == "attention":  # where the two are alike, their fitted factors differ only by chance
+        kernel, architecture = spec.train.attention or "", own.planning.cluster.device.architecture
+        return kernel == "unfused" or kernel_ratio(architecture, kernel) > 1
+    return True
 
 
 def _gain(cause: str, own: Setup, other: Setup, evidence: str) -> Iterator[Finding]:

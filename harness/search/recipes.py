@@ -9,9 +9,13 @@ from harness.spec.schema import Spec
 
 
 def device_defaults(spec: Spec, device: Device) -> dict[str, str]:
-    """The keys of `[train]` that the spec leaves out, and whose usual default the device lacks."""
-    lacked = spec.train.dtype == "bf16" and not device.bf16
-    return {"dtype": "fp16"} if lacked and not spec.states("dtype") else {}
+    """The keys of `[train]` that the spec leaves out, and whose default differs on this device."""
+    defaults = {}
+    if spec.train.dtype == "bf16" and not device.bf16:
+        defaults["dtype"] = "fp16"
+    if spec.framework.uses_sdpa and device.architecture in ("hopper", "blackwell"):
+        defaults["attention"] = "cudnn"
+    return {key: value for key, value in defaults.items() if not spec.states(key)}
 
 
 def check_recipes(spec: Spec, device: Device) -> None:

@@ -54,8 +54,8 @@ TIME = {
     "matmul": Constant(1.1, 1, {"architecture": 0.08, "device": 0.1, "host": 0.08}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.3}),
-    # The trainer's time in other ops, over that of the graph's.
-    "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4}),
+    # The trainer's time in other ops, over that of the graph's. PEFT's adapters add casts.
+    "pointwise": Constant(1.2, 1, {"all": 0.2, "framework": 0.4, "adapters": 0.4}),
     # Accumulating, clipping and updating, over a fused update.
     "optimizer": Constant(1.3, 1, {"all": 0.3, "framework": 0.4}),
     # The host's time for one op, and between two steps.
@@ -187,12 +187,14 @@ def conditions_of(
         neutral = {name: constant.neutral for name, constant in CONSTANTS.items()}
         neutral |= {} if device.gpu else _ON_A_CPU
         return Conditions(neutral | {"attention": ratio}, (), own, known)
+    uses_peft = spec.train.lora and spec.framework.fp32_adapters
     names = {
         "kind": (graph and job_kind(spec, graph)) or "unseen",
         "architecture": device.architecture,
         "device": device.name if device.name in shipped() else device.like,
         "kernel": f"{kernel or 'best'} on {device.architecture}",
         "framework": spec.framework.like or spec.framework.name,
+        "adapters": uses_peft and f"under {spec.framework.like or spec.framework.name}",
         "fabric": (fabric := spec.mesh.fabric or source),
         "host": fabric and f"{fabric} {device.name}",
     }

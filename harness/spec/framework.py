@@ -96,6 +96,7 @@ class Framework(Table):
     zero2_gathers: bool = False  # ZeRO-2 is ZeRO-3 that keeps the weights from forward to backward
     keeps_head_gathered: bool = False  # under ZeRO-3, the head's weights are gathered only once
     frees_gradients: bool = False  # after each update, so one micro-batch makes them as it goes
+    uses_sdpa: bool = False  # so torch picks the attention kernel: from Hopper on, cuDNN's
     spells_out_norms: bool = False  # RMSNorm is several eager ops, unless the spec fuses kernels
     fp32_adapters: bool = False  # LoRA's weights, whatever the default `optimizer_state` is
     offloads_gradients: bool = False  # with the optimizer, from ZeRO-2 on
