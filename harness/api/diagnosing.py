@@ -1,23 +1,26 @@
 """From a run's own files to where it loses time, and what should change."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from harness.api.planning import File, planning_of
 from harness.costs.cost_model import CannotRun
 from harness.costs.table import CostTable
+from harness.diagnose import sanity_checks
 from harness.diagnose.diagnosis import Diagnosis
 from harness.diagnose.findings import Finding, slower_than_planned, trace_findings, typical
 from harness.diagnose.improvements import Setup, better_layout, better_settings
 from harness.diagnose.job import Job, job_of
 from harness.diagnose.traced import Traces
-from harness.errors import HarnessError
+from harness.errors import HarnessError, InputError
 from harness.layout.stated import completed, stated_layout, with_whole_micro_batches
 from harness.search.search import Planner
 from harness.spec.knobs import KNOBS
 from harness.spec.schema import PlanSpec, Spec
+from harness.spec.source import SpecError
 from harness.tabular.files import Refusal
 from harness.tabular.saved import SavedFile
 from harness.traces.kineto import is_trace, read_trace
@@ -33,7 +36,7 @@ _KINDS = (
 def diagnose_run(
     files: Iterable[str | os.PathLike[str]] | str | os.PathLike[str],
     *,
-    spec: File = None,
+    spec: File | Mapping[str, Any] = None,
     device: str | None = None,
     overrides: Sequence[str] = (),
     costs: File = None,
@@ -46,22 +49,28 @@ def diagnose_run(
     table = CostTable(costs)
     traces = Traces(table, device)
     paths = [files] if isinstance(files, str | os.PathLike) else files
-    readings = {path: _read(path, traces) for path in dict.fromkeys(map(Path, paths))}
-    job = job_of(readings, Path(spec) if spec else None, device, overrides, trust_code)
-    own, best, gains, notes = _planned(job, table)
-    plan, ranks = own and own.plan, traces.ranks(job)
-    losses = trace_findings(ranks, plan) if ranks else []
+    if not (readings := {path: _read(path, traces) for path in dict.fromkeys(map(Path, paths))}):
+        raise InputError(f"no file to diagnose.\n  {_KINDS}")
+    job = job_of(readings, spec, device, overrides, trust_code)
+    own, best, gains, warnings = _planned(job, table)
+    ranks = traces.ranks(job)
+    losses = trace_findings(ranks, own and own.plan) if ranks else []
     if ranks and not job.observed.step_s:  # a log's is better, since profiling slows a step
         job = replace(job, observed=replace(job.observed, step_s=typical(ranks).timeline.step_s))
-    if plan and job.observed.step_s:
-        losses += slower_than_planned(job.observed.step_s, plan, tuple(losses))
+    warnings += (*sanity_checks.of_files(readings), *sanity_checks.of_traces(ranks))
+    warnings += sanity_checks.of_plan(own, job.observed) if own else ()
+    if own and (step_s := job.observed.step_s):
+        if own.plan.memory.allocated <= own.planning.cluster.device.memory_bytes:  # so it could run
+            losses += slower_than_planned(step_s, own.plan, tuple(losses))
         # A change that is predicted to be slower than the run already is cannot be trusted to gain.
-        gains = [gain for gain in gains if plan.step_s - gain.seconds < job.observed.step_s]
+        gains = [gain for gain in gains if own.plan.step_s - gain.seconds < step_s]
     ranked = sorted((*losses, *gains), key=lambda finding: -finding.seconds)
-    return Diagnosis(job, ranks, own, best, tuple(ranked), (*job.notes, *notes))
+    return Diagnosis(job, ranks, own, best, tuple(ranked), tuple(warnings))
 
 
 def _read(path: Path, traces: Traces) -> Reading:
+    if path.is_dir():
+        raise Refusal("it is a folder", f"Name its files, as in {path / '*'}.").at(path)
     if is_trace(file := SavedFile.read(path)):
         return traces.add(read_trace(file))
     if reading := reading_of(file):
@@ -76,21 +85,31 @@ def _planned(
     """The run's own plan, the search's winner, what they show, and why either is missing."""
     if not (spec := job.spec()):
         return None, None, [], []
-    own, best, findings, notes = None, None, list[Finding](), list[str]()
+    own, best, gains, warnings = None, None, list[Finding](), list[str]()
     if job.has_layout:
         try:
             own, planner = _own(spec, table)
-            findings += better_settings(own, planner)
-            notes += own.sanity_checks(job.observed)
+            gains += better_settings(own := own._replace(is_fork=job.is_fork), planner)
         except CannotRun as reason:
-            notes.append(f"The run's layout cannot be estimated: {reason}.")
+            warnings.append(f"The run's layout cannot be estimated: {reason}.")
+        except SpecError as error:
+            if any(problem.key in job.source.overrides for problem in error.problems):
+                raise
+            warnings += (
+                f"As it was read, the layout cannot run on {job.devices} GPUs: {problem.cause} If "
+                "the job has more, give --set mesh.nodes=N."
+                for problem in error.problems
+                if problem.key[0] == "plan"
+            )
+            if not warnings:
+                raise
     try:
-        best = _best(spec, table)
+        best = _best(spec, table)._replace(is_fork=job.is_fork)
     except HarnessError as error:
-        if not own:
+        if isinstance(error, InputError) and not (own or warnings):
             raise
-        notes.append(f"The search found no layout: {error}")
-    return own, best, [*findings, *(better_layout(own, best) if own and best else ())], notes
+        warnings.append(f"The search found no layout: {' '.join(str(error).split())}")
+    return own, best, [*gains, *(better_layout(own, best) if own and best else ())], warnings
 
 
 def _own(spec: Spec, table: CostTable) -> tuple[Setup, Planner]:

@@ -9,6 +9,7 @@ import typer
 
 import harness
 from harness.cli.options import Costs, Json, NoReport, Out, Set, TrustCode, completing
+from harness.cli.output import require_writable
 
 app = typer.Typer()
 log = logging.getLogger("harness")
@@ -44,6 +45,8 @@ def diagnose(
 
     if write_spec and write_spec.resolve() in [path.resolve() for path in (*files, spec) if path]:
         raise InputError(f"--write-spec {write_spec}: that is one of the inputs.\n  Name another.")
+    if write_spec:
+        require_writable(write_spec, "Name another file with --write-spec.", is_file=True)
     found = harness.diagnose_run(
         files,
         spec=spec,
@@ -56,6 +59,6 @@ def diagnose(
         json.dumps(view.diagnosis_data(found), indent=2) if as_json else view.diagnosis_text(found)
     )
     if write_spec:
-        log.info("Wrote %s.", write_file(write_spec, view.spec_text(found.job)))
+        log.info("Wrote %s.", write_file(write_spec, view.spec_text(found)))
     if not no_report:
         log.info("Wrote %s.", view.write_diagnosis(found, out))

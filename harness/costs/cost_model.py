@@ -18,7 +18,13 @@ from harness.costs.model.fit_names import fit_name, plain_name
 from harness.costs.model.kinds import NOMINAL_ERROR, is_fittable, is_free, times_of
 from harness.costs.model.profile import Profile, profile_of
 from harness.costs.roofline import Cluster, Group, arithmetic_share, roofline_us
-from harness.costs.rows import Dispatch, collective_row, dispatch_row, spans_nodes
+from harness.costs.rows import (
+    Dispatch,
+    collective_row,
+    dispatch_row,
+    is_brief_traced_call,
+    spans_nodes,
+)
 from harness.costs.topology import collective_us
 from harness.measure.record import CostKey, Measurement
 from harness.ops.composite_parts import is_known
@@ -88,7 +94,7 @@ class CostModel:
                 self.slowdown, self.knows_slowdown = max(self.slowdown, row.scale), True
             elif row.shape.kind == "composite" and row.time_us and is_known(*row.shape[1:]):
                 self._rows_to_fit[_FitKey.of(row, gpu)].append(row)
-            elif is_fittable(row, gpu):
+            elif is_fittable(row, gpu) and not (self.profile and is_brief_traced_call(row)):
                 self._rows_to_fit[_FitKey.of(row, gpu)].append(self._on_profile_kernel(row)[0])
                 if row.shape.kind == "collective":
                     self._collectives[row.shape[1:]] = row
@@ -100,7 +106,7 @@ class CostModel:
     def op(self, job: "Job") -> Estimate:
         """The job's time as it runs in training: under sustained load, and after other ops."""
         if job.key not in self._estimates:
-            self._estimates[job.key] = self._in_training(query := job.record(), self.predict(query))
+            self._estimates[job.key] = self.in_training(query := job.record(), self.predict(query))
         return self._estimates[job.key]
 
     def without_op_rows(self) -> "CostModel":
@@ -131,7 +137,7 @@ class CostModel:
         ratio = kernel_ratio(self.cluster.device.architecture, name)
         return replace(row, time_us=row.time_us and row.time_us / ratio), ratio
 
-    def _in_training(self, query: Measurement, estimate: Estimate) -> Estimate:
+    def in_training(self, query: Measurement, estimate: Estimate) -> Estimate:
         """Add to an estimate a CPU's cold-cache penalty, and a GPU's sustained slowdown."""
         if self._cold and estimate.time_us:
             row = self._row(query)
@@ -170,11 +176,11 @@ class CostModel:
         rows = ((self.rows.get(key), query) for key, query in queries.items())
         runnable = [query for row, query in rows if not _cannot_run(row)]
         for query, estimate in zip(runnable, self.predict_all(runnable), strict=True):
-            self._estimates[query.key] = self._in_training(query, estimate)
+            self._estimates[query.key] = self.in_training(query, estimate)
         keys = [key for key in dict.fromkeys(collectives) if key not in self._estimates]
         switched = [self._switched_query(*key) for key in keys]
         if self.cluster.topology == "switched":
-            estimates = map(self._in_training, switched, self.predict_all(switched))
+            estimates = map(self.in_training, switched, self.predict_all(switched))
             self._estimates.update(zip(keys, estimates, strict=True))
         elif keys:
             for key, share in zip(keys, self._achieved_shares(switched), strict=True):

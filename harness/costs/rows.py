@@ -120,10 +120,15 @@ def split_passes(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]
     return single
 
 
+def is_brief_traced_call(row: Measurement) -> bool:
+    """Its time is mostly a cold start, which says nothing of the large calls that fill a step."""
+    return row.note == TRACED and (row.time_us or 0) < _LEAST_LOAD_US
+
+
 def with_traced_load(rows: dict[CostKey, Measurement]) -> dict[CostKey, Measurement]:
     """Where the matmuls are a trace's, their times hold the slowdown under load: none is added."""
     matmuls = (row for row in rows.values() if row.shape.kind == "gemm" and row.note == TRACED)
-    if all((row.time_us or 0) < _LEAST_LOAD_US for row in matmuls):
+    if all(map(is_brief_traced_call, matmuls)):
         return rows
     key, shape = CostKey('["sustained"]', "forward", "eager"), Shape("sustained", "matmul", ())
     about = "sustained", "the traced matmuls", "linear", "", shape

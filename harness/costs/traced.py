@@ -39,7 +39,7 @@ def op_estimates(ops: Iterable[Op], cost_model: CostModel) -> dict[Op, Estimate]
 def estimates_of(rows: Mapping[Op, Measurement], cost_model: CostModel) -> dict[Op, Estimate]:
     """Each op's time in training. Ops that share a query are estimated once."""
     queries = list({id(row): row for row in rows.values()}.values())
-    in_training = map(cost_model._in_training, queries, cost_model.predict_all(queries))
+    in_training = map(cost_model.in_training, queries, cost_model.predict_all(queries))
     estimates = {
         id(row): estimate._replace(time_us=max(estimate.time_us, _least_us(row, cost_model)))
         for row, estimate in zip(queries, in_training, strict=True)

@@ -12,6 +12,7 @@ from harness.traces.breakdown import Breakdown
 from harness.traces.timeline import Timeline
 
 NOTABLE = 0.05  # of a step: a smaller loss is within the error of a plan, and of a few traced steps
+UNEXPLAINED = "slower than its layout should be"
 _SHOWN_OPS = 3
 
 
@@ -55,10 +56,14 @@ def typical(ranks: Sequence[Rank]) -> Rank:
     return sorted(ranks, key=lambda rank: rank.parts.waiting)[len(ranks) // 2]
 
 
+def last_to_arrive(ranks: Sequence[Rank]) -> Rank:
+    return min(ranks, key=lambda rank: rank.parts.waiting)
+
+
 def trace_findings(ranks: Sequence[Rank], plan: Plan | None) -> list[Finding]:
     """A loss that all ranks have is its own cause. One rank's makes the others wait."""
     planned = planned_breakdown(plan) if plan else Breakdown(0, 0, 0, 0, 0)
-    usual, last = typical(ranks), min(ranks, key=lambda rank: rank.parts.waiting)
+    usual, last = typical(ranks), last_to_arrive(ranks)
     found = (
         _slow_kernels(ranks),
         _exposed_communication(usual, last, planned),
@@ -74,7 +79,7 @@ def slower_than_planned(step_s: float, plan: Plan, found: Sequence[Finding]) -> 
     explained_s = sum(finding.seconds for finding in found)
     if step_s - explained_s > plan.step_s_range[1]:
         yield Finding(
-            "slower than its layout should be",
+            UNEXPLAINED,
             step_s - explained_s - plan.step_s,
             f"The step is {step_s / plan.step_s:.2f} times the predicted one"
             + (", and the other findings explain only a part." if found else "."),
@@ -127,12 +132,12 @@ def _waiting(usual: Rank, last: Rank, planned: Breakdown) -> Finding:
     seconds = usual.parts.waiting + sat_out_s - loading_s - planned.waiting
     if last.parts.waiting > usual.parts.waiting / 2:
         evidence = (
-            f"Collectives last far longer than their transfers should{_beyond(planned.waiting)}. "
-            "No one rank of these is the late one."
+            f"Collectives last far longer than their transfers should{_beyond(planned.waiting)}"
         )
+        evidence += "." if last is usual else ", on each of these ranks."
         remedy = (
-            "Give the traces of more ranks, which tell a slow rank from uneven work, a pipeline's "
-            "bubble or a slow link."
+            "The trace of a slow rank would show no such wait, so give any others that you have. "
+            "If all wait, look for uneven work, noisy hosts, a pipeline's bubble or a slow link."
         )
         return Finding("waiting for other ranks", seconds, evidence, remedy)
     in_ops = last.parts.compute - usual.parts.compute >= last.parts.idle - usual.parts.idle

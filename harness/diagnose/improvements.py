@@ -1,5 +1,7 @@
 """What a better layout or setting would gain, and the trainer's flags that it changes."""
 
+import json
+import re
 import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -19,9 +21,7 @@ from harness.simulate.plan import Plan
 from harness.spec.knobs import KNOBS
 from harness.trainers import TRAINERS
 from harness.trainers.launch import Launch
-from harness.trainers.reading import Observed
 
-_SAME_PARAMS = 0.02  # a padded vocabulary adds less
 # Keys of [train] that are worth trying. None of them changes what is trained.
 _SETTINGS: tuple[dict[str, Any], ...] = (
     {"overlap": "dp"},
@@ -43,6 +43,7 @@ class Setup(NamedTuple):
 
     planning: Planning
     plan: Plan
+    is_fork: bool = False  # of its trainer, with flags of its own
 
     @property
     def flags(self) -> Mapping[str, str]:
@@ -52,7 +53,7 @@ class Setup(NamedTuple):
         launch = Launch(
             spec, graph, plan.layout, plan.stage_layers, self.planning.cluster.node_size
         )
-        if trainer and not any(trainer.lacks(launch)):
+        if trainer and not (self.is_fork or any(trainer.lacks(launch))):
             return trainer.settings(launch)
         keys = {f"plan.{knob}": getattr(plan.layout, knob) for knob in KNOBS}
         keys |= {f"train.{key}": value for key, value in spec.train}
@@ -67,22 +68,6 @@ class Setup(NamedTuple):
             *config_refusals(spec, graph)(layout),
         }
 
-    def sanity_checks(self, observed: Observed) -> Iterator[str]:
-        """Signs that this is not the job that was run."""
-        params, plan = self.planning.graph.params, self.plan
-        if observed.params and abs(params / observed.params - 1) > _SAME_PARAMS:
-            yield (
-                f"The run has {observed.params:,} parameters, but the model as it was read has "
-                f"{params:,}. Correct it with --set model.KEY=VALUE."
-            )
-        if observed.step_s and observed.step_s < plan.step_s_range[0]:
-            yield (
-                "The run is faster than the plan's range. Check its batch, its seq and its GPU. If "
-                "they are right, `harness predict --fit` learns your cluster from it."
-            )
-        if plan.memory.allocated > self.planning.cluster.device.memory_bytes:
-            yield "As it was read, this layout does not fit. Check its recompute, ZeRO and GPU."
-
 
 def better_layout(own: Setup, best: Setup) -> Iterator[Finding]:
     evidence = (
@@ -96,11 +81,11 @@ def better_settings(own: Setup, planner: Planner) -> list[Finding]:
     train, by_key = own.planning.spec.train, dict[str, list[Finding]]()
     for setting in _SETTINGS:
         [(key, value)] = setting.items()
-        if getattr(train, key) == value or not _bears_on(own, key):
+        if getattr(train, key) == value or not _bears_on(own, key, value):
             continue
         with suppress(InputError, CannotRun):
             planning, changed = with_train_settings(own.planning, planner, **setting)
-            other = Setup(planning, changed.plan(own.plan.layout))
+            other = Setup(planning, changed.plan(own.plan.layout), own.is_fork)
             fits = changed.fits(own.plan.layout) or other.plan.peak_gib <= own.plan.peak_gib
             if fits and other.obstacles <= own.obstacles:
                 evidence = f"That is the same layout with train.{as_toml(setting)}."
@@ -108,8 +93,12 @@ def better_settings(own: Setup, planner: Planner) -> list[Finding]:
     return [max(found, key=lambda one: one.seconds) for found in by_key.values() if found]
 
 
-def _bears_on(own: Setup, key: str) -> bool:
+def _bears_on(own: Setup, key: str, value: object) -> bool:
     spec = own.planning.spec
+    if own.is_fork:  # whose other settings are not known
+        return key == "offload"
+    if (key, value) == ("overlap", "all"):  # the trainers overlap only what sp gathers and scatters
+        return own.plan.layout.sp
     if key in ("dispatcher", "ep_overlap"):
         return own.plan.layout.ep > 1
     if key == "cuda_graphs":
@@ -130,15 +119,18 @@ def _gain(cause: str, own: Setup, other: Setup, evidence: str) -> Iterator[Findi
     written = [_written(flag, value) for flag, value in changes.items() if value is not None]
     removed = [flag for flag, value in changes.items() if value is None]
     comma = " " if all(flag.startswith("--") for flag in changes) else ", "
-    steps = (("Set", written), ("Remove", removed))
+    steps = (("Set", written), ("Remove, if present", removed))
     if remedy := "; ".join(f"{verb}: {comma.join(flags)}" for verb, flags in steps if flags):
         yield Finding(cause, seconds, evidence, remedy, changes)
 
 
 def _written(flag: str, value: str) -> str:
     """As it is pasted into a command line or a config."""
-    return shlex.join([flag, *value.split()]) if flag.startswith("--") else f"{flag} = {value}"
+    if flag.startswith("--"):
+        return shlex.join([flag, *value.split()])
+    is_word = re.fullmatch(r"(?!true$|false$)(1F|[A-Za-z_])[\w-]*", value)
+    return f"{flag} = {json.dumps(value) if is_word else value}"
 
 
 def _as_text(value: object) -> str:
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return value if isinstance(value, str) else json.dumps(value, default=str)

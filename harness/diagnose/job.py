@@ -1,5 +1,6 @@
 """Join what a run's files say with what the user adds, and name what is still missing."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from harness.costs.names import device_name
 from harness.errors import InputError, suggest
 from harness.spec.load import apply_override, spec_from
 from harness.spec.schema import MeshSpec, Spec
-from harness.spec.source import Source
+from harness.spec.source import Key, Source
 from harness.spec.syntax import parse_toml, toml_of
 from harness.spec.text import read_text
 from harness.trainers.reading import Observed, Reading, Tables
@@ -41,6 +42,7 @@ class Job:
     unmodelled: tuple[str, ...]
     notes: tuple[str, ...]
     source: Source
+    is_fork: bool  # of its trainer, with flags of its own
 
     @property
     def has_layout(self) -> bool:
@@ -56,17 +58,18 @@ class Job:
 
 def job_of(
     readings: Mapping[Path, Reading],
-    spec: Path | None,
+    spec: str | os.PathLike[str] | Mapping[str, Any] | None,
     device: str | None,
     overrides: Sequence[str],
     trust_code: bool,
 ) -> Job:
     """`--set` and `--device` hold over the files, and the files over `--spec`."""
     by_authority = dict(sorted(readings.items(), key=lambda item: _authority(item[1])))
-    said, notes = _joined(by_authority)
+    said, disagreements = _joined(by_authority)
     sizes = (reading.devices for reading in reversed(by_authority.values()))
     typed: Tables = {"mesh": {"device": device}} if device else {}
     keys = {apply_override(typed, override): override for override in overrides}
+    notes = [note for key, note in disagreements.items() if key not in keys]
     given: Tables = {name: {} for name in TABLES}
     given |= _spec_tables(spec) if spec else {}
     tables = _layered((given, said, typed), overrides)
@@ -86,6 +89,12 @@ def job_of(
             if name not in tables[table]:
                 tables[table][name] = value
                 notes.append(note)
+    unstated = [key for key in ("zero", "recompute") if key not in tables["plan"]]
+    if "micro_batch" in tables["plan"] and unstated:
+        options = " ".join(f"--set plan.{key}=VALUE" for key in unstated)
+        notes.append(
+            f"No file gives {' or '.join(unstated)}, so the run is taken to have none: {options}."
+        )
     unknown = {key: why for reading in readings.values() for key, why in reading.unknown.items()}
     return Job(
         {path: reading.kind for path, reading in readings.items()},
@@ -96,6 +105,7 @@ def job_of(
         tuple(dict.fromkeys(flag for one in readings.values() for flag in one.unmodelled)),
         tuple(dict.fromkeys((*notes, *(note for one in readings.values() for note in one.notes)))),
         Source(overrides=keys, trust_code=trust_code, is_file=False),
+        any(reading.is_fork for reading in readings.values()),
     )
 
 
@@ -104,22 +114,23 @@ def _authority(reading: Reading) -> tuple[bool, bool]:
     return _framework(reading) != "deepspeed", reading.observed != Observed()
 
 
-def _joined(readings: Mapping[Path, Reading]) -> tuple[Tables, list[str]]:
-    """Each holds over those before it. Also gives a note for each disagreement."""
+def _joined(readings: Mapping[Path, Reading]) -> tuple[Tables, dict[Key, str]]:
+    """Each holds over those before it. Also gives a note for each key on which two disagree."""
     tables: Tables = {}
-    origins, notes = dict[tuple[str, str], Path](), []
-    for path in readings:
-        for name, table in readings[path].tables.items():
+    origins, notes = dict[Key, Path](), dict[Key, str]()
+    for path, reading in readings.items():
+        for name, table in reading.tables.items():
             for key, value in table.items():
                 if (earlier := tables.setdefault(name, {}).get(key, value)) != value:
-                    notes.append(
+                    notes[name, key] = (
                         f"{name}.{key} is {earlier} in {origins[name, key]} but {value} in {path}, "
                         "which is used."
                     )
                 tables[name][key], origins[name, key] = value, path
-    if {"deepspeed", "transformers"} <= set(map(_framework, readings.values())):
-        tables["train"]["zero_engine"] = "deepspeed"
-        notes = [note for note in notes if not note.startswith("train.framework ")]
+    frameworks = set(map(_framework, readings.values()))
+    if "deepspeed" in frameworks and len(frameworks - {None}) == 2:
+        del notes["train", "framework"]
+        tables["train"] |= {"zero_engine": "deepspeed"} if "transformers" in frameworks else {}
     return tables, notes
 
 
@@ -127,9 +138,10 @@ def _framework(reading: Reading) -> str | None:
     return reading.tables.get("train", {}).get("framework")
 
 
-def _spec_tables(path: Path) -> Tables:
+def _spec_tables(spec: str | os.PathLike[str] | Mapping[str, Any]) -> Tables:
     """A spec's tables, with its paths made absolute. A choice of pins says nothing of a run."""
-    tables = parse_toml(path, read_text(path))
+    path = Source().path if isinstance(spec, Mapping) else Path(spec)
+    tables = parse_toml(path, toml_of(spec) if isinstance(spec, Mapping) else read_text(path))
     if wrong := [name for name in TABLES if not isinstance(tables.get(name, {}), dict)]:
         raise InputError(
             f"{path}: a run has one [{wrong[0]}] table.\n  Keep the one that it ran on."

@@ -18,6 +18,8 @@ from harness.traces.timeline import Timeline, timeline_of
 from harness.traces.trace import Collective, Trace
 from harness.trainers.reading import Reading
 
+_GLOO_US, _GLOO_BYTES_PER_US = 3000, 1000  # assumed: its threads' wake-up, and 10 Gbit/s Ethernet
+
 
 class Traces:
     def __init__(self, table: CostTable, device: str | None) -> None:
@@ -51,6 +53,8 @@ class Traces:
         cluster = _cluster(job) if timelines and on_device else None
 
         def expected_us(collective: Collective) -> float | None:
+            if not on_device:
+                return collective.bytes and _GLOO_US + collective.bytes / _GLOO_BYTES_PER_US
             estimate = cluster and collective_estimate(collective, self._cost_model(cluster))
             return estimate.time_us if estimate else None
 

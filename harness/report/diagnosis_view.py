@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from harness.diagnose.diagnosis import Diagnosis
-from harness.diagnose.findings import NOTABLE, Finding, typical
+from harness.diagnose.findings import NOTABLE, UNEXPLAINED, Finding, typical
 from harness.diagnose.improvements import Setup
 from harness.diagnose.job import TABLES, Job
 from harness.report.data import plan_data
@@ -50,7 +50,8 @@ def diagnosis_data(found: Diagnosis) -> dict[str, Any]:
         "findings": [asdict(finding) for finding in found.findings],
         "missing": [missing._asdict() for missing in job.missing],
         "unmodelled": list(job.unmodelled),
-        "notes": list(found.notes),
+        "warnings": list(found.warnings),
+        "notes": list(job.notes),
     }
 
 
@@ -79,26 +80,35 @@ def write_diagnosis(found: Diagnosis, out: Path) -> Path:
     attachments = Attachments(path)
     blocks = [f"# Diagnosis of {escape(first.name)}", _bullets(_steps(found))]
     if steps := steps_of(found):
-        blocks.append(attachments.picture("The steps, side by side", "steps", steps_plot(steps)))
+        blocks.append(
+            attachments.picture("The steps, side by side", "steps", steps_plot(steps, found))
+        )
     blocks += ["## Findings"] if found.findings else _nothing_found(found)
     for number, finding in enumerate(found.findings, 1):
         blocks.append(f"**{number}. {escape(_cost(found, finding))}** {escape(finding.evidence)}")
-        blocks.append(escape(finding.remedy))
+        as_code = fenced(finding.remedy.replace("; Remove", "\nRemove"))
+        blocks.append(as_code if finding.changes else escape(finding.remedy))
     if found.ranks:
         blocks += ["## In the traces", markdown_table(_RANK_HEADERS, _rank_rows(found))]
     missing = (f"They don't say {one.what}: {one.option}" for one in job.missing)
     blocks += ["## What the files say", _bullets([_read(job), *missing, *_remarks(found)])]
-    blocks.append(folded("The run as a spec", fenced(spec_text(job), "toml")))
+    blocks.append(folded("The run as a spec", fenced(spec_text(found), "toml")))
     for attached, content in attachments.contents.items():
         write_file(attached, content)
     return write_file(path, "\n\n".join(filter(None, blocks)) + "\n")
 
 
-def spec_text(job: Job) -> str:
+def spec_text(found: Diagnosis) -> str:
     """What is missing is named in comments, for the user to fill in."""
+    job, plan, pins = found.job, found.predicted, dict[str, Any]()
+    if plan and plan.layout.pp > 1:  # these two would otherwise be searched
+        pins["stage_layers"] = plan.stage_layers
+    if plan and plan.layout.recompute == "selective" and plan.program.framework.selective == "core":
+        pins["recompute_modules"] = plan.layout.recompute_modules or ["core_attn"]
+    tables = job.tables | {"plan": job.tables["plan"] | pins}
     missing = (f"Still to add: {one.key}, {one.what}." for one in job.missing)
     header = comments(_read(job), "Remove keys of [plan] to have them searched.", *missing)
-    return header + "\n" + toml_of({name: table for name, table in job.tables.items() if table})
+    return header + "\n" + toml_of({name: table for name, table in tables.items() if table})
 
 
 def _read(job: Job) -> str:
@@ -119,9 +129,10 @@ def _steps(found: Diagnosis) -> Iterator[str]:
         if setup:
             yield f"{label}: {setup.plan.layout}"
             predicted = headline(setup.plan) + _allocated(found, setup)
-            yield f"  predicted: {predicted}; {sources(setup.plan)}"
+            yield f"  predicted: {predicted}, {percent(setup.plan.mfu)} MFU; {sources(setup.plan)}"
     if found.own and found.observed.step_s:
         yield _gap(found.observed.step_s, found.own)
+    yield from (f"Warning: {warning}" for warning in found.warnings)
 
 
 def _allocated(found: Diagnosis, setup: Setup) -> str:
@@ -154,13 +165,12 @@ def _gap(step_s: float, own: Setup) -> str:
 
 
 def _cost(found: Diagnosis, finding: Finding) -> str:
-    """A loss is a share of the traced or observed step, and a gain of the predicted one."""
-    step_s = found.observed.step_s
+    name, step_s = "observed", found.observed.step_s
     if finding.changes and found.predicted:
-        step_s = found.predicted.step_s
-    elif found.ranks:
-        step_s = max(typical(found.ranks).parts.step_s, finding.seconds)
-    share = f" ({finding.seconds / step_s * 100:.0f} %)" if step_s else ""
+        name, step_s = "predicted", found.predicted.step_s
+    elif found.ranks and finding.cause != UNEXPLAINED:
+        name, step_s = "traced", typical(found.ranks).parts.step_s
+    share = f", {finding.seconds / step_s * 100:.0f} % of the {name} one" if step_s else ""
     return f"{finding.cause.capitalize()}: {duration(finding.seconds)} a step{share}."
 
 
@@ -182,7 +192,7 @@ def _remarks(found: Diagnosis) -> Iterator[str]:
         yield track_record_sentence(planning.spec, planning.graph, planning.cluster.device)
     if found.job.unmodelled:
         yield f"Not modelled: {', '.join(found.job.unmodelled)}"
-    yield from found.notes
+    yield from found.job.notes
 
 
 def _bullets(lines: Iterable[str]) -> str:

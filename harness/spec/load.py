@@ -40,6 +40,7 @@ def load_spec(
     else:
         source = Source(Path(path), read_text(Path(path)), trust_code=trust_code)
     data = parse_toml(source.path, source.text)
+    overrides = [overrides] if isinstance(overrides, str) else overrides
     keys = {apply_override(data, override): override for override in overrides}
     return UnitWarnings().check(spec_from(data, replace(source, overrides=keys)))
 

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ class Timeline:
 
     @property
     def step_s(self) -> float | None:
-        return median(self.steps_us) / 1e6 if self.steps_us else None
+        return fmean(self.steps_us) / 1e6 if self.steps_us else None
 
     @property
     def communication(self) -> Spans:

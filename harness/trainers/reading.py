@@ -31,5 +31,6 @@ class Reading:
     # By dotted key, a value to take if nothing else gives one, and a note that says so.
     assumed: Mapping[str, tuple[Any, str]] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    is_fork: bool = False  # of the trainer, such as Megatron-DeepSpeed, with flags of its own
     # The keys that follow once the number of devices is known, such as a global batch.
     given_devices: Callable[[int], Tables] = lambda devices: {}

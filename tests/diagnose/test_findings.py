@@ -74,3 +74,4 @@ def test_faults_in_a_real_gloo_run():
         first = harness.diagnose_run(sorted(Path().glob(f"{case}-*.json"))).findings[0]
         assert first.cause == gloo_traces.CASES[case]
     assert "The slow rank is rank 1" in first.evidence
+    assert harness.diagnose_run("rank-0.json").findings[0].cause == first.cause

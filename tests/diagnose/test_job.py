@@ -84,13 +84,61 @@ def test_the_gap_to_the_plan_is_a_finding_until_a_trace_explains_it():
 def test_no_gain_is_claimed_for_a_run_that_beats_the_best_plan():
     found = diagnosed(log_of(0.001), "--device", "h100")
     assert found["findings"] == []
-    assert any("faster than the plan's range" in note for note in found["notes"])
+    assert any("No GPU is that fast" in warning for warning in found["warnings"])
 
 
 def test_a_setting_is_offered_as_the_trainers_flag():
     script = SCRIPT.replace("--deterministic-mode", "--attention-backend unfused")
     findings = diagnosed("--device", "h100", script=script)["findings"]
     assert {"--attention-backend": "fused"} in [finding["changes"] for finding in findings]
+
+
+def test_no_overlap_of_tp_is_promised_where_no_flag_would_give_it():
+    script = SCRIPT.replace("TP=4", "TP=2")
+    findings = diagnosed("--device", "a100-pcie-80gb", script=script)["findings"]
+    assert not any('overlap = "all"' in finding["evidence"] for finding in findings)
+    with_sp = script.replace("--bf16", "--bf16 --sequence-parallel")
+    findings = diagnosed("--device", "a100-pcie-80gb", script=with_sp)["findings"]
+    assert any("--tp-comm-overlap" in finding["changes"] for finding in findings)
+
+
+def test_megatron_deepspeed_keeps_its_jsons_offload_and_is_not_told_megatrons_flags():
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    Path("ds.json").write_text(json.dumps({"zero_optimization": zero, "bf16": {"enabled": True}}))
+    script = SCRIPT.replace("--bf16", "--bf16 --deepspeed")
+    found = diagnosed("ds.json", "--device", "h100", script=script)
+    assert (found["spec"]["train"]["offload"], found["spec"]["plan"]["zero"]) == ("optimizer", 2)
+    changes = [key for finding in found["findings"] for key in finding["changes"]]
+    assert {"plan.tp", "train.offload"} <= set(changes)
+    assert not any(key.startswith("--") for key in changes)
+
+
+def test_a_default_that_leaves_too_few_gpus_is_named_and_the_log_is_still_read():
+    script = SCRIPT.replace("--nnodes 1", "--nnodes ${SLURM_NNODES:-1}").replace("TP=4", "TP=8")
+    found = diagnosed(log_of(2), "--device", "h100", script=script)
+    assert (found["predicted"], found["observed"]["step_s"]) == (None, 2)
+    assert "--set mesh.nodes=N" in found["warnings"][0]
+    assert any("SLURM_NNODES=1" in note for note in found["notes"])
+
+
+def test_the_written_spec_keeps_the_runs_own_stages():
+    script = SCRIPT.replace("TP=4", "TP=1").replace("--bf16", "--bf16 --pipeline-model-parallel-size 2")
+    own = diagnosed("--device", "h100", "--write-spec", "run.toml", script=script)["predicted"]
+    [planned] = command("plan", "run.toml", "--json", "--no-report", "--top", "1").json["plans"]
+    assert planned["stage_layers"] == own["stage_layers"] == [2, 2]
+
+
+def test_files_of_two_runs_are_doubted():
+    [path, _], _ = write_traces(Job(ranks=2, layers=1))
+    Path("again.json").write_bytes(path.read_bytes())
+    ranks, twice = diagnosed(path, "again.json", "--set", "model.family=None")["warnings"]
+    assert "2 in again.json and 4 in run.sh" in ranks
+    assert "2 traces are of rank 0" in twice
+
+
+def test_in_python_a_dict_is_a_spec_and_the_repr_says_what_is_missing():
+    found = harness.diagnose_run(log_of(2), spec={"model": MODEL, "mesh": {"nodes": 1}})
+    assert repr(found) == "<Diagnosis: observed 2 s; missing train.seq, mesh.device, plan.micro_batch>"
 
 
 def test_the_report_has_the_three_steps():
@@ -111,6 +159,7 @@ def test_the_report_has_the_three_steps():
         (["--device", "h100", "--set", "mesh.nodes=x"], "--set mesh.nodes=x"),
         (["--set", "mesh=3"], "it is a table"),
         (["--spec", "absent.toml"], "absent.toml: cannot read it"),
+        (["."], "it is a folder"),
         (["absent.log"], "absent.log: cannot read it"),
     ],
 )

@@ -3,48 +3,57 @@
 from matplotlib.axes import Axes
 
 from harness.diagnose.diagnosis import Diagnosis
-from harness.diagnose.findings import planned_breakdown, typical
-from harness.report.plots.canvas import legend, panels, png, stack
+from harness.diagnose.findings import last_to_arrive, planned_breakdown, typical
+from harness.report.plots.canvas import INK, legend, panels, png, short, stack
 from harness.report.text import duration, time_unit
 from harness.traces.breakdown import Breakdown
 
 _UNTRACED = "not traced"
 _PARTS = (
-    "compute",
     "exposed communication",
     "waiting for other ranks",
     "data loader",
     "idle device",
 )
+_PLANS = ("predicted for this layout", "best")
 
 
 def steps_of(found: Diagnosis) -> dict[str, dict[str, float]]:
-    """The seconds in each part of each step that is known."""
+    """The seconds in each part of each step that is known. A trace cannot tell recompute apart."""
 
-    def named(parts: Breakdown) -> dict[str, float]:
-        return dict(zip(_PARTS, parts, strict=False))
+    def named(parts: Breakdown, recompute_s: float = 0) -> dict[str, float]:
+        compute = {"compute": parts.compute - recompute_s, "recompute": recompute_s}
+        return compute | dict(zip(_PARTS, parts[1:], strict=False))
 
     steps, ranks, step_s = {}, found.ranks, found.observed.step_s
     if step_s and not (ranks and step_s == typical(ranks).timeline.step_s):
-        steps["observed"] = dict.fromkeys(_PARTS, 0.0) | {_UNTRACED: step_s}
-    if ranks:
-        steps["observed, in the trace"] = named(typical(ranks).parts)
-    for label, plan in (("predicted for this layout", found.predicted), ("best", found.best)):
+        steps["observed"] = named(Breakdown(0, 0, 0, 0, 0)) | {_UNTRACED: step_s}
+    for rank in (typical(ranks), last_to_arrive(ranks)) if ranks else ():
+        steps[f"traced on {short(rank.name, 24)}"] = named(rank.parts)
+    for label, plan in zip(_PLANS, (found.predicted, found.best), strict=True):
         if plan:
-            steps[label] = named(planned_breakdown(plan))
+            steps[label] = named(planned_breakdown(plan), plan.parts_s["recompute"])
     return steps
 
 
 @png
-def steps_plot(steps: dict[str, dict[str, float]]) -> Axes:
-    totals_s = [sum(parts.values()) for parts in steps.values()]
-    unit, unit_s = time_unit(max(totals_s))
-    [axes] = panels(["A step, as observed and as predicted"], 1.5 + 0.4 * len(steps))
+def steps_plot(steps: dict[str, dict[str, float]], found: Diagnosis) -> Axes:
+    """A plan's bar has its range as a line."""
+    plans = dict(zip(_PLANS, (found.predicted, found.best), strict=True))
+    totals_s = {label: sum(parts.values()) for label, parts in steps.items()}
+    ranges_s = {label: plan.step_s_range for label, plan in plans.items() if plan}
+    longest_s = max(*totals_s.values(), *(high for _, high in ranges_s.values()), 1e-9)
+    unit, unit_s = time_unit(longest_s)
+    [axes] = panels(["Where a step's time goes"], 1.6 + 0.4 * len(steps))
     rows = [{part: time_s / unit_s for part, time_s in parts.items()} for parts in steps.values()]
     stack(axes, rows, grey=_UNTRACED)
     axes.set_yticks(range(len(steps)), list(steps))
-    for row, total_s in enumerate(totals_s):
-        axes.text(total_s / unit_s, row, f" {duration(total_s)}", va="center")
-    axes.set(xlim=(0, max(totals_s) / unit_s * 1.12), xlabel=f"time ({unit})")
-    legend(axes, 6)
+    for row, (label, total_s) in enumerate(totals_s.items()):
+        low_s, high_s = ranges_s.get(label, (total_s, total_s))
+        if label in ranges_s:
+            ends = [low_s / unit_s, high_s / unit_s]
+            axes.plot(ends, [row, row], "|-", color=INK, linewidth=1, label="90 % range")
+        axes.text(high_s / unit_s, row, f"  {duration(total_s)}", va="center")
+    axes.set(xlim=(0, longest_s / unit_s * 1.14), xlabel=f"time ({unit})")
+    legend(axes, 4, last=("90 % range",))
     return axes

@@ -174,8 +174,9 @@ def _differences(launch: Launch) -> Iterator[str]:
 
 
 def settings(launch: Launch) -> dict[str, str]:
-    """Each flag of the export, with its value as text."""
-    return {flag: " ".join(words) for flag, words in flags.flags_of(launch).items()}
+    """Each flag of the export, with its value as text. A user's run pads its vocabulary itself."""
+    written = flags.flags_of(launch).items()
+    return {flag: " ".join(words) for flag, words in written if flag != "--padded-vocab-size"}
 
 
 def write(launch: Launch, header: Sequence[str]) -> str:

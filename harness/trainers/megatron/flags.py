@@ -295,7 +295,8 @@ RECIPE: Flags = {
         switch,
         lambda job: job.train.offload != "none",
         "train.offload",
-        lambda is_given, _: "optimizer" if is_given else "none",
+        # Under DeepSpeed, its JSON says so.
+        lambda is_given, args: "optimizer" if is_given else None if args["--deepspeed"] else "none",
         also="--cpu-optimizer",
     ),
     "--cpu-offloading-num-layers": Flag(

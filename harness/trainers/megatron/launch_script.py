@@ -55,6 +55,11 @@ def read_launch_script(file: SavedFile) -> Reading:
     mesh, devices, unknown = _mesh(runs, batch, shell)
     if text.rstrip().endswith("\\"):
         notes.append("The script ends with a backslash. If it is cut short, flags are missing.")
+    if numbers := [f"{name}={value}" for name, value in shell.defaulted.items() if value.isdigit()]:
+        others = " and ".join(["the environment", *map(unmarked, shell.sourced[:1])])
+        notes.append(
+            f"The script's defaults are taken, though {others} may set them: {' '.join(numbers)}."
+        )
     opaque = list(dict.fromkeys(word for run in runs for word in run.opaque))
     # An unset variable is taken to hold no flags, unless another file may set it.
     unseen = [shell.doubt(word) for word in opaque if shell.sourced or not shell.is_unset(word)]
@@ -77,7 +82,9 @@ def _runs(file: SavedFile, text: str, shell: Shell) -> tuple[list[_Command], lis
     except RecursionError:
         raise Refusal("the script is nested too deeply", "Give its log.").at(file.path) from None
     if faulty_line:
-        remedy = "Check its quotes and brackets, and that it is whole; or give the run's log."
+        remedy = (
+            "Check its quotes and brackets, and that it is whole. A log must reach its arguments."
+        )
         raise Refusal("this cannot be read as bash", remedy).at(file.path, faulty_line)
     strays = [words for words in shell.commands if words[0].startswith("--")]
     launches = [words for words in shell.commands if words not in strays]

@@ -27,6 +27,7 @@ class Expander:
         self._marks: dict[str, str] = {}  # by reason
         self._unset: set[str] = set()  # the marks of variables that are not set
         self._work = 0
+        self.defaulted: dict[str, str] = {}  # the value taken for each variable that is not set
 
     def doubt(self, text: str) -> str:
         """Why a word is not known, or "" if it is."""
@@ -111,7 +112,7 @@ class Expander:
         operands = node.children[3:-1]
         match operator.removeprefix(":"):
             case "-" | "=" if is_missing:
-                value = "".join(map(self._expanded, operands))
+                self.defaulted[name] = value = "".join(map(self._expanded, operands))
                 self.variables |= {name: [value]} if "=" in operator else {}
             case "+" if not is_missing or self.is_unset(value):
                 other = "".join(map(self._expanded, operands))

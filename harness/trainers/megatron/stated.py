@@ -50,6 +50,7 @@ def stated(kind: str, args: Arguments, others: Mapping[str, Any], is_typed: bool
         unknown={key: why for key, why in unknown.items() if key not in _OPTIONAL.split()},
         notes=tuple(_notes(args, values)),
         given_devices=given_devices,
+        is_fork=bool(args.found("--deepspeed")),
     )
 
 
@@ -109,7 +110,7 @@ def _notes(args: Arguments, values: Mapping[str, Any]) -> Iterator[str]:
         }
         lacking += [name for name, is_timed in expected.items() if is_timed and not args[name]]
     if lacking and not args.unseen:
-        yield f"The estimate is for a run with {', '.join(lacking)}, which this one lacks."
+        yield f"Estimates are for a run with {', '.join(lacking)}, which this one lacks."
     has_vocab = args.found("--vocab-size") or args.found("--padded-vocab-size")
     if values.get("model.vocab") and not has_vocab:
         usual = model_flags.USUAL_VOCABS[args["--tokenizer-type"]]

@@ -21,7 +21,8 @@ _NO_TIME = (
     "when training ends, and at every log under include_num_input_tokens_seen."
 )
 _WHOLE_RUN = (
-    "The step time is train_runtime / steps, so it includes warm-up, evaluation and saving."
+    "The step time is train_runtime / steps, so it includes warm-up, evaluation and saving. For "
+    "a run that was resumed, it may be too short."
 )
 
 
