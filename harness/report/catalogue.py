@@ -27,7 +27,9 @@ def _presets() -> Rows:
         {
             "name": name,
             "model": spec.model and spec.name,
-            "kind": (spec.model.family or "ops") if spec.model else "sweeps",
+            "kind": (spec.model.family or ("hf_config" if spec.model.hf_config else "ops"))
+            if spec.model
+            else "sweeps",
             "device": spec.mesh.device,
             "devices": spec.mesh.devices,
         }

@@ -44,7 +44,7 @@ def diagnosis_data(found: Diagnosis) -> dict[str, Any]:
         "best": found.best and plan_data(found.best),
         "trace": ranks[0].timeline.totals._asdict() if ranks else None,
         "ranks": [
-            {"file": str(timeline.path), "rank": timeline.rank, "parts_s": parts._asdict()}
+            {"file": str(timeline.path), "rank": timeline.rank, "parts_s": parts.parts_s}
             for timeline, parts, _ in ranks
         ],
         "findings": [asdict(finding) for finding in found.findings],
@@ -183,7 +183,10 @@ def _rank_rows(found: Diagnosis) -> list[list[str]]:
     """Of many ranks, those that wait least: a slow rank is among them."""
     shown = sorted(found.ranks, key=lambda rank: rank.parts.waiting)[:_MOST_RANKS]
     ordered = sorted(shown, key=lambda rank: rank.timeline.rank or 0)
-    return [[rank.name, *(duration(max(part, 0)) for part in rank.parts[:5])] for rank in ordered]
+    return [
+        [rank.name, *(duration(max(part, 0)) for part in rank.parts.parts_s.values())]
+        for rank in ordered
+    ]
 
 
 def _remarks(found: Diagnosis) -> Iterator[str]:

@@ -15,18 +15,24 @@ Expected = Callable[[Collective], float | None]  # a transfer's microseconds, if
 
 
 class Breakdown(NamedTuple):
-    """Seconds a step on one rank. The first five add up to the step."""
+    """Seconds a step on one rank."""
 
     compute: float
     communication: float  # transfers that no compute hid
     waiting: float  # in collectives, for ranks that came later
     loader: float  # with the device idle
     idle: float
-    idle_in_short_gaps: float = 0.0
+    idle_in_short_gaps: float = 0.0  # a part of `idle`
+
+    @property
+    def parts_s(self) -> dict[str, float]:
+        return {
+            name: time_s for name, time_s in self._asdict().items() if name != "idle_in_short_gaps"
+        }
 
     @property
     def step_s(self) -> float:
-        return self.compute + self.communication + self.waiting + self.loader + self.idle
+        return sum(self.parts_s.values())
 
 
 def breakdowns(timelines: Sequence[Timeline], expected_us: Expected) -> list[Breakdown]:

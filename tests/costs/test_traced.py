@@ -193,6 +193,16 @@ def test_a_row_is_the_median_of_the_calls_that_ran_alone(path):
     assert "waiting for other ranks" in outcome.err
 
 
+def test_brief_calls_do_not_rescale_large_matmuls():
+    imported(saved([(SMALL, 12, False), ((128, 512, 512), 9, False)]))
+    spec = spec_of(**small_llama({"hidden": 4096}, {"dtype": "bf16"}, mesh={"device": "h100"}))
+    without, with_trace = (
+        harness.plan_layouts(spec, costs=costs, top=1).plans[0].step_s
+        for costs in ("none.sqlite", "costs.sqlite")
+    )
+    assert with_trace == without
+
+
 def test_a_plan_takes_traced_times_as_they_are():
     imported(saved([(LARGE, 450, False)]))
     spec = spec_of(**small_llama(mesh={"device": "h100", "devices_per_node": 1}))

@@ -122,7 +122,9 @@ def test_a_default_that_leaves_too_few_gpus_is_named_and_the_log_is_still_read()
 
 
 def test_the_written_spec_keeps_the_runs_own_stages():
-    script = SCRIPT.replace("TP=4", "TP=1").replace("--bf16", "--bf16 --pipeline-model-parallel-size 2")
+    script = SCRIPT.replace("TP=4", "TP=1").replace(
+        "--bf16", "--bf16 --pipeline-model-parallel-size 2"
+    )
     own = diagnosed("--device", "h100", "--write-spec", "run.toml", script=script)["predicted"]
     [planned] = command("plan", "run.toml", "--json", "--no-report", "--top", "1").json["plans"]
     assert planned["stage_layers"] == own["stage_layers"] == [2, 2]
@@ -138,7 +140,9 @@ def test_files_of_two_runs_are_doubted():
 
 def test_in_python_a_dict_is_a_spec_and_the_repr_says_what_is_missing():
     found = harness.diagnose_run(log_of(2), spec={"model": MODEL, "mesh": {"nodes": 1}})
-    assert repr(found) == "<Diagnosis: observed 2 s; missing train.seq, mesh.device, plan.micro_batch>"
+    assert (
+        repr(found) == "<Diagnosis: observed 2 s; missing train.seq, mesh.device, plan.micro_batch>"
+    )
 
 
 def test_the_report_has_the_three_steps():

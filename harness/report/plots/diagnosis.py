@@ -9,12 +9,12 @@ from harness.report.text import duration, time_unit
 from harness.traces.breakdown import Breakdown
 
 _UNTRACED = "not traced"
-_PARTS = (
-    "exposed communication",
-    "waiting for other ranks",
-    "data loader",
-    "idle device",
-)
+_PARTS = {
+    "communication": "exposed communication",
+    "waiting": "waiting for other ranks",
+    "loader": "data loader",
+    "idle": "idle device",
+}
 _PLANS = ("predicted for this layout", "best")
 
 
@@ -23,7 +23,7 @@ def steps_of(found: Diagnosis) -> dict[str, dict[str, float]]:
 
     def named(parts: Breakdown, recompute_s: float = 0) -> dict[str, float]:
         compute = {"compute": parts.compute - recompute_s, "recompute": recompute_s}
-        return compute | dict(zip(_PARTS, parts[1:], strict=False))
+        return compute | {name: parts.parts_s[part] for part, name in _PARTS.items()}
 
     steps, ranks, step_s = {}, found.ranks, found.observed.step_s
     if step_s and not (ranks and step_s == typical(ranks).timeline.step_s):
