@@ -47,13 +47,12 @@ def steps_plot(steps: dict[str, dict[str, float]], found: Diagnosis) -> Axes:
     [axes] = panels(["Where a step's time goes"], 1.6 + 0.4 * len(steps))
     rows = [{part: time_s / unit_s for part, time_s in parts.items()} for parts in steps.values()]
     stack(axes, rows, grey=_UNTRACED)
-    axes.set_yticks(range(len(steps)), list(steps))
-    for row, (label, total_s) in enumerate(totals_s.items()):
-        low_s, high_s = ranges_s.get(label, (total_s, total_s))
+    labels = [f"{label}: {duration(total_s)}" for label, total_s in totals_s.items()]
+    axes.set_yticks(range(len(steps)), labels)
+    for row, label in enumerate(steps):
         if label in ranges_s:
-            ends = [low_s / unit_s, high_s / unit_s]
+            ends = [end_s / unit_s for end_s in ranges_s[label]]
             axes.plot(ends, [row, row], "|-", color=INK, linewidth=1, label="90 % range")
-        axes.text(high_s / unit_s, row, f"  {duration(total_s)}", va="center")
-    axes.set(xlim=(0, longest_s / unit_s * 1.14), xlabel=f"time ({unit})")
+    axes.set(xlim=(0, longest_s / unit_s * 1.02), xlabel=f"time ({unit})")
     legend(axes, 4, last=("90 % range",))
     return axes
