@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
+from harness.graph.graph import SEQUENCE
 from harness.layout.layout import MICRO, Layout
 from harness.layout.mesh import dimension_of, groups_of, splits_data
 from harness.program import experts, fp8
@@ -36,6 +37,9 @@ class CommunicationLowering:
         self.sharded = sharded = liveness.sharded
         self.is_uneven = experts.is_uneven(spec, gpu)
         self.weights = {tensor.name for tensor in sharded.graph.inputs if tensor.usage != "data"}
+        has_sp = any(SEQUENCE in names for names in sharded.mesh.logical_axes)
+        can_hide_tp = has_sp or not spec.framework.tp_overlap_needs_sp
+        self.hides_tp = spec.train.overlap == "all" and can_hide_tp
 
     def work(self, activations: Activations) -> Iterator[Work]:
         for index, segment in enumerate(self.sharded.segments):
@@ -141,8 +145,7 @@ class CommunicationLowering:
             phase == Phase.RECOMPUTE and recompute != "full"
         )
         hides_backward = self.spec.framework.hides_backward_tp and beside_weight_gradient
-        hidden = self.spec.train.overlap == "all" or hides_backward
-        return Lane.BEHIND_MATMUL if hidden else Lane.BLOCKING
+        return Lane.BEHIND_MATMUL if self.hides_tp or hides_backward else Lane.BLOCKING
 
     def _origin(self, instruction: Instruction) -> ShardedOp | Reshard:
         if isinstance(instruction, Compute):

@@ -82,6 +82,7 @@ class Framework(Table):
     stops_early: bool = False  # recompute ends at the last tensor that backward reads
     regathers: bool = False  # under sp it saves a linear's input as a shard, and gathers it again
     hides_backward_tp: bool = False  # behind the weight-gradient matmuls, whatever `overlap` is
+    tp_overlap_needs_sp: bool = False  # without it, `overlap = "all"` is "dp"
     scatters_sends: bool = False  # each tp rank sends a share of what passes between stages
     overlaps_zero: bool = True  # ZeRO's communication overlaps compute, as plain dp's does
     overlaps_with_pp: bool = True  # data-parallel communication overlaps in a pipeline too

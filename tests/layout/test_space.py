@@ -159,6 +159,15 @@ def test_overlap_hides_more_at_each_level():
     assert none["collectives in ops"] == dp["collectives in ops"] > every["collectives in ops"] > 0
 
 
+@pytest.mark.parametrize("sp", [False, True])
+def test_megatron_hides_more_tp_communication_only_where_its_export_can_ask(sp):
+    dp, every = (
+        planner_of(overlap=overlap, framework="megatron").plan(Layout(4, 4, zero=1, sp=sp))
+        for overlap in ("dp", "all")
+    )
+    assert (every.step_s < dp.step_s) == sp
+
+
 def test_small_work_waits_for_the_host():
     spec = spec_of(**small_llama(train={"global_batch": 64}, mesh={"device": "h100"}))
     one, two = (planning_of(spec).planner({}).plan(Layout(micro_batch=n)).step for n in (1, 2))
