@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import harness
 from harness import Layout
-from support import SMALL, command, small_llama, spec_of
+from support import SMALL, command, small_llama, spec_of, write_spec
 
 MESH = {"device": "h100", "devices_per_node": 4}
 PINS = {"tp": [1, 2], "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "none"}
@@ -37,6 +37,25 @@ def test_a_dict_is_the_spec_that_its_file_is():
 def test_a_dicts_error_names_no_file(train, message):
     with pytest.raises(harness.InputError, match=message):
         harness.load_spec(tables(**train))
+
+
+def test_a_dict_or_a_path_stands_in_for_a_spec():
+    loaded = harness.plan_layouts(harness.load_spec(tables()), top=1).recommended
+    for spec in (tables(), write_spec(**tables())):
+        assert harness.plan_layouts(spec, top=1).recommended.step_s == loaded.step_s
+        assert harness.build_graph(spec).params == loaded.program.graph.params
+
+
+@pytest.mark.parametrize("function", ["build_graph", "calibrate", "run", "verify_plans"])
+def test_a_dict_runs_no_code(function):
+    with pytest.raises(harness.InputError, match="trust"):
+        getattr(harness, function)({"model": {"module": "models:build"}})
+
+
+@pytest.mark.parametrize("function", ["plan_layouts", "run"])
+def test_asking_for_no_plan_is_bad_input(function):
+    with pytest.raises(harness.InputError, match="top is 0"):
+        getattr(harness, function)(tables(), top=0)
 
 
 def test_the_report_of_a_dict_says_how_to_make_it_again():

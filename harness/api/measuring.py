@@ -7,7 +7,15 @@ from pathlib import Path
 from harness.api.deciding import measure_deciding
 from harness.api.grids import Grids, point_jobs
 from harness.api.meshes import over_meshes
-from harness.api.planning import File, log, planned_from, planning_of, sweeps_of, with_sweeps
+from harness.api.planning import (
+    File,
+    check_top,
+    log,
+    planned_from,
+    planning_of,
+    sweeps_of,
+    with_sweeps,
+)
 from harness.costs.calibration import Calibration, Progress
 from harness.costs.device import LOCAL, device_of
 from harness.costs.table import CostTable
@@ -22,7 +30,7 @@ from harness.report.result import Result
 from harness.search.answers import Questions
 from harness.search.planning import Planning
 from harness.simulate.plan import Solved
-from harness.spec.load import load_spec
+from harness.spec.load import SpecLike, as_spec
 from harness.spec.schema import Spec
 from harness_kernels.check import Check, available, unusable
 
@@ -30,7 +38,7 @@ SURVEY = Path(__file__).parents[1] / "measure" / "survey.toml"
 
 
 def calibrate(
-    spec: Spec | None = None,
+    spec: SpecLike | None = None,
     *,
     costs: File = None,
     device: str | None = None,
@@ -41,7 +49,8 @@ def calibrate(
     progress: Progress | None = None,
 ) -> Result:
     """Measure what decides the spec's plan or, without a spec, survey this machine's device."""
-    spec, table, local_machines = spec or load_spec(SURVEY), CostTable(costs), machines(devices)
+    spec = as_spec(SURVEY if spec is None else spec)
+    table, local_machines = CostTable(costs), machines(devices)
     if not spec.model:
         return _measure_sweeps(spec, table, local_machines, progress, tag)
     planning = with_sweeps(planning_of(spec, device, profile, local_machines[0]))
@@ -49,7 +58,7 @@ def calibrate(
 
 
 def run(
-    spec: Spec,
+    spec: SpecLike,
     *,
     costs: File = None,
     device: str | None = None,
@@ -61,6 +70,8 @@ def run(
     why: Sequence[str] = (),
 ) -> Result:
     """Measure on this machine, then plan. `devices` shares the measuring out, as --devices does."""
+    check_top(top)
+    spec = as_spec(spec)
     table, questions, local_machines = CostTable(costs), Questions(export, why), machines(devices)
     budget = spec.calibrate.budget_s if "budget_s" in spec.calibrate.model_fields_set else None
     if not spec.model:

@@ -32,6 +32,7 @@ from harness.search.trainer_limits import trainer_space
 from harness.shard.sharded import Sharded
 from harness.simulate.plan import Solved
 from harness.spec.knobs import Affects, knobs_affecting
+from harness.spec.load import SpecLike, as_spec
 from harness.spec.mesh_lists import PRICE
 from harness.spec.schema import Spec
 
@@ -41,7 +42,7 @@ _SHAPING_KNOBS = knobs_affecting(Affects.SHARDING | Affects.GROUPS | Affects.MIC
 
 
 def plan_layouts(
-    spec: Spec,
+    spec: SpecLike,
     *,
     costs: File = None,
     device: str | None = None,
@@ -56,7 +57,8 @@ def plan_layouts(
     `device` replaces the mesh's, and `use` is the tag of the measurements to use. `export` and
     `why` are as on the command line.
     """
-    table, questions = CostTable(costs), Questions(export, why)
+    spec, table, questions = as_spec(spec), CostTable(costs), Questions(export, why)
+    check_top(top)
     shared = SharedPrograms()
 
     def plan_mesh(spec: Spec) -> Result:
@@ -69,6 +71,11 @@ def plan_layouts(
 
     result = over_meshes(spec, table.path, plan_mesh)
     return result.with_options(top, profile, device=device, use=use, export=export, why=why)
+
+
+def check_top(top: int) -> None:
+    if top < 1:
+        raise InputError(f"top is {top}.\n  Ask for at least one plan.")
 
 
 def validate(spec: Spec, name: str | None = None) -> tuple[Sharded | None, list[Point], Device]:

@@ -27,6 +27,7 @@ from harness.simulate.memory import Memory
 from harness.simulate.plan import Plan, Ranking, Solved
 from harness.simulate.schedule import by_rank
 from harness.simulate.simulator import Simulator
+from harness.spec.load import SpecLike, as_spec
 from harness.spec.schema import Spec
 from harness.verify.channels import RankProcess
 from harness.verify.lowering import listed_collectives, task_of
@@ -52,7 +53,7 @@ _HANG_FACTOR = 3  # times the time limit, before a rank counts as hung
 
 
 def verify_plans(
-    spec: Spec,
+    spec: SpecLike,
     *,
     ranks: int | None = None,
     top: int = 3,
@@ -73,7 +74,7 @@ def verify_plans(
         raise InputError(
             "ranks, top, steps and the time limit must be positive.\n  The limit is at most 1e7 s."
         )
-    table = CostTable(costs)
+    spec, table = as_spec(spec), CostTable(costs)
     processes = ranks_for(spec, ranks, _HANG_FACTOR * max(time_limit_s, 20))
     if isinstance(processes, TorchrunRanks) and int(os.environ["RANK"]):
         with processes:

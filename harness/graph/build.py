@@ -15,12 +15,13 @@ from harness.graph.importer import import_model
 from harness.graph.mtp import with_mtp_layers
 from harness.graph.recipes import apply_recipes
 from harness.ops.registry import Registry
+from harness.spec.load import SpecLike, as_spec
 from harness.spec.schema import ModelSpec, Spec, TrainSpec
 
 
-def build_graph(spec: Spec) -> Graph:
+def build_graph(spec: SpecLike) -> Graph:
     """The graph of the spec's model."""
-    return padded_graph(spec, UNCUT)
+    return padded_graph(as_spec(spec), UNCUT)
 
 
 def padded_graph(spec: Spec, cuts: Cuts, captured: Captured | None = None) -> Graph:

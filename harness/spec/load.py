@@ -23,6 +23,8 @@ from harness.spec.syntax import parse_toml, toml_of
 from harness.spec.text import read_text
 from harness.spec.units import UnitWarnings
 
+SpecLike = Spec | str | os.PathLike[str] | Mapping[str, Any]
+
 
 def load_spec(
     path: str | os.PathLike[str] | Mapping[str, Any],
@@ -43,6 +45,11 @@ def load_spec(
     overrides = [overrides] if isinstance(overrides, str) else overrides
     keys = {apply_override(data, override): override for override in overrides}
     return UnitWarnings().check(spec_from(data, replace(source, overrides=keys)))
+
+
+def as_spec(spec: SpecLike) -> Spec:
+    """A spec as it is, or loaded from its file or its tables."""
+    return spec if isinstance(spec, Spec) else load_spec(spec)
 
 
 def tables_of(source: Source) -> dict[str, Any]:
