@@ -58,7 +58,8 @@ def _frameworks() -> Rows:
     from harness.spec.framework import shipped_frameworks
 
     shown = {"name", "axes", "zero", "schedules", "recompute"}
-    return [framework.model_dump(include=shown) for framework in shipped_frameworks().values()]
+    rows = [framework.model_dump(include=shown) for framework in shipped_frameworks().values()]
+    return [row if "pp" in row["axes"] else row | {"schedules": []} for row in rows]
 
 
 def _architectures() -> Rows:
