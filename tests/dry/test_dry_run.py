@@ -244,7 +244,12 @@ def test_no_process_is_left_behind(ending):
         os.rename("draft", "pids")
         time.sleep(600)
     """)
-    process = subprocess.Popen([*DRY_RUN, "--", sys.executable, train], stderr=subprocess.PIPE)
+    process = subprocess.Popen(
+        [*DRY_RUN, "--", sys.executable, train],
+        stderr=subprocess.PIPE,
+        # A shell's background job would pass on that it ignores Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     while not Path("pids").exists():
         assert process.poll() is None
         time.sleep(0.1)

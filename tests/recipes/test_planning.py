@@ -57,7 +57,8 @@ def test_each_setting_pays_for_its_own_work():
 
     shapes = [(4096, 4096)] * 2 + [(1024, 4096)] * 2 + [(4096, 14336)] * 3
     newton_schulz = 32 * 5 * sum(4 * m * m * n + 2 * m**3 for m, n in shapes) / 1e15
-    assert 1 < seconds("optimizer", optimizer="muon") / newton_schulz < 2.5
+    muon = plan_of(overlap="none", optimizer="muon")
+    assert 1 < muon.parts_s["optimizer"] / muon.step.constants["optimizer"] / newton_schulz < 2.5
     there_and_back, on_host = 4 * PARAMS / 25e9, 28 * PARAMS / 35e9
     assert 1 <= seconds("optimizer", offload="optimizer") / (there_and_back + on_host) < 1.7
     traffic = "data-parallel traffic"

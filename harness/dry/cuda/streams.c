@@ -38,7 +38,8 @@ void mark(const char *format, ...) {
 }
 
 int enqueue(void *stream, const char *work) {
-  queued++, dry_launches++;
+  queued++;
+  dry_launches++;
   mark("dry::launch %p %s", stream, work);
   return 0;
 }
