@@ -1,9 +1,12 @@
 """Values that are easy to get wrong."""
 
 import pytest
+import torch
 
 from harness import InputError
 from harness.ops.kinds import flops, workload
+from harness.ops.optimizers import adamw
+from kernel_tools.traffic import count_traffic
 from support import graph_of, instance_of, op
 from support import tensor as T
 
@@ -134,3 +137,31 @@ def test_equal_calls_have_one_signature():
     # Stored tables are keyed by this text.
     stored = '["F.softmax",[{"shape":[4,6],"dtype":"fp32","grad":true},1],{}]'
     assert {each.call.signature for each in spellings} == {stored}
+
+
+@pytest.mark.parametrize(
+    ("dtypes", "bytes_each"),
+    [
+        ("bf16 bf16 bf16 bf16", 14),
+        ("fp32 fp32 fp32 fp32", 28),
+        ("bf16 fp32 fp32 fp32 fp32", 34),
+        ("bf16 bf16 fp32 fp32 fp32", 40),
+        ("bf16 bf16 bf16 bf16 fp32", 64),
+    ],
+)
+def test_adamw_moves_what_its_kernel_and_its_casts_do(dtypes, bytes_each):
+    size = 1024
+    operands = (T(size, dtype=dtype, requires_grad=False) for dtype in dtypes.split())
+    instance = instance_of("optim.adamw", *operands)
+    tensors = [torch.ones(size, dtype=operand.dtype) for operand in instance.call.operands]
+    with count_traffic() as traffic:
+        adamw(*tensors)
+    moved = sum(
+        access.bytes
+        for launch in traffic.launches
+        for access in launch.accesses
+        if access.elements == size
+    )
+    [fused] = (launch for launch in traffic.launches if "adamw" in launch.name)
+    written = 3 * max(access.bytes for access in fused.accesses)  # in place, so not as results
+    assert workload(instance, False).bytes == moved + written == bytes_each * size

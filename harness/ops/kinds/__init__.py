@@ -9,9 +9,10 @@ from harness.ops.kinds.base import OpKind, Workload
 from harness.ops.kinds.composite import Composite
 from harness.ops.kinds.fp8 import Fp8Cast, ScaledMatmul
 from harness.ops.kinds.matmul import Convolution, GroupedMatmul, Matmul
+from harness.ops.kinds.optimizer import AdamW
 from harness.ops.kinds.scan import Scan
 
-_POINTWISE, _COMPOSITE = OpKind(), Composite()
+_POINTWISE, _COMPOSITE, _ADAMW = OpKind(), Composite(), AdamW()
 _BY_CATEGORY = {"linear": Matmul(), "conv": Convolution(), "attention": Attention(), "scan": Scan()}
 _BY_RULE = {
     "expert_matmul": GroupedMatmul(),
@@ -25,6 +26,8 @@ def kind_of(instance: Instance) -> OpKind:
     op = instance.call.op
     if op.composite:
         return _COMPOSITE
+    if op.name == "optim.adamw":
+        return _ADAMW
     return _BY_RULE.get(op.rule) or _BY_CATEGORY.get(op.category, _POINTWISE)
 
 
