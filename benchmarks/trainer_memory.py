@@ -1,6 +1,6 @@
 """Launch the exports of seeded jobs in a real trainer, on the dry GPU, and compare with the plans.
 
-    python benchmarks/trainer_memory.py TRAINER [--jobs 30] [--only 3 7] [--holders]
+    python benchmarks/trainer_memory.py TRAINER [--jobs 30] [--only 3 7] [--pipelines] [--holders]
 
 --record FILE adds what was seen to a file such as tests/trainers/observed.jsonl.
 The trainer must be installed beside harness. Each job is a full-size model on H100s.
@@ -54,7 +54,19 @@ def draw(trainer, rng):
     return name, {"model": MODELS[name], "train": train, "mesh": mesh, "plan": plan}
 
 
-def job(trainer, seed):
+def draw_pipeline(trainer, rng):
+    """The same with a pipeline, which few of those have, on any schedule and for more rounds."""
+    name, tables = draw(trainer, rng)
+    plan, devices = tables["plan"], tables["mesh"]["devices_per_node"]
+    plan |= {"pp": rng.choice([2, 4]), "cp": 1, "tp": rng.choice([1, 1, 2])}
+    plan |= rng.choice([{}, {"schedule": "1f1b"}, {"schedule": "gpipe"}, {"vpp": 2}, {"vpp": 4}])
+    replicas = max(devices // (plan["tp"] * plan["pp"]), 1)
+    micro_batches = plan["pp"] * rng.choice([1, 2, 4])
+    tables["train"]["global_batch"] = replicas * plan["micro_batch"] * micro_batches
+    return name, tables
+
+
+def job(trainer, seed, draw):
     """The first of a seed's draws that can be planned and exported."""
     rng = random.Random(f"{trainer} {seed}")
     while True:
@@ -74,13 +86,16 @@ def main():
     parser.add_argument("trainer")
     parser.add_argument("--jobs", type=int, default=30)
     parser.add_argument("--only", type=int, nargs="+", help="these seeds")
+    parser.add_argument("--pipelines", action="store_true", help="only those; for torchtitan")
     parser.add_argument("--holders", action="store_true", help="show what each peak is made of")
     parser.add_argument("--record", type=Path)
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     seeds, rows = options.only or range(options.jobs), []
     for seed in seeds:
-        tables, spec, described = job(options.trainer, seed)
+        tables, spec, described = job(
+            options.trainer, seed, draw_pipeline if options.pipelines else draw
+        )
         [launched] = launch_plans(spec, top=1)
         plan, usage = launched.plan, launched.run.usage
         print(f"{seed:2} {described}; {plan.layout}", flush=True)
@@ -105,7 +120,8 @@ def main():
             seen = {"allocated": usage.allocated_bytes, "reserved": usage.reserved_bytes}
             seen["traffic"] = {kind: real for kind, (_, real) in traffic.items()}
             if plan.layout.pp > 1:  # the search's cut moves with the fit
-                tables["plan"]["stage_layers"] = plan.stage_layers
+                cut = {"schedule": plan.layout.schedule, "vpp": plan.layout.vpp}
+                tables["plan"] |= cut | {"stage_layers": plan.stage_layers}
             with options.record.open("a") as file:
                 print(json.dumps(tables | {"seen": seen}), file=file)
         if options.holders:

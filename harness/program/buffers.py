@@ -83,10 +83,13 @@ def _fsdp(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int
     weights, inputs = _summed(local, gathered), _summed(local, scattered)
     is_layer = _summed(local, lambda group: group.place.repeated) > 0
     pools = 2 * weights.max()  # for two all-gathers at a time
-    if layout.pp > 1 and framework.pp_keeps_gradients:
+    if zero.is_fsdp_pipeline(framework, layout):
         # Its backward frees no weights. Whole gradients are reduced into shards once a step.
         pools = pools + groups @ [group.gradients for group in local.parameters.groups] / shards
-        return Buffers(during=weights + (weights * is_layer).max(), left=weights, pools=pools)
+        if layout.zero == 3 and layout.vpp == 1:  # but its forward does
+            return Buffers(during=weights + (weights * is_layer).max(), left=weights, pools=pools)
+        whole = groups @ [gathered(group) for group in local.parameters.groups]
+        return Buffers(lasting=zero.active_share(framework, layout) * whole, pools=pools)
     if zero.keeps_gathered(framework, layout):
         weights = 0 * weights
     next_weights, last_input = ((own * is_layer).max() for own in (weights, inputs))
@@ -101,9 +104,12 @@ def _fsdp(local: LocalProgram, layout: Layout, groups: Array, micro_batches: int
     is_frozen = _summed(local, lambda group: group.trained < group.weights) > 0
     # DTensor makes the gradient of the whole embedding table, and then takes tp's shard of it.
     table = (layout.tp - 1) * unreduced * _summed(local, lambda group: group.place.segment == 0)
+    # An all-gather's output is copied into the weights, and is freed only after the next one's.
+    new = _summed(local, lambda g: gathered(g) * (g.place.segment == g.place.first_segment))
+    gathering = 2 * (np.minimum(new, weights) + next_weights) * ~is_layer
     return Buffers(
         during=np.where(is_layer, weights + next_weights + last_input + frozen_head + tied, head),
-        after=unreduced + inputs + next_weights + tied + table,
+        after=np.maximum(unreduced + inputs + next_weights + tied + table, gathering),
         left=2 * local.activation_bytes.carried * is_frozen * bool(is_hooked),
         largest=inputs,
         # With accumulation, each reduced shard is made before it is added to the step's.

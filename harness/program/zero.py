@@ -15,6 +15,7 @@ from harness.spec.schema import TrainSpec
 Bytes = TypeVar("Bytes", float, Array)
 WEIGHTS = "weights"  # the axis of a collective among a weight's replicas
 REUSE_DISTANCE = 1e9  # DeepSpeed's ZeRO-3 keeps what it needs again within so many parameters
+_ACTIVE_CHUNKS = 3  # torch's schedules keep a rank's next so many chunks gathered
 
 
 class ZeroShards(NamedTuple):
@@ -51,10 +52,9 @@ def replicas(layout: Layout, group: ParameterGroup) -> Group:
 def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroShards:
     everyone = layout.dp * layout.cp
     parts = 1 if group.unreplicated else max((layout.zero_group or everyone) // group.spread, 1)
-    keeps_gradients = layout.pp > 1 and framework.pp_keeps_gradients
     return ZeroShards(
         weights=parts if layout.zero == 3 or keeps_gathered(framework, layout) else 1,
-        gradients=parts if layout.zero >= 2 and not keeps_gradients else 1,
+        gradients=parts if layout.zero >= 2 and not is_fsdp_pipeline(framework, layout) else 1,
         optimizer_state=parts if layout.zero >= 1 else 1,
     )
 
@@ -62,15 +62,25 @@ def shards(framework: Framework, layout: Layout, group: ParameterGroup) -> ZeroS
 def is_resharded(framework: Framework, layout: Layout, group: ParameterGroup) -> bool:
     """Whether whole weights exist only while they are needed.
 
-    Autocast does not work with tp, so on one replica FSDP casts each layer's weights instead.
+    Autocast does not work with tp or pp, so on one replica FSDP casts each layer's weights instead.
     """
-    only_casts = framework.autocasts and layout.dp * layout.cp * layout.pp == 1 < layout.tp
+    only_casts = framework.autocasts and layout.dp * layout.cp == 1 < layout.tp * layout.pp
     return shards(framework, layout, group).weights > 1 or only_casts
 
 
 def keeps_gathered(framework: Framework, layout: Layout) -> bool:
     """Whether sharded weights stay whole from a micro-batch's forward until its backward."""
-    return layout.zero == 2 and layout.pp == 1 and framework.zero2_gathers
+    return layout.zero == 2 and framework.zero2_gathers
+
+
+def is_fsdp_pipeline(framework: Framework, layout: Layout) -> bool:
+    """Whether a backward leaves the weights gathered, and the gradients whole."""
+    return layout.pp > 1 and framework.pp_keeps_gradients
+
+
+def active_share(framework: Framework, layout: Layout) -> float:
+    """The share of a rank's chunks that such a pipeline has gathered at one time."""
+    return min(_ACTIVE_CHUNKS / layout.vpp, 1) if is_fsdp_pipeline(framework, layout) else 1
 
 
 def offloads_gradients(framework: Framework, layout: Layout, group: ParameterGroup) -> bool:
@@ -150,8 +160,10 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
         segment, first_segment, repeated = group.place
         is_shared = not repeated and (segment != first_segment or owners.order.blocks[segment])
         regathered = _regathered_share(framework, layout, parameters, group)
+        between = parameters.bytes - group.weights  # the weights between two uses of shared ones
         for name, phase, message in _collectives(framework, layout, group, parts, regathered):
-            per_use = is_shared and phase < Phase.STEP_START and _is_per_use(framework, message)
+            per_use = is_shared and phase < Phase.STEP_START
+            per_use = per_use and _is_per_use(framework, message, between)
             runs_with = owners.segment(segment) if per_use else owner
             yield Work(name, "other", phase, Lane.DATA, message, runs_with)
             is_regather = (phase, message.kind) == (Phase.BACKWARD, "all_gather")
@@ -174,10 +186,11 @@ def parameter_work(framework: Framework, layout: Layout, parameters: Parameters)
             yield Work("sum tied gradients", "other", Phase.STEP_END, Lane.PIPELINE, summing, owner)
 
 
-def _is_per_use(framework: Framework, message: Message) -> bool:
+def _is_per_use(framework: Framework, message: Message, bytes_between: float) -> bool:
     """Whether it runs for each layer that reads shared weights, and not once for them all."""
-    engine = framework.zero_engine
-    return engine == "plain" or (engine == "deepspeed" and message.kind == "all_gather")
+    if framework.zero_engine == "deepspeed":
+        return message.kind == "all_gather" and bytes_between > 2 * REUSE_DISTANCE
+    return framework.zero_engine == "plain"
 
 
 def _regathered_share(
@@ -193,6 +206,16 @@ def _regathered_share(
     heads = {place.first_segment for place in places if place.segment > last_layer}
     is_head = group.place.first_segment in heads
     return not (is_head and framework.keeps_head_gathered and layout.pp == 1)
+
+
+def _gathered_shares(framework: Framework, layout: Layout, regathered: float) -> dict[Phase, float]:
+    """How much of a group's sharded weights is gathered in each phase."""
+    if not is_fsdp_pipeline(framework, layout):
+        return {Phase.FORWARD: 1, Phase.BACKWARD: regathered}
+    # A chunk that is not kept is gathered again for each round of pp forwards or backwards.
+    active = active_share(framework, layout)
+    again = (1 - active) / layout.pp
+    return {Phase.STEP_START: active, Phase.FORWARD: again, Phase.BACKWARD: regathered or again}
 
 
 def _host_traffic(
@@ -217,11 +240,7 @@ def _collectives(
     sharing = Group(count, everyone.stride)
     reduced = reduced_bytes(framework, layout, group)
     if parts.weights > 1:
-        # In such a pipeline a backward leaves the weights whole for the next forward.
-        first = (
-            Phase.STEP_START if layout.pp > 1 and framework.pp_keeps_gradients else Phase.FORWARD
-        )
-        for phase, share in ((first, 1), (Phase.BACKWARD, regathered)):
+        for phase, share in _gathered_shares(framework, layout, regathered).items():
             if share:
                 gather = Message(
                     "all_gather", WEIGHTS, sharing, share * (group.weights - group.spared)

@@ -1,7 +1,7 @@
 """Each pipeline rank's peak memory, in parts.
 
-This is the only statement of that model. The search's lower bound, `least_bytes`, takes two of its
-terms: `state_of` and what is kept for backward.
+With `moments.py`, this is the only statement of that model. The search's lower bound,
+`least_bytes`, takes two of its terms: `state_of` and what is kept for backward.
 """
 
 from dataclasses import replace
@@ -18,7 +18,8 @@ from harness.program.owners import MODES, Owners
 from harness.program.program import LocalProgram
 from harness.program.zero import Bytes
 from harness.simulate.constants import Constants
-from harness.simulate.schedule import by_rank, in_flight
+from harness.simulate.moments import moments_of
+from harness.simulate.schedule import by_rank
 from harness.spec.framework import Framework
 from harness.trainers.deepspeed.zero import zero_stage
 
@@ -147,11 +148,13 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     inputs = by_rank_and_chunk(local.program.activations.input_bytes(local.sizes, counts))
     kept, regathered = (by_rank_and_chunk(counts @ own) for own in (sizes.kept, sizes.regathered))
     beyond = beyond_kept(sizes.kept, sizes.peak)
-    moments = in_flight(layout.schedule, layout.pp, layout.vpp, micro_batches)
-    temporaries = ((moments > 0) * beyond[:, None]).max(-1)
-    fullest = ((moments * (inputs + kept)[:, None]).sum(-1) + temporaries).argmax(-1)
-    ranks = np.arange(layout.pp)
-    held, temporaries = moments[ranks, fullest], temporaries[ranks, fullest]
+    moments = moments_of(local, layout, micro_batches, counts[:, owners.group_columns])
+    temporaries = ((moments.held > 0) * beyond[:, None]).max(-1)
+    varying = (moments.held * (inputs + kept)[:, None]).sum(-1) + temporaries + moments.buffers
+    ranks, fullest = np.arange(layout.pp), (varying - moments.absent_gradients).argmax(-1)
+    held, messages, absent, temporaries = (own[ranks, fullest] for own in (*moments, temporaries))
+    # Gradients are too large for the blocks that activations leave, so both stay reserved.
+    unshared = varying.max(-1) - (varying[ranks, fullest] - absent)
     activations, data = (held * kept).sum(-1), (held * inputs).sum(-1)
     offloaded = (held * by_rank_and_chunk(counts @ local.offloaded_bytes)).sum(-1)
     if layout.schedule == "zero_bubble" and layout.vpp == 1:
@@ -180,13 +183,13 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     temporaries = peak - activations - communication - gradients
     tensors = MemoryParts(
         state.weights,
-        state.gradients + gradients,
+        state.gradients + gradients - absent,
         state.optimizer,
         data,
         activations,
         temporaries,
-        state.buckets + communication + buffers.lasting + local.dispatcher_bytes,
-        allocator=np.zeros(layout.pp) + buffers.pools,
+        state.buckets + communication + buffers.lasting + local.dispatcher_bytes + messages,
+        allocator=unshared + buffers.pools,
     )
     by_chunk = (counts > 0) * np.maximum(sizes.largest, buffers.largest)
     largest = by_rank_and_chunk(by_chunk.max(-1)).max(-1)
@@ -222,7 +225,7 @@ def _kept_weights(local: LocalProgram, layout: Layout) -> Array | float:
     framework, groups = local.framework, local.parameters.groups
     if zero.autocasts(framework, layout, local.optimizer.train):
         return by_segment(local, (group.mastered for group in groups), once=True)
-    if zero.keeps_gathered(framework, layout):
+    if zero.keeps_gathered(framework, layout) and not zero.is_fsdp_pipeline(framework, layout):
         sharded = (g.weights * zero.is_resharded(framework, layout, g) for g in groups)
         return by_segment(local, sharded, once=True)
     return 0.0

@@ -140,8 +140,31 @@ def in_flight(schedule: str, pp: int, vpp: int, micro_batches: int, ranks: int =
     return _in_flight(_Pipeline(schedule, pp, vpp, min(micro_batches, 4 * pp)), ranks or pp)
 
 
+def progress(layout: Layout, micro_batches: int) -> tuple[Array, Array]:
+    """The micro-batches that each chunk holds, and those that it has finished, as `in_flight`.
+
+    The moments go on to the step's end. Of a long step, the rounds between the first and the last
+    few are left out, since they hold what those do.
+    """
+    pipeline = _shortened(layout, micro_batches, 4 * layout.pp)
+    _, pp, vpp, count = pipeline
+    started, finished = _progress(pipeline, pp, -(-count // pp) * pp * vpp)
+    is_late = np.arange(len(finished))[:, None] >= pp * vpp
+    skipped = (micro_batches - count) * is_late
+    if layout.schedule == "gpipe":
+        started = np.full_like(started, micro_batches) - skipped
+    return started - finished, np.broadcast_to(finished + skipped, started.shape)
+
+
 @lru_cache(maxsize=2**10)
 def _in_flight(pipeline: _Pipeline, first_ranks: int) -> Array:
+    turns = pipeline.pp * pipeline.vpp if pipeline.vpp > 1 else 1  # the later ones repeat these
+    started, finished = _progress(pipeline, first_ranks, turns)
+    return started - finished
+
+
+def _progress(pipeline: _Pipeline, first_ranks: int, turns: int) -> tuple[Array, Array]:
+    """Each chunk's forwards and backwards so far, before each of a rank's first backwards."""
     schedule, pp, vpp, count = pipeline
 
     def among_first(actions: Array) -> Array:
@@ -151,8 +174,8 @@ def _in_flight(pipeline: _Pipeline, first_ranks: int) -> Array:
 
     ranks = np.arange(first_ranks)[:, None]
     ahead = pipeline.warm_up(ranks) + 1 + ranks * (schedule == "zero_bubble")
-    freed = np.arange(pp * vpp if vpp > 1 else 1, dtype=float)  # the later turns repeat these
-    return among_first(freed + ahead) - among_first(freed)[:, ::-1]
+    freed = np.arange(turns, dtype=float)
+    return among_first(freed + ahead), among_first(freed)[:, ::-1]
 
 
 def _shortened(layout: Layout, count: int, enough: int) -> _Pipeline:

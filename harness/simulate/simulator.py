@@ -14,7 +14,7 @@ from harness.measure.own_kernels import OwnKernel
 from harness.program.program import LocalProgram
 from harness.program.programs import EAGER, Kernels, Programs
 from harness.program.work import Lane, Phase, WorkList
-from harness.program.zero import parameter_work
+from harness.program.zero import active_share, parameter_work
 from harness.simulate.constants import conditions_of
 from harness.simulate.estimate import Estimates, Estimator
 from harness.simulate.fusion import Fusion, compare
@@ -137,7 +137,8 @@ class Simulator:
             work = WorkList.of(parameter_work(local.framework, layout, local.parameters))
             return self.estimator.estimate(work, local.sizes, {})
 
-        return self._known((local.parameters, zero_key(layout)), estimate)
+        key = local.parameters, zero_key(layout), active_share(local.framework, layout)
+        return self._known(key, estimate)
 
     def sums(self, estimates: Estimates, local: LocalProgram) -> Array:
         """`sums_by_owner`, for that program's owners and this simulator's constants."""

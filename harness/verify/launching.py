@@ -12,7 +12,7 @@ from harness.dry.record import DryRun, DryStep
 from harness.dry.run import dry_run
 from harness.errors import InputError
 from harness.layout.mesh import groups_of
-from harness.program.work import Message, Phase
+from harness.program.work import Lane, Message, Phase
 from harness.search.answers.export import Export
 from harness.simulate.dry_step import estimate_step
 from harness.simulate.memory import GIB, Memory, peak_range
@@ -86,10 +86,13 @@ def planned_traffic(plan: Plan) -> Traffic:
     work, layout, sizes = plan.step.work, plan.layout, plan.program.sizes
     counts = work.counts[_stage(plan) :: layout.pp].sum(0)
     groups, traffic = groups_of(sizes.graph, sizes.mesh, layout), Traffic()
+    # The first chunk sends no gradients, and the last no activations.
+    unsent = {0: Phase.BACKWARD, layout.pp - 1: Phase.FORWARD}.get(_stage(plan))
     for item in work.estimates.work:
         sent = item.task.sized(sizes, groups)
         if isinstance(sent, Message) and sent.group.ranks > 1:
-            runs = counts[item.owner] * (work.micro_batches if item.phase < Phase.STEP_START else 1)
+            runs = counts[item.owner] - (item.lane == Lane.PIPELINE and item.phase == unsent)
+            runs *= work.micro_batches if item.phase < Phase.STEP_START else 1
             traffic[sent.kind] = traffic.get(sent.kind, 0) + float(runs * sent.bytes)
     return traffic
 

@@ -78,6 +78,18 @@ def test_the_search_equals_brute_force_under_any_limit(model, train):
         assert found.memory.total <= limit * (1 + 1e-12)
 
 
+def test_the_bounds_hold_where_torchs_schedules_gather_chunks_again():
+    pins = {"pp": 2, "tp": 1, "cp": 1, "vpp": [4, 8], "micro_batch": 1}
+    spec = spec_of(**job({"layers": 14}, {"framework": "torchtitan"}, nodes=4, **pins))
+    planning = planning_of(spec)
+    planner, space = planning.planner({}), planning.space
+    [grid], limit = space.grids, planner.limit_bytes
+    bounded = list(planner.bounds(space).of_all_work(grid, limit).layouts(limit))
+    assert {(layout.zero, layout.vpp) for _, layout in bounded} >= {(2, 4), (3, 8)}
+    for bound_s, layout in bounded:
+        assert bound_s <= planner.step(layout).total_us / 1e6 * (1 + 1e-9), layout
+
+
 @pytest.mark.parametrize(("model", "train"), JOBS, ids=str)
 def test_no_pinned_layout_beats_the_search(model, train):
     """Pins also reach what the search leaves out, such as ZeRO's groups within a node."""

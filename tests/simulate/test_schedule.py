@@ -7,7 +7,15 @@ from hypothesis import strategies as st
 
 from harness.layout.layout import Layout
 from harness.layout.stages import equal_stages
-from harness.simulate.schedule import KINDS, actions, in_flight, lower_bound, simulate, timeline
+from harness.simulate.schedule import (
+    KINDS,
+    actions,
+    in_flight,
+    lower_bound,
+    progress,
+    simulate,
+    timeline,
+)
 
 
 @st.composite
@@ -67,6 +75,24 @@ def test_the_micro_batches_in_flight_are_those_of_the_schedule(pipeline, count):
         by_chunk = np.cumsum(changes, 0)
         assert all((state <= moments).all(1).any() for state in by_chunk)
         assert all((moment == by_chunk).all(1).any() for moment in moments)
+
+
+@given(pipelines(), st.integers(1, 8))
+def test_progress_is_that_of_the_schedule_and_has_its_fullest_moments(pipeline, rounds):
+    layout, last = pipeline[0], "W" if pipeline[0].schedule == "zero_bubble" else "B"
+    count = rounds * layout.pp
+    held, finished = progress(layout, count)
+    for rank, order in enumerate(actions(layout, count)):
+        done, states = np.zeros((2, layout.vpp)), set()
+        for kind, chunk, _ in order:
+            if kind == last:
+                states.add((*(done[0] - done[1]), *done[1]))
+            done[:, chunk // layout.pp] += kind == "F", kind == last
+        moments = np.hstack([held[rank], finished[rank]])
+        assert set(map(tuple, moments)) <= states
+        for weight in (0, 0.1, 1, 10):  # of a finished micro-batch, beside one that is held
+            weights = np.repeat([1, weight], layout.vpp)
+            assert (moments @ weights).max() == pytest.approx(max(weights @ s for s in states))
 
 
 def test_1f1b_is_the_order_of_pipedream_flush():

@@ -39,9 +39,10 @@ def errors(job, **habits):
     plan = plan_of(job["model"], job["train"], job["plan"], devices, **habits)
     planned, real = planned_traffic(plan), seen["traffic"]
     missed = [abs(planned.get(kind, 0) - real.get(kind, 0)) for kind in {*planned, *real}]
+    memory = plan.stage_memory[0]  # the stage that ran
     return (
-        abs(plan.memory.allocated / seen["allocated"] - 1),
-        abs(plan.memory.total / seen["reserved"] - 1),
+        abs(memory.allocated / seen["allocated"] - 1),
+        abs(memory.total / seen["reserved"] - 1),
         max(missed, default=0) / max(real.values(), default=1),
     )
 
@@ -59,7 +60,7 @@ HABITS = {
     "zero2_gathers keeps_head_gathered gathers_from_master reduces_in_16_bits",
     "torchtitan": "zero_engine autocasts copies_split_logits frees_gradients zero2_gathers "
     "gathers_from_master defers_all_reduce buckets_gradients selective pp_keeps_gradients "
-    "rotates_fp32_gradients",
+    "rotates_fp32_gradients runs_in_rounds",
     "deepspeed": "zero_engine all_reduces_gradients frees_gradients spells_out_norms",
 }
 
