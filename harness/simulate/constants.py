@@ -50,8 +50,8 @@ class Constant(NamedTuple):
 
 TIME = {
     # A matmul's time under sustained load, over its time in a burst. That depends on the power
-    # limit and the cooling, and so on the host.
-    "matmul": Constant(1.1, 1, {"architecture": 0.08, "device": 0.1, "host": 0.08}),
+    # limit and the cooling, and so more on the host than on the device, whose profile is measured.
+    "matmul": Constant(1.1, 1, {"architecture": 0.06, "device": 0.04, "host": 0.15}),
     # The trainer's attention kernel, over the one that the profile was fitted to.
     "attention": Constant(1, 1, {"kernel": 0.2, "fabric": 0.3}),
     # The trainer's time in other ops, over that of the graph's. PEFT's adapters add casts.
