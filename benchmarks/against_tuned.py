@@ -34,7 +34,7 @@ def fastest_measured_s(row, rows):
         float(other["step_s"]) / tokens_per_device(other)
         for other in rows
         if other["step_s"]
-        and all(other[key] == row[key] for key in ("model", "device", "seq", "task"))
+        and all(other[key] == row[key] for key in ("model", "layers", "device", "seq", "task"))
         and other["matmul_dtype"] in ("", row["matmul_dtype"])
     )
 
