@@ -35,6 +35,8 @@ class OpTimes:
         estimate = self.cost_model.op(job)
         if job.key.impl_name != job.impl:
             return estimate._replace(time_us=estimate.time_us * self._own_factor(job, constant))
+        if job.instance.call.op.name == "optim.offloaded":  # the factor is for a GPU's kernels
+            return estimate._replace(time_us=estimate.time_us / self.shipped[constant])
         if self.profile_alone is self.cost_model or constant == "matmul":
             return estimate
         if self.cost_model.as_timed and estimate.provenance == "measured":

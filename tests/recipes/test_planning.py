@@ -60,7 +60,7 @@ def test_each_setting_pays_for_its_own_work():
     muon = plan_of(overlap="none", optimizer="muon")
     assert 1 < muon.parts_s["optimizer"] / muon.step.constants["optimizer"] / newton_schulz < 2.5
     there_and_back, on_host = 4 * PARAMS / 25e9, 28 * PARAMS / 35e9
-    assert 1 <= seconds("optimizer", offload="optimizer") / (there_and_back + on_host) < 1.7
+    assert 1 <= seconds("optimizer", offload="optimizer") / (there_and_back + on_host) < 1.2
     traffic = "data-parallel traffic"
     assert seconds(traffic, grad_dtype="fp32") == pytest.approx(2 * seconds(traffic), rel=0.02)
     assert seconds(traffic, lora={"rank": 16}) < seconds(traffic) / 50
