@@ -38,6 +38,7 @@ MARKUP = st.lists(
 
 def test_a_report_is_whole_and_can_be_made_again():
     model = {"family": "moe", "experts": 4, "hidden": 1024, "ffn": 4096, "name": "$\\x$ 名"}
+    model["layers"] = 8  # so that recompute saves enough for a second point on the frontier
     train = {"tokens": 1e9, "seq": 2048, "expert_imbalance": 1.5, "kernels": "eager"}
     path = write_spec("my (spec).toml", **small_llama(model, train, mesh=MESH, plan=PINS))
     data = command("plan", path, "--json", "--set", "plan.ep=2", "--top", 2).json
