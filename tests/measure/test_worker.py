@@ -2,6 +2,7 @@
 
 import json
 import logging
+import signal
 import subprocess
 import sys
 import time
@@ -128,15 +129,21 @@ def test_timing_out_warns_and_does_not_replace_a_time(monkeypatch, caplog):
     assert "it hung" in caplog.text
 
 
-@pytest.mark.parametrize("signal", [9, 2], ids=["kill -9", "Ctrl-C"])
-def test_a_killed_run_loses_only_the_op_in_flight_and_resumes(signal):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["kill -9", "Ctrl-C"])
+def test_a_killed_run_loses_only_the_op_in_flight_and_resumes(ending):
     words = ["calibrate", sweep_of("waits", sizes=(8, 16, 32)), "--trust-code", "--json"]
     Path("armed").touch()
-    parent = subprocess.Popen([*HARNESS, *words], stderr=subprocess.PIPE, text=True)
+    parent = subprocess.Popen(
+        [*HARNESS, *words],
+        stderr=subprocess.PIPE,
+        text=True,
+        # A shell's background job ignores Ctrl-C, and so would its children.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
     try:
         wait_for(Path("pid").exists)
         worker = psutil.Process(int(Path("pid").read_text()))
-        parent.send_signal(signal)
+        parent.send_signal(ending)
         assert "Traceback" not in parent.communicate(timeout=100)[1]
     finally:
         parent.kill()
