@@ -148,7 +148,8 @@ def footprint(local: LocalProgram, layout: Layout, micro_batches: int) -> Footpr
     inputs = by_rank_and_chunk(local.program.activations.input_bytes(local.sizes, counts))
     kept, regathered = (by_rank_and_chunk(counts @ own) for own in (sizes.kept, sizes.regathered))
     beyond = beyond_kept(sizes.kept, sizes.peak)
-    moments = moments_of(local, layout, micro_batches, counts[:, owners.group_columns])
+    chunk_groups, group_bytes = counts[:, owners.group_columns], zero.GroupBytes(*by_group.T)
+    moments = moments_of(local, layout, micro_batches, chunk_groups, group_bytes.gradients)
     temporaries = ((moments.held > 0) * beyond[:, None]).max(-1)
     varying = (moments.held * (inputs + kept)[:, None]).sum(-1) + temporaries + moments.buffers
     ranks, fullest = np.arange(layout.pp), (varying - moments.absent_gradients).argmax(-1)

@@ -20,8 +20,10 @@ class Moments(NamedTuple):
     absent_gradients: Array  # bytes of the step's that are not yet made, or are reduced already
 
 
-def moments_of(local: LocalProgram, layout: Layout, micro_batches: int, groups: Array) -> Moments:
-    """`groups` has a row for each chunk, which counts its parameter groups."""
+def moments_of(
+    local: LocalProgram, layout: Layout, micro_batches: int, groups: Array, gradients: Array
+) -> Moments:
+    """`groups` counts each chunk's parameter groups, and `gradients` has each group's bytes."""
     framework, carry = local.framework, local.program.carry
     if layout.pp == 1 or not (framework.runs_in_rounds and carry):
         held = in_flight(layout.schedule, layout.pp, layout.vpp, micro_batches)
@@ -39,10 +41,7 @@ def moments_of(local: LocalProgram, layout: Layout, micro_batches: int, groups: 
     messages = neighbours * (micro_batches + finished * (layout.schedule != "1f1b"))
     buffers = messages.sum(-1) * local.sizes.tensor(carry).nbytes
 
-    parameters, train = local.parameters.groups, local.optimizer.train
-    gradients = np.array(
-        [zero.group_bytes(framework, layout, train, g, local.gpu).gradients for g in parameters]
-    )
+    parameters = local.parameters.groups
     absent = of_chunks(finished == 0, gradients) * framework.frees_gradients
     if zero.is_fsdp_pipeline(framework, layout) and framework.zero_engine == "fsdp":
         # After a chunk's last backward, its gradients and its weights are sharded again.
